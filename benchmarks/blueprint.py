@@ -1,0 +1,221 @@
+"""The keys and tensor shapes of a made-up model, shared by the tests' tiny files and the benchmarks' large ones.
+
+It is written apart from `surgery.anatomy` on purpose: a fixture that asked the product for its shapes would prove less.
+"""
+
+import itertools
+import string
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGUFValueType, TokenType
+
+Shape = tuple[int, ...]
+
+_UNPREFIXED = ("general.", "tokenizer.", "split.", "xielu.")
+_QK_NORM = {"qwen3", "qwen3moe", "gemma3", "gemma4", "apertus"}
+_CONTROL_TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+_COMMON_PIECES = [
+    *(" the", " and", " of", " to", " in", " is", " that", " it", " was", " for", " with", " on", " be", " model"),
+    *(" cut", "er", "ing", "ed", "es", "on", "an", "at", "en", "or", "ou", "re", "al", "ar", "it", "is", "ion", "\n\n"),
+]
+
+
+@dataclass
+class Blueprint:
+    architecture: str
+    keys: dict[str, Any]  # without the architecture's prefix; a list holds one value for each block
+    vocabulary: int
+    tied: bool = False  # no `output`: the embedding stands in
+    biased: tuple[str, ...] = ()  # tensors that have a bias, such as "attn_q"
+    global_values: bool = True  # Gemma 4: whether global blocks have `attn_v`
+    unused_kv: bool = False  # Gemma 4: whether shared blocks keep the K, V and K-norm that they never read
+    constants: dict[str, np.ndarray] = field(default_factory=dict)  # tensors that are not random, by full name
+
+    def full_key(self, key: str) -> str:
+        prefix = f"{self.architecture}."
+        return key if key.startswith((*_UNPREFIXED, prefix)) else prefix + key
+
+    def header(self) -> dict[str, Any]:
+        keys = {self.full_key(key): value for key, value in self.keys.items()}
+        return {"general.architecture": self.architecture, **keys, **vocabulary_keys(self.vocabulary)}
+
+    def shapes(self) -> dict[str, Shape]:
+        """Every tensor's full name and NumPy-order shape, in file order."""
+        shapes = {name: values.shape for name, values in self.constants.items()}
+        groups = {"": self._global_shapes()}
+        for block in range(self.keys["block_count"]):
+            groups[f"blk.{block}."] = self._attention(block) | self._mlp(block) | self._block_extras()
+        for prefix, group in groups.items():
+            for name, shape in group.items():
+                shapes[prefix + (name if name.endswith(".scale") else f"{name}.weight")] = shape
+                if name in self.biased:
+                    shapes[f"{prefix}{name}.bias"] = shape[:1]
+        return shapes
+
+    def small_tensor(self, name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray | None:
+        """Values for a tensor that stays F32 in any quantisation, or None for a matrix that takes the file's type."""
+        if name in self.constants:
+            values = self.constants[name]
+        elif name.endswith(".bias"):
+            values = rng.normal(0, 0.3, shape)
+        elif name.endswith(("ffn_gate_inp.weight", "position_embd.weight")):
+            values = rng.normal(0, shape[-1] ** -0.5, shape)
+        elif len(shape) > 1:
+            return None
+        elif self.architecture == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
+            # Gemma 4 does not scale its attention scores, so these keep the softmax from saturating.
+            values = rng.uniform(0.8, 1.2, shape) * shape[0] ** -0.25
+        elif name.endswith("layer_output_scale.weight"):
+            values = rng.uniform(0.6, 0.9, shape)
+        else:
+            values = rng.uniform(0.6, 1.4, shape)
+        return values.astype(np.float32)
+
+    def deviation(self, name: str, shape: Shape) -> float:
+        """The deviation of a matrix that keeps activations near 1."""
+        if name == "token_embd.weight" and not self.tied:
+            return 1.0
+        if name == "per_layer_token_embd.weight":
+            return float(self.keys["embedding_length_per_layer_input"] ** -0.5)
+        return float(shape[-1] ** -0.5)
+
+    def _at(self, key: str, block: int, default: Any = 0) -> Any:
+        value = self.keys.get(key, default)
+        return value[block] if isinstance(value, list) else value
+
+    def _global_shapes(self) -> dict[str, Shape]:
+        width = self.keys["embedding_length"]
+        shapes: dict[str, Shape] = {"token_embd": (self.vocabulary, width), "output_norm": (width,)}
+        if not self.tied:
+            shapes["output"] = (self.vocabulary, width)
+        if self.architecture == "gpt2":
+            shapes["position_embd"] = (self.keys["context_length"], width)
+        if per_layer := self.keys.get("embedding_length_per_layer_input"):
+            shapes["per_layer_token_embd"] = (self.vocabulary, self.keys["block_count"] * per_layer)
+            shapes["per_layer_model_proj"] = (self.keys["block_count"] * per_layer, width)
+            shapes["per_layer_proj_norm"] = (per_layer,)
+        return shapes
+
+    def _attention(self, block: int) -> dict[str, Shape]:
+        width = self.keys["embedding_length"]
+        heads = self._at("attention.head_count", block)
+        kv_heads = self._at("attention.head_count_kv", block, heads)
+        if heads == 0:
+            return {}
+        if kv_heads == 0:
+            return {"attn_norm": (width,), "attn_output": (width, width)}
+
+        sliding = self.architecture == "gemma4" and self._at("attention.sliding_window_pattern", block)
+        head = self.keys.get("attention.key_length_swa" if sliding else "attention.key_length", width // heads)
+        shapes: dict[str, Shape] = {"attn_norm": (width,)}
+        if self.architecture in ("phi3", "gpt2"):
+            shapes["attn_qkv"] = ((heads + 2 * kv_heads) * head, width)
+        else:
+            shapes["attn_q"] = (heads * head, width)
+            shapes["attn_k"] = shapes["attn_v"] = (kv_heads * head, width)
+        shapes["attn_output"] = (width, heads * head)
+        if self.architecture in _QK_NORM:
+            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (head,)
+        if self.architecture in ("gemma3", "gemma4"):
+            shapes["post_attention_norm"] = (width,)
+
+        absent = set() if sliding or self.global_values else {"attn_v"}
+        if block >= self.keys["block_count"] - self.keys.get("attention.shared_kv_layers", 0) and not self.unused_kv:
+            absent |= {"attn_k", "attn_v", "attn_k_norm"}
+        return {name: shape for name, shape in shapes.items() if name not in absent}
+
+    def _mlp(self, block: int) -> dict[str, Shape]:
+        width, hidden = self.keys["embedding_length"], self._at("feed_forward_length", block)
+        experts, expert_hidden = self.keys.get("expert_count", 0), self.keys.get("expert_feed_forward_length", hidden)
+        shapes: dict[str, Shape] = {"ffn_norm": (width,)}
+        if not experts or self.architecture == "gemma4":
+            if self.architecture not in ("phi3", "apertus", "gpt2"):
+                shapes["ffn_gate"] = (hidden, width)
+            shapes["ffn_up"] = (2 * hidden if self.architecture == "phi3" else hidden, width)
+            shapes["ffn_down"] = (width, hidden)
+        if experts:
+            shapes["ffn_gate_inp"] = (experts, width)
+            shapes["ffn_down_exps"] = (experts, width, expert_hidden)
+            if self.architecture == "gemma4":
+                shapes["ffn_gate_up_exps"] = (experts, 2 * expert_hidden, width)
+                shapes["ffn_down_exps.scale"] = (experts,)
+                for name in ("ffn_gate_inp.scale", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"):
+                    shapes[name] = (width,)
+            else:
+                shapes["ffn_gate_exps"] = shapes["ffn_up_exps"] = (experts, expert_hidden, width)
+        if self.architecture in ("gemma3", "gemma4"):
+            shapes["post_ffw_norm"] = (width,)
+        return shapes
+
+    def _block_extras(self) -> dict[str, Shape]:
+        if self.architecture != "gemma4":
+            return {}
+        width = self.keys["embedding_length"]
+        shapes: dict[str, Shape] = {"layer_output_scale": (1,)}
+        if per_layer := self.keys["embedding_length_per_layer_input"]:
+            shapes |= {"inp_gate": (per_layer, width), "proj": (width, per_layer), "post_norm": (width,)}
+        return shapes
+
+
+def proportional_rope(head: int) -> dict[str, np.ndarray]:
+    """Gemma 4's `rope_freqs`: only the first quarter of a global head's pairs turn."""
+    return {"rope_freqs.weight": np.where(np.arange(head // 2) < head // 8, 1.0, 1e30)}
+
+
+def tensor_rng(seed: int, name: str) -> np.random.Generator:
+    """A generator for one tensor, so that its values do not depend on which other tensors the file has."""
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def vocabulary_keys(size: int) -> dict[str, Any]:
+    """A byte-level BPE vocabulary: the 256 bytes (id = byte), merges of English letters, then four control tokens."""
+    alphabet = gguf.vocab.bytes_to_unicode()
+    merged = size - 256 - len(_CONTROL_TOKENS)
+    merges = list(itertools.islice(_merges(alphabet), merged))
+    tokens = [alphabet[byte] for byte in range(256)] + [merge.replace(" ", "") for merge in merges] + _CONTROL_TOKENS
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [int(TokenType.NORMAL)] * (256 + merged) + [int(TokenType.CONTROL)] * 4,
+        "tokenizer.ggml.merges": merges,
+        "tokenizer.ggml.bos_token_id": tokens.index("<s>"),
+        "tokenizer.ggml.eos_token_id": tokens.index("</s>"),
+        "tokenizer.ggml.add_bos_token": True,
+    }
+
+
+def _merges(alphabet: Mapping[int, str]) -> Iterator[str]:
+    every_word = (
+        "".join(letters)
+        for length in itertools.count(1)
+        for letters in itertools.product(" " + string.ascii_lowercase, *[string.ascii_lowercase] * length)
+    )
+    seen = set()
+    for piece in itertools.chain(_COMMON_PIECES, every_word):
+        spelled = "".join(alphabet[byte] for byte in piece.encode())
+        for end in range(2, len(spelled) + 1):
+            if spelled[:end] not in seen:
+                seen.add(spelled[:end])
+                yield f"{spelled[: end - 1]} {spelled[end - 1]}"
+
+
+def header_writer(keys: Mapping[str, Any]) -> gguf.GGUFWriter:
+    """A writer holding exactly `keys`. An int is UINT32 and a list of ints INT32; a `gguf.GGUFValue` names its type."""
+    writer = gguf.GGUFWriter(None, "")
+    writer.kv_data[0].clear()
+    for key, value in keys.items():
+        if isinstance(value, gguf.GGUFValue):
+            writer.add_key_value(key, value.value, value.type, value.sub_type)
+        elif key == "general.alignment":
+            writer.add_custom_alignment(value)
+        else:
+            writer.add_key_value(
+                key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            )
+    return writer

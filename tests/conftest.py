@@ -1,0 +1,85 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import llama_cpp
+from tests.support.tiny import tiny_model
+
+SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Compiled kernels and converted models outlive a run, and stay out of the user's own cache.
+os.environ.setdefault("GGUF_SURGERY_CACHE", str(Path(__file__).parents[1] / ".tools" / "cache"))
+
+settings.register_profile(
+    "quick", max_examples=50, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it is marked optional")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "optional: needs something that CI does not install, so it may always skip")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not hasattr(report, "wasxfail") and not item.get_closest_marker("optional"):
+        _fail_if_skipped(report, item.config)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A module that skips while it is imported has no marks to read, so an optional one skips inside its tests."""
+    report = yield
+    _fail_if_skipped(report, collector.config)
+    return report
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[2]}"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(variant, **options)`: the path of a tiny model, written once a session. Tests must not change it."""
+    models = {}
+
+    def model(variant="llama", **options):
+        # An array's repr is abbreviated, so a model with tensors of the caller's own is never shared.
+        key = object() if options.get("tensors") else repr((variant, sorted(options.items())))
+        if key not in models:
+            models[key] = tiny_model(tmp_path_factory.mktemp("tiny") / f"{variant}.gguf", variant, **options)
+        return models[key]
+
+    return model
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """`smollm2(type_name)`: the real SmolLM2-135M-Instruct, as imported ("BF16") or through `llama-quantize`."""
+    from surgery.hub import DownloadError
+    from surgery.locate import locate
+
+    try:
+        imported = locate(SMOLLM2)
+    except DownloadError as error:
+        pytest.skip(f"SmolLM2 could not be downloaded: {error}")
+
+    def model(type_name="F16"):
+        if type_name == "BF16":
+            return imported
+        target = imported.parent / "quantised" / f"smollm2-{type_name}.gguf"
+        if not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            llama_cpp.quantize(imported, target.with_suffix(f".{os.getpid()}.part"), type_name).replace(target)
+        return target
+
+    return model
