@@ -1,0 +1,80 @@
+"""What each tensor of a block is for, and which ones each known architecture needs."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Role(Enum):
+    ATTENTION = "attention"
+    ATTENTION_NORM = "attention norm"  # on the residual stream, before or after the sublayer
+    MLP = "MLP"
+    MLP_NORM = "MLP norm"
+    BLOCK = "block"  # belongs to neither sublayer
+    RECURRENT = "recurrent"
+    PREDICTION = "prediction"  # a multi-token-prediction head
+    UNKNOWN = "unknown"
+
+
+_STEMS = {
+    Role.ATTENTION: "attn_q attn_k attn_v attn_qkv attn_output attn_q_norm attn_k_norm",
+    Role.ATTENTION_NORM: "attn_norm post_attention_norm",
+    Role.MLP: "ffn_gate ffn_up ffn_down ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_gate_up_exps ffn_down_exps "
+    "ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp exp_probs_b",
+    Role.MLP_NORM: "ffn_norm post_ffw_norm post_ffw_norm_1 post_ffw_norm_2 pre_ffw_norm_2",
+    Role.BLOCK: "inp_gate proj post_norm layer_output_scale",
+    Role.PREDICTION: "nextn",
+}
+_ROLES = {stem: role for role, stems in _STEMS.items() for stem in stems.split()}
+_RECURRENT_PREFIXES = ("ssm_", "time_mix_", "channel_mix_", "shortconv")
+_BLOCK_TENSOR = re.compile(r"blk\.(0|[1-9][0-9]{0,8})\.(.+)", re.S)
+
+# What a KV donor needs to go on serving its readers once its own attention is cut.
+KV_STEMS = ("attn_k", "attn_v", "attn_k_norm")
+
+
+def split_name(name: str) -> tuple[int, str] | None:
+    """`blk.3.attn_q.weight` as (3, "attn_q.weight"); None for a tensor outside the blocks."""
+    match = _BLOCK_TENSOR.fullmatch(name)
+    return (int(match[1]), match[2]) if match else None
+
+
+def stem_of(local_name: str) -> str:
+    """`attn_q` for `attn_q.weight`, `attn_q.bias` or `attn_q.scale`."""
+    return local_name.partition(".")[0]
+
+
+def role_of(local_name: str) -> Role:
+    if local_name.startswith(_RECURRENT_PREFIXES):
+        return Role.RECURRENT
+    return _ROLES.get(stem_of(local_name), Role.UNKNOWN)
+
+
+@dataclass(frozen=True)
+class Family:
+    """How an architecture's blocks differ from llama's, as far as their tensors go."""
+
+    fused_qkv: bool = False
+    qk_norm: bool = False
+    sandwich_norms: bool = False  # a norm on each sublayer's result too
+    separate_gate: bool = True
+    optional_v: bool = False  # without attn_v, the values come from attn_k
+    dense_beside_experts: bool = False
+    per_block_shapes: bool = False  # llama.cpp honours the head counts and the MLP width of each block
+
+
+FAMILIES = {
+    "llama": Family(),
+    "deci": Family(per_block_shapes=True),
+    "qwen2": Family(),
+    "qwen3": Family(qk_norm=True),
+    "qwen3moe": Family(qk_norm=True),
+    "gemma3": Family(qk_norm=True, sandwich_norms=True),
+    "gemma4": Family(
+        qk_norm=True, sandwich_norms=True, optional_v=True, dense_beside_experts=True, per_block_shapes=True
+    ),
+    "apertus": Family(qk_norm=True, separate_gate=False),
+    "phi3": Family(fused_qkv=True, separate_gate=False),
+    "granite": Family(),
+    "gpt2": Family(fused_qkv=True, separate_gate=False),
+}
