@@ -1,18 +1,19 @@
 """A model's anatomy, stated once: the rewriter, the engine and the sweep all ask here."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from surgery.blocks import BlockSpec
 from surgery.cuts import KINDS, MAX_BLOCKS, Cut, parse_cuts
 from surgery.errors import SurgeryError
 from surgery.families import FAMILIES, Role, role_of, split_name, stem_of
-from surgery.header import TensorInfo
+from surgery.header import Field, TensorInfo
 from surgery.model_file import ModelFile
 
-__all__ = ["Anatomy", "BlockSpec"]
+__all__ = ["Anatomy", "BlockSpec", "gemma3_slides", "survey"]
 
 _SURVEYED: WeakKeyDictionary[ModelFile, "Anatomy"] = WeakKeyDictionary()
 
@@ -44,7 +45,7 @@ class Anatomy:
     def survey(cls, file: ModelFile) -> "Anatomy":
         """The same, with the faults listed instead of raised."""
         if file not in _SURVEYED:
-            _SURVEYED[file] = _Survey(file).anatomy()
+            _SURVEYED[file] = survey(file)
         return _SURVEYED[file]
 
     def kv_readers(self, index: int) -> tuple[int, ...]:
@@ -87,10 +88,35 @@ class Anatomy:
         return None
 
 
+class Contents(Protocol):
+    """The keys and tensors of a file, or of one that is only planned."""
+
+    path: Path
+    fields: dict[str, Field]
+
+    @property
+    def architecture(self) -> str: ...
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]: ...
+
+    def get(self, key: str, default: Any = None) -> Any: ...
+
+
+def survey(contents: Contents) -> Anatomy:
+    return _Survey(contents).anatomy()
+
+
+def gemma3_slides(pattern: object, count: int) -> list[bool]:
+    """Which of gemma3's blocks slide. llama.cpp takes the pattern as a period, and ignores an array."""
+    period = pattern if isinstance(pattern, int) else 6
+    return [period == 0 or index % period != period - 1 for index in range(count)]
+
+
 class _Survey:
     """Reads one file's keys and tensor names into an Anatomy."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: Contents) -> None:
         self.file, self.architecture = file, file.architecture
         self.family = FAMILIES.get(self.architecture)
         if not self.architecture:
@@ -160,9 +186,9 @@ class _Survey:
         """Each block's window as llama.cpp sees it: it ignores the key in llama, qwen and phi3 files."""
         key = "attention.sliding_window_pattern"
         pattern = self.get(key)
+        sliding: Sequence[int]
         if self.architecture == "gemma3":
-            period = pattern if isinstance(pattern, int) else 6
-            sliding = [int(period == 0 or i % period != period - 1) for i in range(self.count)]
+            sliding = gemma3_slides(pattern, self.count)
         elif self.architecture == "gemma4" or (not self.family and isinstance(pattern, list)):
             sliding = [int(pattern)] * self.count if isinstance(pattern, bool) else self.per_block(key)
         else:

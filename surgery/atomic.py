@@ -15,16 +15,20 @@ from surgery.errors import SurgeryError
 
 
 @contextmanager
-def whole_or_nothing(path: str | Path, *, overwrite: bool = True) -> Iterator[Path]:
-    """Yield a temporary path beside `path`. It takes the name `path` only if the block ends without an error."""
+def whole_or_nothing(path: str | Path, *, overwrite: bool = True, sync: bool = True) -> Iterator[Path]:
+    """Yield a temporary path beside `path`. It takes the name `path` only if the block ends without an error.
+
+    With `sync`, the bytes reach the disk before the name does, so that even a power cut leaves no half-written file.
+    """
     path = Path(path)
     check_target(path, overwrite=overwrite)
     discard_abandoned(path)
     partial = path.with_name(f"{_prefix(path)}{os.getpid()}.{uuid4().hex[:8]}.partial")
     try:
         yield partial
-        with partial.open("r+b") as written:
-            os.fsync(written.fileno())  # or a power cut could leave the name on an empty file
+        if sync:
+            with partial.open("r+b") as written:
+                os.fsync(written.fileno())
         check_target(path, overwrite=overwrite)
         partial.replace(path)
     except OSError as error:
@@ -63,13 +67,13 @@ def to_json(document: Any) -> str:
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def write_json(path: str | Path, document: Any) -> None:
+def write_json(path: str | Path, document: Any, *, sync: bool = True) -> None:
     """Write or replace a JSON file, whole or not at all."""
     try:
         text = to_json(document)
     except ValueError as error:
         raise SurgeryError(f"cannot write {Path(path).name}: it would hold a number that is not finite.") from error
-    with whole_or_nothing(path) as partial:
+    with whole_or_nothing(path, sync=sync) as partial:
         partial.write_bytes(text.encode())
 
 

@@ -26,7 +26,7 @@ model_option = click.option(
     help="A GGUF or its first shard, hf:owner/repo/file.gguf, or hf:owner/repo. [default: the only model here]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
-_kv_ctx_option = click.option(
+kv_ctx_option = click.option(
     "--kv-ctx",
     type=click.IntRange(1, 1 << 32),
     metavar="N",
@@ -44,7 +44,7 @@ _kv_cache_option = click.option(
 
 def kv_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add --kv-ctx and --kv-cache, passed as `kv_ctx` and `kv_cache`."""
-    return _kv_ctx_option(_kv_cache_option(command))
+    return kv_ctx_option(_kv_cache_option(command))
 
 
 class Commands(click.Group):

@@ -9,6 +9,7 @@ from functools import total_ordering
 from surgery.errors import SurgeryError
 
 KINDS = ("attn", "mlp", "block")
+FORMS = ("declared", "stock", "zeroed")
 MAX_BLOCKS = 4096
 
 _CUT = re.compile(r"(attn|mlp|block):([0-9]{1,12})(?:-([0-9]{1,12}))?")

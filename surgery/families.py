@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 
 class Role(Enum):
@@ -33,6 +34,7 @@ _BLOCK_TENSOR = re.compile(r"blk\.(0|[1-9][0-9]{0,8})\.(.+)", re.S)
 KV_STEMS = ("attn_k", "attn_v", "attn_k_norm")
 
 
+@lru_cache(maxsize=8192)
 def split_name(name: str) -> tuple[int, str] | None:
     """`blk.3.attn_q.weight` as (3, "attn_q.weight"); None for a tensor outside the blocks."""
     match = _BLOCK_TENSOR.fullmatch(name)
@@ -44,6 +46,7 @@ def stem_of(local_name: str) -> str:
     return local_name.partition(".")[0]
 
 
+@lru_cache(maxsize=1024)
 def role_of(local_name: str) -> Role:
     if local_name.startswith(_RECURRENT_PREFIXES):
         return Role.RECURRENT
@@ -60,6 +63,7 @@ class Family:
     separate_gate: bool = True
     optional_v: bool = False  # without attn_v, the values come from attn_k
     dense_beside_experts: bool = False
+    alike_blocks: bool = True  # any attention and any MLP can form a block, at any number
     per_block_shapes: bool = False  # llama.cpp honours the head counts and the MLP width of each block
 
 
@@ -69,9 +73,14 @@ FAMILIES = {
     "qwen2": Family(),
     "qwen3": Family(qk_norm=True),
     "qwen3moe": Family(qk_norm=True),
-    "gemma3": Family(qk_norm=True, sandwich_norms=True),
+    "gemma3": Family(qk_norm=True, sandwich_norms=True, alike_blocks=False),
     "gemma4": Family(
-        qk_norm=True, sandwich_norms=True, optional_v=True, dense_beside_experts=True, per_block_shapes=True
+        qk_norm=True,
+        sandwich_norms=True,
+        optional_v=True,
+        dense_beside_experts=True,
+        alike_blocks=False,
+        per_block_shapes=True,
     ),
     "apertus": Family(qk_norm=True, separate_gate=False),
     "phi3": Family(fused_qkv=True, separate_gate=False),

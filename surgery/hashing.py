@@ -17,19 +17,8 @@ CHUNK_BYTES = 1 << 20
 Advance = Callable[[int], None]
 
 
-def sha256(paths: Sequence[Path], advance: Advance | None = None) -> str:
-    """The hash of the files' bytes, joined in order. `advance` is told of each stretch of bytes read."""
-    before = fingerprint(paths)
-    digest = recall(before)
-    if digest is None:
-        digest = read_sha256(paths, advance)
-        if fingerprint(paths) == before:
-            remember(before, digest)
-    return digest
-
-
 def read_sha256(paths: Sequence[Path], advance: Advance | None = None) -> str:
-    """The same hash, always from the bytes themselves."""
+    """The hash of the files' bytes, joined in order. `advance` is told of each stretch of bytes read."""
     digest = hashlib.sha256()
     buffer = memoryview(bytearray(CHUNK_BYTES))
     for path in paths:
@@ -50,6 +39,11 @@ def fingerprint(paths: Sequence[Path]) -> Fingerprint:
     return tuple((str(path), s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)
 
 
+def same_contents(now: Fingerprint, then: Fingerprint) -> bool:
+    """Whether nothing was written in between. The last time also moves on a chmod or a new link, so it is left out."""
+    return [file[:-1] for file in now] == [file[:-1] for file in then]
+
+
 def recall(files: Fingerprint) -> str | None:
     """The remembered hash of these files, if there is one."""
     try:
@@ -66,7 +60,7 @@ def remember(files: Fingerprint, digest: str) -> None:
     note = _note(files)
     with suppress(OSError, SurgeryError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        with whole_or_nothing(note) as partial:
+        with whole_or_nothing(note, sync=False) as partial:
             partial.write_bytes(digest.encode())
 
 

@@ -74,6 +74,14 @@ class Field:
     def type_name(self) -> str:
         return self.type.name if self.count is None else f"{self.item_type.name}[{self.count}]"
 
+    def select(self, indices: Sequence[int]) -> "Field":
+        """An array of these items only, each with its own bytes."""
+        item_type, bounds = self.item_type, [_ARRAY_HEAD.size]
+        for _ in range(self.count or 0):
+            bounds.append(_decode(self.raw, bounds[-1], item_type)[1])
+        items = (self.raw[bounds[index] : bounds[index + 1]] for index in indices)
+        return Field(self.type, _ARRAY_HEAD.pack(item_type, len(indices)) + b"".join(items))
+
     @cached_property
     def value(self) -> Any:
         """A Python number, bool, str or list. Bytes that are not UTF-8 become surrogate escapes."""

@@ -42,6 +42,7 @@ class ModelFile:
         self.alignment = shards[0].header.alignment
         self.fields: dict[str, Field] = shards[0].header.fields
         self.tensors: dict[str, TensorInfo] = {}
+        self.fingerprint = hashing.fingerprint(self.paths)
         self._shards = shards
         self._places: dict[str, tuple[int, int]] = {}
         self._sha256: str | None = None
@@ -94,9 +95,23 @@ class ModelFile:
 
     def sha256(self, advance: hashing.Advance | None = None) -> str:
         """The file's SHA-256; for shards, that of their bytes joined in order. An unchanged file is read once."""
-        if self._sha256 is None:
-            self._sha256 = hashing.sha256(self.paths, advance)
+        if known := self.known_sha256():
+            return known
+        digest = hashing.read_sha256(self.paths, advance)
+        self.check_unchanged()
+        hashing.remember(self.fingerprint, digest)
+        self._sha256 = digest
+        return digest
+
+    def known_sha256(self) -> str | None:
+        """The same hash, if it can be had without reading the file."""
+        self._sha256 = self._sha256 or hashing.recall(self.fingerprint)
         return self._sha256
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that was written or replaced after it was opened."""
+        if not hashing.same_contents(hashing.fingerprint(self.paths), self.fingerprint):
+            raise SurgeryError(f"{self.path} changed while it was being read. Try again once nothing is writing it.")
 
 
 def _open_shard(path: Path) -> _Shard:

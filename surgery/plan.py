@@ -1,0 +1,121 @@
+"""Decide what a cut file will hold, and what that frees, without reading a tensor."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from surgery.anatomy import Anatomy, survey
+from surgery.cuts import FORMS, Cut
+from surgery.draft import Draft, Piece
+from surgery.errors import SurgeryError
+from surgery.families import FAMILIES
+from surgery.forms import declare, reading, surviving_readers, zero
+from surgery.header import Field, aligned, encode_header
+from surgery.model_file import SPLIT_KEYS, ModelFile
+from surgery.stock import make_stock
+
+_WRITERS = {"declared": declare, "stock": make_stock, "zeroed": zero}
+
+
+@dataclass(frozen=True)
+class Plan:
+    parent: ModelFile
+    cuts: tuple[Cut, ...]
+    form: str
+    repaired: tuple[int, ...]
+    kv_ctx: int
+    kv_cache: str
+    fields: dict[str, Field]
+    pieces: tuple[Piece, ...]  # the child's tensors, in order
+    origins: tuple[tuple[int, int], ...]  # for each block of the child: the parent's blocks of its attention and MLP
+    methods: dict[Cut, tuple[str, str]]  # how each cut is made: a word, and a clause for the user
+    child: Anatomy
+    bytes_freed: int  # tensor bytes, net of what is added
+    kv_bytes_freed: int
+
+    @cached_property
+    def header(self) -> bytes:
+        return encode_header(self.fields, (piece.info for piece in self.pieces), self.parent.alignment)
+
+    @cached_property
+    def size(self) -> int:
+        """The child's size on disk."""
+        end = len(self.header)
+        for piece in self.pieces:
+            end = aligned(end, self.parent.alignment) + piece.info.nbytes
+        # Other writers of the declared form stop at the last tensor; some of llama.cpp's tools need the padding.
+        return end if self.form == "declared" else aligned(end, self.parent.alignment)
+
+
+def plan(
+    model_file: ModelFile,
+    cuts: str | Iterable[str | Cut],
+    form: str = "declared",
+    kv_ctx: int = 4096,
+    kv_cache: str = "full",
+    *,
+    repaired: Iterable[int] = (),
+) -> Plan:
+    """Plan the cuts, or raise SurgeryError with the reason why they cannot be written in this form.
+
+    `repaired` lists blocks whose cut attention is replaced by a square matrix.
+    """
+    if form not in FORMS:
+        raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
+    anatomy = Anatomy.of(model_file)
+    if anatomy.doubt:
+        raise SurgeryError(
+            f"cannot cut {model_file.path.name}: {anatomy.doubt}. It can still be inspected and compared."
+        )
+    chosen, repairs = anatomy.check(cuts), tuple(sorted({int(block) for block in repaired}))
+    if not chosen:
+        raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
+    if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
+        raise SurgeryError("these cuts remove every block. Keep at least one.")
+    for block in repairs:
+        _check_repair(anatomy, block, chosen)
+
+    draft = Draft(model_file, anatomy)
+    if len(model_file.paths) > 1:
+        for key in SPLIT_KEYS:
+            draft.fields.pop(key, None)
+    _WRITERS[form](draft, chosen, repairs)
+    child = survey(draft)
+    if child.faults:
+        raise SurgeryError(f"these cuts cannot be written in the {form} form: in the result, {child.faults[0]}.")
+    pieces = tuple(draft.pieces.values())
+    return Plan(
+        parent=model_file,
+        cuts=chosen,
+        form=form,
+        repaired=repairs,
+        kv_ctx=kv_ctx,
+        kv_cache=kv_cache,
+        fields=draft.fields,
+        pieces=pieces,
+        origins=tuple(draft.origins),
+        methods={cut: draft.methods[cut.kind, cut.block] for cut in chosen},
+        child=child,
+        bytes_freed=sum(t.nbytes for t in model_file.tensors.values()) - sum(piece.info.nbytes for piece in pieces),
+        kv_bytes_freed=anatomy.kv_bytes(kv_ctx, kv_cache) - child.kv_bytes(kv_ctx, kv_cache),
+    )
+
+
+def _check_repair(anatomy: Anatomy, block: int, cuts: tuple[Cut, ...]) -> None:
+    if Cut("attn", block) not in cuts:
+        raise SurgeryError(
+            f"cannot repair block {block}: a repair replaces a cut attention, and attn:{block} is not cut."
+        )
+    if readers := surviving_readers(anatomy, block, cuts):
+        raise SurgeryError(
+            f"cannot repair attn:{block}: {reading(readers)} its keys and values. Cut it without a repair."
+        )
+    if anatomy.width % 32:
+        raise SurgeryError(f"cannot repair attn:{block}: Q8_0 needs a width that 32 divides, not {anatomy.width}.")
+    tensors = anatomy.blocks[block].tensors
+    if anatomy.architecture not in FAMILIES and (
+        "attn_norm.weight" not in tensors or "post_attention_norm.weight" in tensors
+    ):
+        raise SurgeryError(
+            f"cannot repair attn:{block}: it is not certain where {anatomy.architecture} applies its norms."
+        )
