@@ -55,7 +55,7 @@ class _Settings:
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.values.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < 1e38:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
             raise SurgeryError(f"its config.json needs a positive {name}, and has {json.dumps(value)}.")
         return float(value)
 

@@ -139,9 +139,9 @@ def _special_tokens(
     keys: dict[str, Any] = {}
     for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
         named, numbered = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
-        index = ids.get(named["content"] if isinstance(named, dict) else named)
-        if index is None:
-            index = numbered[0] if isinstance(numbered, list) and numbered else numbered
+        text = named["content"] if isinstance(named, dict) else named
+        fallback = numbered[0] if isinstance(numbered, list) and numbered else numbered
+        index = ids[text] if text is not None and text in ids else fallback
         if isinstance(index, int) and 0 <= index < len(tokens):
             keys[f"{key}_token_id"] = index
 

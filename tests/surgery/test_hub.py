@@ -1,0 +1,142 @@
+"""`hf:` names, through the real client against a small Hub on this machine."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import llama_cpp
+from tests.support.safetensors_model import safetensors_model
+from tests.support.tiny import TOKENS
+
+COMMIT = "c0ffee" + "0" * 34
+# The client reads its address and cache folder when it is imported, so it gets a process of its own.
+CLIENT = """
+import json, sys
+from surgery.errors import SurgeryError
+from surgery.locate import locate, source_of
+for spec in sys.argv[1:]:
+    try:
+        print(json.dumps({"path": str(locate(spec)), "source": source_of(spec)}))
+    except SurgeryError as error:
+        print(json.dumps({"error": str(error)}))
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        route = r"/(?:api/models/)?me/([^/]+)/(?:revision|resolve)/([^/?]+)(?:/([^?]+))?.*"
+        if not (parts := re.fullmatch(route, self.path)):
+            return self.reply(404)
+        repo, revision, file = parts.groups()
+        folder = self.server.root / repo
+        if repo == "gated":
+            return self.reply(403, error="GatedRepo")
+        if not folder.exists():
+            return self.reply(404, error="RepoNotFound")
+        if revision not in ("main", COMMIT):
+            return self.reply(404, error="RevisionNotFound")
+        if file is None:
+            siblings = [{"rfilename": p.relative_to(folder).as_posix()} for p in folder.rglob("*") if p.is_file()]
+            return self.reply(200, json.dumps({"id": f"me/{repo}", "sha": COMMIT, "siblings": siblings}).encode())
+        if not (folder / file).exists():
+            return self.reply(404, error="EntryNotFound")
+        claimed = 9 << 30 if repo == "huge" and file.endswith(".safetensors") else None
+        return self.reply(200, (folder / file).read_bytes(), length=claimed)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=None, length=None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(length or len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.root, self.requests = root, []
+
+    def locate(self, *specs, **variables):
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "127.0.0.1", **variables}
+        env |= {"HF_HOME": str(self.root / ".client"), "GGUF_SURGERY_CACHE": str(self.root / ".cache")}
+        output = subprocess.check_output([sys.executable, "-c", CLIENT, *specs], env=env, text=True)
+        return [json.loads(line) for line in output.splitlines()]
+
+
+@pytest.fixture
+def hub(tmp_path, tiny):
+    safetensors_model(tmp_path / "Tiny", tiny("llama"), shards=2)
+    (tmp_path / "GGUF" / "Q4").mkdir(parents=True)
+    for number in (1, 2):
+        (tmp_path / "GGUF" / "Q4" / f"m-0000{number}-of-00002.gguf").write_text(f"shard {number}")
+    with Hub(tmp_path) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_repository_is_converted_once_and_then_needs_neither_the_hub_nor_its_cache(hub, tiny):
+    (first,) = hub.locate("hf:me/Tiny")
+    shutil.rmtree(hub.root / ".client")
+    hub.requests.clear()
+
+    assert hub.locate("hf:me/Tiny") == [first]
+    assert hub.requests == []
+    assert first["source"] == f"me/Tiny@{COMMIT}"
+    np.testing.assert_array_equal(llama_cpp.logits(first["path"], TOKENS), llama_cpp.logits(tiny("llama"), TOKENS))
+
+
+def test_any_shard_brings_them_all_and_they_then_work_offline(hub):
+    specs = ["hf:me/GGUF/Q4/m-00002-of-00002.gguf", f"hf:me/GGUF@{COMMIT}/Q4/m-00001-of-00002.gguf"]
+    found = hub.locate(*specs)
+    first = Path(found[0]["path"])
+    hub.requests.clear()
+
+    assert found == [{"path": str(first), "source": f"me/GGUF@{COMMIT}"}] * 2
+    assert [first.read_text(), first.with_name("m-00002-of-00002.gguf").read_text()] == ["shard 1", "shard 2"]
+    assert hub.locate(*specs) == found
+    assert hub.requests == []
+
+
+def test_each_refusal_names_its_cause_before_any_weights_are_downloaded(hub, tiny):
+    safetensors_model(hub.root / "huge", tiny("llama"))
+    safetensors_model(hub.root / "other", tiny("llama"), config={"model_type": "bert"})
+    causes = {
+        "hf:me/absent": "no public model me/absent",
+        "hf:me/gated/m.gguf": "is gated",
+        "hf:me/Tiny@v9": "no revision v9",
+        "hf:me/GGUF/m.gguf": "no file m.gguf",
+        "hf:me/GGUF": "such as hf:me/GGUF/Q4/m-00001-of-00002.gguf",
+        "hf:me/huge": "limit of 8 GiB",
+        "hf:me/other": "cannot import me/other: its model_type is bert",
+    }
+
+    for cause, result in zip(causes.values(), hub.locate(*causes), strict=True):
+        assert cause in result["error"]
+    assert not [path for method, path in hub.requests if method == "GET" and path.endswith(".safetensors")]
+
+
+def test_offline_with_nothing_cached_says_so(hub):
+    for result in hub.locate("hf:me/Tiny", "hf:me/GGUF/Q4/m-00001-of-00002.gguf", HF_HUB_OFFLINE="1"):
+        assert re.fullmatch(r"cannot download .* Check the connection, or name a local file\.", result["error"])
