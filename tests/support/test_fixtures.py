@@ -1,13 +1,16 @@
 """The fixtures and the oracle are instruments too: a blunt one would let every other test pass."""
 
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
 from benchmarks.random_weights import TYPES, random_blocks
-from tests.support import llama_cpp
+from tests.support import llama_cpp, transformers_twin
 from tests.support.tiny import TOKENS, VARIANTS, VOCABULARY, tolerance
 
 
@@ -89,3 +92,24 @@ def test_a_refusal_and_an_abort_raise_and_the_oracle_carries_on(tiny):
         llama_cpp.logits(tiny("gemma4-e-full", keys={"attention.shared_kv_layers": 2}), TOKENS)
 
     assert np.isfinite(llama_cpp.logits(tiny(), TOKENS)).all()
+
+
+@pytest.mark.optional
+@pytest.mark.parametrize("variant", ["gemma4", "gemma4-moe", "gemma4-e", "gemma4-e-full", "apertus"])
+def test_the_two_oracles_agree(tiny, variant):
+    twin = transformers_twin.logits(tiny(variant), TOKENS)
+
+    np.testing.assert_allclose(twin, llama_cpp.logits(tiny(variant), TOKENS), rtol=0, atol=tolerance(variant))
+
+
+@pytest.mark.parametrize(("options", "outcome"), [([], "2 skipped"), (["--no-skips"], "1 failed, 1 skipped")])
+def test_no_skips_fails_a_missing_oracle_unless_the_test_is_optional(tmp_path, options, outcome):
+    body = "def test_{}():\n    llama_cpp.logits('model.gguf', [1])\n"
+    header = "import pytest\nfrom tests.support import llama_cpp\n"
+    (tmp_path / "test_it.py").write_text(
+        f"{header}{body.format('needed')}@pytest.mark.optional\n{body.format('extra')}"
+    )
+    env = os.environ | {"LLAMA_CPP_PREFIX": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", *options]
+
+    assert f"= {outcome} in" in subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
