@@ -15,7 +15,7 @@ MAX_BYTES = 64 * 2**20
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 
 _USUAL_FIELDS = ("text", "content", "messages", "conversations", "conversation")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLE_ALIASES = {"human": "user", "gpt": "assistant"}
 _HEAD_BYTES = 4096
 _RECORD_START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end keep their BOMs
 
@@ -73,7 +73,7 @@ def _read_text(path: Path) -> str:
         data = file.read(_HEAD_BYTES)
         if b"\0" in data:
             raise SurgeryError(
-                f"{path} is binary, compressed or UTF-16, not UTF-8 text. Unpack it or save it as UTF-8."
+                f"{path} holds NUL bytes, as binary, compressed and UTF-16 files do. Give it as plain UTF-8 text."
             )
         data += file.read(MAX_BYTES)
     if len(data) > MAX_BYTES:
@@ -128,7 +128,7 @@ def _choose_field(names: Collection[str], text_field: str | None) -> str:
     if text_field is not None:
         found = [name for name in names if name == text_field]
     else:
-        found = [name for name in names if name.lower() in _USUAL_FIELDS or len(names) == 1]
+        found = [name for name in names if name.lower() in _USUAL_FIELDS]
     if len(found) == 1:
         return found[0]
     if found:
@@ -164,7 +164,10 @@ def _is_message(value: Any) -> bool:
 def _message(fields: dict[str, Any]) -> dict[str, Any]:
     """A message as chat templates expect it, from the OpenAI or the ShareGPT layout."""
     if not isinstance(fields.get("role"), str):
-        fields = {"role": _SHAREGPT_ROLES.get(fields["from"], fields["from"]), "content": fields["value"]}
+        fields = {"role": fields["from"], "content": fields["value"]}
+    role = fields["role"].strip().lower()  # templates compare it exactly, and some drop a turn that matches nothing
+    if not role:
+        raise _BadRecordError("has a message with no role. Give each one, such as 'user' or 'assistant'")
     # Parquet gives every message every field, and templates test for a field's presence.
     message = {name: value for name, value in fields.items() if value is not None}
     if fields.keys().isdisjoint(("content", "tool_calls")):
@@ -174,4 +177,4 @@ def _message(fields: dict[str, Any]) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise _BadRecordError("has a message whose content is not text. Remove images and other media")
-    return message | {"content": content.replace("\r\n", "\n")}
+    return message | {"role": _ROLE_ALIASES.get(role, role), "content": content.replace("\r\n", "\n")}

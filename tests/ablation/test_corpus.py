@@ -56,7 +56,7 @@ def test_the_way_a_file_was_saved_changes_nothing(write, resave):
     [
         ("a.jsonl", lines(*({"id": "x", "text": text} for text in [TEXTS[0], "", None, TEXTS[1]])), None),
         ("a.JSONL", lines(*({"Content": text, "n": 1} for text in TEXTS)), None),
-        ("a.ndjson", lines(*({"body": text} for text in TEXTS)), None),
+        ("a.ndjson", lines(*({"text": text} for text in TEXTS)), None),
         ("a.jsonl", lines(*({"text": "no", "body": text} for text in TEXTS)), "body"),
         ("a.jsonl", "".join("\ufeff" + json.dumps({"text": text}, indent=2) for text in TEXTS), None),
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2), None),
@@ -78,11 +78,12 @@ def test_every_format_gives_the_documents_and_hash_of_plain_files(write, name, c
         ("a.jsonl", lines({"id": 1, "messages": CHAT})),
         ("a.jsonl", lines(CHAT)),
         ("a.json", lines([CHAT])),
+        ("a.jsonl", lines([m | {"role": f" {m['role'].title()}"} for m in CHAT])),
         ("a.jsonl", lines([{"from": "human", "value": "Hi\r\nthere"}, {"from": "gpt", "value": "Hello"}])),
         ("a.jsonl", lines([m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT])),
         ("a.parquet", parquet(id=[1], conversations=[[m | {"tool_calls": None} for m in CHAT]])),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_conversations_in_each_layout(write, name, content):
     assert read_corpus([write(name, content)]).documents == (CHAT,)
@@ -131,6 +132,8 @@ def test_a_bad_text_file_in_a_folder_is_not_passed_over(write):
         ("a.jsonl", lines("a") + "\n" + lines({"q": "a", "r": "b"}), None, "line 3 .* only 'q', 'r'.*--text-field"),
         ("a.jsonl", lines({"text": "a"}), "body", "no field 'body', only 'text'"),
         ("a.jsonl", lines({"text": "a", "messages": CHAT}), None, "both 'text' and 'messages'"),
+        ("a.jsonl", lines({"text": "a"}, {"id": "b"}), None, "line 2 .* no field 'text', only 'id'"),
+        ("a.jsonl", lines([{"role": "", "content": "a"}]), None, "no role"),
         ("a.jsonl", lines({"text": 5}), None, "holds 5, which is neither text"),
         ("a.jsonl", '{"text": "\\ud83d"}', None, "line 1 .* surrogate"),
         ("a.jsonl", lines([{"role": "user", "parts": ["a"]}]), None, "no 'content'"),
@@ -138,7 +141,7 @@ def test_a_bad_text_file_in_a_folder_is_not_passed_over(write):
         ("a.parquet", parquet(q=["a"], r=["b"]), None, "only 'q', 'r'"),
         ("a.parquet", parquet(text=["a"])[:-9], None, "not a whole Parquet file"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_refusals_name_the_cause(write, name, content, field, message):
     with pytest.raises(SurgeryError, match=message):
