@@ -108,7 +108,9 @@ class SentencePiece(_CharacterLevel):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._ranks = (-vocabulary.per_token("scores", 0.0)).tolist()
-        self._word = regex.compile(_word_pattern(" ".join(vocabulary.tokens), _SPACE, "."), regex.DOTALL)
+        listing = " ".join(vocabulary.tokens)
+        character = "." if "\n" in listing else r"[^\n]"  # text without spaces is still merged a line at a time
+        self._word = regex.compile(_word_pattern(listing, _SPACE, character) + r"|\n", regex.DOTALL)
         self.adds_bos = bool(vocabulary.get("add_bos_token", True))
         self.prefix = " " if vocabulary.get("add_space_prefix", True) else ""
 

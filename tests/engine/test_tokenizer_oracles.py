@@ -57,6 +57,13 @@ def test_every_pre_tokenizer(tmp_path, pre):
     assert_same_as_llama_cpp(write_vocabulary(tmp_path / "v.gguf", pre=pre), long_texts(parts))
 
 
+def test_those_texts_tell_all_pre_tokenizers_apart(tmp_path):
+    text = "".join(long_texts(CASELESS_PARTS))
+    names = {pre_tokenizer: name for name, pre_tokenizer in PRE_TOKENIZERS.items()}.values()
+    tokenizers = [tokenizer_of(write_vocabulary(tmp_path / name, pre=name)) for name in names]
+    assert len({tuple(tokenizer.encode(text, add_bos=False)) for tokenizer in tokenizers}) == len(names)
+
+
 @pytest.mark.parametrize("parse_special", [False, True])
 @pytest.mark.parametrize(
     "options",
