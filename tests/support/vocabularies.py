@@ -39,8 +39,9 @@ def write_vocabulary(path, kind="gpt2", *, extra=(), without=(), name="test", te
     table |= dict.fromkeys(USER_DEFINED, TokenType.USER_DEFINED)
     if kind != "gpt2":
         table |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
-    # No merge makes these last two, so they are reached only by looking up a whole word.
-    whole = ["HTTPServer", "ĠcamelCase"] if kind == "gpt2" else ["\n\n\n", "\n\n\n\n"]
+    # Merges do not make all of these, so some are reached only by looking up a whole word.
+    pairs = ["Ġ" + first + second for first in ASCII_PARTS[:10] for second in ASCII_PARTS[:10]]
+    whole = pairs if kind == "gpt2" else ["\n" * count for count in range(2, 7)]
     for token in [*alphabet, *map("".join, merges), *whole]:
         table.setdefault(token, TokenType.NORMAL)
     table = {token: token_type for token, token_type in (table | dict(extra)).items() if token not in without}
