@@ -1,0 +1,18 @@
+"""The architectures that the engine runs, by their `general.architecture`."""
+
+from engine.architectures import apertus, gemma3, gemma4, gpt2, granite, llama, phi3, qwen
+from engine.architectures.transformer import Transformer
+
+ARCHITECTURES: dict[str, type[Transformer]] = {
+    "apertus": apertus.Apertus,
+    "deci": llama.Llama,
+    "gemma3": gemma3.Gemma3,
+    "gemma4": gemma4.Gemma4,
+    "gpt2": gpt2.Gpt2,
+    "granite": granite.Granite,
+    "llama": llama.Llama,
+    "phi3": phi3.Phi3,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "qwen3moe": qwen.Qwen3Moe,
+}

@@ -1,0 +1,145 @@
+"""The operations that architectures are written in. Each back end implements them and knows no architecture.
+
+An `Array` lives on the back end's device and is contiguous. Activations are float32 [rows, width], and no operation
+changes its inputs, so streams can branch without copying. A row's result depends on nothing but its own sequence:
+not on the other rows of the batch, and not on the number of threads.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+Array = Any
+Activation = Literal["silu", "gelu", "xielu", "softcap"]
+TOP_TOKENS = 20
+MAX_HEAD_SIZE = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Weights as the file stores them. `data` is host memory: uint8 [rows, row bytes], after [experts] if any."""
+
+    type_name: str
+    columns: int
+    data: np.ndarray
+    bias: Array | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[-2]
+
+    def part(self, start: int, count: int) -> "Matrix":
+        """Consecutive rows, of each expert if there are experts."""
+        bias = None if self.bias is None else self.bias[start : start + count]
+        return replace(self, data=self.data[..., start : start + count, :], bias=bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Sequences laid end to end. Each starts at position 0, except a lone one that continues a KV cache."""
+
+    ids: Array  # int32 [rows]
+    positions: Array  # int32 [rows]
+    lengths: tuple[int, ...]
+    context: int  # the length that the run is set up for
+    memo: dict[Any, Array] = field(default_factory=dict)  # what depends on the tokens alone, shared by all streams
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """One block's cached keys and values, each [kv heads, capacity, head size]. Position p is at p % capacity."""
+
+    keys: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one attention. Query head `h` reads KV head `h // (count // kv_count)`."""
+
+    count: int
+    kv_count: int
+    size: int
+    scale: float
+    window: int | None  # counts the token itself
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Which experts each row uses. A slot is one row's use of one expert; slots are ordered by expert, then row."""
+
+    slots: Array  # int32 [rows, used]: each row's slots, best expert first
+    weights: Array  # float32 [rows, used]
+    sources: Array  # int32 [slots]: the row
+    experts: Array  # int32 [slots]
+    starts: Array  # int32 [experts + 1]: each expert's first slot
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Two sets of logits, reduced to a few host values a position. Side 0 is the parent and side 1 the variant."""
+
+    kld: np.ndarray  # float64 [rows]: KL(parent || variant); NaN where a logit is not finite
+    top_ids: np.ndarray  # int32 [rows, side, TOP_TOKENS]: best first, the lower id on a tie
+    top_logprobs: np.ndarray  # float64 [rows, side that chose, side that rates, TOP_TOKENS]
+    target_logprobs: np.ndarray  # float64 [rows, side]
+
+
+class Backend(Protocol):
+    name: str  # "cpu" or "cuda"
+
+    def describe(self) -> dict[str, str]:
+        """What bit identity depends on: `backend`, `instruction_set` and `precision`."""
+
+    def upload(self, values: np.ndarray) -> Array: ...
+    def download(self, array: Array) -> np.ndarray: ...
+    def write(self, array: Array, values: np.ndarray) -> None:
+        """Replace the contents of an input of a captured step."""
+
+    def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array: ...
+    def embed(self, table: Matrix, ids: Array) -> Array:
+        """The table's rows at `ids`, decoded."""
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        """`x @ matrix.T + bias`. With a routing, x has a row for each slot, which meets that slot's expert."""
+
+    def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
+        """RMS norm of each run of `size` values. With a bias it is a layer norm: the mean is taken off first."""
+
+    def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
+        """[rows, 2 * pairs]: `magnitude` times the cosines, then the sines, of position * float64 frequency."""
+
+    def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
+        """Turn pair j of each head: elements (2j, 2j + 1) if `adjacent`, else (j, j + pairs). The rest are copied."""
+
+    def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        """Causal attention. `k` and `v` are the batch's own; positions before the batch's first come from `past`."""
+
+    def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
+        """Put the batch's keys and values in the cache, or the last of them if it holds fewer."""
+
+    def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
+        """`kind(x) * times`. xielu takes (a_p, a_n, beta, eps), after softplus; softcap takes the cap."""
+
+    def add(self, x: Array, y: Array, y_scale: float = 1.0) -> Array: ...
+    def scale(self, x: Array, factor: float) -> Array: ...
+    def columns(self, x: Array, start: int, count: int) -> Array: ...
+    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
+        """Each row's `used` best experts, weighted by the softmax over those, times their scales."""
+
+    def dispatch(self, x: Array, routing: Routing) -> Array:
+        """A copy of its row of x for each slot."""
+
+    def combine(self, y: Array, routing: Routing) -> Array:
+        """Each row's weighted sum of its slots."""
+
+    def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
+        """Reduce two [rows, vocabulary] logits; `targets` is int32 [rows]. Sums are float64."""
+
+    def capture(self, step: Callable[["Backend"], Array], activations: str) -> Callable[[], np.ndarray]:
+        """Record what `step` does for one token, and return a function that does it again and gives its result.
+
+        The step's operations may sum in another order than a batch's. `activations` is "float32" or "int16".
+        """

@@ -1,0 +1,1 @@
+"""The CPU back end: numba loops over a few vector intrinsics."""

@@ -1,0 +1,217 @@
+"""Attention for a batch, in tiles with a running softmax, and for one token against the cache."""
+
+import numpy as np
+
+from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.tile import multiply_tile, transpose_into_panels
+from engine.cpu.vector import (
+    Pointer,
+    at,
+    compiled,
+    copy,
+    exp,
+    fma,
+    if_less,
+    inlined,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    round_up,
+    splat,
+    store,
+    total,
+)
+
+KEY_BLOCK = 128  # blocks start at multiples of this position, so a sum's order does not depend on the batch
+QUERY_ROWS = 384  # of one task, counting each head: they share the cost of laying out a key block
+_HIDDEN = np.float32(-1e30)
+
+
+def query_chunks(lengths: tuple[int, ...], heads_per_kv: int) -> np.ndarray:
+    """int64 [chunks, 2]: the first row and the row count of each task's queries, the costliest first."""
+    step = max(1, QUERY_ROWS // heads_per_kv)
+    starts = np.cumsum(lengths) - lengths
+    chunks = [
+        (start + offset, min(step, length - offset))
+        for start, length in zip(starts, lengths, strict=True)
+        for offset in range(0, length, step)
+    ]
+    return np.array(chunks[::-1], np.int64)
+
+
+@inlined
+def _weigh(
+    scores: Pointer, begin: int, end: int, first: int, last: int, state: Pointer, sums: Pointer, size: int
+) -> None:
+    """Turn one query's scores[begin:end] into softmax weights, of which only keys first..last are not 0.
+
+    `state` holds the largest score so far and then the weights' total, a vector each. `sums` is rescaled to match.
+    """
+    before = peak = load(state, 0)
+    for i in range(begin, end, LANES):
+        values = load(scores, i)
+        if i < first or i + LANES - 1 > last:
+            key = lane_numbers() + i
+            values = if_less(key, first, -np.inf, if_less(last, key, -np.inf, values))
+            store(scores, i, values)
+        peak = maximum(peak, values)
+    peak = splat(largest(peak))
+    shrink = exp(before - peak)
+    weight = load(state, LANES) * shrink
+    for i in range(begin, end, LANES):
+        values = exp(load(scores, i) - peak)
+        store(scores, i, values)
+        weight += values
+    store(state, 0, peak)
+    store(state, LANES, weight)
+    for i in range(0, size, LANES):
+        store(sums, i, load(sums, i) * shrink)
+
+
+@compiled
+def _fetch(
+    fresh: Pointer, cached: Pointer, position: int, from_cache: bool, capacity: int, size: int, to: Pointer
+) -> None:
+    if from_cache:
+        copy(at(cached, position % capacity * size), to, size)
+    else:
+        copy(fresh, to, size)
+
+
+def attend_batch(
+    task: int,
+    scratch: Pointer,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    past_keys: Pointer,
+    past_values: Pointer,
+    positions: Pointer,
+    chunks: Pointer,
+    out: Pointer,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    window: int,
+    capacity: int,
+    scale: float,
+) -> None:
+    """All the queries of one chunk of rows that read one KV head. Query n is head n % group of row n // group."""
+    chunk, kv_head = divmod(task, kv_heads)
+    first_row, group = chunks[2 * chunk], heads // kv_heads
+    start, count = np.int64(positions[first_row]), chunks[2 * chunk + 1] * group
+    stop = start + chunks[2 * chunk + 1]
+    padded, room = round_up(size, TILE_COLUMNS), round_up(count, TILE_ROWS)
+    zeros, scores = scratch, at(scratch, TILE_COLUMNS)
+    lines = at(scores, TILE_ROWS * KEY_BLOCK)
+    keys = at(lines, LANES * padded)
+    values = at(keys, KEY_BLOCK * padded)
+    queries = at(values, KEY_BLOCK * padded)
+    sums = at(queries, room * padded)
+    states = at(sums, room * padded)
+    for i in range(0, TILE_COLUMNS, LANES):
+        store(zeros, i, 0.0)
+    for n in range(count):
+        source = at(q, ((first_row + n // group) * heads + kv_head * group + n % group) * size)
+        for i in range(0, padded, LANES):
+            store(queries, n * padded + i, load(source, i, size - i) * scale)
+            store(sums, n * padded + i, 0.0)
+        store(states, 2 * n * LANES, _HIDDEN)
+        store(states, (2 * n + 1) * LANES, 0.0)
+
+    oldest = max(0, start - window + 1)
+    past_keys, past_values = at(past_keys, kv_head * capacity * size), at(past_values, kv_head * capacity * size)
+    for block in range(oldest // KEY_BLOCK * KEY_BLOCK, stop, KEY_BLOCK):
+        for j in range(max(0, oldest - block) // LANES * LANES, min(KEY_BLOCK, stop - block), LANES):
+            for lane in range(max(0, oldest - block - j), min(LANES, stop - block - j)):
+                position, line = block + j + lane, at(lines, lane * padded)
+                row = first_row + position - start
+                fresh = (row * kv_heads + kv_head) * size
+                _fetch(at(v, fresh), past_values, position, row < 0, capacity, size, line)
+                for i in range(0, padded, LANES):
+                    place = i // TILE_COLUMNS * TILE_COLUMNS * KEY_BLOCK + (j + lane) * TILE_COLUMNS + i % TILE_COLUMNS
+                    store(values, place, load(line, i, size - i))
+                _fetch(at(k, fresh), past_keys, position, row < 0, capacity, size, line)
+            transpose_into_panels(lines, padded, padded, keys, j)
+
+        for n in range(0, count, TILE_ROWS):
+            height = min(TILE_ROWS, count - n)
+            first = max(0, start + n // group - window + 1 - block)
+            end = min(KEY_BLOCK, start + (n + height - 1) // group + 1 - block)
+            if first >= end:
+                continue
+            begin = first // TILE_COLUMNS * TILE_COLUMNS
+            for j in range(begin, end, TILE_COLUMNS):
+                multiply_tile(
+                    at(queries, n * padded), padded, at(keys, j * padded), size, zeros, 0, at(scores, j), KEY_BLOCK
+                )
+            for r in range(n, n + height):
+                last = start + r // group - block
+                row_scores, state = at(scores, (r - n) * KEY_BLOCK), at(states, 2 * r * LANES)
+                _weigh(row_scores, begin, end, last - window + 1, last, state, at(sums, r * padded), padded)
+            for i in range(0, padded, TILE_COLUMNS):
+                panel, tile = at(values, i * KEY_BLOCK + first * TILE_COLUMNS), at(sums, n * padded + i)
+                multiply_tile(at(scores, first), KEY_BLOCK, panel, end - first, tile, padded, tile, padded)
+
+    for n in range(count):
+        target = at(out, ((first_row + n // group) * heads + kv_head * group + n % group) * size)
+        inverse = np.float32(1) / total(load(states, (2 * n + 1) * LANES))
+        for i in range(0, size, LANES):
+            store(target, i, load(sums, n * padded + i) * inverse, size - i)
+
+
+def attend_token(
+    head: int,
+    scratch: Pointer,
+    q: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    out: Pointer,
+    group: int,
+    size: int,
+    capacity: int,
+    scale: float,
+) -> None:
+    """One head of one token, whose own key is in the cache already. The cache holds only what the token can see."""
+    state, scores, sums = scratch, at(scratch, 2 * LANES), at(scratch, 2 * LANES + KEY_BLOCK)
+    q, visible = at(q, head * size), min(positions[0] + 1, capacity)
+    store(state, 0, _HIDDEN)
+    store(state, LANES, 0.0)
+    for i in range(0, size, LANES):
+        store(sums, i, 0.0)
+    for block in range(0, visible, KEY_BLOCK):
+        count, start = min(KEY_BLOCK, visible - block), (head // group * capacity + block) * size
+        for j in range(count):
+            running = splat(0)
+            for i in range(0, size, LANES):
+                running = fma(load(q, i, size - i), load(keys, start + j * size + i, size - i), running)
+            scores[j] = total(running) * scale
+        _weigh(scores, 0, count, 0, count - 1, state, sums, size)
+        for j in range(count):
+            for i in range(0, size, LANES):
+                store(sums, i, fma(scores[j], load(values, start + j * size + i, size - i), load(sums, i)))
+    inverse = np.float32(1) / total(load(state, LANES))
+    for i in range(0, size, LANES):
+        store(out, head * size + i, load(sums, i) * inverse, size - i)
+
+
+def remember(
+    task: int,
+    scratch: Pointer,
+    k: Pointer,
+    v: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    rows: int,
+    kv_heads: int,
+    size: int,
+    capacity: int,
+) -> None:
+    for row in range(max(0, rows - capacity), rows):
+        for head in range(kv_heads):
+            source, target = (row * kv_heads + head) * size, (head * capacity + positions[row] % capacity) * size
+            copy(at(k, source), at(keys, target), size)
+            copy(at(v, source), at(values, target), size)

@@ -1,0 +1,245 @@
+"""The engine's operations on the CPU: each works out its shapes and tasks, and launches a kernel."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+
+from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
+from engine.cpu import attention, decode, launch, matmul, matvec, ranking, rowwise
+from engine.cpu.target import INSTRUCTION_SET
+from engine.tensor_types import block_shape, has_offsets, is_quantised
+
+Array = np.ndarray
+_VALUES_A_TASK = 16384  # enough that claiming a task costs little beside it
+_BYTES_A_TASK = 1 << 18
+_NO_WINDOW = 1 << 30
+
+
+@cache
+def _zeros(count: int, dtype: type = np.float32) -> Array:
+    return np.zeros(count, dtype)
+
+
+def _bias(matrix: Matrix) -> Array:
+    return _zeros(matrix.rows) if matrix.bias is None else matrix.bias
+
+
+def _decoder(matrix: Matrix) -> int:
+    return launch.kernel_address(decode.decode_row, matrix.data, matrix.type_name)
+
+
+class CpuBackend:
+    """See `engine.backend.Backend` for what each operation computes."""
+
+    name = "cpu"
+
+    def describe(self) -> dict[str, str]:
+        return {"backend": self.name, "instruction_set": INSTRUCTION_SET, "precision": "float32"}
+
+    def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
+        launch.run(launch.record(kernel, tasks, *arguments))
+
+    def _launch_over(self, kernel: Callable[..., None], count: int, values_each: int, *arguments: Any) -> None:
+        step = max(1, _VALUES_A_TASK // values_each)
+        self._launch(kernel, -(-count // step), step, count, *arguments)
+
+    def upload(self, values: np.ndarray) -> Array:
+        return np.ascontiguousarray(values)
+
+    def download(self, array: Array) -> np.ndarray:
+        return array
+
+    def write(self, array: Array, values: np.ndarray) -> None:
+        array[...] = values
+
+    def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+        return launch.aligned_empty(shape, dtype)
+
+    def embed(self, table: Matrix, ids: Array) -> Array:
+        out = self.empty((len(ids), table.columns))
+        self._launch(
+            decode.embed_row, len(ids), table.data, ids, out, _decoder(table), table.columns, table.data.shape[1]
+        )
+        return out
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        depth, width, out = matrix.columns, matrix.rows, self.empty((len(x), matrix.rows))
+        weights, size = block_shape(matrix.type_name)
+        step = matmul.block_depth(depth, weights)
+        starts, columns = matmul.split_work(len(x), width, step, numba.get_num_threads())
+        starts, expert_bytes = (starts, 0) if routing is None else (routing.starts, matrix.data.strides[0])
+        self._launch(
+            matmul.multiply,
+            (len(starts) - 1) * -(-width // columns),
+            *(x, matrix.data, _bias(matrix), out, starts, _decoder(matrix), depth, width),
+            *(matrix.data.shape[-1], expert_bytes, step, step // weights * size, columns),
+        )
+        return out
+
+    def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
+        out = self.empty(x.shape)
+        self._launch_over(rowwise.norm, x.size // size, size, x, weight, bias, out, size, float(eps))
+        return out
+
+    def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
+        pairs, out = len(frequencies), self.empty((len(positions), 2 * len(frequencies)))
+        self._launch_over(rowwise.rotation, len(out), 16 * pairs, positions, frequencies, out, pairs, float(magnitude))
+        return out
+
+    def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
+        out, width, pairs = self.empty(x.shape), x.shape[1], rotation.shape[1] // 2
+        self._launch_over(rowwise.rope, len(x), width, x, rotation, out, width, head_size, pairs, adjacent)
+        return out
+
+    def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        out, chunks = self.empty(q.shape), attention.query_chunks(batch.lengths, heads.count // heads.kv_count)
+        cached, capacity = ((k, v), 1) if past is None else ((past.keys, past.values), past.keys.shape[1])
+        self._launch(
+            attention.attend_batch,
+            len(chunks) * heads.kv_count,
+            *(q, k, v, *cached, batch.positions, chunks, out),
+            *(heads.count, heads.kv_count, heads.size, heads.window or _NO_WINDOW, capacity, float(heads.scale)),
+        )
+        return out
+
+    def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
+        kv_heads, capacity, size = past.keys.shape
+        self._launch(
+            attention.remember, 1, k, v, past.keys, past.values, batch.positions, len(k), kv_heads, size, capacity
+        )
+
+    def _apply(self, function: Any, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
+        out = self.empty(x.shape)
+        self._launch_over(rowwise.apply, x.size, 1, function, np.array(parameters, np.float32), x, times, plus, out)
+        return out
+
+    def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
+        return self._apply(getattr(rowwise, kind), parameters, x, times, None)
+
+    def add(self, x: Array, y: Array, y_scale: float = 1.0) -> Array:
+        return self._apply(rowwise.scaled, (y_scale,), y, None, x)
+
+    def scale(self, x: Array, factor: float) -> Array:
+        return self._apply(rowwise.scaled, (factor,), x, None, None)
+
+    def columns(self, x: Array, start: int, count: int) -> Array:
+        out = self.empty((len(x), count))
+        self._launch_over(rowwise.gather, len(x), count, x[:, start:], None, out, x.shape[1], count)
+        return out
+
+    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
+        rows, count = scores.shape
+        slots, weights = self.empty((rows, used), np.int32), self.empty((rows, used))
+        sources, experts, starts = (self.empty((n,), np.int32) for n in (rows * used, rows * used, count + 1))
+        self._launch(
+            ranking.route, 1, scores, expert_scales, slots, weights, sources, experts, starts, rows, count, used
+        )
+        return Routing(slots, weights, sources, experts, starts)
+
+    def dispatch(self, x: Array, routing: Routing) -> Array:
+        width, out = x.shape[1], self.empty((len(routing.sources), x.shape[1]))
+        self._launch_over(rowwise.gather, len(out), width, x, routing.sources, out, width, width)
+        return out
+
+    def combine(self, y: Array, routing: Routing) -> Array:
+        (rows, used), width = routing.slots.shape, y.shape[1]
+        out = self.empty((rows, width))
+        self._launch_over(rowwise.combine, rows, used * width, y, routing.slots, routing.weights, out, used, width)
+        return out
+
+    def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
+        rows, vocabulary = parent.shape
+        parts = (
+            np.empty(rows),
+            np.empty((rows, 2, TOP_TOKENS), np.int32),
+            np.empty((rows, 2, 2, TOP_TOKENS)),
+            np.empty((rows, 2)),
+        )
+        self._launch(ranking.compare, rows, parent, variant, targets, *parts, vocabulary)
+        return Comparison(*parts)
+
+    def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
+        recorder = _Recorder(activations)
+        recorder.finish(step(recorder))
+        return recorder.replay
+
+
+class _Recorder(CpuBackend):
+    """Writes one token's operations on a tape instead of running them, with the kernels that suit a single row."""
+
+    def __init__(self, activations: str) -> None:
+        self._rounds = activations == "int16"
+        self._tape = b""
+        self._arguments: list[Any] = []  # the tape holds only their addresses
+        self._derived: dict[tuple[str, int], Any] = {}  # by the input's identity, for matrices that share an input
+
+    def finish(self, result: Array) -> None:
+        self._result = result
+
+    def replay(self) -> np.ndarray:
+        launch.run(self._tape)
+        return self._result
+
+    def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
+        self._tape += launch.record(kernel, tasks, *arguments)
+        self._arguments.append(arguments)
+
+    def _rounded(self, x: Array) -> tuple[Array, Array]:
+        if ("rounded", id(x)) not in self._derived:
+            parts = self._derived["rounded", id(x)] = self.empty(x.shape, np.int16), self.empty((len(x),))
+            self._launch(matvec.round_to_int16, len(x), x, *parts, x.shape[1])
+        return self._derived["rounded", id(x)]
+
+    def _run_sums(self, x: Array) -> Array:
+        if ("sums", id(x)) not in self._derived:
+            sums = self._derived["sums", id(x)] = self.empty((len(x), x.shape[1] // decode.SUMMED_RUN))
+            self._launch(matvec.sum_runs, len(x), x, sums, x.shape[1])
+        return self._derived["sums", id(x)]
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        if matrix.columns % block_shape(matrix.type_name)[0]:
+            return super().matmul(x, matrix, routing)
+        out, rounds = self.empty((len(x), matrix.rows)), self._rounds and is_quantised(matrix.type_name)
+        x, steps = self._rounded(x) if rounds else (x, np.ones(len(x), np.float32))
+        sums = self._run_sums(x) if has_offsets(matrix.type_name) else steps
+        experts, expert_bytes = (
+            (_zeros(len(x), np.int32), 0) if routing is None else (routing.experts, matrix.data.strides[0])
+        )
+        threads = numba.get_num_threads()
+        tasks = threads * max(1, matrix.rows * matrix.data.shape[-1] // (threads * _BYTES_A_TASK))
+        self._launch(
+            matvec.multiply_vector,
+            len(x) * tasks,
+            *(x, steps, sums, matrix.data, _bias(matrix), out, experts),
+            *(matrix.type_name, matrix.columns, matrix.rows, expert_bytes, tasks),
+        )
+        return out
+
+    def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        assert past is not None
+        if ("remembered", id(past)) not in self._derived:
+            self._derived["remembered", id(past)] = past
+            super().remember(past, k, v, batch)
+        out, group = self.empty(q.shape), heads.count // heads.kv_count
+        self._launch(
+            attention.attend_token,
+            heads.count,
+            *(
+                q,
+                past.keys,
+                past.values,
+                batch.positions,
+                out,
+                group,
+                heads.size,
+                past.keys.shape[1],
+                float(heads.scale),
+            ),
+        )
+        return out
+
+    def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
+        """Already done by `attend`: one token replaces only an entry that has left its window."""

@@ -1,0 +1,177 @@
+"""Compiles kernels, caches them between runs, and runs a tape of them on all cores.
+
+A kernel is a plain function `(task, scratch, *arguments)`. It is compiled for the kinds of its arguments: an array
+arrives as a pointer, and a string, a compiled function or None is a constant. Every kernel then has one C signature,
+with the arguments in a record, so a whole decode step can be a list of records that runs without Python.
+"""
+
+import hashlib
+import struct
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from engine.cpu.target import IS_X86
+from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
+from engine.staging import BYTE, SINGLE
+from surgery.console import say
+
+RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
+SCRATCH_FLOATS = 1 << 20  # for each thread; pages that are never touched cost nothing
+_CACHE_LINE_SLOTS = 8
+_INT64 = ir.IntType(64)
+_ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(types.float32))
+_launching = threading.Lock()  # the scratch is shared, and numba's fallback thread pool is not re-entrant
+
+
+@cache
+def _source_fingerprint() -> str:
+    """Part of every kernel's name, because numba's cache does not notice a change in a callee's file."""
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.glob("cpu/*.py"), *package.glob("tensor_types/*.py"), package / "staging.py"])
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+@cache
+def _announce_compiling() -> None:
+    say("Compiling the kernels that this model needs. They are kept, so the next run starts at once.")
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):
+        return argument.dtype
+    return type(argument) if isinstance(argument, int | float) else argument
+
+
+def _numba_type(kind: Any) -> types.Type:
+    if isinstance(kind, np.dtype):
+        return types.CPointer(HALF if kind == np.float16 else numba.from_dtype(kind))
+    if isinstance(kind, str):
+        return types.literal(kind)
+    return {int: types.int64, bool: types.int64, float: types.float32}.get(kind) or numba.typeof(kind)
+
+
+def _entry_template(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    invoke(arguments, task, scratch)  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
+
+
+@cache
+def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
+    @intrinsic
+    def invoke(typing_context: Any, arguments: Any, task: Any, scratch: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+            _announce_compiling()
+            unpacked, argument_types = list(values[1:]), [_numba_type(kind) for kind in kinds]
+            for slot, kind in enumerate(argument_types):
+                if isinstance(kind, types.CPointer | types.Number):
+                    unpacked.append(builder.load(address_of(builder, values[0], slot, context.get_value_type(kind))))
+                else:
+                    unpacked.append(context.get_constant_null(kind))
+            body = compiled(function).get_compile_result(types.void(task, scratch, *argument_types))
+            context.add_linking_libs([body.library])
+            context.call_internal(builder, body.fndesc, body.signature, unpacked)
+
+        return types.void(arguments, task, scratch), emit
+
+    # numba's cache goes by name and cannot key on a closure, so each kernel gets a renamed copy of the template.
+    entry = FunctionType(_entry_template.__code__, {"__name__": __name__, "invoke": invoke})
+    variant = _source_fingerprint() + " ".join(getattr(kind, "__name__", None) or str(kind) for kind in kinds)
+    entry.__qualname__ = f"{function.__name__}_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
+    return numba.cfunc(_ENTRY, cache=True)(entry)
+
+
+def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
+    """Where the kernel is, compiled for arguments like these."""
+    return _compile(function, tuple(map(_kind, arguments))).address
+
+
+def record(function: Callable[..., None], tasks: int, *arguments: Any) -> bytes:
+    """One line of a tape. The caller keeps the arrays alive until it has run."""
+    layout, values = "=qq", [kernel_address(function, *arguments), tasks]
+    for argument in arguments:
+        layout += "f4x" if isinstance(argument, float) else "q"
+        is_number = isinstance(argument, int | float)
+        values.append(argument.ctypes.data if isinstance(argument, np.ndarray) else argument if is_number else 0)
+    return struct.pack(layout, *values).ljust(8 * RECORD_SLOTS, b"\0")
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@cache
+def _scratch() -> np.ndarray:
+    return aligned_empty((numba.config.NUMBA_NUM_THREADS, SCRATCH_FLOATS))
+
+
+def run(tape: bytes) -> None:
+    """Run the records in order. All tasks of one are finished before any of the next begins."""
+    records = np.frombuffer(tape, np.int64).reshape(-1, RECORD_SLOTS)
+    counters = np.zeros((len(records), 2 * _CACHE_LINE_SLOTS), np.int64)
+    with _launching:
+        _run_on_threads(records, counters, _scratch(), numba.get_num_threads())
+
+
+def _emit_call(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value, task: ir.Value, scratch: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_INT64.as_pointer(), _INT64, SINGLE.as_pointer()])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), [arguments, task, scratch])
+
+
+_call = instructions(types.void)(_emit_call)
+
+
+@instructions(types.void)
+def call_kernel(builder: ir.IRBuilder, address: ir.Value, task: ir.Value, scratch: ir.Value, pointer: Any) -> None:
+    """From one kernel, call another whose only run-time argument is a pointer."""
+    argument = cgutils.alloca_once_value(builder, builder.ptrtoint(builder.bitcast(pointer, BYTE.as_pointer()), _INT64))
+    _emit_call(builder, address, argument, task, scratch)
+
+
+@intrinsic
+def _pointer_to(typing_context: Any, array: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@instructions(types.int64)
+def _take_next(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", counter, _INT64(1), "acq_rel")
+
+
+@instructions(types.int64)
+def _poll(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
+    if IS_X86:
+        call_llvm(builder, "x86.sse2.pause", ir.VoidType())
+    return builder.load_atomic(counter, "acquire", 8)
+
+
+@njit(parallel=True, nogil=True, cache=True)
+def _run_on_threads(records: np.ndarray, counters: np.ndarray, scratch: np.ndarray, threads: int) -> None:
+    """Threads claim tasks as they come free, so one that starts late, or never, holds nothing up."""
+    for thread in prange(threads):
+        for line in range(len(records)):
+            fields, claimed = _pointer_to(records[line]), _pointer_to(counters[line])
+            finished = at(claimed, _CACHE_LINE_SLOTS)
+            task = _take_next(claimed)
+            while task < fields[1]:
+                _call(fields[0], at(fields, 2), task, _pointer_to(scratch[thread]))
+                _take_next(finished)
+                task = _take_next(claimed)
+            while line + 1 < len(records) and _poll(finished) < fields[1]:
+                pass

@@ -1,0 +1,93 @@
+"""The matrix product for a batch: decode a block of weights into cache once, and pass every row over it."""
+
+import numpy as np
+
+from engine.cpu.launch import call_kernel
+from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.tile import multiply_tile, transpose_into_panels
+from engine.cpu.vector import Pointer, at, copy, prefetch, round_up
+
+MAX_DEPTH = 768
+STRIDE = MAX_DEPTH + 16  # of rows in scratch: not a power of two, so that they do not evict each other
+BLOCK_FLOATS = 80 * 1024 * LANES // 8  # decoded weights in use at once: most of a level 2 cache
+_ROWS_FOR_A_TASK = 96  # fewer would spend much of the task on decoding
+
+
+def _ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def block_depth(depth: int, block_weights: int) -> int:
+    """How many terms are summed in registers. It depends on the matrix alone, which fixes the order of every sum."""
+    return _ceil_div(depth, _ceil_div(depth, MAX_DEPTH) * block_weights) * block_weights
+
+
+def split_work(rows: int, width: int, depth: int, threads: int) -> tuple[np.ndarray, int]:
+    """The row boundaries and the number of columns of each task, so that all threads finish together."""
+    tiles = _ceil_div(width, TILE_COLUMNS)
+    blocks = _ceil_div(tiles, max(1, BLOCK_FLOATS // (depth * TILE_COLUMNS)))
+    tiles_each = _ceil_div(tiles, _ceil_div(blocks, threads) * threads)
+    parts = max(1, min(threads // _ceil_div(tiles, tiles_each), rows // _ROWS_FOR_A_TASK))
+    return (np.arange(parts + 1) * rows // parts).astype(np.int32), tiles_each * TILE_COLUMNS
+
+
+def multiply(
+    task: int,
+    scratch: Pointer,
+    x: Pointer,
+    weights: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    starts: Pointer,
+    decode: int,
+    depth: int,
+    width: int,
+    row_bytes: int,
+    expert_bytes: int,
+    depth_step: int,
+    step_bytes: int,
+    task_columns: int,
+) -> None:
+    """out = x @ weights.T + bias, for the task's columns and its part of the rows, `starts[part]:starts[part + 1]`.
+
+    Each part has its own weights, `expert_bytes` after the last part's; for a dense matrix that is 0.
+    """
+    part, column_block = divmod(task, round_up(width, task_columns) // task_columns)
+    first_row, end_row, first = starts[part], starts[part + 1], column_block * task_columns
+    if first_row == end_row:
+        return
+    columns = min(task_columns, width - first)
+    rows, edge = scratch, at(scratch, LANES * STRIDE)
+    panels = at(edge, TILE_ROWS * TILE_COLUMNS)
+    weights = at(weights, part * expert_bytes + first * row_bytes)
+    for k in range(0, depth, depth_step):
+        span = min(depth_step, depth - k)
+        padded = round_up(span, LANES)
+        for column in range(0, columns, LANES):
+            for lane in range(min(LANES, columns - column)):
+                source = at(weights, (column + lane) * row_bytes)
+                for line in range(0, step_bytes, 64):
+                    prefetch(source, LANES * row_bytes + line)
+                call_kernel(decode, span, at(rows, lane * STRIDE), source)
+            transpose_into_panels(rows, STRIDE, padded, panels, column)
+        weights = at(weights, step_bytes)
+
+        for row in range(first_row, end_row, TILE_ROWS):
+            height = min(TILE_ROWS, end_row - row)
+            for r in range(height):
+                copy(at(x, (row + r) * depth + k), at(rows, r * STRIDE), span)
+            for column in range(0, columns, TILE_COLUMNS):
+                target, breadth = at(out, row * width + first + column), min(TILE_COLUMNS, columns - column)
+                addend, addend_stride = (at(bias, first + column), 0) if k == 0 else (target, width)
+                tile, tile_stride = target, width
+                for r in range(TILE_ROWS):
+                    prefetch(target, r * width)
+                is_edge = height < TILE_ROWS or breadth < TILE_COLUMNS
+                if is_edge:
+                    for r in range(height):
+                        copy(at(addend, r * addend_stride), at(edge, r * TILE_COLUMNS), breadth)
+                    addend, addend_stride, tile, tile_stride = edge, TILE_COLUMNS, edge, TILE_COLUMNS
+                multiply_tile(rows, STRIDE, at(panels, column * padded), span, addend, addend_stride, tile, tile_stride)
+                if is_edge:
+                    for r in range(height):
+                        copy(at(edge, r * TILE_COLUMNS), at(target, r * width), breadth)

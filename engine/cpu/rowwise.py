@@ -1,0 +1,209 @@
+"""Kernels that pass over activations once. A task takes `step` consecutive items of `count`."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from engine.cpu.target import LANES
+from engine.cpu.vector import (
+    Pointer,
+    Vector,
+    at,
+    copy,
+    exp,
+    fma,
+    if_less,
+    inlined,
+    lane_numbers,
+    load,
+    splat,
+    store,
+    swap_pairs,
+    total,
+)
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+@inlined
+def _share(task: int, step: int, count: int, stride: int) -> range:
+    return range(task * step, min(task * step + step, count), stride)
+
+
+def norm(
+    task: int,
+    scratch: Pointer,
+    step: int,
+    count: int,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    size: int,
+    eps: float,
+) -> None:
+    for run in _share(task, step, count, 1):
+        source, mean, squares = at(x, run * size), splat(0), splat(0)
+        if bias is not None:
+            for i in range(0, size, LANES):
+                mean += load(source, i, size - i)
+            mean = splat(total(mean) / np.float32(size))
+        for i in range(0, size, LANES):
+            centred = load(source, i, size - i)
+            if bias is not None:
+                centred = if_less(lane_numbers(), size - i, centred - mean, 0.0)
+            squares = fma(centred, centred, squares)
+        factor = np.float32(1) / np.float32(math.sqrt(total(squares) / np.float32(size) + eps))
+        for i in range(0, size, LANES):
+            value = (load(source, i, size - i) - mean) * factor
+            if weight is not None:
+                value *= load(weight, i, size - i)
+            if bias is not None:
+                value += load(bias, i, size - i)
+            store(out, run * size + i, value, size - i)
+
+
+def rotation(
+    task: int,
+    scratch: Pointer,
+    step: int,
+    count: int,
+    positions: Pointer,
+    frequencies: Pointer,
+    out: Pointer,
+    pairs: int,
+    magnitude: float,
+) -> None:
+    for row in _share(task, step, count, 1):
+        for j in range(pairs):
+            angle = positions[row] * frequencies[j]
+            out[2 * row * pairs + j] = magnitude * math.cos(angle)
+            out[(2 * row + 1) * pairs + j] = magnitude * math.sin(angle)
+
+
+def rope(
+    task: int,
+    scratch: Pointer,
+    step: int,
+    count: int,
+    x: Pointer,
+    turns: Pointer,
+    out: Pointer,
+    width: int,
+    size: int,
+    pairs: int,
+    adjacent: bool,
+) -> None:
+    turned = 2 * pairs
+    for row in _share(task, step, count, 1):
+        cos, sin = at(turns, row * turned), at(turns, row * turned + pairs)
+        if adjacent:  # a factor for each element, and one for its partner
+            for j in range(pairs):
+                scratch[2 * j] = scratch[2 * j + 1] = cos[j]
+                scratch[turned + 2 * j], scratch[turned + 2 * j + 1] = -sin[j], sin[j]
+        for head in range(row * width, (row + 1) * width, size):
+            if adjacent:
+                for i in range(0, turned, LANES):
+                    a = load(x, head + i, turned - i)
+                    store(
+                        out, head + i, fma(a, load(scratch, i), swap_pairs(a) * load(scratch, turned + i)), turned - i
+                    )
+            else:
+                for i in range(0, pairs, LANES):
+                    a, b = load(x, head + i, pairs - i), load(x, head + pairs + i, pairs - i)
+                    c, s = load(cos, i, pairs - i), load(sin, i, pairs - i)
+                    store(out, head + i, a * c - b * s, pairs - i)
+                    store(out, head + pairs + i, a * s + b * c, pairs - i)
+            copy(at(x, head + turned), at(out, head + turned), size - turned)
+
+
+@inlined
+def silu(x: Vector, parameters: Pointer) -> Vector:
+    return x / (1.0 + exp(0.0 - x))
+
+
+@inlined
+def gelu(x: Vector, parameters: Pointer) -> Vector:
+    """The tanh form, as x * sigmoid(2u)."""
+    return x / (1.0 + exp(x * fma(x * x, -0.044715 * _GELU_SLOPE, -_GELU_SLOPE)))
+
+
+@inlined
+def xielu(x: Vector, parameters: Pointer) -> Vector:
+    positive, negative, beta, eps = parameters[0], parameters[1], parameters[2], parameters[3]
+    below = (exp(if_less(x, eps, x, eps)) - 1.0 - x) * negative
+    return fma(x, beta, if_less(0.0, x, x * x * positive, below))
+
+
+@inlined
+def softcap(x: Vector, parameters: Pointer) -> Vector:
+    """cap * tanh(x / cap)."""
+    cap = parameters[0]
+    return cap - splat(2 * cap) / (1.0 + exp(x * (2 / cap)))
+
+
+@inlined
+def scaled(x: Vector, parameters: Pointer) -> Vector:
+    return x * parameters[0]
+
+
+def apply(
+    task: int,
+    scratch: Pointer,
+    step: int,
+    count: int,
+    function: Callable[[Vector, Pointer], Vector],
+    parameters: Pointer,
+    x: Pointer,
+    times: Pointer,
+    plus: Pointer,
+    out: Pointer,
+) -> None:
+    """out = function(x) * times + plus, where the last two may be None."""
+    for i in _share(task, step, count, LANES):
+        value = function(load(x, i, count - i), parameters)
+        if times is not None:
+            value *= load(times, i, count - i)
+        if plus is not None:
+            value += load(plus, i, count - i)
+        store(out, i, value, count - i)
+
+
+def gather(
+    task: int,
+    scratch: Pointer,
+    step: int,
+    count: int,
+    x: Pointer,
+    sources: Pointer,
+    out: Pointer,
+    stride: int,
+    width: int,
+) -> None:
+    """Row i of `out` is the first `width` values of row i of x, or of row `sources[i]`."""
+    for row in _share(task, step, count, 1):
+        source = row
+        if sources is not None:
+            source = sources[row]
+        copy(at(x, source * stride), at(out, row * width), width)
+
+
+def combine(
+    task: int,
+    scratch: Pointer,
+    step: int,
+    count: int,
+    y: Pointer,
+    slots: Pointer,
+    weights: Pointer,
+    out: Pointer,
+    used: int,
+    width: int,
+) -> None:
+    for row in _share(task, step, count, 1):
+        for i in range(0, width, LANES):
+            running = splat(0)
+            for choice in range(row * used, (row + 1) * used):
+                running = fma(weights[choice], load(y, slots[choice] * width + i, width - i), running)
+            store(out, row * width + i, running, width - i)

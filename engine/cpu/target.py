@@ -1,0 +1,19 @@
+"""What the processor that numba compiles for can do, and the register tile that follows from it."""
+
+import platform
+
+from llvmlite import binding
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override the host, as they do for numba itself.
+_features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
+IS_X86 = binding.get_process_triple().startswith("x86_64")
+CONVERTS_HALVES = "f16c" in FEATURES or not IS_X86
+INSTRUCTION_SET = next((name for name in ("avx512f", "avx2") if name in FEATURES), f"generic {platform.machine()}")
+
+LANES = 16 if "avx512f" in FEATURES else 8
+# As many accumulators as leave registers for a row of the panel and one broadcast value.
+TILE_ROWS, TILE_VECTORS = (6, 4) if "avx512f" in FEATURES else (6, 2) if "avx" in FEATURES or not IS_X86 else (6, 1)
+TILE_COLUMNS = TILE_VECTORS * LANES

@@ -1,0 +1,32 @@
+"""The tensor types that the engine runs. A new one needs a `Decoder` and an entry in this table."""
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from engine.tensor_types import lattice, plain, superblock
+from engine.tensor_types.decoder import Decoder
+
+DECODERS: dict[str, Decoder] = {
+    decoder.__name__: decoder()
+    for decoder in (
+        *(plain.F32, plain.F16, plain.BF16),
+        *(plain.Q4_0, plain.Q4_1, plain.Q5_0, plain.Q5_1, plain.Q8_0, plain.IQ4_NL, plain.MXFP4, plain.NVFP4),
+        *(superblock.Q2_K, superblock.Q3_K, superblock.Q4_K, superblock.Q5_K, superblock.Q6_K),
+        *(superblock.IQ4_XS, superblock.TQ1_0, superblock.TQ2_0),
+        *(lattice.IQ1_S, lattice.IQ1_M, lattice.IQ2_XXS, lattice.IQ2_XS, lattice.IQ2_S, lattice.IQ3_XXS, lattice.IQ3_S),
+    )
+}
+
+
+def is_quantised(type_name: str) -> bool:
+    return GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][0] > 1
+
+
+def has_offsets(type_name: str) -> bool:
+    return type(DECODERS[type_name]).offset is not Decoder.offset
+
+
+def block_shape(type_name: str) -> tuple[int, int]:
+    """The weights and the bytes in one block. A float type's block is one group, and a row may end inside it."""
+    weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    repeat = 1 if is_quantised(type_name) else DECODERS[type_name].group
+    return weights * repeat, size * repeat

@@ -1,0 +1,63 @@
+"""How a tensor type states its layout, once, for every back end."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+# An integer or float, one per lane. Decoders use only arithmetic, comparisons and bit operators on it, so that the
+# same function runs on NumPy arrays and, traced by `engine.staging`, becomes machine code.
+Value = Any
+
+
+class Block(Protocol):
+    """The bytes of one quantisation block. Offsets are in bytes and words are little-endian."""
+
+    def byte(self, offset: Value) -> Value: ...
+    def signed_byte(self, offset: Value) -> Value: ...
+    def word(self, offset: Value) -> Value:
+        """An unsigned 16-bit integer."""
+
+    def single(self, offset: Value) -> Value:
+        """A float32."""
+
+    def half_from_bits(self, bits: Value) -> Value: ...
+    def single_from_bits(self, bits: Value) -> Value: ...
+    def lookup(self, table: np.ndarray, index: Value) -> Value:
+        """`table[index]`, for a constant one-dimensional table of int8, uint8 or float32."""
+
+    def where(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
+        """Both sides are evaluated, so both must read inside the block."""
+
+
+class Decoder:
+    """Weight `i` of a block is `scale(g) * code(i) + offset(g)`, where `g = i // group`.
+
+    Codes of a quantised type are integers that fit a signed byte. Wherever there is an offset, the product is exact
+    in float32, so fusing the two operations still gives the bits that `gguf.dequantize` gives.
+    """
+
+    group = 32
+
+    def code(self, block: Block, i: Value) -> Value:
+        raise NotImplementedError
+
+    def scale(self, block: Block, g: Value) -> Value | None:
+        return half(block, 0)
+
+    def offset(self, block: Block, g: Value) -> Value | None:
+        return None
+
+
+def half(block: Block, offset: Value) -> Value:
+    return block.half_from_bits(block.word(offset))
+
+
+def field(block: Block, start: int, i: Value, *, bits: int, run: int) -> Value:
+    """Field `i` of an array of `bits`-wide fields that begins at byte `start`.
+
+    The first `run` fields are the lowest bits of `run` consecutive bytes, the next `run` are the bits above those,
+    and so on until the bytes are full and the next `run` bytes begin.
+    """
+    per_byte = 8 // bits
+    packed = block.byte(start + i // (run * per_byte) * run + i % run)
+    return (packed >> (i // run % per_byte * bits)) & ((1 << bits) - 1)

@@ -1,0 +1,103 @@
+"""Floats, and the types with one scale for a short block. `d` and `m` are float16."""
+
+import numpy as np
+from gguf import quants
+
+from engine.tensor_types.decoder import Block, Decoder, Value, field, half
+
+NONLINEAR_LEVELS = np.array(quants.IQ4_NL.kvalues, np.int8)
+FP4_LEVELS = np.array(quants.MXFP4.kvalues, np.int8)
+E8M0_SCALES = quants.MXFP4.e8m0_to_fp32_half(np.arange(256, dtype=np.uint8))
+UE4M3_SCALES = quants.NVFP4.ue4m3_to_fp32(np.arange(256, dtype=np.uint8)).astype(np.float32)
+
+
+class F32(Decoder):
+    """The code is the weight. Kernels read the float types in blocks of one group."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return block.single(4 * i)
+
+    def scale(self, block: Block, g: Value) -> None:
+        return None
+
+
+class F16(F32):
+    def code(self, block: Block, i: Value) -> Value:
+        return half(block, 2 * i)
+
+
+class BF16(F32):
+    def code(self, block: Block, i: Value) -> Value:
+        return block.single_from_bits(block.word(2 * i) << 16)
+
+
+class Q4_0(Decoder):
+    """d; 16 bytes of nibbles."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 2, i, bits=4, run=16) - 8
+
+
+class Q4_1(Decoder):
+    """d; m; 16 bytes of nibbles."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 4, i, bits=4, run=16)
+
+    def offset(self, block: Block, g: Value) -> Value:
+        return half(block, 2)
+
+
+class Q5_0(Decoder):
+    """d; 32 fifth bits; 16 bytes of nibbles."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 6, i, bits=4, run=16) + block.where(_fifth_bit(block, 2, i) < 1, -16, 0)
+
+
+class Q5_1(Q4_1):
+    """d; m; 32 fifth bits; 16 bytes of nibbles."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 8, i, bits=4, run=16) + block.where(_fifth_bit(block, 4, i) < 1, 0, 16)
+
+
+def _fifth_bit(block: Block, start: int, i: Value) -> Value:
+    """Tested in place, because shifting each 16-bit lane by its own amount is slow."""
+    return block.word(start + i // 16 * 2) & (1 << i % 16)
+
+
+class Q8_0(Decoder):
+    """d; 32 signed bytes."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return block.signed_byte(2 + i)
+
+
+class IQ4_NL(Decoder):
+    """d; 16 bytes of nibbles that index a table of levels."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return block.lookup(NONLINEAR_LEVELS, field(block, 2, i, bits=4, run=16))
+
+
+class MXFP4(Decoder):
+    """An exponent byte; 16 bytes of 4-bit floats."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return block.lookup(FP4_LEVELS, field(block, 1, i, bits=4, run=16))
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return block.lookup(E8M0_SCALES, block.byte(0))
+
+
+class NVFP4(Decoder):
+    """Four 8-bit float scales; 32 bytes of 4-bit floats."""
+
+    group = 16
+
+    def code(self, block: Block, i: Value) -> Value:
+        return block.lookup(FP4_LEVELS, field(block, 4, i, bits=4, run=8))
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return block.lookup(UE4M3_SCALES, block.byte(g))

@@ -1,0 +1,105 @@
+"""Types with 256 weights a block: the K-quants, IQ4_XS and the ternary ones. `d` and `dmin` are float16."""
+
+import numpy as np
+
+from engine.tensor_types.decoder import Block, Decoder, Value, field, half
+from engine.tensor_types.plain import NONLINEAR_LEVELS
+
+POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)
+
+
+class Q2_K(Decoder):
+    """16 bytes of scale and minimum nibbles; 64 bytes of 2-bit codes; d; dmin."""
+
+    group = 16
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 16, i, bits=2, run=32)
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 80) * (block.byte(g) & 15)
+
+    def offset(self, block: Block, g: Value) -> Value:
+        return -half(block, 82) * (block.byte(g) >> 4)
+
+
+class Q3_K(Decoder):
+    """32 bytes of third bits; 64 bytes of 2-bit codes; 12 bytes of 6-bit scales; d."""
+
+    group = 16
+
+    def code(self, block: Block, i: Value) -> Value:
+        return (field(block, 32, i, bits=2, run=32) | field(block, 0, i, bits=1, run=32) << 2) - 4
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 108) * ((field(block, 96, g, bits=4, run=8) | field(block, 104, g, bits=2, run=4) << 4) - 32)
+
+
+class Q4_K(Decoder):
+    """d; dmin; 12 bytes of 6-bit scales and minimums; 128 bytes of nibbles."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 16, i, bits=4, run=32)
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 0) * self._six_bits(block, g, 0)
+
+    def offset(self, block: Block, g: Value) -> Value:
+        return -half(block, 2) * self._six_bits(block, g, 4)
+
+    @staticmethod
+    def _six_bits(block: Block, g: Value, which: int) -> Value:
+        """Groups 0-3 have the low six bits of a byte; groups 4-7 have its top two, above a nibble of bytes 12-15."""
+        shared = block.byte(4 + which + g % 4)
+        return block.where(g < 4, shared & 63, (block.byte(12 + g % 4) >> which) & 15 | (shared >> 6) << 4)
+
+
+class Q5_K(Q4_K):
+    """As Q4_K, with 32 bytes of fifth bits before the nibbles."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
+
+
+class Q6_K(Decoder):
+    """128 bytes of low nibbles; 64 bytes of top bit pairs; 16 signed scales; d."""
+
+    group = 16
+
+    def code(self, block: Block, i: Value) -> Value:
+        return (field(block, 0, i, bits=4, run=64) | field(block, 128, i, bits=2, run=32) << 4) - 32
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 208) * block.signed_byte(192 + g)
+
+
+class IQ4_XS(Decoder):
+    """d; 2 bytes of the scales' top bit pairs; 4 bytes of their low nibbles; 128 bytes of level indices."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return block.lookup(NONLINEAR_LEVELS, field(block, 8, i, bits=4, run=16))
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 0) * ((field(block, 4, g, bits=4, run=1) | field(block, 2, g, bits=2, run=1) << 4) - 32)
+
+
+class TQ1_0(Decoder):
+    """Base-3 digits as fixed-point fractions: runs of 32 and 16 bytes with five each, 4 bytes with four each; d."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        offset = block.where(i < 160, i % 32, block.where(i < 240, 32 + i % 16, 48 + i % 4))
+        digit = block.where(i < 160, i // 32, block.where(i < 240, i // 16 - 10, i // 4 - 60))
+        return (((block.byte(offset) * block.lookup(POWERS_OF_THREE, digit)) & 255) * 3 >> 8) - 1
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 52)
+
+
+class TQ2_0(Decoder):
+    """64 bytes of 2-bit codes; d."""
+
+    def code(self, block: Block, i: Value) -> Value:
+        return field(block, 0, i, bits=2, run=32) - 1
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 64)
