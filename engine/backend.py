@@ -93,6 +93,9 @@ class Backend(Protocol):
     def describe(self) -> dict[str, str]:
         """What bit identity depends on: `backend`, `instruction_set` and `precision`."""
 
+    def memory_limit(self) -> int | None:
+        """The bytes that activations may take on the device, or None where they are in host memory."""
+
     def upload(self, values: np.ndarray) -> Array: ...
     def download(self, array: Array) -> np.ndarray: ...
     def write(self, array: Array, values: np.ndarray) -> None:

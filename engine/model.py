@@ -72,7 +72,13 @@ class Model:
 
 
 def load(
-    path: str | Path | None, device: str = "auto", without: str | Iterable[str | Cut] = (), *, force: bool = False
+    path: str | Path | None,
+    device: str = "auto",
+    without: str | Iterable[str | Cut] = (),
+    *,
+    force: bool = False,
+    device_memory: int | None = None,
+    precision: str = "float32",
 ) -> Model:
     """Open a GGUF, or an `hf:` name, with the cuts in `without` masked. Weights stay quantised in a read-only map.
 
@@ -85,5 +91,5 @@ def load(
                 f"{file.path.name} is marked as unfit to run: {envelope.summary()}. --force loads it anyway."
             )
         say(("Warning: " if envelope.problem else "") + envelope.summary())
-    network = Network(file, open_backend(device))
+    network = Network(file, open_backend(device, device_memory, precision))
     return Model(network, Variant(frozenset(network.anatomy.check(without))))

@@ -39,6 +39,9 @@ class CpuBackend:
     def describe(self) -> dict[str, str]:
         return {"backend": self.name, "instruction_set": INSTRUCTION_SET, "precision": "float32"}
 
+    def memory_limit(self) -> int | None:
+        return None
+
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
         launch.run(launch.record(kernel, tasks, *arguments))
 
