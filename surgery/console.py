@@ -122,10 +122,11 @@ def human_duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
     """Show progress and the time remaining on stderr: `with progress("Mapping", n) as advance: advance(1)`.
 
-    A terminal gets a bar, which goes when the work ends. A log gets a plain line every ten seconds.
+    A terminal gets a bar, which goes when the work ends. A log gets a plain line every ten seconds. Where the total
+    is only an estimate, `advance(amount, remaining)` revises it.
     """
     description = printable(description)
     if not sys.stderr.isatty():
@@ -146,7 +147,12 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
         speed_estimate_period=600,
     ) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda amount: bar.advance(task, amount)
+
+        def advance(amount: float, remaining: float | None = None) -> None:
+            revised = None if remaining is None else bar.tasks[0].completed + amount + remaining
+            bar.update(task, advance=amount, total=revised)
+
+        yield advance
 
 
 class _PlainProgress:
@@ -155,13 +161,15 @@ class _PlainProgress:
         self.done = 0.0
         self.started = self.printed = time.monotonic()
 
-    def advance(self, amount: float) -> None:
+    def advance(self, amount: float, remaining: float | None = None) -> None:
         self.done += amount
+        if remaining is not None:
+            self.total = self.done + remaining
         now = time.monotonic()
         if now - self.printed >= PLAIN_PROGRESS_SECONDS and 0 < self.done < self.total:
             self.printed = now
-            remaining = (now - self.started) * (self.total - self.done) / self.done
-            say(f"{self.description}: {self.done / self.total:.0%}, about {human_duration(remaining)} remaining")
+            seconds = (now - self.started) * (self.total - self.done) / self.done
+            say(f"{self.description}: {self.done / self.total:.0%}, about {human_duration(seconds)} remaining")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from surgery.documents import read_json, version_of
 from surgery.errors import SurgeryError
 
 MAP_VERSION = "gguf-surgery.map.v1"
+UNCUT_ROW = "none"  # the model itself, in a map scored against another reference
 _CONTEXT = ("corpus", "protocol", "runtime", "bar")
 
 Evidence = str | Path | Mapping[str, Any]
@@ -41,7 +42,7 @@ def excerpt(evidence: Evidence, cuts: Sequence[Cut], model_sha256: Callable[[], 
     return {
         "map_sha256": hashlib.sha256(raw).hexdigest(),
         **{key: document.get(key) for key in _CONTEXT},
-        "rows": [row for row in rows if set(parse_cuts(row["cut"])) <= set(cuts)],
+        "rows": [row for row in rows if row["cut"] != UNCUT_ROW and set(parse_cuts(row["cut"])) <= set(cuts)],
     }
 
 
