@@ -98,14 +98,14 @@ def run(
         tokens = max(1, min(128, (ctx or network.context_length) - len(ids)))
     session = loaded.session(ctx or loaded.context_for(ids, tokens), kv_type, activations)
     if verbose:
+        file, kv_size = network.file, f"{human_bytes(session.kv_bytes)} ({session.kv_bytes} bytes)"
         say(
-            f"model {network.file.path.name}: {network.file.architecture}, {len(network.anatomy.blocks)} blocks, {human_bytes(network.file.size)}"
+            f"model {file.path.name}: {file.architecture}, {len(network.anatomy.blocks)} blocks, "
+            f"{human_bytes(file.size)}"
         )
         say(f"device {', '.join(network.ops.describe().values())}")
         say(f"sublayers removed {','.join(map(str, loaded.removed)) or 'none'}")
-        say(
-            f"kv cache {human_bytes(session.kv_bytes)} ({session.kv_bytes} bytes): {kv_type}, {session.kv_blocks} blocks, context {session.context}"
-        )
+        say(f"kv cache {kv_size}: {kv_type}, {session.kv_blocks} blocks, context {session.context}")
     started = time.perf_counter()
     for piece in loaded.generate(ids, tokens, sampling, session):
         # A model must not send escape sequences to a terminal; a pipe gets its text unchanged.

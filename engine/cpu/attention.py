@@ -100,7 +100,7 @@ def attend_batch(
     """All the queries of one chunk of rows that read one KV head. Query n is head n % group of row n // group."""
     chunk, kv_head = divmod(task, kv_heads)
     first_row, group = chunks[2 * chunk], heads // kv_heads
-    start, count = np.int64(positions[first_row]), chunks[2 * chunk + 1] * group
+    start, count = int(positions[first_row]), chunks[2 * chunk + 1] * group
     stop = start + chunks[2 * chunk + 1]
     padded, room = round_up(size, TILE_COLUMNS), round_up(count, TILE_ROWS)
     zeros, scores = scratch, at(scratch, TILE_COLUMNS)

@@ -66,7 +66,7 @@ class _Groups:
         self.scales = self.decoder.scale(self.block, np.arange(self.count))
         self.offsets = self.decoder.offset(self.block, np.arange(self.count))
 
-    def of_group(self, values: Staged, g: int, lanes: int = LANES) -> ir.Value:
+    def of_group(self, values: Value, g: int, lanes: int = LANES) -> ir.Value:
         if lanes_of(values.llvm):
             return shuffle(self.builder, values.llvm, [g] * lanes)
         return spread(self.builder, values.llvm, lanes)

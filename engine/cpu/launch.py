@@ -8,7 +8,8 @@ with the arguments in a record, so a whole decode step can be a list of records 
 import hashlib
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -24,6 +25,7 @@ from numba.extending import intrinsic
 from engine.cpu.target import IS_X86
 from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
 from engine.staging import BYTE, SINGLE
+from surgery.cache import cache_dir
 from surgery.console import say
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
@@ -31,6 +33,7 @@ SCRATCH_FLOATS = 1 << 20  # for each thread; pages that are never touched cost n
 _CACHE_LINE_SLOTS = 8
 _INT64 = ir.IntType(64)
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(types.float32))
+_SETTINGS = vars(numba.config)
 _launching = threading.Lock()  # the scratch is shared, and numba's fallback thread pool is not re-entrant
 
 
@@ -40,6 +43,17 @@ def _source_fingerprint() -> str:
     package = Path(__file__).parents[1]
     sources = sorted([*package.glob("cpu/*.py"), *package.glob("tensor_types/*.py"), package / "staging.py"])
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+@contextmanager
+def _caching_in_our_folder() -> Iterator[None]:
+    """numba would write beside the source, which may be read-only. NUMBA_CACHE_DIR still comes first."""
+    chosen = _SETTINGS["CACHE_DIR"]
+    _SETTINGS["CACHE_DIR"] = chosen or str(cache_dir() / "kernels")
+    try:
+        yield
+    finally:
+        _SETTINGS["CACHE_DIR"] = chosen
 
 
 @cache
@@ -87,7 +101,8 @@ def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     entry = FunctionType(_entry_template.__code__, {"__name__": __name__, "invoke": invoke})
     variant = _source_fingerprint() + " ".join(getattr(kind, "__name__", None) or str(kind) for kind in kinds)
     entry.__qualname__ = f"{function.__name__}_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
-    return numba.cfunc(_ENTRY, cache=True)(entry)
+    with _caching_in_our_folder():
+        return numba.cfunc(_ENTRY, cache=True)(entry)
 
 
 def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
@@ -115,7 +130,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray
 
 @cache
 def _scratch() -> np.ndarray:
-    return aligned_empty((numba.config.NUMBA_NUM_THREADS, SCRATCH_FLOATS))
+    return aligned_empty((_SETTINGS["NUMBA_NUM_THREADS"], SCRATCH_FLOATS))
 
 
 def run(tape: bytes) -> None:
@@ -141,12 +156,14 @@ def call_kernel(builder: ir.IRBuilder, address: ir.Value, task: ir.Value, scratc
     _emit_call(builder, address, argument, task, scratch)
 
 
-@intrinsic
-def _pointer_to(typing_context: Any, array: Any) -> Any:
+def _type_pointer_to(typing_context: Any, array: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return context.make_array(array)(context, builder, values[0]).data
 
     return types.CPointer(array.dtype)(array), emit
+
+
+_pointer_to: Any = intrinsic(_type_pointer_to)
 
 
 @instructions(types.int64)
@@ -161,7 +178,7 @@ def _poll(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     return builder.load_atomic(counter, "acquire", 8)
 
 
-@njit(parallel=True, nogil=True, cache=True)
+@njit(parallel=True, nogil=True)
 def _run_on_threads(records: np.ndarray, counters: np.ndarray, scratch: np.ndarray, threads: int) -> None:
     """Threads claim tasks as they come free, so one that starts late, or never, holds nothing up."""
     for thread in prange(threads):
@@ -175,3 +192,7 @@ def _run_on_threads(records: np.ndarray, counters: np.ndarray, scratch: np.ndarr
                 task = _take_next(claimed)
             while line + 1 < len(records) and _poll(finished) < fields[1]:
                 pass
+
+
+with _caching_in_our_folder():
+    _run_on_threads.enable_caching()

@@ -7,7 +7,8 @@ from numba import config
 from numba.core.codegen import get_host_cpu_features
 
 # NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override the host, as they do for numba itself.
-_features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_override = vars(config)["CPU_FEATURES"]
+_features = get_host_cpu_features() if _override is None else _override
 FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
 IS_X86 = binding.get_process_triple().startswith("x86_64")
 CONVERTS_HALVES = "f16c" in FEATURES or not IS_X86

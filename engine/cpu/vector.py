@@ -18,10 +18,11 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from engine.cpu.target import CONVERTS_HALVES, LANES
 from engine.staging import BYTE, INTEGER, SINGLE, WORD, Staged, StagedBlock, lanes_of, shaped_like, shuffle, spread
 
-Pointer = Vector = Any
+Pointer = Any
+Vector = Any
 FLOATS, INTEGERS = ir.VectorType(SINGLE, LANES), ir.VectorType(INTEGER, LANES)
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 compiled: Callable[[Callable[..., Any]], Any] = njit(**_OPTIONS)
 inlined: Callable[[Callable[..., Any]], Any] = njit(**_OPTIONS, forceinline=True)
 
@@ -169,7 +170,7 @@ def _emit_access(
 
 @instructions(SINGLES)
 def load(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, count: ir.Value | None = None) -> ir.Value:
-    """A vector from float32, float16 or int16 memory. With `count`, no more values are read, and the other lanes are 0."""
+    """A vector from float32, float16 or int16 memory. With `count`, no more are read and the other lanes are 0."""
     element = SINGLE if pointer.type.pointee == SINGLE else WORD
     stored = ir.VectorType(element, LANES)
     start, result = address_of(builder, pointer, index, element), cgutils.alloca_once(builder, stored)

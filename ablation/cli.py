@@ -1,0 +1,103 @@
+"""The `ablate` command."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ablation.options import error_rate_option, settings_options
+from surgery.console import Commands, json_option, kv_options, model_option, show_json
+from surgery.cuts import parse_cuts
+from surgery.errors import SurgeryError
+
+if TYPE_CHECKING:
+    from ablation.study import Settings
+
+
+@click.group(cls=Commands)
+@click.version_option(package_name="gguf-surgery")
+def main() -> None:
+    """Measure what a GGUF model can lose.
+
+    \b
+    Example:
+      ablate map -m model.gguf --corpus my-text.txt
+    """
+
+
+def _words(values: tuple[str, ...]) -> list[str]:
+    return ",".join(values).lower().replace(",", " ").split()
+
+
+def _block_numbers(values: tuple[str, ...]) -> set[int] | None:
+    try:
+        return {cut.block for word in _words(values) for cut in parse_cuts(f"block:{word}")} if values else None
+    except SurgeryError:
+        raise SurgeryError(
+            f"--blocks takes numbers and rising ranges such as 3,10-12, not {','.join(values)[:60]}."
+        ) from None
+
+
+@main.command("map")
+@model_option
+@click.option(
+    "-o", "--out", metavar="DIR", help="The folder for the map and the sweep's state. [default: ./<stem>-map]"
+)
+@click.option(
+    "--reference",
+    metavar="MODEL",
+    help="Score against this parent, such as a BF16 file, and add the uncut model as a row.",
+)
+@click.option("--kinds", multiple=True, metavar="LIST", help="Any of attn,mlp,block. [default: all]")
+@click.option("--blocks", multiple=True, metavar="LIST", help="Such as 3,10-12. [default: all]")
+@click.option("--exhaustive", is_flag=True, help="Measure every row in full, instead of stopping those that fail.")
+@error_rate_option
+@settings_options
+@kv_options
+@json_option
+def map_command(
+    model: str | None,
+    settings: "Settings",
+    kinds: tuple[str, ...],
+    blocks: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Score every attention, MLP and block cut against the parent. The same command resumes.
+
+    \b
+    Example:
+      ablate map -m model.gguf --corpus my-text.txt --kinds attn
+    """
+    from ablation.display import show_map
+    from ablation.mapping import make_map
+    from surgery.cuts import KINDS
+
+    folder, document = make_map(model, settings, kinds=_words(kinds) or KINDS, blocks=_block_numbers(blocks), **options)
+    if as_json:
+        show_json(document)
+    else:
+        show_map(document, folder, model or document["model"]["name"])
+
+
+@main.command("score")
+@click.option(
+    "-m", "--model", required=True, metavar="MODEL", help="The model to measure; its envelope is written beside it."
+)
+@click.option("--reference", required=True, metavar="MODEL", help="Its parent, or any model with the same vocabulary.")
+@settings_options
+@json_option
+def score_command(model: str, reference: str, settings: "Settings", as_json: bool) -> None:
+    """Compare a model with its parent, on text that the cut was not chosen on, and write its envelope.
+
+    \b
+    Example:
+      ablate score -m model-attn3-removed.gguf --reference model.gguf --corpus my-text.txt
+    """
+    from ablation.display import show_envelope
+    from ablation.scoring import score
+
+    path, document = score(model, reference, settings)
+    if as_json:
+        show_json(document)
+    else:
+        show_envelope(document, path)

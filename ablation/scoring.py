@@ -1,0 +1,180 @@
+"""The envelope: one written model measured against its parent, on text that no choice has seen."""
+
+import hashlib
+import json
+import shutil
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ablation.lockstep import UNCUT
+from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
+from ablation.sweep import Sweep
+from ablation.windows import Windows
+from engine.network import Network
+from surgery import provenance
+from surgery.atomic import check_target, to_json, write_json
+from surgery.cache import cache_dir
+from surgery.console import say
+from surgery.envelope import MAX_BYTES, SCHEMA_VERSION, read_envelope, sidecar_path
+from surgery.errors import SurgeryError
+
+CERTIFYING_POSITIONS = 20_000
+_ROW = "model"
+
+
+def score(model: str | Path | None, reference: str | Path, settings: Settings) -> tuple[Path, dict[str, Any]]:
+    """Measure `model` against `reference` and write its envelope. Returns the sidecar's path and its contents."""
+    study = Study(model, reference, settings)
+    file = study.network.file
+    check_target(sidecar_path(file.path), overwrite=True)
+    record = provenance.find_record(file.path, describe_model(study.network)["sha256"])
+    windows, not_held_out = _unseen_text(study, record)
+    if not_held_out:
+        say(f"This score is not held out: {not_held_out}.")
+    measurement = measure(study, windows, not_held_out)
+    if record:
+        provenance.add_measurement(file.path, file.sha256(), measurement)
+    return sidecar_path(file.path), write_envelope(study, measurement)
+
+
+def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Windows, str | None]:
+    """The windows to score, and why they are not held out, if they are not."""
+    positions = study.settings.positions
+    evidence = [step["evidence"] for step in (record, *record["earlier"])] if record else [None]
+    used = [(item or {}).get("corpus", {}).get("fingerprint") for item in evidence]
+    unseen = study.windows.without(*filter(None, used))
+    if not unseen:
+        return study.windows.take(positions), "all of the corpus was used to choose the cuts"
+    if positions and unseen.positions < positions <= study.windows.positions:
+        say(f"Only {unseen.positions:,} positions were not used to choose the cuts, so those are scored.")
+        positions = unseen.positions
+    return unseen.take(positions), None if all(used) else "no record says which text the cuts were chosen on"
+
+
+def measure(study: Study, windows: Windows, not_held_out: str | None) -> dict[str, Any]:
+    """One entry of an envelope's `measurements`. An interrupted one resumes from the cache."""
+    assert study.reference
+    folder = cache_dir() / "scores" / hashlib.sha256(json.dumps(study.identity()).encode()).hexdigest()[:16]
+    with study.bench(folder) as bench:
+        sweep = bench.sweep({_ROW: UNCUT}, windows, None)
+        sweep.run(bench.runner, "Scoring")
+        row, described = sweep.row(_ROW), study.describe(windows, bench.store)
+        assert row
+        del described["corpus"]["fingerprint"]  # a score chooses nothing, so its text stays unused
+        details = {} if row["status"] == "failed" else _distribution(sweep) | {"passages": study.passages(sweep, _ROW)}
+    shutil.rmtree(folder, ignore_errors=True)
+    verdict, reasons = _verdict(study, row, not_held_out)
+    return {
+        "reference": describe_model(study.reference),
+        **described,
+        "held_out": not_held_out is None,
+        "verdict": verdict,
+        "not_certified_because": reasons,
+        **row,
+        **details,
+    }
+
+
+def _distribution(sweep: Sweep) -> dict[str, Any]:
+    """Quantiles over all positions, and the mean in ranges of position that double."""
+    by_window = list(sweep.kld_by_position(_ROW))
+    kld = np.concatenate(by_window)
+    positions = np.concatenate([np.arange(len(window)) for window in by_window])
+    ranges = np.frexp(positions)[1]  # 0, 1, 2-3, 4-7, ...
+    counts, sums = np.bincount(ranges), np.bincount(ranges, kld)
+    median, p99, largest = np.quantile(kld, [0.5, 0.99, 1]).tolist()
+    return {
+        "kld_median": median,
+        "kld_p99": p99,
+        "kld_max": largest,
+        "kld_by_position": [
+            {
+                "first": (1 << i) // 2,
+                "last": min((1 << i) - 1, int(positions.max())),
+                "kld": float(total / count),
+                "positions": int(count),
+            }
+            for i, (total, count) in enumerate(zip(sums, counts, strict=True))
+        ],
+    }
+
+
+def _verdict(study: Study, row: dict[str, Any], not_held_out: str | None) -> tuple[str, list[str]]:
+    if row["status"] == "failed":
+        return "outside-envelope", [row["failure"]]
+    reasons = [f"the text is not held out: {not_held_out}"] if not_held_out else []
+    if not row["passes"]:
+        reasons.append("it misses the bar")
+    elif not all(study.bar.checks(row["kld_high"], row["margin_top1_low"]).values()):
+        reasons.append("its 95% intervals do not clear the bar")
+    if row["positions"] < CERTIFYING_POSITIONS:
+        reasons.append(f"it was scored on fewer than {CERTIFYING_POSITIONS:,} positions")
+    if _lost_unexercised_attention(study):
+        reasons.append("a global attention was cut, and the windows lie within the model's sliding window")
+    return "experimental" if reasons else "certified", reasons
+
+
+def _lost_unexercised_attention(study: Study) -> bool:
+    """Whether the model has fewer live global attentions than the reference, with too short a window to show it."""
+    assert study.reference
+    if not unexercised_blocks(study.reference, study.ctx):
+        return False
+
+    def live(network: Network) -> int:
+        blocks = [
+            block
+            for block in network.anatomy.blocks
+            if block.window is None and block.has_attention and not block.is_linear
+        ]
+        # The zeroed and stock forms may leave an attention in place with an output matrix of zeros.
+        return sum(bool(network.file.data(f"blk.{block.index}.attn_output.weight").any()) for block in blocks)
+
+    return live(study.network) < live(study.reference)
+
+
+def write_envelope(study: Study, measurement: dict[str, Any]) -> dict[str, Any]:
+    """Write the sidecar. This measurement gives the verdict; those on other references, text or protocols are kept."""
+
+    def subject(entry: dict[str, Any]) -> tuple[Any, ...]:
+        return entry["reference"]["sha256"], entry["corpus"]["sha256"], entry["protocol"]
+
+    path, artifact = sidecar_path(study.network.file.path), describe_model(study.network)
+    earlier = read_envelope(study.network.file.path)
+    kept = []
+    if (
+        earlier
+        and not earlier.problem
+        and earlier.document.get("runtime", {}).get("name") == measurement["runtime"]["name"]
+    ):
+        kept = [entry for entry in earlier.document["measurements"] if subject(entry) != subject(measurement)]
+    elif earlier:
+        say(f"{path.name} was not ours or not for this file. It is kept as {_set_aside(path).name}.")
+    runs = measurement["status"] != "failed"
+    checks = study.bar.checks(measurement["kld"], measurement["margin_top1"]) if runs else {"finite_logits": False}
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "verdict": measurement["verdict"],
+        "artifact": {"path": artifact.pop("name"), **artifact, "reference": measurement["reference"]["name"]},
+        "runtime": measurement["runtime"],
+        "quality": {
+            "gate": measurement["bar"],
+            "checks": {name: "pass" if met else "fail" for name, met in checks.items()},
+        },
+        "measured": {"date": date.today().isoformat()},
+        "limits": LIMITS,
+        "measurements": [measurement, *kept],
+    }
+    if len(to_json(document)) > MAX_BYTES:
+        raise SurgeryError(
+            f"{path.name} would pass the {MAX_BYTES >> 20} MiB that runtimes read. Move it away and score again."
+        )
+    write_json(path, document)
+    return document
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.{number}.old") for number in range(1, 10_000))
+    return path.rename(next(name for name in names if not name.exists()))
