@@ -13,7 +13,7 @@ from surgery.families import FAMILIES, Role, role_of, split_name, stem_of
 from surgery.header import Field, TensorInfo
 from surgery.model_file import ModelFile
 
-__all__ = ["Anatomy", "BlockSpec", "gemma3_slides", "survey"]
+__all__ = ["Anatomy", "BlockSpec", "declared_blocks", "gemma3_slides", "survey"]
 
 _SURVEYED: WeakKeyDictionary[ModelFile, "Anatomy"] = WeakKeyDictionary()
 
@@ -100,11 +100,14 @@ class Contents(Protocol):
     @property
     def tensors(self) -> dict[str, TensorInfo]: ...
 
-    def get(self, key: str, default: Any = None) -> Any: ...
-
 
 def survey(contents: Contents) -> Anatomy:
-    return _Survey(contents).anatomy()
+    return _Survey(contents, contents.tensors).anatomy()
+
+
+def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
+    """The blocks as the keys alone describe them, with no tensors: enough to count KV, and much quicker."""
+    return tuple(_Survey(contents, {}).blocks())
 
 
 def gemma3_slides(pattern: object, count: int) -> list[bool]:
@@ -116,7 +119,7 @@ def gemma3_slides(pattern: object, count: int) -> list[bool]:
 class _Survey:
     """Reads one file's keys and tensor names into an Anatomy."""
 
-    def __init__(self, file: Contents) -> None:
+    def __init__(self, file: Contents, tensors: dict[str, TensorInfo]) -> None:
         self.file, self.architecture = file, file.architecture
         self.family = FAMILIES.get(self.architecture)
         if not self.architecture:
@@ -129,7 +132,7 @@ class _Survey:
         self.per_layer_width = self.whole("embedding_length_per_layer_input", 0)
         self.tensors: list[dict[str, TensorInfo]] = [{} for _ in range(self.count)]
         self.strays = []
-        for name, tensor in file.tensors.items():
+        for name, tensor in tensors.items():
             if (parts := split_name(name)) and parts[0] < self.count:
                 self.tensors[parts[0]][parts[1]] = tensor
             elif parts:
@@ -155,7 +158,10 @@ class _Survey:
         )
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.file.get(f"{self.architecture}.{key}", default)
+        field = self.file.fields.get(f"{self.architecture}.{key}")
+        if field and (field.count or 0) > MAX_BLOCKS:
+            raise SurgeryError(f"{self.architecture}.{key} in {self.file.path} is {field.type_name}, far too long.")
+        return field.value if field else default
 
     def whole(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
@@ -217,7 +223,7 @@ class _Survey:
                 raise SurgeryError(
                     f"block {index} of {self.file.path} shares its KV, but no block of its kind owns any."
                 )
-            roles = set(map(role_of, tensors))
+            roles = list(map(role_of, tensors))
             yield BlockSpec(
                 index=index,
                 heads=heads[index],

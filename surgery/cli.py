@@ -58,6 +58,11 @@ def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json
 
     result = removal.remove(model, cuts, output, show_progress=True, **options)
     _report(result, as_json, options["dry_run"])
+    if options["dry_run"]:
+        try:
+            removal.check_output(result.plan.parent, result.path, result.plan.size)
+        except SurgeryError as obstacle:
+            console.say(f"A real run would be refused: {obstacle}")
     if result.record["evidence"]:
         for caution in evidence.cautions(result.record["evidence"], result.plan.cuts):
             console.say(caution)

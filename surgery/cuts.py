@@ -10,7 +10,7 @@ from surgery.errors import SurgeryError
 
 KINDS = ("attn", "mlp", "block")
 FORMS = ("declared", "stock", "zeroed")
-MAX_BLOCKS = 4096
+MAX_BLOCKS = 1024  # twice what llama.cpp loads
 
 _CUT = re.compile(r"(attn|mlp|block):([0-9]{1,12})(?:-([0-9]{1,12}))?")
 

@@ -15,6 +15,7 @@ from surgery.record import json_value
 
 MAX_SHOWN_ITEMS = 256
 MAX_SHOWN_BYTES = 4096
+LIKENESS_BYTES = 1024
 
 
 def diff(
@@ -22,26 +23,28 @@ def diff(
 ) -> dict[str, Any]:
     """The differences as JSON. One that repeats across blocks is listed once, with its `blocks`.
 
+    A `moved` tensor of `b` has the bytes that `a` holds `shift` blocks further on.
     `advance` is told of the bytes of `a`'s tensors, as they are dealt with.
     """
     groups: dict[tuple[Any, ...], list[tuple[int | None, str]]] = defaultdict(list)
-    same = 0
+    same, moves = 0, _Moves(a, a.tensors if compare_bytes else ())
     for name in dict.fromkeys((*a.tensors, *b.tensors)):
         change = _tensor_change(a, b, name, compare_bytes)
+        if change and name in b.tensors and (shift := moves.shift(b, name)):
+            change = ("moved", shift, None)
         advance(a.tensors[name].nbytes if name in a.tensors else 0)
         if change is None:
             same += 1
             continue
         block, pattern = _folded(name)
         groups[change[0], pattern, *change[1:]].append((block, name))
-    order = ("only_in_a", "only_in_b", "shape", "type", "bytes")
+    order = ("only_in_a", "only_in_b", "moved", "shape", "type", "bytes")
     tensors = [
         {
             "change": change,
             "name": pattern,
             "blocks": sorted(block for block, _ in members if block is not None),
-            "a": in_a,
-            "b": in_b,
+            **({"shift": in_a} if change == "moved" else {"a": in_a, "b": in_b}),
             "tensors": [name for _, name in members],
         }
         for (change, pattern, in_a, in_b), members in sorted(groups.items(), key=lambda item: order.index(item[0][0]))
@@ -82,18 +85,44 @@ def _tensor_change(a: ModelFile, b: ModelFile, name: str, compare_bytes: bool) -
         return "shape", f"{first.type.name} {list(first.shape)}", f"{second.type.name} {list(second.shape)}"
     if first.type != second.type:
         return "type", first.type.name, second.type.name
-    if compare_bytes and any(x != y for x, y in zip(_chunks(a, name), _chunks(b, name), strict=True)):
-        return "bytes", None, None
-    return None
+    return ("bytes", None, None) if compare_bytes and not _same_bytes(a, name, b, name) else None
 
 
-def _chunks(model: ModelFile, name: str) -> Iterator[bytes]:
+class _Moves:
+    """Finds a tensor of the second model under another block's number in the first, as after a renumbering."""
+
+    def __init__(self, model: ModelFile, names: Iterable[str]) -> None:
+        self.model = model
+        self.blocks: dict[tuple[Any, ...], list[tuple[int, str]]] = defaultdict(list)
+        for name in names:
+            if (block := _folded(name)[0]) is not None:
+                self.blocks[self._likeness(model, name)].append((block, name))
+
+    def shift(self, other: ModelFile, name: str) -> int | None:
+        """How many blocks further on the same bytes are, if exactly one tensor could be theirs."""
+        block = _folded(name)[0]
+        found = self.blocks.get(self._likeness(other, name), []) if self.blocks and block is not None else []
+        if block is None or len(found) != 1 or found[0][1] == name:
+            return None
+        return found[0][0] - block if _same_bytes(self.model, found[0][1], other, name) else None
+
+    @staticmethod
+    def _likeness(model: ModelFile, name: str) -> tuple[Any, ...]:
+        tensor = model.tensors[name]
+        return _folded(name)[1], tensor.type, tensor.shape, next(_chunks(model, name, LIKENESS_BYTES), b"")
+
+
+def _same_bytes(a: ModelFile, name_in_a: str, b: ModelFile, name_in_b: str) -> bool:
+    return all(x == y for x, y in zip(_chunks(a, name_in_a), _chunks(b, name_in_b), strict=True))
+
+
+def _chunks(model: ModelFile, name: str, step: int = CHUNK_BYTES) -> Iterator[bytes]:
     shard, offset = model.place(name)
     size = model.tensors[name].nbytes
     with model.paths[shard].open("rb") as file:
         file.seek(offset)
-        for at in range(0, size, CHUNK_BYTES):
-            yield file.read(min(CHUNK_BYTES, size - at))
+        for at in range(0, size, step):
+            yield file.read(min(step, size - at))
 
 
 def _key_changes(a: ModelFile, b: ModelFile) -> Iterator[dict[str, Any]]:

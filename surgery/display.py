@@ -57,10 +57,8 @@ def show_inspection(report: Document) -> None:
 
 
 def show_diff(report: Document) -> None:
-    for side in "ab":
-        show(
-            f"{side.upper()}  {report[side]['name']}: {_exact(report[side]['bytes'])}, {report[side]['tensors']} tensors"
-        )
+    for label, file in (("A", report["a"]), ("B", report["b"])):
+        show(f"{label}  {file['name']}: {_exact(file['bytes'])}, {file['tensors']} tensors")
     if report["tensors"]:
         show()
         show_table(["Tensor", "Difference", "Blocks"], map(_tensor_row, report["tensors"]))
@@ -77,7 +75,7 @@ def _shape(report: Document) -> list[str]:
     parts = [report["architecture"] or "no architecture"]
     if shape := report["shape"]:
         recurrent = f" ({shape['recurrent_blocks']} recurrent)" if shape["recurrent_blocks"] else ""
-        prediction = f" and {shape['prediction_blocks']} for token prediction" * bool(shape["prediction_blocks"])
+        prediction = f" and {shape['prediction_blocks']} for multi-token prediction" * bool(shape["prediction_blocks"])
         parts += [f"{shape['blocks']} blocks{recurrent}{prediction}", f"width {shape['width']:,}"]
         parts += [f"vocabulary {shape['vocabulary']:,}", f"context {shape['context_length']:,}"]
         parts += [f"{shape['experts']} experts"] * bool(shape["experts"])
@@ -118,6 +116,8 @@ def _show_runtimes(runtimes: list[Document]) -> None:
 def _tensor_row(group: Document) -> list[str]:
     words = {"only_in_a": "only in A", "only_in_b": "only in B", "bytes": "other bytes"}
     name = group["tensors"][0] if len(group["tensors"]) == 1 else group["name"]
+    if group["change"] == "moved":
+        return [group["name"], f"B's block N is A's N{group['shift']:+}", ranges(group["blocks"])]
     return [name, words.get(group["change"]) or f"{group['a']} -> {group['b']}", ranges(group["blocks"])]
 
 

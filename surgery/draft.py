@@ -1,9 +1,10 @@
 """A child model on paper: its keys, and where each tensor's bytes will come from."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gguf import GGMLQuantizationType, GGUFValueType
 
@@ -34,7 +35,8 @@ class Piece:
     repairs: int | None = None  # REPAIR: the parent's block whose attention the matrix stands in for
 
     def renamed(self, name: str) -> "Piece":
-        return replace(self, info=replace(self.info, name=name))
+        info = TensorInfo(name, self.info.type, self.info.shape, self.info.nbytes)
+        return Piece(info, self.content, self.source, self.share_bytes, self.repairs)
 
 
 class Draft:
@@ -44,7 +46,7 @@ class Draft:
         self.parent, self.anatomy, self.path = parent, anatomy, parent.path
         self.architecture = parent.architecture
         self.fields = dict(parent.fields)
-        self.pieces = {name: Piece(tensor, Content.COPY, name) for name, tensor in parent.tensors.items()}
+        self.pieces = _copies(parent).copy()
         self.counts = {
             HEADS: [block.heads for block in anatomy.blocks],
             KV_HEADS: [block.kv_heads for block in anatomy.blocks],
@@ -124,6 +126,16 @@ class Draft:
     def repair(self, block: BlockSpec) -> None:
         self.make_linear(block, GGMLQuantizationType.Q8_0, Content.REPAIR, block.heads)
         self.methods["attn", block.index] = ("repaired", "replaced by a fitted square matrix, which needs no KV cache")
+
+
+_COPIES: WeakKeyDictionary[ModelFile, dict[str, Piece]] = WeakKeyDictionary()
+
+
+def _copies(parent: ModelFile) -> dict[str, Piece]:
+    """Made once for each model, since a sweep plans hundreds of cuts."""
+    if parent not in _COPIES:
+        _COPIES[parent] = {name: Piece(tensor, Content.COPY, name) for name, tensor in parent.tensors.items()}
+    return _COPIES[parent]
 
 
 def _outputs(block: BlockSpec, role: Role, prefix: str) -> list[str]:

@@ -56,9 +56,9 @@ class Field:
         return cls(GGUFValueType.STRING, _encode_string(text))
 
     @classmethod
-    def array(cls, kind: GGUFValueType, values: Sequence[Any]) -> "Field":
-        encode = cls.string if kind == GGUFValueType.STRING else lambda value: cls.number(kind, value)
-        return cls(GGUFValueType.ARRAY, _ARRAY_HEAD.pack(kind, len(values)) + b"".join(encode(v).raw for v in values))
+    def array(cls, kind: GGUFValueType, numbers: Sequence[float]) -> "Field":
+        items = np.array(numbers, NUMBER_FORMATS[kind]).tobytes()
+        return cls(GGUFValueType.ARRAY, _ARRAY_HEAD.pack(kind, len(numbers)) + items)
 
     @property
     def item_type(self) -> GGUFValueType:

@@ -57,7 +57,7 @@ def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> dic
         "kv": {"type": "f16", "context": kv_ctx, **_kv(anatomy, kv_ctx)},
         "absent": [str(cut) for cut in anatomy.absent],
         "blocks": [_block(block, kv_ctx) for block in anatomy.blocks],
-        "cuts": [_cost(model, anatomy, cut, form, kv_ctx) for cut in anatomy.possible_cuts()] if sound else [],
+        "cuts": [_cost(model, cut, form, kv_ctx) for cut in anatomy.possible_cuts()] if sound else [],
         "runtimes": [] if anatomy.faults else runtimes(anatomy),
         "notes": _notes(anatomy),
     }
@@ -94,7 +94,7 @@ def _kind(block: BlockSpec) -> str:
     return "linear" if block.is_linear else "sliding" if block.window else "global"
 
 
-def _cost(model: ModelFile, anatomy: Anatomy, cut: Cut, form: str, kv_ctx: int) -> dict[str, Any]:
+def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> dict[str, Any]:
     try:
         planned = plan(model, [cut], form, kv_ctx)
     except SurgeryError as error:
@@ -105,7 +105,7 @@ def _cost(model: ModelFile, anatomy: Anatomy, cut: Cut, form: str, kv_ctx: int) 
         "method": planned.methods[cut][0],
         "bytes_freed": planned.bytes_freed,
         "kv_bytes_freed": planned.kv_bytes_freed,
-        "kv_window_bytes_freed": anatomy.kv_bytes(kv_ctx, "window") - planned.child.kv_bytes(kv_ctx, "window"),
+        "kv_window_bytes_freed": planned.kv_freed(kv_ctx, "window"),
         "refusal": None,
     }
 

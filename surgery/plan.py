@@ -1,37 +1,52 @@
 """Decide what a cut file will hold, and what that frees, without reading a tensor."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
-from surgery.anatomy import Anatomy, survey
+from surgery.anatomy import Anatomy, declared_blocks, survey
 from surgery.cuts import FORMS, Cut
-from surgery.draft import Draft, Piece
+from surgery.draft import Draft
 from surgery.errors import SurgeryError
 from surgery.families import FAMILIES
 from surgery.forms import declare, reading, surviving_readers, zero
-from surgery.header import Field, aligned, encode_header
+from surgery.header import aligned, encode_header
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.stock import make_stock
 
 _WRITERS = {"declared": declare, "stock": make_stock, "zeroed": zero}
 
 
-@dataclass(frozen=True)
 class Plan:
-    parent: ModelFile
-    cuts: tuple[Cut, ...]
-    form: str
-    repaired: tuple[int, ...]
-    kv_ctx: int
-    kv_cache: str
-    fields: dict[str, Field]
-    pieces: tuple[Piece, ...]  # the child's tensors, in order
-    origins: tuple[tuple[int, int], ...]  # for each block of the child: the parent's blocks of its attention and MLP
-    methods: dict[Cut, tuple[str, str]]  # how each cut is made: a word, and a clause for the user
-    child: Anatomy
-    bytes_freed: int  # tensor bytes, net of what is added
-    kv_bytes_freed: int
+    """What `plan` decided. The savings are known at once; the rest is worked out when it is first asked for."""
+
+    def __init__(
+        self, draft: Draft, cuts: tuple[Cut, ...], form: str, repaired: tuple[int, ...], kv_ctx: int, kv_cache: str
+    ) -> None:
+        self._draft, self._child_blocks = draft, declared_blocks(draft)
+        self.parent, self.cuts, self.form, self.repaired = draft.parent, cuts, form, repaired
+        self.kv_ctx, self.kv_cache = kv_ctx, kv_cache
+        self.fields = draft.fields
+        self.pieces = tuple(draft.pieces.values())  # the child's tensors, in order
+        self.origins = tuple(draft.origins)
+        self.methods = {cut: draft.methods[cut.kind, cut.block] for cut in cuts}  # a word, and a clause for the user
+        before = sum([tensor.nbytes for tensor in self.parent.tensors.values()])
+        self.bytes_freed = before - sum([piece.info.nbytes for piece in self.pieces])  # of tensors, net of any added
+        self.kv_bytes_freed = self.kv_freed(kv_ctx, kv_cache)
+
+    def kv_freed(self, kv_ctx: int, kv_cache: str) -> int:
+        """The f16 KV cache that the cuts free at any context, in either kind of cache."""
+        after = sum(block.kv_bytes(kv_ctx, kv_cache) for block in self._child_blocks)
+        return self._draft.anatomy.kv_bytes(kv_ctx, kv_cache) - after
+
+    @cached_property
+    def child(self) -> Anatomy:
+        """The child's anatomy, read back from the plan as it will be from the file."""
+        child = survey(self._draft)
+        if child.faults:
+            raise SurgeryError(
+                f"these cuts cannot be written in the {self.form} form: in the result, {child.faults[0]}."
+            )
+        return child
 
     @cached_property
     def header(self) -> bytes:
@@ -72,6 +87,12 @@ def plan(
         raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
     if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
         raise SurgeryError("these cuts remove every block. Keep at least one.")
+    for cut in chosen:
+        fused = "attn_qkv.weight" in anatomy.blocks[cut.block].tensors
+        if fused and cut.kind != "mlp" and form != "zeroed" and anatomy.kv_readers(cut.block):
+            raise SurgeryError(
+                f"cannot remove {cut}: its keys are shared, and fused with its queries. Use --form zeroed."
+            )
     for block in repairs:
         _check_repair(anatomy, block, chosen)
 
@@ -80,25 +101,7 @@ def plan(
         for key in SPLIT_KEYS:
             draft.fields.pop(key, None)
     _WRITERS[form](draft, chosen, repairs)
-    child = survey(draft)
-    if child.faults:
-        raise SurgeryError(f"these cuts cannot be written in the {form} form: in the result, {child.faults[0]}.")
-    pieces = tuple(draft.pieces.values())
-    return Plan(
-        parent=model_file,
-        cuts=chosen,
-        form=form,
-        repaired=repairs,
-        kv_ctx=kv_ctx,
-        kv_cache=kv_cache,
-        fields=draft.fields,
-        pieces=pieces,
-        origins=tuple(draft.origins),
-        methods={cut: draft.methods[cut.kind, cut.block] for cut in chosen},
-        child=child,
-        bytes_freed=sum(t.nbytes for t in model_file.tensors.values()) - sum(piece.info.nbytes for piece in pieces),
-        kv_bytes_freed=anatomy.kv_bytes(kv_ctx, kv_cache) - child.kv_bytes(kv_ctx, kv_cache),
-    )
+    return Plan(draft, chosen, form, repairs, kv_ctx, kv_cache)
 
 
 def _check_repair(anatomy: Anatomy, block: int, cuts: tuple[Cut, ...]) -> None:

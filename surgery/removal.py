@@ -59,15 +59,18 @@ def remove(
 
     `evidence` is a map.json or an equal dict. `parent_source` is `owner/repo@revision`. `repairs` holds a
     [width, width] matrix for each block whose cut attention it replaces. With `sync`, the call returns only when the
-    file is on the disk. A child whose hash is not `expected_sha256` is discarded.
+    file is on the disk. A child whose hash is not `expected_sha256` is discarded. A dry run does not look at the
+    output's folder; `check_output` does.
     """
     chosen = parse_cuts(cuts)
     parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
     planned = plan(parent, chosen, form, kv_ctx, kv_cache, repaired=repairs or ())
-    matrices = {int(block): _quantized(block, matrix, planned.child.width) for block, matrix in (repairs or {}).items()}
-    path = default_output(parent, chosen) if output is None else Path(output)
-    check_output(parent, path, planned.size)
-    provenance.records_to_extend(path.parent)
+    width = planned.child.width
+    matrices = {int(block): _quantized(block, matrix, width) for block, matrix in (repairs or {}).items()}
+    path = default_output(parent, chosen) if output is None else Path(output).expanduser()
+    if not dry_run:
+        discard_abandoned(path)
+        check_output(parent, path, planned.size)
     history = provenance.records_beside(parent.path)
     origin = _origin(parent_source or source_of(parent.path if isinstance(model, ModelFile) else model))
     justification = None
@@ -120,13 +123,13 @@ def default_output(parent: ModelFile, cuts: Sequence[Cut]) -> Path:
 
 
 def check_output(parent: ModelFile, path: Path, size: int) -> None:
-    """Refuse an output that is the input, exists, or has no room for `size` bytes."""
+    """Refuse an output that is the input, exists, cannot be recorded or has no room for `size` bytes."""
     if path.exists() and any(path.samefile(shard) for shard in parent.paths):
         raise SurgeryError(f"the output {path} is the input, which is never changed. Choose another output.")
     if path.name.lower() == provenance.FILE_NAME.lower():
         raise SurgeryError(f"{path.name} is where the provenance goes. Give the model another name.")
     check_target(path, overwrite=False)
-    discard_abandoned(path)
+    provenance.records_to_extend(path.parent)
     free = shutil.disk_usage(path.parent).free
     if free < size + SPARE_BYTES:
         raise SurgeryError(

@@ -7,6 +7,7 @@ from gguf import GGML_QUANT_SIZES
 
 from surgery.anatomy import gemma3_slides
 from surgery.draft import Content, Draft, Piece
+from surgery.errors import SurgeryError
 from surgery.families import FAMILIES, Role, role_of, split_name
 from surgery.header import Field, TensorInfo
 
@@ -50,9 +51,14 @@ def _gemma3_deletions(draft: Draft, idle: Collection[int], attending: Collection
 
 def _gemma4_needs(draft: Draft, idle: Collection[int]) -> dict[int, str]:
     anatomy = draft.anatomy
-    table = draft.parent.tensors.get("per_layer_token_embd.weight")
-    if table and anatomy.per_layer_width % GGML_QUANT_SIZES[table.type][0]:
-        return dict.fromkeys(idle, f"its per-layer embedding does not end on a {table.type.name} group")
+    for name, axis in _PER_LAYER_AXES.items() if anatomy.per_layer_width else ():
+        table = draft.parent.tensors.get(name)
+        if not table or len(table.shape) != 2 or table.shape[axis] != len(anatomy.blocks) * anatomy.per_layer_width:
+            raise SurgeryError(
+                f"{name} is missing, or does not hold one share for each block. Convert the model again."
+            )
+        if axis and anatomy.per_layer_width % GGML_QUANT_SIZES[table.type][0]:
+            return dict.fromkeys(idle, f"its per-layer embedding does not end on a {table.type.name} group")
     owners = [block for block in anatomy.blocks if block.kv_donor is None]
     sharing = any(block.kv_donor is not None and block.index not in idle for block in anatomy.blocks)
     needed = {}
@@ -94,8 +100,8 @@ def _rename_tensors(draft: Draft) -> None:
             continue
         numbers = by_mlp if role_of(parts[1]) in (Role.MLP, Role.MLP_NORM) else by_attention
         if parts[0] in numbers:
-            name = f"blk.{numbers[parts[0]]}.{parts[1]}"
-            pieces[name] = piece.renamed(name)
+            new_name = f"blk.{numbers[parts[0]]}.{parts[1]}"
+            pieces[new_name] = piece if new_name == name else piece.renamed(new_name)
     draft.pieces = pieces
 
 

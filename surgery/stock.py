@@ -39,7 +39,11 @@ class _Stock:
         stays = self.delete_blocks()
         attentions = [self.blocks[attention] for attention, _ in draft.origins]
         idle_mlps = [self.blocks[mlp] for _, mlp in draft.origins if mlp in self.no_mlp]
-        linear = [b.index for b in attentions if b.index in self.repaired or b.is_linear]
+        linear = [
+            b.index
+            for b in attentions
+            if b.index not in self.no_attention and (b.is_linear or b.index in self.repaired)
+        ]
         self.choose_architecture(bool(idle_mlps) or any(b.index in self.no_attention for b in attentions), linear)
         for block in attentions:
             if block.index in self.repaired:
@@ -47,7 +51,7 @@ class _Stock:
             elif block.index in self.no_attention:
                 self.ways["attn", block.index] = self.silence_attention(block, first=block is attentions[0])
             if block.index in self.no_block:
-                self.require_tensors(block, not block.is_empty or draft.architecture == "deci", "block")
+                self.require_tensors(block, not block.is_empty, "block")
                 draft.neutralise_extras(block)
         for block in idle_mlps:
             self.ways["mlp", block.index] = self.silence_mlp(block)
@@ -116,7 +120,7 @@ class _Stock:
             return "deci", "dropped under the deci architecture, which is llama with per-block shapes"
         if draft.architecture == "gemma4":
             return self.stub_attention(block)
-        self.require_tensors(block, block.has_attention, "attn")
+        self.require_tensors(block, block.has_attention and not block.is_linear, "attn")
         draft.zero_attention(block)
         return self.zeroed("attention")
 
