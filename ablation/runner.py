@@ -21,7 +21,7 @@ class Runner(Protocol):
 
 
 class LocalRunner:
-    def __init__(self, network: Network, reference: Network | None) -> None:
+    def __init__(self, network: Network, reference: Network | None = None) -> None:
         self._network, self._reference = network, reference
 
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:

@@ -99,13 +99,13 @@ class Study:
             if self.settings.scheduler:
                 from ablation.cluster import connect
 
-                runner = stack.enter_context(connect(self.settings, self.network, self.reference))
-            store = stack.enter_context(open_store(folder, identity))
+                runner = stack.enter_context(connect(self.settings, self.networks))
             backend, memory, speed, workers = runner.capacity(self.windows[0].ids, self.ctx)
             sizer = Sizer(
                 self.network, self.reference, self.ctx, self.settings.memory or memory, speed, backend, workers
             )
-            yield Bench(self.bar, store, runner, sizer)
+            sizer.shape(1)  # refuses too little memory before the folder is made
+            yield Bench(self.bar, stack.enter_context(open_store(folder, identity)), runner, sizer)
 
     def identity(self) -> Identity:
         def by_hash(name: str, sha256: str) -> tuple[str, str]:

@@ -1,0 +1,59 @@
+"""A tiny model and a corpus on which some cuts pass the bar and others are stopped early."""
+
+import json
+import subprocess
+import sys
+import time
+from importlib import resources
+
+import numpy as np
+from click.testing import CliRunner
+
+from ablation.cli import main
+from surgery.model_file import ModelFile
+from tests.support.tiny import tiny_model
+
+ABLATE = [sys.executable, "-c", "from ablation.cli import main; main()"]
+
+
+def graded_model(path, variant="llama", **options):
+    """Attention 1 barely matters, and attention 2 is near the bar."""
+    plain = ModelFile.open(tiny_model(path.with_suffix(".plain"), variant, **options))
+    names = {"blk.1.attn_output.weight": 0.02, "blk.2.attn_output.weight": 0.45}
+    tensors = {
+        name: plain.data(name).view(np.float32).reshape(plain.tensors[name].shape) * k for name, k in names.items()
+    }
+    return tiny_model(path, variant, tensors=tensors, **options)
+
+
+def corpus_file(path, characters=20_000):
+    files = sorted(
+        file for file in resources.files("ablation").joinpath("starter_corpus").iterdir() if file.suffix == ".txt"
+    )
+    path.write_text("\n".join(file.read_text("utf-8") for file in files)[:characters], "utf-8")
+    return path
+
+
+def ablate(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def run_map(*arguments):
+    result = ablate("map", *arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def wait_for(condition, process, seconds=120):
+    """Until the condition holds, while the process is still running."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, "the process ended first"
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def start_map(*arguments):
+    return subprocess.Popen(
+        [*ABLATE, "map", *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
