@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ablation.options import error_rate_option, settings_options
-from surgery.console import Commands, json_option, kv_options, model_option, show_json
+from ablation.report import commands
+from surgery.console import Commands, json_option, kv_options, model_option, say, show_json
 from surgery.cuts import parse_cuts
 from surgery.errors import SurgeryError
 
@@ -22,6 +23,10 @@ def main() -> None:
     Example:
       ablate map -m model.gguf --corpus my-text.txt
     """
+
+
+main.add_command(commands.report)
+main.add_command(commands.card)
 
 
 def _words(values: tuple[str, ...]) -> list[str]:
@@ -69,10 +74,12 @@ def map_command(
       ablate map -m model.gguf --corpus my-text.txt --kinds attn
     """
     from ablation.display import show_map
-    from ablation.mapping import make_map
+    from ablation.report.runs import map_and_report
     from surgery.cuts import KINDS
 
-    folder, document = make_map(model, settings, kinds=_words(kinds) or KINDS, blocks=_block_numbers(blocks), **options)
+    folder, document = map_and_report(
+        model, settings, kinds=_words(kinds) or KINDS, blocks=_block_numbers(blocks), **options
+    )
     if as_json:
         show_json(document)
     else:
@@ -94,9 +101,11 @@ def score_command(model: str, reference: str, settings: "Settings", as_json: boo
       ablate score -m model-attn3-removed.gguf --reference model.gguf --corpus my-text.txt
     """
     from ablation.display import show_envelope
+    from ablation.report.page import write_report
     from ablation.scoring import score
 
     path, document = score(model, reference, settings)
+    say(f"The report is {write_report(path)}.")
     if as_json:
         show_json(document)
     else:

@@ -1,19 +1,20 @@
 """Read GGUF files, know their anatomy, cut them, and record how."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from surgery.errors import SurgeryError
 
 if TYPE_CHECKING:
+    from surgery.envelope import read_envelope
     from surgery.removal import remove
 
-__all__ = ["SurgeryError", "remove"]
+__all__ = ["SurgeryError", "read_envelope", "remove"]
+_HOMES = {"read_envelope": "surgery.envelope", "remove": "surgery.removal"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` does not wait for NumPy.
-    if name == "remove":
-        from surgery.removal import remove
-
-        return remove
-    raise AttributeError(f"module 'surgery' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'surgery' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

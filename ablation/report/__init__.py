@@ -1,0 +1,1 @@
+"""Pages and model cards, drawn from stored results alone."""

@@ -1,0 +1,144 @@
+"""The charts, as SVG. Each is one panel about as wide as a phone, so that a page can lay them out at any width.
+
+Only numbers and our own words are drawn here; names and corpus text are left to the templates, which escape them.
+"""
+
+import io
+import re
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import matplotlib.style
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from surgery.cuts import parse_cuts
+
+Row = dict[str, Any]
+
+BLUE, RED, GREY, INK = "#1766ab", "#c2452d", "#858c96", "#1c2330"
+SMALLEST_KLD = 1e-6  # a logarithmic axis has no place for 0
+OBJECTIVES = {"kv": "KV cache", "bytes": "weights", "flops": "FLOPs"}
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gguf-surgery",  # the same results give the same page
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#e6e9ee",
+    "lines.markersize": 4.5,
+    "legend.frameon": False,
+}
+
+
+def _panel(draw: Callable[..., None]) -> Callable[..., Markup]:
+    """Turn a function that draws on its first argument into one that returns an <svg> element."""
+
+    @wraps(draw)
+    def as_svg(*arguments: Any) -> Markup:
+        with matplotlib.style.context(["default", _STYLE]):  # whatever a notebook or a matplotlibrc has set
+            figure, text = Figure(figsize=(3.7, 2.6)), io.StringIO()
+            draw(figure.add_axes((0.17, 0.17, 0.81, 0.8)), *arguments)
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        element = text.getvalue()[text.getvalue().index("<svg") :]
+        return Markup(re.sub(r'<g id="[^"]*"', "<g", element))  # group ids would repeat from panel to panel
+
+    return as_svg
+
+
+def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
+    """A logarithmic axis that holds the values and the bar."""
+    shown = [max(value, SMALLEST_KLD) for value in (*values, max_kld)]
+    low, high = min(shown) / 1.6, max(shown) * 1.6
+    axes.set(yscale="log", ylim=(low, high), ylabel="KLD, nats")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=12))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.axhline(shown[-1], color=INK, linewidth=0.9, linestyle="--")
+
+
+def _estimates(axes: Axes, places: Sequence[float], rows: Sequence[Row], colour: str, **marker: Any) -> None:
+    low, kld, high = ([max(row[key], SMALLEST_KLD) for row in rows] for key in ("kld_low", "kld", "kld_high"))
+    axes.vlines(places, low, high, color=colour, linewidth=1)
+    axes.plot(places, kld, **{"color": colour, "marker": "o", "linestyle": "none"} | marker)
+
+
+def _extent(rows: Sequence[Row]) -> list[float]:
+    """What an axis must hold. An interval from two windows may span many decades, and is cut short."""
+    return [
+        value
+        for row in rows
+        if row["kld"] is not None
+        for value in (max(row["kld_low"], row["kld"] / 2), min(row["kld_high"], row["kld"] * 2))
+    ]
+
+
+@_panel
+def depth(axes: Axes, kind: str, rows: Sequence[Row], blocks: int, max_kld: float) -> None:
+    """KLD by block for one kind of cut, on an axis that fits all the rows so that panels can be compared."""
+    _kld_axis(axes, _extent(rows), max_kld)
+    axes.set(xlim=(-0.5 - blocks / 50, blocks * 1.02 - 0.5), xlabel="block")
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=(1, 2, 5, 10), min_n_ticks=1))
+    mine = [row for row in rows if row["cut"].startswith(f"{kind}:")]
+    for status, passes, colour, face in (
+        ("complete", True, BLUE, BLUE),
+        ("complete", False, RED, RED),
+        ("stopped", False, RED, "white"),
+        ("partial", False, GREY, "white"),
+    ):
+        if alike := [row for row in mine if (row["status"], row["passes"]) == (status, passes)]:
+            places = [parse_cuts(row["cut"])[0].block for row in alike]
+            _estimates(axes, places, alike, colour, markerfacecolor=face)
+
+
+@_panel
+def by_position(axes: Axes, ranges: Sequence[Row], max_kld: float) -> None:
+    klds = [max(part["kld"], SMALLEST_KLD) for part in ranges]
+    _kld_axis(axes, klds, max_kld)
+    axes.plot(klds, color=BLUE, marker="o")
+    _label_steps(axes, [part["first"] for part in ranges], "position in the window, from")
+
+
+def _label_steps(axes: Axes, steps: Sequence[int], label: str) -> None:
+    """For values drawn at 0, 1, 2, ... that stand for `steps`."""
+    places = range(0, len(steps), 1 + len(steps) // 11)
+    axes.set_xticks(places, [str(steps[place]) for place in places])
+    axes.set_xlabel(label)
+
+
+@_panel
+def recall(axes: Axes, by_distance: Sequence[Row]) -> None:
+    for key, label, colour in (("parent_accuracy", "parent", GREY), ("accuracy", "cut model", BLUE)):
+        axes.plot([100 * part[key] for part in by_distance], color=colour, marker="o", label=label)
+    axes.set(ylim=(-4, 104), ylabel="facts recalled, %")
+    _label_steps(axes, [part["distance"] for part in by_distance], "distance, tokens")
+    axes.legend()
+
+
+@_panel
+def frontier(axes: Axes, search: dict[str, Any]) -> None:
+    """Saving against KLD, with a ring round the choice. A hollow point misses the bar."""
+    points, total = [point for point in search["frontier"] if point["kld"] is not None], search["objective"]["total"]
+
+    def shares(points: Sequence[Row]) -> list[float]:
+        return [100 * point["saving"] / max(total, 1) for point in points]
+
+    _kld_axis(axes, _extent(points), search["bar"]["max_kld"])
+    for repair, label, colour in (("none", "without repair", GREY), ("linear", "with repair", BLUE)):
+        if line := [point for point in points if point["repair"] == repair]:
+            axes.plot(shares(line), [max(point["kld"], SMALLEST_KLD) for point in line], color=colour, label=label)
+            for passes, face in ((True, colour), (False, "white")):
+                alike = [point for point in line if point["passes"] == passes]
+                _estimates(axes, shares(alike), alike, colour, markerfacecolor=face)
+    if choice := search["choice"]:
+        _estimates(axes, shares([choice]), [choice], INK, markerfacecolor="none", markersize=11, label="chosen")
+    axes.set_xlim(left=0)
+    axes.set_xlabel(f"{OBJECTIVES[search['objective']['maximize']]} freed, %")
+    axes.legend(loc="lower right")

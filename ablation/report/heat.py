@@ -1,0 +1,44 @@
+"""The heat map's cells. They are laid out as HTML, so that a deep model wraps on a narrow screen."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.colors import LinearSegmentedColormap, to_hex
+
+from ablation.report.charts import SMALLEST_KLD
+from surgery.cuts import KINDS
+
+_BLOCKS_IN_A_STRIP = 10
+# From a tenth of the bar, through the bar, to a hundred times it. Blue and red stay apart for the colour-blind.
+_DECADES = (-1, 2)
+_COLOURS = LinearSegmentedColormap.from_list(
+    "kld", [(0, "#2f7fc4"), (0.33, "#d5e6f5"), (0.34, "#fdeedd"), (0.62, "#f0975e"), (0.8, "#c2452d"), (1, "#5e1420")]
+)
+
+
+@dataclass(frozen=True)
+class Strip:
+    blocks: range
+    kinds: list[str]
+
+
+def strips(document: dict[str, Any]) -> list[Strip]:
+    """Runs of blocks, with the kinds of cut that the map holds. A run with no cut in the map is left out."""
+    cuts = {row["cut"] for row in document["rows"]} | set(document["unmeasured"])
+    kinds = [kind for kind in KINDS if any(cut.startswith(f"{kind}:") for cut in cuts)]
+    count = document["model"]["blocks"]
+    runs = (range(first, min(first + _BLOCKS_IN_A_STRIP, count)) for first in range(0, count, _BLOCKS_IN_A_STRIP))
+    return [Strip(run, kinds) for run in runs if any(f"{kind}:{block}" in cuts for kind in kinds for block in run)]
+
+
+def shade(kld: float, max_kld: float) -> str:
+    """The CSS of a cell."""
+    decades = math.log10(max(kld, SMALLEST_KLD) / max(max_kld, SMALLEST_KLD))
+    place = (decades - _DECADES[0]) / (_DECADES[1] - _DECADES[0])
+    return f"background:{to_hex(_COLOURS(place))}" + (";color:#fff" if not 0.05 < place < 0.74 else "")
+
+
+def brief(kld: float) -> str:
+    """A KLD in four characters."""
+    return f"{kld:.3f}"[1:] if kld < 0.0995 else f"{kld:.2f}"[1:] if kld < 0.995 else f"{kld:.1f}"[:4].rstrip(".")

@@ -1,0 +1,65 @@
+"""report.html: one file that needs no network."""
+
+import base64
+import hashlib
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from ablation.display import best_cut
+from ablation.report import charts, heat
+from ablation.report.stored import Results, read_results
+from ablation.report.templating import environment
+from surgery.atomic import whole_or_nothing
+from surgery.errors import SurgeryError
+from surgery.evidence import UNCUT_ROW
+
+_TEMPLATES = environment(str, html=True)
+
+
+def write_report(target: str | Path, output: str | Path | None = None, *, model: str | Path | None = None) -> Path:
+    """Draw the results stored at `target`. `model` is how the user named the parent, for the commands shown."""
+    results = read_results(target)
+    path = default_path(results) if output is None else Path(output).expanduser()
+    if output is not None and path.suffix.lower() not in (".html", ".htm"):
+        raise SurgeryError(f"a report is a web page, and would replace {path}. Give a name that ends in .html.")
+    with whole_or_nothing(path, sync=False) as partial:
+        partial.write_bytes(_render(results, model).encode())
+    return path
+
+
+def default_path(results: Results) -> Path:
+    """A folder may hold several scored models, so each one's report carries its name."""
+    scored = results.path.name.removesuffix(".json").removesuffix(".envelope")
+    return results.path.with_name(f"{scored}.report.html" if results.kind == "envelope" else "report.html")
+
+
+def _render(results: Results, model: str | Path | None) -> str:
+    document = results.document
+    script = resources.files("ablation.report").joinpath("templates", "sort.js").read_text("utf-8")
+    values: dict[str, Any] = {
+        results.kind: document,
+        "charts": charts,
+        "script": Markup(script),
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    if results.kind != "envelope":
+        values["model"] = _publishable(model or document["model"]["name"])
+    if results.kind == "map":
+        cuts = {row["cut"]: row for row in document["rows"]}
+        values |= {
+            "uncut": cuts.pop(UNCUT_ROW, None),
+            "cuts": cuts,
+            "total": len({*cuts, *document["unmeasured"]} - {UNCUT_ROW}),
+            "best": best_cut(document),
+            "evidence": f"{_publishable(results.path.parent)}/{results.path.name}",
+            "heat": heat,
+        }
+    return _TEMPLATES.get_template(f"{results.kind}.html").render(values)
+
+
+def _publishable(path: str | Path) -> str:
+    """An absolute path tells of the author's machine, so only its last part is shown."""
+    return Path(path).name if Path(path).is_absolute() else Path(path).as_posix()

@@ -1,0 +1,62 @@
+"""Finds and checks the stored results that a report or a card is drawn from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surgery.console import progress
+from surgery.documents import read_json, validate, version_of
+from surgery.envelope import SCHEMA_VERSION, read_envelope, sidecar_path
+from surgery.errors import SurgeryError
+from surgery.evidence import MAP_VERSION
+from surgery.locate import locate
+
+_KINDS = {"gguf-surgery.search.v1": "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
+
+
+@dataclass(frozen=True)
+class Results:
+    kind: str  # map, search or envelope: the name of its schema and of its template
+    path: Path
+    document: dict[str, Any]
+
+
+def read_results(target: str | Path) -> Results:
+    """From the folder of a map or a search, a scored model, or the JSON file of any of them."""
+    path = Path(target).expanduser()
+    if path.is_dir():
+        found = [file for file in (path / "search.json", path / "map.json") if file.exists()]
+        found = found or sorted(path.glob("*.envelope.json"))
+        if len(found) > 1 and found[0].name != "search.json":
+            raise SurgeryError(f"{path} holds {len(found)} envelopes. Name one of them, or its model.")
+        if not found:
+            raise SurgeryError(
+                f"{path} holds no map.json, search.json or envelope. A sweep writes its map.json with its first "
+                "results; give the folder that `ablate map` or `ablate search` named."
+            )
+        path = found[0]
+    elif path.suffix != ".json":
+        model = locate(target)
+        if not (results := envelope_of(model)):
+            raise SurgeryError(f"{model} has no envelope. Measure it with `ablate score`, or give the folder of a map.")
+        return results
+    return _checked(path, read_json(path, "a map, a search or an envelope"))
+
+
+def envelope_of(model: Path) -> Results | None:
+    """None if the model has no envelope. One that is damaged, or is another file's, is refused."""
+    with progress(f"Hashing {model.name}", model.stat().st_size) as advance:
+        envelope = read_envelope(model, advance)
+    if envelope and envelope.problem:
+        raise SurgeryError(f"{envelope.problem}.")
+    return envelope and _checked(sidecar_path(model), envelope.document)
+
+
+def _checked(path: Path, document: Any) -> Results:
+    kind = _KINDS.get(str(version_of(document)))
+    if kind is None:
+        raise SurgeryError(f"{path} is not a map, a search or an envelope in a format that this release reads.")
+    if kind == "envelope" and "measurements" not in document:
+        raise SurgeryError(f"{path} holds no measurements, so another program wrote it. Run `ablate score`.")
+    validate(document, kind, path)
+    return Results(kind, path, document)

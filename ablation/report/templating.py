@@ -1,0 +1,46 @@
+"""Fills the templates, in which no value can become markup."""
+
+import shlex
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from surgery.console import human_bytes, printable
+
+NOT_MEASURED = "not measured"
+_HARMLESS = "\n\t\xa0\u3000\u200c\u200d"  # spaces and joiners, which some scripts need
+
+
+def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environment:
+    """Every value loses its control and direction characters, and then goes through `escape`, unless it is Markup."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("ablation.report"),
+        autoescape=html,
+        finalize=lambda value: value if isinstance(value, Markup) else escape(printable(value, keep=_HARMLESS)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        "size": human_bytes,
+        "whole": _formatted(","),
+        "nats": _formatted(".4f"),
+        "percent": _formatted(".2%"),
+        "figure": _formatted(".4g"),
+        "chance": _formatted(".2g"),
+        "printable": printable,
+        "command": command,
+    }
+    return templates
+
+
+def command(words: Iterable[str]) -> str:
+    """One line that is safe to paste into a shell."""
+    return shlex.join(map(printable, words))
+
+
+def _formatted(spec: str) -> Callable[[Any], str]:
+    return lambda value: NOT_MEASURED if value is None or isinstance(value, jinja2.Undefined) else format(value, spec)
