@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from tests.support import llama_cpp
 from tests.support.tiny import tiny_model
 
+pytest_plugins = ["tests.support.schemas"]
+
 SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Compiled kernels and converted models outlive a run, and stay out of the user's own cache.
@@ -20,10 +22,18 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it is marked optional")
+    parser.addoption("--install", action="store_true", help="also run the tests that build and install the package")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "optional: needs something that CI does not install, so it may always skip")
+    config.addinivalue_line("markers", "install: builds and installs the package, so it runs only with --install")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--install"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("install")])
+        items[:] = [item for item in items if not item.get_closest_marker("install")]
 
 
 @pytest.hookimpl(wrapper=True)
