@@ -68,7 +68,10 @@ class Network:
         if block.is_empty:
             return
         # Some files keep the norms of a removed sublayer, or the K and V of a block that reads a donor's.
-        weights.ignore(*(prefix + stem_of(name) for name in block.named(Role.ATTENTION_NORM, Role.MLP_NORM)))
+        if not block.has_attention:
+            weights.ignore(*(prefix + stem_of(name) for name in block.named(Role.ATTENTION_NORM)))
+        if not block.has_mlp:
+            weights.ignore(*(prefix + stem_of(name) for name in block.named(Role.MLP_NORM)))
         if block.kv_donor is not None or not block.has_attention:
             weights.ignore(*(prefix + stem for stem in KV_STEMS))
         is_donor = bool(self.anatomy.kv_readers(block.index))
