@@ -1,11 +1,15 @@
-"""Maps and envelopes at the terminal."""
+"""Maps, envelopes and searches at the terminal."""
 
 import shlex
 from pathlib import Path
 from typing import Any
 
 from surgery.console import human_bytes, show, show_table
+from surgery.envelope import sidecar_path
 from surgery.evidence import UNCUT_ROW
+
+_SIGNIFICANT = 0.05
+_FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
 
 
 def best_cut(document: dict[str, Any]) -> dict[str, Any] | None:
@@ -59,11 +63,14 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def show_envelope(document: dict[str, Any], path: Path) -> None:
-    m = document["measurements"][0]
+    _show_measurement(document["artifact"]["path"], document["measurements"][0])
+    show(f"{document['limits']} The envelope is {path}.")
+
+
+def _show_measurement(name: str, m: dict[str, Any]) -> None:
     held_out = "held-out" if m["held_out"] else "not held-out"
     show(
-        f"{document['artifact']['path']} against {m['reference']['name']}, on {m['positions']:,} {held_out} "
-        f"positions of {m['corpus']['name']}"
+        f"{name} against {m['reference']['name']}, on {m['positions']:,} {held_out} positions of {m['corpus']['name']}"
     )
     if m["kld"] is not None:
         lines = [
@@ -76,8 +83,78 @@ def show_envelope(document: dict[str, Any], path: Path) -> None:
         if m["perplexity"] is not None:
             lines.append(["perplexity", f"{m['perplexity']:.3f}; parent {m['parent_perplexity']:.3f}"])
             lines.append(["next-token accuracy", f"{m['accuracy']:.2%}; parent {m['parent_accuracy']:.2%}"])
+        lines += [
+            [f"recall at {part['distance']:,} tokens", _paired(part, part["trials"])]
+            for part in m.get("recall", {}).get("by_distance", [])
+        ]
+        if task := m.get("task"):
+            lines.append([task["name"], _paired(task, task["questions"])])
         show_table(["measure", "value"], lines)
-    show(f"Verdict: {document['verdict']}; the bar is {'met' if m['passes'] else 'not met'}.")
+    if lost := _recall_lost(m):
+        show(f"Warning: it recalls less than its parent at a distance of {lost} tokens. The bar does not test that.")
+    show(f"Verdict: {m['verdict']}; the bar is {'met' if m['passes'] else 'not met'}.")
     if m["not_certified_because"]:
         show(f"Not certified, because {'; '.join(m['not_certified_because'])}.")
-    show(f"{document['limits']} The envelope is {path}.")
+
+
+def _paired(result: dict[str, Any], count: int) -> str:
+    ours, theirs = (round(result[name] * count) for name in ("accuracy", "parent_accuracy"))
+    return f"{ours:,} of {count:,}; parent {theirs:,}; p = {result['p_value']:.2g}"
+
+
+def _recall_lost(measurement: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{part['distance']:,}"
+        for part in measurement.get("recall", {}).get("by_distance", [])
+        if part["p_value"] < _SIGNIFICANT and part["accuracy"] < part["parent_accuracy"]
+    )
+
+
+def show_search(document: dict[str, Any], folder: Path, out: Path) -> None:
+    choice, protocol, objective = document["choice"], document["protocol"], document["objective"]
+
+    def cells(point: dict[str, Any]) -> list[str]:
+        chosen = point["repair"] == objective["repair"] and choice and choice.items() <= point.items()
+        outcome = "pass" if point["passes"] else "fail, stopped early" if point["status"] == "stopped" else "fail"
+        return [
+            point["repair"],
+            _saving(point, objective),
+            f"{point['kld']:.4f}",
+            f"{point['kld_low']:.4f} - {point['kld_high']:.4f}",
+            f"{point['margin_top1']:.1%}",
+            outcome + ", chosen" * bool(chosen),
+            _set_name(point),
+        ]
+
+    show(f"The frontier, from {document['sets_measured']:,} sets on {protocol['positions']:,} selection positions:")
+    headings = ["repair", _FREED[objective["maximize"]], "KLD", "95% interval", "margin top-1", "bar", "cuts"]
+    show_table(headings, map(cells, document["frontier"]), right=range(1, 5))
+    show(
+        "* is repaired. "
+        * (objective["repair"] != "none")
+        + f"Savings are net, in the {objective['form']} form. KV is f16, at a context of {protocol['kv_ctx']:,} with "
+        f"a {protocol['kv_cache']} cache. The search is in {folder}."
+    )
+    if not choice:
+        return
+    show(
+        f"\nWrote {out} without {_set_name(choice)}. It frees {human_bytes(choice['kv_bytes_freed'])} of KV cache "
+        f"and {human_bytes(choice['bytes_freed'])} of weights."
+    )
+    _show_measurement(out.name, document["held_out"])
+    if choice["passes"] and not document["held_out"]["passes"]:
+        show(
+            "It passed on the selection text, but misses the bar on the held-out text, which is the figure to trust. "
+            "Search again with more --positions or a lower --max-kld."
+        )
+    show(f"{document['limits']} The envelope is {sidecar_path(out)}.")
+
+
+def _set_name(point: dict[str, Any]) -> str:
+    repaired = {f"attn:{block}" for block in point["repaired"]}
+    return ",".join(cut + "*" * (cut in repaired) for cut in point["cuts"])
+
+
+def _saving(point: dict[str, Any], objective: dict[str, Any]) -> str:
+    amount = f"{point['saving'] / 1e6:,.1f} M" if objective["maximize"] == "flops" else human_bytes(point["saving"])
+    return f"{amount} ({point['saving'] / objective['total']:.1%})"

@@ -35,7 +35,7 @@ def read_documents(path: Path, text_field: str | None) -> Iterator[Document]:
         if suffix not in RECORD_SUFFIXES:
             yield from filter(None, [normalise(_read_text(path))])
             return
-        for place, record in _parquet_rows(path, text_field) if suffix == ".parquet" else _json_records(path):
+        for place, record in _parquet_rows(path, text_field) if suffix == ".parquet" else json_records(path):
             try:
                 document = _document(record, text_field)
                 as_text(document).encode()
@@ -85,7 +85,8 @@ def _read_text(path: Path) -> str:
         raise SurgeryError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
+def json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record of JSON Lines or of a JSON array, after the words for its place in the file."""
     text = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     decoder = json.JSONDecoder()
     line, counted, position = 1, 0, 0

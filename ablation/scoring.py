@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ablation import recall
 from ablation.lockstep import UNCUT
 from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
 from ablation.sweep import Sweep
+from ablation.task import Task
 from ablation.windows import Windows
 from engine.network import Network
 from surgery import provenance
@@ -25,19 +27,45 @@ CERTIFYING_POSITIONS = 20_000
 _ROW = "model"
 
 
-def score(model: str | Path | None, reference: str | Path, settings: Settings) -> tuple[Path, dict[str, Any]]:
+class Probes:
+    """The tests of a model beside its agreement on a corpus. Making one checks them against the study's models."""
+
+    def __init__(self, study: Study, task: str | Path | None = None, recall_ctx: int | None = None) -> None:
+        self._recall_ctx = recall.probe_length(study.networks, study.ctx, recall_ctx)
+        self._task = None if task is None else Task(Path(task), study.tokenizer, study.networks)
+
+    def run(self, study: Study, windows: Windows) -> dict[str, Any]:
+        assert study.reference
+        models = study.reference, study.network
+        results = {
+            "recall": recall.probe(*models, study.tokenizer, windows, self._recall_ctx),
+            "task": self._task and self._task.run(*models),
+        }
+        return {name: result for name, result in results.items() if result}
+
+
+def score(
+    model: str | Path | None,
+    reference: str | Path,
+    settings: Settings,
+    *,
+    task: str | Path | None = None,
+    recall_ctx: int | None = None,
+) -> tuple[Path, dict[str, Any]]:
     """Measure `model` against `reference` and write its envelope. Returns the sidecar's path and its contents."""
     study = Study(model, reference, settings)
+    probes = Probes(study, task, recall_ctx)
     file = study.network.file
     check_target(sidecar_path(file.path), overwrite=True)
     record = provenance.find_record(file.path, describe_model(study.network)["sha256"])
     windows, not_held_out = _unseen_text(study, record)
     if not_held_out:
         say(f"This score is not held out: {not_held_out}.")
-    measurement = measure(study, windows, not_held_out)
+    measurement = measure(study, windows, not_held_out, probes)
+    envelope = write_envelope(study, measurement)
     if record:
         provenance.add_measurement(file.path, file.sha256(), measurement)
-    return sidecar_path(file.path), write_envelope(study, measurement)
+    return sidecar_path(file.path), envelope
 
 
 def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Windows, str | None]:
@@ -54,7 +82,7 @@ def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Window
     return unseen.take(positions), None if all(used) else "no record says which text the cuts were chosen on"
 
 
-def measure(study: Study, windows: Windows, not_held_out: str | None) -> dict[str, Any]:
+def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Probes) -> dict[str, Any]:
     """One entry of an envelope's `measurements`. An interrupted one resumes from the cache."""
     assert study.reference
     folder = cache_dir() / "scores" / hashlib.sha256(json.dumps(study.identity()).encode()).hexdigest()[:16]
@@ -64,7 +92,9 @@ def measure(study: Study, windows: Windows, not_held_out: str | None) -> dict[st
         row, described = sweep.row(_ROW), study.describe(windows, bench.store)
         assert row
         del described["corpus"]["fingerprint"]  # a score chooses nothing, so its text stays unused
-        details = {} if row["status"] == "failed" else _distribution(sweep) | {"passages": study.passages(sweep, _ROW)}
+        details = {}
+        if row["status"] != "failed":
+            details = _distribution(sweep) | probes.run(study, windows) | {"passages": study.passages(sweep, _ROW)}
     shutil.rmtree(folder, ignore_errors=True)
     verdict, reasons = _verdict(study, row, not_held_out)
     return {

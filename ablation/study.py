@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -75,6 +76,13 @@ class Study:
             network.check_length(self.ctx, "a window of --ctx")
         self.windows = cut_windows(self.corpus, self.tokenizer, self.ctx, settings.seed, file)
         self._announce_corpus()
+
+    def of_child(self, path: Path) -> "Study":
+        """The same text and protocol, for a model cut from this one, which becomes its reference."""
+        study = copy(self)
+        study.network, study.reference = Network(ModelFile.open(path), self.network.ops), self.network
+        study.networks = [study.network, study.reference]
+        return study
 
     def _announce_corpus(self) -> None:
         if self.corpus.model_written:

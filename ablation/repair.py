@@ -1,0 +1,150 @@
+"""Linear repair: a square matrix on an attention's normed input that imitates what the attention adds to the stream.
+
+Each matrix is a weighted ridge regression on the uncut model's activations. The text goes through the model one step
+at a time, so each weight is read once and only one block's Gram matrices exist at any moment.
+"""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import scipy.linalg
+
+from ablation.lockstep import UNCUT
+from ablation.store import window_key
+from ablation.windows import Window
+from engine.backend import Matrix
+from engine.network import Network, repair_matrix
+from engine.stream import Step, Stream
+from surgery.atomic import whole_or_nothing
+from surgery.console import progress
+from surgery.errors import SurgeryError
+
+RIDGES = np.geomspace(1e-5, 10, 13)  # each a share of the Gram matrix's own diagonal
+_METHOD = "1"  # part of a saved fit's name; a change to the mathematics needs a new one
+_BATCH_ROWS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Repair:
+    matrix: Matrix  # Q8_0, mapped from its file
+    digest: str  # of those bytes
+
+    def values(self) -> np.ndarray:
+        """float32 [width, width]. Rounding them to Q8_0 again changes nothing."""
+        return gguf.dequantize(np.asarray(self.matrix.data), gguf.GGMLQuantizationType.Q8_0)
+
+
+class Regression:
+    """Sums for the fit of `targets = inputs @ matrix.T`, in two halves, so that one can tune the other's ridge."""
+
+    def __init__(self, width: int) -> None:
+        self._grams, self._crosses = np.zeros((2, width, width)), np.zeros((2, width, width))
+
+    def add(self, half: int, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        inputs = inputs.astype(np.float64)
+        weighted = (inputs * weights[:, None]).T
+        self._grams[half] += weighted @ inputs
+        self._crosses[half] += weighted @ targets
+
+    def solve(self) -> np.ndarray:
+        """float32 [width, width]. It uses up the sums."""
+        grams, crosses = self._grams, self._crosses
+        # A norm's weights differ a hundredfold between channels, and the ridge should treat the channels alike.
+        scale = np.sqrt(grams[0].diagonal() + grams[1].diagonal())
+        scale[scale == 0] = 1
+        grams /= scale[:, None]
+        grams /= scale
+        crosses /= scale[:, None]
+        ridge = RIDGES[np.argmin(self._validation_errors())]
+        grams[0] += grams[1]
+        crosses[0] += crosses[1]
+        grams[0][np.diag_indices(len(scale))] += ridge
+        solution = scipy.linalg.cho_solve(scipy.linalg.cho_factor(grams[0]), crosses[0])
+        return np.ascontiguousarray((solution / scale[:, None]).T, np.float32)
+
+    def _validation_errors(self) -> np.ndarray:
+        """For each ridge, the squared error on the second half of a fit to the first, less a constant."""
+        values, vectors = scipy.linalg.eigh(self._grams[0], driver="evd")
+        fitted = vectors.T @ self._crosses[0]
+        gain = np.einsum("ij,ij->i", fitted, vectors.T @ self._crosses[1])
+        loss = fitted @ fitted.T
+        del fitted
+        loss *= vectors.T @ self._grams[1] @ vectors
+        shrunk = 1 / (np.maximum(values, 0) + RIDGES[:, None])
+        return ((shrunk @ loss) * shrunk).sum(1) - 2 * shrunk @ gain
+
+
+def fit_repairs(
+    network: Network, windows: Sequence[Window], ctx: int, blocks: Collection[int], folder: Path
+) -> dict[int, Repair]:
+    """A repair for each of these blocks' attention. Each is saved under `folder`, which must belong to this model."""
+    text = hashlib.sha256(" ".join([_METHOD, *(window_key(window.ids) for window in windows)]).encode())
+    folder = folder / "repairs" / text.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {block: folder / f"{block}.npy" for block in sorted(blocks)}
+    if missing := {block: path for block, path in paths.items() if not path.exists()}:
+        _fit(network, windows, ctx, missing)
+    return {block: _load(path, network.anatomy.width) for block, path in paths.items()}
+
+
+def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int, Path]) -> None:
+    # In the corpus's order the two halves share few documents, so the ridge is tuned on text that is really new.
+    ids, size = [window.ids for window in sorted(windows, key=lambda window: window.span)], max(1, _BATCH_ROWS // ctx)
+    streams = [network.start(network.batch(ids[start : start + size], ctx)) for start in range(0, len(ids), size)]
+    steps = [step for step in network.steps if step.block <= max(paths)]
+    with progress("Fitting repairs", sum(step.flops for step in steps)) as advance:
+        for step in steps:
+            if step.kind == "attn" and step.block in paths:
+                matrix = repair_matrix(_regress(network, step, streams))
+                with whole_or_nothing(paths[step.block]) as partial, partial.open("wb") as file:
+                    np.save(file, matrix.data)
+            else:
+                for index, stream in enumerate(streams):
+                    streams[index] = network.advance(stream, step, UNCUT)
+            advance(step.flops)
+
+
+def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
+    """The step's matrix. The streams are taken past the step."""
+    regression = Regression(network.anatomy.width)
+    middle, done = sum(sum(stream.batch.lengths) for stream in streams) // 2, 0
+    for index, stream in enumerate(streams):
+        streams[index], inputs, targets = _observe(network, step, stream)
+        after = network.ops.download(streams[index].x)
+        if not np.isfinite(after).all():
+            raise SurgeryError(
+                f"{network.file.path.name} gives values that are not finite by block {step.block}, so no repair can "
+                "be fitted."
+            )
+        # Later steps norm the stream, so an error counts in proportion to it. This also keeps the few positions
+        # with a huge stream, such as the first, from deciding the fit.
+        energy = np.square(after, dtype=np.float64).sum(1)
+        weights = np.divide(1, energy, np.zeros_like(energy), where=energy > 0)
+        split = max(0, middle - done)
+        for half, rows in enumerate((slice(split), slice(split, None))):
+            if len(weights[rows]):
+                regression.add(half, inputs[rows], targets[rows], weights[rows])
+        done += len(weights)
+    return regression.solve()
+
+
+def _observe(network: Network, step: Step, stream: Stream) -> tuple[Stream, np.ndarray, np.ndarray]:
+    """The stream after the step, and on the host the step's normed input and its result."""
+    inputs = step.norm(network.ops, stream.x)
+    result = step.compute(network.ops, inputs, stream)
+    after = network.advance(stream, replace(step, compute=lambda *_: result), UNCUT)
+    return after, network.ops.download(inputs), network.ops.download(result)
+
+
+def _load(path: Path, width: int) -> Repair:
+    try:
+        data = np.asarray(np.load(path, mmap_mode="r"))
+    except (ValueError, EOFError):
+        data = None
+    if data is None or data.dtype != np.uint8 or data.shape != (width, width // 32 * 34):
+        raise SurgeryError(f"{path} is damaged. Delete it, and it will be fitted again.")
+    return Repair(Matrix("Q8_0", width, data), hashlib.sha256(data.data).hexdigest()[:12])

@@ -1,0 +1,211 @@
+"""A whole search: fit, select, write the chosen model, and measure that file once on the held-out text."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ablation.racing import DEFAULT_ERROR_RATE
+from ablation.repair import Repair, fit_repairs
+from ablation.scoring import Probes, measure, write_envelope
+from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
+from ablation.search.space import CutSet, Objective, Space, repaired_blocks
+from ablation.search.trials import Trials
+from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
+from ablation.windows import Windows
+from surgery import provenance
+from surgery.atomic import to_json, whole_or_nothing, write_json
+from surgery.console import say
+from surgery.errors import SurgeryError
+from surgery.evidence import MAP_VERSION
+from surgery.locate import source_of
+from surgery.model_file import ModelFile
+from surgery.removal import check_output, hash_model, remove
+
+SEARCH_VERSION = "gguf-surgery.search.v1"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Disjoint text for each stage. The split is the same with and without repair, so their results compare."""
+
+    fit: Windows
+    select: Windows
+    held_out: Windows
+
+    @classmethod
+    def of(cls, study: Study, fit_positions: int | None, held_out_positions: int | None) -> "Parts":
+        positions = study.settings.positions
+        sizes = (fit_positions or positions, positions, held_out_positions or positions)
+        return cls(*(part.take(size) for part, size in zip(study.windows.split(3), sizes, strict=True)))
+
+
+def search(
+    model: str | Path | None,
+    out: str | Path,
+    settings: Settings,
+    objective: Objective,
+    *,
+    folder: str | Path | None = None,
+    blocks: Collection[int] | None = None,
+    shortlist: int = DEFAULT_SHORTLIST,
+    error_rate: float = DEFAULT_ERROR_RATE,
+    fit_positions: int | None = None,
+    held_out_positions: int | None = None,
+    task: str | Path | None = None,
+    recall_ctx: int | None = None,
+) -> tuple[Path, dict[str, Any]]:
+    """Search, or resume. Returns the folder and its search.json, whose `choice` is None if no model was written."""
+    study, out = Study(model, None, settings), Path(out).expanduser()
+    space, probes = Space(study.network, objective, blocks), Probes(study, task, recall_ctx)
+    parts, parent = Parts.of(study, fit_positions, held_out_positions), study.network.file
+    folder = Path(folder).expanduser() if folder else out.parent / f"{out.stem}-search"
+    if folder.resolve() == out.resolve():
+        raise SurgeryError(f"{out} is given as both the model to write and the search's folder. Change one.")
+    if not (unproved := _unproved_record(out, folder)):
+        check_output(parent, out, parent.size)
+
+    with study.bench(folder) as bench:
+        to_repair = [move.cut.block for move in space.moves if move.repaired]
+        repairs = fit_repairs(study.network, parts.fit, study.ctx, to_repair, folder) if to_repair else {}
+        trials = Trials(bench, parts.select, repairs, error_rate)
+        explorer = Explorer(space, trials, shortlist)
+        explorer.explore()
+        context = {"model": describe_model(study.network), **study.describe(parts.select, bench.store)}
+        if repairs:
+            context["corpus"]["fingerprint"] += parts.fit.fingerprint()
+        context["protocol"] |= {
+            "fit_positions": parts.fit.positions if repairs else 0,
+            "held_out_positions": parts.held_out.positions,
+            "error_rate": error_rate,
+            "shortlist": shortlist,
+            "kv_ctx": objective.kv_ctx,
+            "kv_cache": objective.kv_cache,
+        }
+        document = {"schema_version": SEARCH_VERSION, **context, **_findings(study, space, trials, explorer)}
+        for warning in document["warnings"]:
+            say(f"Warning: {warning}")
+        write_json(folder / "search.json", document)
+        if not (choice := explorer.choice(bool(repairs))):
+            return folder, document
+
+        evidence = _evidence(context, document["choice"])
+        if unproved and unproved["evidence"]["map_sha256"] == hashlib.sha256(to_json(evidence).encode()).hexdigest():
+            sha256 = unproved["child"]["sha256"]
+        else:
+            sha256 = _write(model, space, choice, repairs, evidence, out, folder)
+        proof = study.of_child(out)
+        measurement = measure(proof, parts.held_out, None, probes)
+        write_envelope(proof, measurement)
+        document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": measurement}
+        write_json(folder / "search.json", document)
+        provenance.add_measurement(out, sha256, measurement)
+    return folder, document
+
+
+def shortfall(document: Mapping[str, Any]) -> str:
+    """Why a search wrote no model."""
+    miss, objective = document["nearest_miss"], document["objective"]
+    if not miss:
+        return "no cut leaves the model's logits finite, so no model was written."
+    cuts = ",".join(miss["cuts"]) + " with repair" * bool(miss["repaired"])
+    if objective["target"] is not None:
+        return (
+            f"no set of cuts that can be written reaches that saving, so no model was written. The nearest miss, "
+            f"{cuts}, frees {miss['saving'] / objective['total']:.1%}."
+        )
+    advice = "Try --repair linear, or loosen" if objective["repair"] == "none" else "Loosen"
+    return (
+        f"no set of cuts passes the bar, so no model was written; the nearest miss is {cuts}, with KLD "
+        f"{miss['kld']:.4f} and margin top-1 {miss['margin_top1']:.1%}. {advice} --max-kld and --min-margin-top1."
+    )
+
+
+def _unproved_record(out: Path, folder: Path) -> provenance.Record | None:
+    """The record of `out`, if a search wrote it and was stopped before it had measured it."""
+    if not (out.is_file() and (folder / "search.json").exists()):
+        return None
+    if not any(record["child"]["name"] == out.name for record in provenance.records_beside(out)):
+        return None
+    record = provenance.find_record(out, hash_model(ModelFile.open(out), show_progress=True))
+    return record if record and record["evidence"] and not record["measurements"] else None
+
+
+def _findings(study: Study, space: Space, trials: Trials, explorer: Explorer) -> dict[str, Any]:
+    def point(cuts: CutSet) -> dict[str, Any]:
+        named = {"cuts": [str(move.cut) for move in cuts], "repaired": repaired_blocks(cuts)}
+        return {**named, "saving": space.saving(cuts), **space.savings(cuts), **trials.known[cuts].row}
+
+    objective, repairs = space.objective, space.objective.repair == "linear"
+    choice, miss = explorer.choice(repairs), explorer.nearest_miss(repairs)
+    return {
+        "objective": {
+            "maximize": objective.maximize,
+            "target": space.target,
+            "total": space.total,
+            "form": objective.form,
+            "repair": objective.repair,
+        },
+        "warnings": _warnings(study, choice or ()),
+        "limits": LIMITS,
+        "sets_measured": len(trials.known),
+        "choice": choice and point(choice),
+        "nearest_miss": miss and point(miss),
+        "frontier": [
+            {"repair": "linear" if lane else "none", **point(cuts)}
+            for lane in explorer.lanes
+            for cuts in explorer.frontier(lane)
+        ],
+        "rows": [point(cuts) for cuts in sorted(trials.known, key=trials.kld) if len(cuts) == 1],
+        "output": None,
+        "held_out": None,
+    }
+
+
+def _warnings(study: Study, choice: CutSet) -> list[str]:
+    unexercised = unexercised_blocks(study.network, study.ctx)
+    return [
+        f"{move.cut} removes a global attention, whose reach is not exercised by windows of {study.ctx} tokens, which "
+        "lie within the model's sliding window. Look at the recall probe, or raise --ctx."
+        for move in choice
+        if move.cut.kind != "mlp" and move.cut.block in unexercised
+    ]
+
+
+def _evidence(context: dict[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
+    """For provenance: a map whose one row is the chosen set."""
+    row = {"cut": ",".join(choice["cuts"])} | {name: value for name, value in choice.items() if name != "cuts"}
+    return {"schema_version": MAP_VERSION, **context, "rows": [row]}
+
+
+def _write(
+    model: str | Path | None,
+    space: Space,
+    choice: CutSet,
+    repairs: Mapping[int, Repair],
+    evidence: dict[str, Any],
+    out: Path,
+    folder: Path,
+) -> str:
+    """Write the model, and the matrices with which its recipe replays. Returns its SHA-256."""
+    objective, parent = space.objective, space.network.file
+    matrices = {block: repairs[block].values() for block in repaired_blocks(choice)}
+    if matrices:
+        with whole_or_nothing(folder / f"{out.stem}-matrices.npz") as partial, partial.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **{str(block): values for block, values in matrices.items()})
+    return remove(
+        parent,
+        [move.cut for move in choice],
+        out,
+        form=objective.form,
+        evidence=evidence,
+        parent_source=source_of(model),
+        repairs=matrices,
+        kv_ctx=objective.kv_ctx,
+        kv_cache=objective.kv_cache,
+        sync=True,
+        show_progress=True,
+    ).sha256

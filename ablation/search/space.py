@@ -1,0 +1,169 @@
+"""The sets of cuts that a search may try, and what each one saves."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from math import ceil, prod
+
+from ablation.lockstep import UNCUT
+from ablation.repair import Repair
+from ablation.sizing import flops
+from engine.network import Network, Variant
+from surgery.cuts import KINDS, Cut
+from surgery.draft import Content
+from surgery.errors import SurgeryError
+from surgery.plan import Plan, plan
+
+_FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed"}
+_NAMES = {"kv": "KV cache", "bytes": "bytes", "flops": "FLOPs"}
+
+
+@dataclass(frozen=True, order=True)
+class Move:
+    cut: Cut
+    repaired: bool = False
+
+
+CutSet = tuple[Move, ...]  # sorted
+
+
+def extended(cuts: CutSet, move: Move) -> CutSet:
+    """With the move, in place of any that cut the same sublayer."""
+
+    def overlaps(other: Cut) -> bool:
+        return other.block == move.cut.block and {other.kind, move.cut.kind} != {"attn", "mlp"}
+
+    return tuple(sorted([move, *(other for other in cuts if not overlaps(other.cut))]))
+
+
+def repaired_blocks(cuts: CutSet) -> list[int]:
+    return [move.cut.block for move in cuts if move.repaired]
+
+
+@dataclass(frozen=True)
+class Objective:
+    maximize: str = "kv"
+    saving: str | int | None = None  # to reach at the least KLD, such as "10%"; None for the most under the bar
+    form: str = "declared"
+    repair: str = "none"
+    kv_ctx: int = 4096
+    kv_cache: str = "full"
+
+    def __post_init__(self) -> None:
+        if self.maximize not in _FIELDS:
+            raise SurgeryError(f"cannot maximize {self.maximize!r}. Choose kv, bytes or flops.")
+        if self.repair not in ("none", "linear"):
+            raise SurgeryError(f"{self.repair!r} is not a kind of repair. Choose none or linear.")
+
+
+class Space:
+    """Making one refuses an objective that no cut can serve. It reads no tensor."""
+
+    def __init__(self, network: Network, objective: Objective, blocks: Collection[int] | None = None) -> None:
+        self.network, self.objective = network, objective
+        self._savings: dict[CutSet, dict[str, int] | SurgeryError] = {}
+        anatomy = network.anatomy
+        for block in blocks or ():
+            if not 0 <= block < (count := len(anatomy.blocks)):
+                raise SurgeryError(f"block {block} is out of range. The model has blocks 0 to {count - 1}.")
+        self.total = {
+            "kv": anatomy.kv_bytes(objective.kv_ctx, objective.kv_cache),
+            "bytes": sum(tensor.nbytes for tensor in network.file.tensors.values()),
+            "flops": int(flops(network, UNCUT, objective.kv_ctx)),
+        }[objective.maximize]
+        cuts = [cut for cut in anatomy.possible_cuts() if blocks is None or cut.block in blocks]
+        # An attention that is already a matrix has nothing to gain from another.
+        attentions = [cut for cut in cuts if cut.kind == "attn" and not anatomy.blocks[cut.block].is_linear]
+        self.moves = self._useful([Move(cut) for cut in cuts], "cut")
+        if objective.repair == "linear":
+            self.moves += self._useful([Move(cut, True) for cut in attentions], "repaired attention")
+        self.target = None if objective.saving is None else self._amount(str(objective.saving))
+
+    def _amount(self, typed: str) -> int:
+        """Sizes are binary, as elsewhere, and counts of FLOPs decimal."""
+        name = _NAMES[self.objective.maximize]
+        found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) *(?:(%)|([kmgt])(?:i?b)?|b)?", typed.strip().lower())
+        if not found or not (number := Fraction(found[1])) or (found[0] == found[1] and "." in found[1]):
+            raise SurgeryError(f"--saving takes a share such as 10% or an amount such as 512M, not {typed[:40]!r}.")
+        base = 1000 if self.objective.maximize == "flops" else 1024
+        amount = ceil(number * self.total / 100 if found[2] else number * base ** " kmgt".index(found[3] or " "))
+        if amount > (most := self._most_that_can_go()):
+            raise SurgeryError(
+                f"--saving {typed} is out of reach: every cut together frees at most {most / self.total:.1%} of the "
+                f"model's {name}. Ask for less."
+            )
+        return amount
+
+    def _useful(self, moves: list[Move], what: str) -> list[Move]:
+        """Those that save something. A whole block must save more than its attention does."""
+
+        def floor(move: Move) -> int:
+            attention = Move(Cut("attn", move.cut.block))
+            return max(0, self.saving((attention,))) if move.cut.kind == "block" and attention in moves else 0
+
+        if useful := [move for move in moves if self.saving((move,)) > floor(move)]:
+            return useful
+        outcomes = [self._savings[move,] for move in moves]
+        if outcomes and all(isinstance(outcome, SurgeryError) for outcome in outcomes):
+            raise SurgeryError(str(outcomes[0]))
+        raise SurgeryError(
+            f"no {what} of {self.network.file.path.name} frees any {_NAMES[self.objective.maximize]} in the "
+            f"{self.objective.form} form. Choose another --form, --maximize, --repair or --blocks."
+        )
+
+    def saving(self, cuts: CutSet) -> int:
+        """Of the objective. A set that cannot be written saves nothing."""
+        return self.savings(cuts).get(_FIELDS[self.objective.maximize], 0)
+
+    def savings(self, cuts: CutSet) -> dict[str, int]:
+        if cuts not in self._savings:
+            try:
+                planned = self.plan(cuts)
+                self._savings[cuts] = {
+                    "bytes_freed": planned.bytes_freed,
+                    "kv_bytes_freed": planned.kv_bytes_freed,
+                    "flops_freed": self._flops_freed(planned),
+                }
+            except SurgeryError as refusal:
+                self._savings[cuts] = refusal.with_traceback(None)
+        found = self._savings[cuts]
+        return {} if isinstance(found, SurgeryError) else found
+
+    def plan(self, cuts: CutSet) -> Plan:
+        goal = self.objective
+        chosen = [move.cut for move in cuts]
+        return plan(self.network.file, chosen, goal.form, goal.kv_ctx, goal.kv_cache, repaired=repaired_blocks(cuts))
+
+    def _flops_freed(self, planned: Plan) -> int:
+        """For one token, averaged over a full context. A runtime still computes what is zeroed, stubs and repairs."""
+        network, ctx = self.network, self.objective.kv_ctx
+        gone = Variant(frozenset(cut for cut, (method, _) in planned.methods.items() if method != "zeroed"))
+        added = sum(
+            2 * prod(piece.info.shape)
+            for piece in planned.pieces
+            if piece.source is None and piece.content is not Content.ONES
+        )
+        return int(flops(network, UNCUT, ctx) - flops(network, gone, ctx)) - added
+
+    def _most_that_can_go(self) -> int:
+        """An upper bound on the saving of any set."""
+        by_block: dict[int, dict[str, int]] = {}
+        for move in self.moves:
+            kinds = by_block.setdefault(move.cut.block, dict.fromkeys(KINDS, 0))
+            kinds[move.cut.kind] = max(kinds[move.cut.kind], self.saving((move,)))
+        return sum(max(kinds["block"], kinds["attn"] + kinds["mlp"]) for kinds in by_block.values())
+
+
+def named_variants(sets: Iterable[CutSet], repairs: Mapping[int, Repair]) -> dict[str, Variant]:
+    """In order. A name holds the digest of each matrix, so that a store never mistakes one fit for another."""
+
+    def name(move: Move) -> str:
+        return f"{move.cut}~{repairs[move.cut.block].digest}" if move.repaired else str(move.cut)
+
+    return {
+        ",".join(map(name, cuts)): Variant(
+            frozenset(move.cut for move in cuts), {block: repairs[block].matrix for block in repaired_blocks(cuts)}
+        )
+        for cuts in sets
+    }

@@ -1,0 +1,102 @@
+"""What is known of each set of cuts on the selection text, and the measuring that adds to it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ablation.metrics import Tally
+from ablation.racing import Race
+from ablation.repair import Repair
+from ablation.search.space import CutSet, named_variants
+from ablation.study import Bench
+from ablation.windows import Windows
+
+_RUN = 32  # positions that count as one draw when two sets are compared
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One set on the first few windows."""
+
+    tallies: Sequence[Tally]
+    runs: np.ndarray  # the KLD, summed over each run of positions
+    row: dict[str, Any]
+
+    @property
+    def failed(self) -> bool:
+        return self.row["kld"] is None
+
+
+class Trials:
+    """Sets are measured on the same windows in the same order, so any two can be compared position by position.
+
+    Only what this search has asked for is known, whatever else the store holds. A resumed search thus makes the same
+    decisions as one that was never stopped.
+    """
+
+    def __init__(self, bench: Bench, windows: Windows, repairs: Mapping[int, Repair], error_rate: float) -> None:
+        self.bar, self.windows = bench.bar, windows
+        self.known: dict[CutSet, Trial] = {}
+        self._bench, self._repairs = bench, repairs
+        self._race = Race(bench.bar, len(windows), windows.positions, error_rate)
+        self._difficulty = np.ones(len(windows))
+
+    def windows_for(self, positions: int) -> int:
+        return len(self.windows.take(min(positions, self.windows.positions)))
+
+    def measure(self, sets: Sequence[CutSet], count: int, description: str) -> None:
+        """Bring these sets up to the first `count` windows."""
+        if not (sets := [cuts for cuts in sets if self.seen(cuts) < count]):
+            return
+        variants = named_variants(sets, self._repairs)
+        sweep = self._bench.sweep(variants, self.windows[:count], None)
+        sweep.run(self._bench.runner, description)
+        for cuts, name in zip(sets, variants, strict=True):
+            runs = [
+                np.add.reduceat(kld, range(0, len(kld), _RUN), dtype=np.float64) for kld in sweep.kld_by_position(name)
+            ]
+            row = sweep.row(name)
+            assert row
+            if row["status"] == "complete" and count < len(self.windows):
+                row |= {"status": "stopped", "passes": False}
+            self.known[cuts] = Trial(sweep.tallies(name), np.concatenate(runs), row)
+        self._weigh_windows()
+
+    def _weigh_windows(self) -> None:
+        """How the first n windows compare with all, going by the sets that have seen them all."""
+        complete = [trial for trial in self.known.values() if trial.row["status"] == "complete" and trial.row["kld"]]
+        if complete:
+            sums = sum(np.cumsum([tally.sums["kld"] for tally in t.tallies]) / t.row["kld"] for t in complete)
+            means = sums / np.cumsum([len(window.ids) for window in self.windows])
+            self._difficulty = np.where(means > 0, means / means[-1], 1)
+
+    def seen(self, cuts: CutSet) -> int:
+        return len(self.known[cuts].tallies) if cuts in self.known else 0
+
+    def kld(self, cuts: CutSet) -> float:
+        """On all the windows: exact if it has seen them all, and otherwise an estimate."""
+        trial = self.known[cuts]
+        return math.inf if trial.failed else float(trial.row["kld"] / self._difficulty[len(trial.tallies) - 1])
+
+    def passes(self, cuts: CutSet) -> bool:
+        return self.known[cuts].row["passes"]
+
+    def misses_bar(self, cuts: CutSet) -> bool:
+        """Whether the windows so far show it."""
+        trial = self.known[cuts]
+        if trial.row["status"] == "stopped":
+            return self._race.has_failed(trial.tallies)
+        return not trial.row["passes"]
+
+    def lead(self, first: CutSet, second: CutSet) -> float:
+        """By how many standard errors the first has the lower KLD, on the windows that both have seen."""
+        ours, theirs = self.known[first].runs, self.known[second].runs
+        count = min(len(ours), len(theirs))
+        gains = theirs[:count] - ours[:count]
+        unseen = 1 - min(self.seen(first), self.seen(second)) / len(self.windows)
+        error = float(gains.std()) * count * math.sqrt(unseen / max(1, count - 1))
+        total = float(gains.sum())
+        return total / error if error else math.copysign(math.inf, total) if total else 0.0
