@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import yaml
 from markupsafe import Markup
 
 from ablation.report.stored import envelope_of
-from ablation.report.templating import command, environment
+from ablation.report.templating import command, environment, local
 from surgery import provenance
 from surgery.atomic import whole_or_nothing
 from surgery.console import printable, say
@@ -64,22 +64,15 @@ def _render(record: provenance.Record, measurements: list[dict[str, Any]], licen
         steps=steps,
         measurements=measurements,
         m=measurements[0] if measurements else None,
-        local=_local,
         removals=[
             [
-                *("surgery", "remove", "-m", _local(step["parent"]["name"])),
+                *("surgery", "remove", "-m", local(step["parent"]["name"])),
                 *("--sublayer", ",".join(step["recipe"]["cuts"]), "--form", step["recipe"]["form"]),
-                *("-o", _local(step["child"]["name"])),
+                *("-o", local(step["child"]["name"])),
             ]
             for step in steps
         ],
     )
-
-
-def _local(name: str) -> str:
-    """A recorded name as an argument that can only mean a file in the current folder."""
-    name = PureWindowsPath(name).name if re.search(r"[/\\]", name) else name
-    return f"./{name}" if name.startswith(("-", "hf:")) else name
 
 
 def _fence(text: str, least: int) -> str:

@@ -45,7 +45,7 @@ def _panel(draw: Callable[..., None]) -> Callable[..., Markup]:
     def as_svg(*arguments: Any) -> Markup:
         with matplotlib.style.context(["default", _STYLE]):  # whatever a notebook or a matplotlibrc has set
             figure, text = Figure(figsize=(3.7, 2.6)), io.StringIO()
-            draw(figure.add_axes((0.17, 0.17, 0.81, 0.8)), *arguments)
+            draw(figure.add_axes((0.18, 0.17, 0.8, 0.8)), *arguments)
             figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         element = text.getvalue()[text.getvalue().index("<svg") :]
         return Markup(re.sub(r'<g id="[^"]*"', "<g", element))  # group ids would repeat from panel to panel
@@ -59,7 +59,7 @@ def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
     low, high = min(shown) / 1.6, max(shown) * 1.6
     axes.set(yscale="log", ylim=(low, high), ylabel="KLD, nats")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=12))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}" if value > 9e-4 else f"{value:.0e}"))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.axhline(shown[-1], color=INK, linewidth=0.9, linestyle="--")
 
@@ -139,6 +139,6 @@ def frontier(axes: Axes, search: dict[str, Any]) -> None:
                 _estimates(axes, shares(alike), alike, colour, markerfacecolor=face)
     if choice := search["choice"]:
         _estimates(axes, shares([choice]), [choice], INK, markerfacecolor="none", markersize=11, label="chosen")
-    axes.set_xlim(left=0)
+    axes.set_xlim(0, 1.08 * max(shares(points), default=0) or 1)
     axes.set_xlabel(f"{OBJECTIVES[search['objective']['maximize']]} freed, %")
-    axes.legend(loc="lower right")
+    axes.legend()

@@ -2,16 +2,18 @@
 
 import base64
 import hashlib
+import os
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from ablation.display import best_cut
 from ablation.report import charts, heat
 from ablation.report.stored import Results, read_results
-from ablation.report.templating import environment
+from ablation.report.templating import environment, local
 from surgery.atomic import whole_or_nothing
 from surgery.errors import SurgeryError
 from surgery.evidence import UNCUT_ROW
@@ -22,15 +24,19 @@ _TEMPLATES = environment(str, html=True)
 def write_report(target: str | Path, output: str | Path | None = None, *, model: str | Path | None = None) -> Path:
     """Draw the results stored at `target`. `model` is how the user named the parent, for the commands shown."""
     results = read_results(target)
-    path = default_path(results) if output is None else Path(output).expanduser()
+    path = _default_path(results) if output is None else Path(output).expanduser()
     if output is not None and path.suffix.lower() not in (".html", ".htm"):
         raise SurgeryError(f"a report is a web page, and would replace {path}. Give a name that ends in .html.")
+    try:
+        page = _render(results, model)
+    except (UndefinedError, TypeError) as error:  # in a part that the schema leaves open, such as a search's held_out
+        raise SurgeryError(f"{results.path} is damaged: {error}. Restore it, or run its command again.") from error
     with whole_or_nothing(path, sync=False) as partial:
-        partial.write_bytes(_render(results, model).encode())
+        partial.write_bytes(page.encode())
     return path
 
 
-def default_path(results: Results) -> Path:
+def _default_path(results: Results) -> Path:
     """A folder may hold several scored models, so each one's report carries its name."""
     scored = results.path.name.removesuffix(".json").removesuffix(".envelope")
     return results.path.with_name(f"{scored}.report.html" if results.kind == "envelope" else "report.html")
@@ -46,7 +52,7 @@ def _render(results: Results, model: str | Path | None) -> str:
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
     if results.kind != "envelope":
-        values["model"] = _publishable(model or document["model"]["name"])
+        values["model"] = _publishable(model or local(document["model"]["name"]))
     if results.kind == "map":
         cuts = {row["cut"]: row for row in document["rows"]}
         values |= {
@@ -62,4 +68,4 @@ def _render(results: Results, model: str | Path | None) -> str:
 
 def _publishable(path: str | Path) -> str:
     """An absolute path tells of the author's machine, so only its last part is shown."""
-    return Path(path).name if Path(path).is_absolute() else Path(path).as_posix()
+    return Path(path).name if Path(path).is_absolute() else str(path).replace(os.sep, "/")

@@ -1,7 +1,9 @@
 """Fills the templates, in which no value can become markup."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable
+from pathlib import PureWindowsPath
 from typing import Any
 
 import jinja2
@@ -27,12 +29,13 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
     templates.filters |= {
         "size": human_bytes,
         "whole": _formatted(","),
-        "nats": _formatted(".4f"),
+        "nats": _nats,
         "percent": _formatted(".2%"),
         "figure": _formatted(".4g"),
         "chance": _formatted(".2g"),
         "printable": printable,
         "command": command,
+        "local": local,
     }
     return templates
 
@@ -40,6 +43,17 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
 def command(words: Iterable[str]) -> str:
     """One line that is safe to paste into a shell."""
     return shlex.join(map(printable, words))
+
+
+def local(name: str) -> str:
+    """A recorded name as an argument that can only mean a file in the current folder."""
+    name = PureWindowsPath(name).name if re.search(r"[/\\]", name) else name
+    return f"./{name}" if name.startswith(("-", "hf:")) else name
+
+
+def _nats(value: Any) -> str:
+    """Four decimals, unless they would show nothing."""
+    return _formatted(".1e" if value and value < 5e-4 else ".4f")(value)
 
 
 def _formatted(spec: str) -> Callable[[Any], str]:
