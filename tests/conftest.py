@@ -22,7 +22,11 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it is marked optional")
-    parser.addoption("--install", action="store_true", help="also run the tests that build and install the package")
+    parser.addoption(
+        "--install",
+        choices=["linked", "downloaded"],
+        help="also build and install the package, with dependencies linked from this environment or downloaded",
+    )
 
 
 def pytest_configure(config):

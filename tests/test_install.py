@@ -1,0 +1,120 @@
+"""The package as users get it: built, installed outside the checkout, made read-only, and run."""
+
+import json
+import os
+import shlex
+import shutil
+import stat
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support.sweeps import graded_model
+
+pytestmark = pytest.mark.install
+
+CHECKOUT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+SMALL = "--ctx 64 --positions 256 --device cpu"
+MAIN_JOB = (
+    f"ablate map {SMALL}",  # on the starter corpus
+    "surgery remove --sublayer attn:1 --evidence model-map/map.json -o child.gguf",
+    "surgery verify child.gguf --parent model.gguf",
+    f"ablate score -m child.gguf --reference model.gguf {SMALL}",
+    "ablate card child.gguf",
+    f"ablate search -o found.gguf --blocks 1 --repair linear --recall-ctx 0 {SMALL}",
+    "gguf-engine run -m child.gguf -p Hello -n 2 --device cpu",
+)
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a new git repository, so that a build leaves nothing in the checkout."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test -c commit.gpgsign=false commit -m test"):
+        run("git", *command.split(), cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def link_dependencies(site_packages):
+    """Only what is declared and what that needs, so that an undeclared import fails as it would for a user."""
+    declared = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    wanted, seen = [Requirement(line) for line in declared], set()
+    while wanted:
+        if (requirement := wanted.pop()) in seen:
+            continue
+        seen.add(requirement)
+        distribution = metadata.distribution(requirement.name)
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site_packages / name).is_symlink():
+                (site_packages / name).symlink_to(distribution.locate_file(name))
+        wanted += [
+            needed
+            for needed in map(Requirement, distribution.requires or [])
+            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in {"", *requirement.extras})
+        ]
+
+
+def own_paths(folder):
+    paths = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files))
+    return [path for path in paths if not path.is_symlink()]
+
+
+def test_the_wheel_holds_every_file_of_the_three_packages_and_nothing_else(repository, wheel):
+    sources = run("git", "ls-files", "-z", "surgery", "engine", "ablation", cwd=repository).split("\0")[:-1]
+
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == set(sources)
+    assert {f"{package}/py.typed" for package in ("surgery", "engine", "ablation")} <= set(sources)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_read_only_install_does_the_main_job(source, repository, wheel, tmp_path, pytestconfig):
+    home, work = tmp_path / "environment", tmp_path / "work"
+    venv.create(home, symlinks=os.name != "nt")
+    paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
+    if pytestconfig.getoption("--install") == "linked":
+        link_dependencies(Path(paths["purelib"]))
+    run(*PIP, "--python", home, "install", wheel if source == "wheel" else f"git+{repository.as_uri()}")
+    for path in own_paths(home):
+        path.chmod(path.stat().st_mode & ~(stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH))
+    before = {path: path.stat().st_mtime_ns for path in own_paths(home)}
+
+    work.mkdir()
+    graded_model(work / "model.gguf")
+    # Both installs share a cache that starts empty, so the first compiles its kernels.
+    variables = os.environ | {"GGUF_SURGERY_CACHE": str(wheel.parent / "cache"), "PYTHONPATH": ""}
+    for program, *arguments in map(shlex.split, MAIN_JOB):
+        run(Path(paths["scripts"], program), *arguments, cwd=work, env=variables)
+
+    assert json.loads((work / "child.gguf.envelope.json").read_bytes())["measurements"][0]["held_out"]
+    assert all(
+        "<svg" in (work / page).read_text("utf-8") for page in ("model-map/report.html", "child.gguf.report.html")
+    )
+    assert "meets the bar" in (work / "README.md").read_text("utf-8")
+    # Permissions do not stop root, so see that nothing tried.
+    assert {path: path.stat().st_mtime_ns for path in own_paths(home)} == before
