@@ -27,10 +27,10 @@ def main() -> None:
     """Remove sublayers from a GGUF model without changing any other byte.
 
     \b
+    Example:
       surgery inspect model.gguf
-      surgery remove -m model.gguf --sublayer attn:48
-      surgery remove -m model.gguf --sublayer block:10-12 --form stock
-      surgery verify model-attn48-removed.gguf --parent model.gguf
+      surgery remove -m model.gguf --sublayer attn:2
+      surgery verify model-attn2-removed.gguf --parent model.gguf
     """
 
 
@@ -53,7 +53,13 @@ def main() -> None:
 @console.kv_options
 @console.json_option
 def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json: bool, **options: Any) -> None:
-    """Write a copy of a model without some sublayers, and its SURGERY.json."""
+    """Write a copy of a model without some sublayers, and its SURGERY.json.
+
+    \b
+    Example:
+      surgery remove -m model.gguf --sublayer attn:3
+      surgery remove -m model.gguf --sublayer block:4-5 --form stock -o for-llama-cpp.gguf
+    """
     from surgery import evidence, removal
 
     result = removal.remove(model, cuts, output, show_progress=True, **options)
@@ -76,7 +82,12 @@ def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json
 @click.option("--kv-cache", type=click.Choice(["full", "window"]), hidden=True, expose_value=False)  # both are shown
 @console.json_option
 def inspect(path: str | None, model: str | None, form: str, kv_ctx: int, as_json: bool) -> None:
-    """Show a model's blocks, and what each cut would free."""
+    """Show a model's blocks, and what each cut would free.
+
+    \b
+    Example:
+      surgery inspect model.gguf --form stock --kv-ctx 32768
+    """
     from surgery import display, inspection
 
     if path is not None and model is not None:
@@ -92,7 +103,12 @@ def inspect(path: str | None, model: str | None, form: str, kv_ctx: int, as_json
 @click.option("--exit-code", is_flag=True, help="Exit with 1 if the models differ.")
 @console.json_option
 def diff(a: str, b: str, headers_only: bool, exit_code: bool, as_json: bool) -> None:
-    """Show how the keys and tensors of two models differ."""
+    """Show how the keys and tensors of two models differ.
+
+    \b
+    Example:
+      surgery diff model.gguf model-attn3-removed.gguf
+    """
     from surgery import display
     from surgery.diff import diff
 
@@ -112,6 +128,10 @@ def verify(child: str, parent: str, as_json: bool) -> None:
     """Prove that CHILD is exactly what its SURGERY.json says.
 
     Exits with 0 only if it is, and otherwise names the first difference.
+
+    \b
+    Example:
+      surgery verify model-attn3-removed.gguf --parent model.gguf
     """
     from surgery.verify import verify
 
@@ -154,7 +174,12 @@ def verify(child: str, parent: str, as_json: bool) -> None:
 def replay(
     recipe: Path, model: str | None, output: str | None, child: str | None, matrices: str | None, as_json: bool
 ) -> None:
-    """Make a model again from a recipe or a SURGERY.json, to the same hash."""
+    """Make a model again from a recipe or a SURGERY.json, to the same hash.
+
+    \b
+    Example:
+      surgery replay SURGERY.json -m model.gguf --child model-attn3-removed.gguf -o again.gguf
+    """
     from surgery.replay import read_matrices, replay
 
     repairs = read_matrices(Path(matrices)) if matrices else None
