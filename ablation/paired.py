@@ -70,7 +70,7 @@ def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int
         greedy[tile] = finite & (comparison.top_ids[:, :, 0] == targets[tile, None])
     ends = np.cumsum([len(answer) for answer in answers])[:-1]
     return [
-        Rating(part.sum(0), right.all(0))
+        Rating(part.sum(0), np.logical_and.reduce(right))
         for part, right in zip(np.split(logprobs, ends), np.split(greedy, ends), strict=True)
     ]
 

@@ -86,7 +86,7 @@ def _plant(
     for distance, (fact, code) in zip(distances * _FACTS_PER_DISTANCE, facts, strict=False):
         if not len(fact) <= distance <= len(ids) - len(fact):
             continue
-        free = ~np.lib.stride_tricks.sliding_window_view(taken, len(fact)).any(1)
+        free = np.convolve(taken, np.ones(len(fact)), "valid") == 0
         if (places := np.flatnonzero(free[:-distance] & free[distance:])).size:
             earlier = int(random.choice(places))
             for start in (earlier, earlier + distance):

@@ -1,0 +1,123 @@
+"""The search beside two simpler ways to choose attentions: `python -m benchmarks.search MODEL CORPUS -o OUT`.
+
+It runs `ablate search --repair linear --form stock`, or takes up the finished search in OUT's folder. Then it scores
+each way's set of each size on the held-out text, with and without repair, and has llama.cpp run the written file.
+"""
+
+import json
+from pathlib import Path
+
+import click
+import numpy as np
+from scipy.special import log_softmax
+
+from ablation.lockstep import UNCUT
+from ablation.repair import fit_repairs
+from ablation.search.run import Parts, search
+from ablation.search.space import Move, Objective
+from ablation.search.trials import Trials
+from ablation.study import Settings, Study
+from surgery.console import human_bytes, show, show_table
+from surgery.cuts import Cut, parse_cuts
+from tests.support import llama_cpp
+
+_GLANCE = 1024  # positions, after which the baseline of single rows drops those that are far from its best
+
+
+@click.command()
+@click.argument("model")
+@click.argument("corpus")
+@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="The searched model.")
+@click.option("--ctx", type=int, help="As for `ablate search`, like the next three.")
+@click.option("--positions", type=int)
+@click.option("--fit-positions", type=int)
+@click.option("--held-out-positions", type=int)
+@click.option("--compare-positions", type=int, help="Of the held-out text, for the baselines. [default: all]")
+@click.option("--llama-positions", type=int, help="Of the held-out text, for llama.cpp. [default: all]")
+def main(model, corpus, out, ctx, positions, compare_positions, llama_positions, **sizes):
+    settings, folder = Settings(corpus, ctx=ctx, positions=positions), out.parent / f"{out.stem}-search"
+    if not out.exists():
+        search(model, out, settings, Objective(form="stock", repair="linear"), **sizes)
+    found, study = json.loads((folder / "search.json").read_text()), Study(model, None, settings)
+    parts = Parts.of(study, **sizes)
+    if parts.select.fingerprint() + parts.fit.fingerprint() != found["corpus"]["fingerprint"] or not found["choice"]:
+        raise click.ClickException(f"{folder} holds a search on other text, or one that wrote no model.")
+    blocks = [step.block for step in study.network.steps if step.kind == "attn"]
+
+    with study.bench(folder) as bench:
+        repairs = fit_repairs(study.network, parts.fit, study.ctx, blocks, folder)
+        sets = chosen_sets(found, Trials(bench, parts.select, repairs, 0), most_alike(study, parts.select))
+        windows = parts.held_out.take(compare_positions or parts.held_out.positions)
+        proof = Trials(bench, windows, repairs, 0)
+        proof.measure(list({cuts for ways in sets.values() for cuts in ways.values()}), len(windows), "Comparing")
+        show(f"KLD on {windows.positions:,} held-out positions. The lead is the search's, in standard errors.")
+        lines = [line(proof, *size, way, ways) for size, ways in sets.items() for way in ways]
+        show_table(["repair", "cuts", "chosen by", "KLD", "margin top-1", "lead", "blocks"], lines, right=(3, 4, 5))
+
+        windows = parts.held_out.take(llama_positions or parts.held_out.positions)
+        ours, choice = Trials(bench, windows, repairs, 0), as_set(found["choice"])
+        ours.measure([choice], len(windows), "Scoring")
+    parent = study.network.file.path
+    theirs = np.concatenate([llama_cpp_kld(parent, out, window.ids, study.ctx) for window in windows]).mean()
+    show(f"KLD of {out.name} on {windows.positions:,} positions: {ours.kld(choice):.5f}; by llama.cpp {theirs:.5f}")
+    before, after = (llama_cpp.kv_bytes(path, found["protocol"]["kv_ctx"]) for path in (parent, out))
+    show(
+        f"llama.cpp's KV cache: {human_bytes(before)} before and {human_bytes(after)} after, {before - after:,} B "
+        f"less; the search counted {found['choice']['kv_bytes_freed']:,} B"
+    )
+
+
+def as_set(point):
+    return tuple(Move(cut, cut.block in point["repaired"]) for cut in parse_cuts(point["cuts"]))
+
+
+def chosen_sets(found, selection, alike):
+    """By repair and size, each way's set. All choose on the selection text, and the baselines repair every cut."""
+    sets = {}
+    for repair in ("none", "linear"):
+        ours = {len(point["cuts"]): as_set(point) for point in found["frontier"] if point["repair"] == repair}
+        singles = [(Move(Cut("attn", block), repair == "linear"),) for block in alike]
+        selection.measure(singles, 1, "Mapping")
+        for places, positions in ((2 * max(ours), _GLANCE), (max(ours) + 2, selection.windows.positions)):
+            singles = sorted(singles, key=selection.kld)[:places]
+            selection.measure(singles, selection.windows_for(positions), "Mapping")
+        best = [move for (move,) in sorted(singles, key=selection.kld)]
+        for size, cuts in ours.items():
+            sets[repair, size] = {
+                "search": cuts,
+                "best single rows": tuple(sorted(best[:size])),
+                "cosine": tuple(Move(Cut("attn", block), repair == "linear") for block in sorted(alike[:size])),
+            }
+    return sets
+
+
+def most_alike(study, windows):
+    """Blocks, by falling mean cosine similarity between the stream before and after their attention."""
+    network, sums = study.network, {}
+    for window in windows:
+        stream = network.start(network.batch([window.ids], study.ctx))
+        for step in network.steps:
+            before, stream = stream, network.advance(stream, step, UNCUT)
+            if step.kind == "attn":
+                x, y = (network.ops.download(side.x).astype(np.float64) for side in (before, stream))
+                cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
+                sums[step.block] = sums.get(step.block, 0) + cosines.sum()
+    return sorted(sums, key=sums.get, reverse=True)
+
+
+def line(proof, repair, size, way, ways):
+    cuts, row = ways[way], proof.known[ways[way]].row
+    ours, theirs = ([tally.sums["kld"] for tally in proof.known[side].tallies] for side in (ways["search"], cuts))
+    gains = np.subtract(theirs, ours)
+    lead = f"{np.mean(gains) / (np.std(gains, ddof=1) / len(gains) ** 0.5):+.1f}" if cuts != ways["search"] else ""
+    blocks = " ".join(f"{move.cut.block}{'*' * move.repaired}" for move in cuts)
+    return [repair, size, way, f"{row['kld']:.4f}", f"{row['margin_top1']:.2%}", lead, blocks]
+
+
+def llama_cpp_kld(parent, child, ids, ctx):
+    p, q = (log_softmax(llama_cpp.logits(path, ids, ctx).astype(np.float64), 1) for path in (parent, child))
+    return (np.exp(p) * (p - q)).sum(1)
+
+
+if __name__ == "__main__":
+    main()
