@@ -67,7 +67,7 @@ def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
 def _estimates(axes: Axes, places: Sequence[float], rows: Sequence[Row], colour: str, **marker: Any) -> None:
     low, kld, high = ([max(row[key], SMALLEST_KLD) for row in rows] for key in ("kld_low", "kld", "kld_high"))
     axes.vlines(places, low, high, color=colour, linewidth=1)
-    axes.plot(places, kld, **{"color": colour, "marker": "o", "linestyle": "none"} | marker)
+    axes.plot(places, kld, "o", color=colour, **marker)
 
 
 def _extent(rows: Sequence[Row]) -> list[float]:

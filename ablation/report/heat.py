@@ -10,11 +10,11 @@ from ablation.report.charts import SMALLEST_KLD
 from surgery.cuts import KINDS
 
 _BLOCKS_IN_A_STRIP = 10
-# From a tenth of the bar, through the bar, to a hundred times it. Blue and red stay apart for the colour-blind.
-_DECADES = (-1, 2)
-_COLOURS = LinearSegmentedColormap.from_list(
-    "kld", [(0, "#2f7fc4"), (0.33, "#d5e6f5"), (0.34, "#fdeedd"), (0.62, "#f0975e"), (0.8, "#c2452d"), (1, "#5e1420")]
-)
+# Blue and red stay apart for the colour-blind.
+_UNDER = LinearSegmentedColormap.from_list("under", ["#d5e6f5", "#2a76b8"])  # from the bar to a tenth of it
+_OVER = LinearSegmentedColormap.from_list(
+    "over", ["#fdeedd", "#f5b27e", "#e07a45", "#b0342a", "#5e1420"]
+)  # to 100 times
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ def strips(document: dict[str, Any]) -> list[Strip]:
 def shade(kld: float, max_kld: float) -> str:
     """The CSS of a cell."""
     decades = math.log10(max(kld, SMALLEST_KLD) / max(max_kld, SMALLEST_KLD))
-    place = (decades - _DECADES[0]) / (_DECADES[1] - _DECADES[0])
-    return f"background:{to_hex(_COLOURS(place))}" + (";color:#fff" if not 0.05 < place < 0.74 else "")
+    colour = _OVER(decades / 2) if kld > max_kld else _UNDER(-decades)
+    return f"background:{to_hex(colour)}" + ("" if -0.8 < decades < 1.25 else ";color:#fff")
 
 
 def brief(kld: float) -> str:

@@ -11,7 +11,6 @@ from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from ablation.display import best_cut
-from ablation.report import charts, heat
 from ablation.report.stored import Results, read_results
 from ablation.report.templating import environment, local
 from surgery.atomic import whole_or_nothing
@@ -43,6 +42,8 @@ def _default_path(results: Results) -> Path:
 
 
 def _render(results: Results, model: str | Path | None) -> str:
+    from ablation.report import charts, heat  # matplotlib, which a sweep should neither wait for nor hold in memory
+
     document = results.document
     script = resources.files("ablation.report").joinpath("templates", "sort.js").read_text("utf-8")
     values: dict[str, Any] = {

@@ -27,7 +27,7 @@ def read_results(target: str | Path) -> Results:
     if path.is_dir():
         found = [file for file in (path / "search.json", path / "map.json") if file.exists()]
         found = found or sorted(path.glob("*.envelope.json"))
-        if len(found) > 1 and found[0].name != "search.json":
+        if len(found) > 1 and found[0].name.endswith(".envelope.json"):
             raise SurgeryError(f"{path} holds {len(found)} envelopes. Name one of them, or its model.")
         if not found:
             raise SurgeryError(
@@ -49,7 +49,7 @@ def envelope_of(model: Path) -> Results | None:
         envelope = read_envelope(model, advance)
     if envelope and envelope.problem:
         raise SurgeryError(f"{envelope.problem}.")
-    return envelope and _checked(sidecar_path(model), envelope.document)
+    return _checked(sidecar_path(model), envelope.document) if envelope else None
 
 
 def _checked(path: Path, document: Any) -> Results:

@@ -8,6 +8,7 @@ PAYLOAD = "<b id=x>\x1b[2J\u202e</b>"
 PARENT = "=1+1 <img id=x src=x> $(touch x) ``|[a](b) '\x1b[2J.gguf"
 CHILD = "-@<i id=x>*a* _b_ www.a.b ```.gguf"
 CORPUS = '"><script id=x>{{7*7}}.txt'
+TASK = "<p id=x>|.jsonl"
 OPTIONS = ("--corpus", CORPUS, "--ctx", 64, "--positions", 1024, "--device", "cpu")
 
 

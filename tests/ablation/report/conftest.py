@@ -3,7 +3,7 @@ from contextlib import chdir
 
 import pytest
 
-from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, PAYLOAD, succeed
+from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, PAYLOAD, TASK, succeed
 from tests.support.sweeps import corpus_file, graded_model
 
 
@@ -18,7 +18,8 @@ def results(tmp_path_factory):
         succeed("map", "-m", PARENT, "-o", "the map", *OPTIONS)
         succeed("search", "-m", PARENT, "-o", CHILD, "--repair", "linear", "--blocks", "1-2", *OPTIONS)
         next(folder.glob("*-search")).rename("the search")
-        succeed("score", "-m", CHILD, "--reference", PARENT, *OPTIONS, "--seed", 1)
+        (folder / TASK).write_text('{"question": "Two and two?", "choices": ["4", "5"], "answer": 0}\n' * 2)
+        succeed("score", "-m", CHILD, "--reference", PARENT, *OPTIONS, "--seed", 1, "--task", TASK)
     return folder
 
 

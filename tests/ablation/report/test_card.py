@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 import surgery
 from surgery.cli import main as surgery_command
-from tests.support.reports import CHILD, CORPUS, PARENT, edit, succeed
+from tests.support.reports import CHILD, CORPUS, PARENT, TASK, edit, succeed
 from tests.support.sweeps import ablate
 
 
@@ -44,7 +44,13 @@ def test_a_card_holds_the_record_and_the_envelope_as_text(copy):
     expected = [CHILD, CORPUS, PARENT.replace("\x1b", r"\x1b"), record["child"]["sha256"], record["parent"]["sha256"]]
     expected += [tensor["name"] for tensor in record["tensors_removed"] + record["tensors_added"]]
     expected += [f"{record['file_bytes_freed']:,}", *(f"{entry['kld']:.4f}" for entry in measurements)]
-    expected += ["Recall at", "Multiple-choice task not measured", "llama.cpp no", "not a capability benchmark"]
+    expected += [
+        "Recall at",
+        "Multiple-choice task not measured",
+        f"Task {TASK} (n = 2)",
+        "llama.cpp no",
+        "not a capability benchmark",
+    ]
     assert [part for part in expected if part not in words(tokens)] == []
     assert not {token.type for token in tokens} & {"html_inline", "html_block", "link_open", "image", "em_open"}
     assert sum(token.type == "fence" for token in tokens) == (1 if record["recipe"]["repaired"] else 2)
@@ -70,6 +76,17 @@ def test_an_unmeasured_chain_says_so_and_its_commands_make_the_same_bytes(tiny, 
     monkeypatch.chdir("elsewhere")
     run(make)
     assert hashlib.sha256(Path("-published.gguf").read_bytes()).hexdigest() == sha256
+
+
+def test_a_model_that_does_not_run_is_shown_as_such(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("nan.gguf").write_bytes(tiny().read_bytes()[:-4096] + b"\xff" * 4096)
+    surgery.remove("nan.gguf", "attn:1", "child.gguf")
+    ablate("score", "-m", "child.gguf", "--reference", tiny(), "--positions", 64, "--device", "cpu")
+
+    succeed("card", "child.gguf")
+
+    assert all(part in words(parsed()[1]) for part in ("does not run", "outside-envelope", "KLD, nats not measured"))
 
 
 def test_a_readme_is_replaced_only_on_request(copy):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.reports import CHILD, CORPUS, PARENT, PAYLOAD, edit, succeed
+from tests.support.reports import CHILD, CORPUS, PARENT, PAYLOAD, TASK, edit, succeed
 
 PAGES = {"map": "the map/report.html", "search": "the search/report.html", "score": f"{CHILD}.report.html"}
 
@@ -121,4 +121,5 @@ def test_a_score_shows_its_verdict_positions_and_recall(results, visit):
     assert all(part in answer for part in (f"{latest['kld']:.4f}", "experimental", *latest["not_certified_because"]))
     assert page.locator("#position svg").count() == page.locator("#recall svg").count() == 1
     assert page.locator("#recall tbody tr").count() == len(latest["recall"]["by_distance"])
+    assert f"2 questions of {TASK}" in page.locator("#task").inner_text()
     assert page.locator("#rows tbody tr").count() == 2

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ablation.report.heat import brief
+from ablation.report.heat import brief, shade
 from ablation.sweep import Sweep
 from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, edit, succeed
 from tests.support.sweeps import ablate
@@ -120,3 +120,10 @@ def test_a_heat_cell_holds_four_characters():
     values = [0, 0.0223, 0.0996, 0.42, 0.996, 12.04, 123.0]
 
     assert [*map(brief, values)] == [".000", ".022", ".10", ".42", "1.0", "12.0", "123"]
+
+
+@pytest.mark.parametrize("bar", [0, 0.05])
+def test_a_heat_cell_is_blue_up_to_the_bar_and_red_just_past_it(bar):
+    for kld, blue in ((0, True), (bar, True), (bar + 1e-9, False), (1e9, False)):
+        red_level, _, blue_level = bytes.fromhex(re.search("#(.{6})", shade(kld, bar))[1])
+        assert (blue_level > red_level) == blue
