@@ -1,11 +1,69 @@
-"""Chooses the back end."""
+"""Chooses the back end. CUDA's libraries are imported only once a GPU's driver has been found."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+from importlib.util import find_spec
 
 from engine.backend import Backend
 from engine.cpu.backend import CpuBackend
+from engine.options import DEVICES, PRECISIONS
+from surgery.console import say
 from surgery.errors import SurgeryError
+
+_INSTALL = "pip install 'gguf-surgery[cuda]'"
 
 
 def open_backend(device: str = "auto", device_memory: int | None = None, precision: str = "float32") -> Backend:
-    if device not in ("auto", "cpu"):
-        raise SurgeryError(f"{device!r} is not a device. Use auto or cpu.")
+    """`device_memory` is in bytes. Models opened with the same one share it, and can be compared with each other."""
+    if device not in DEVICES:
+        raise SurgeryError(f"{device!r} is not a device. Use one of {', '.join(DEVICES)}.")
+    if precision not in PRECISIONS:
+        raise SurgeryError(f"{precision!r} is not a precision. Use one of {', '.join(PRECISIONS)}.")
+    if device_memory is not None and device_memory <= 0:
+        raise SurgeryError(f"the device memory must be a number of bytes above 0, not {device_memory}.")
+    if device == "cpu":
+        if precision != "float32":
+            raise SurgeryError(f"--precision {precision} is for a GPU. The CPU computes in float32.")
+        return CpuBackend()
+    missing = _missing(may_simulate=device == "cuda")
+    try:
+        if not missing:
+            from engine.cuda.opening import open_cuda
+
+            return open_cuda(device_memory, precision)
+    except SurgeryError as error:
+        if device == "cuda":
+            raise
+        missing = str(error).removesuffix(".")
+    if device == "cuda":
+        raise SurgeryError(f"cannot use --device cuda: {missing}. --device cpu works without.")
+    _say_once(f"Using the CPU{'' if precision == 'float32' else ', in float32'}: {missing}.")
     return CpuBackend()
+
+
+@cache
+def _say_once(message: str) -> None:
+    say(message)
+
+
+def _missing(may_simulate: bool) -> str:
+    """What stands in the way of CUDA, or nothing."""
+    simulated = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0"
+    if simulated and not may_simulate:
+        return "NUMBA_ENABLE_CUDASIM is set"
+    has_gpu, has_extra = simulated or _count_gpus() > 0, all(map(find_spec, ("numba_cuda", "nvmath")))
+    if not has_gpu:
+        also = "" if has_extra or not may_simulate else f", and the cuda extra is not installed ({_INSTALL})"
+        return f"no NVIDIA GPU was found{also}"
+    return "" if has_extra else f"the cuda extra is not installed ({_INSTALL})"
+
+
+def _count_gpus() -> int:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value

@@ -1,0 +1,104 @@
+"""Compiles a kernel for the kinds of its arguments, to PTX and then to machine code, and keeps it between runs."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from cuda.bindings import nvjitlink
+from numba import cuda
+from numba.cuda import types
+
+from engine.cuda.device import Constant, DeviceArray
+from engine.cuda.kernels.intrinsics import BFLOAT, HALF
+from engine.cuda.layout import MAX_THREADS
+from surgery.atomic import whole_or_nothing
+from surgery.cache import cache_dir
+from surgery.console import say
+from surgery.errors import SurgeryError
+
+ENTRY = "kernel"
+Capability = tuple[int, int]
+_SIXTEEN_BITS = {np.dtype(np.float16): HALF, np.dtype(ml_dtypes.bfloat16): BFLOAT}
+
+
+def kind_of(argument: Any) -> Any:
+    """What about an argument the compiled code depends on."""
+    if isinstance(argument, DeviceArray):
+        return argument.dtype.type
+    if argument is None or isinstance(argument, str | Constant):
+        return argument
+    return float if isinstance(argument, float) else int
+
+
+def _numba_type(kind: Any) -> Any:
+    if kind is None:
+        return types.none
+    if isinstance(kind, str | Constant):
+        return types.literal(kind if isinstance(kind, str) else int(kind))
+    if kind in (int, float):
+        return types.int64 if kind is int else types.float32
+    return types.CPointer(_SIXTEEN_BITS.get(np.dtype(kind)) or getattr(types, np.dtype(kind).name))
+
+
+def to_ptx(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> str:
+    """Every argument is a parameter of `ENTRY`, of 4 bytes for a float and 8 for all else, even if it is constant."""
+    signature = types.void(*map(_numba_type, kinds))
+    ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=MAX_THREADS)
+    return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], ENTRY)
+
+
+def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
+    """The machine code and the assembler's report. The driver could assemble too, but not PTX newer than itself."""
+    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker, text = nvjitlink.create(len(options), options), ptx.encode()
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), ENTRY)
+        nvjitlink.complete(linker)
+        code, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+        nvjitlink.get_info_log(linker, log)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(code), log.decode()
+
+
+@cache
+def _fingerprint() -> bytes:
+    package = Path(__file__).parents[1]
+    patterns = (
+        "cuda/kernels/*.py",
+        "cuda/layout.py",
+        "cuda/compiler.py",
+        "tensor_types/*.py",
+        "staging.py",
+        "backend.py",
+    )
+    sources = sorted(source for pattern in patterns for source in package.glob(pattern))
+    tools = f"{version('numba-cuda')} {version('gguf')} {nvjitlink.version()}"
+    return hashlib.sha256(b"".join([tools.encode(), *(source.read_bytes() for source in sources)])).digest()
+
+
+@cache
+def _announce_compiling() -> None:
+    say("Compiling the GPU kernels that this model needs. They are kept, so the next run starts at once.")
+
+
+def machine_code(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> bytes:
+    digest = hashlib.sha256(_fingerprint() + repr((kinds, capability)).encode()).hexdigest()[:24]
+    path = cache_dir() / "cuda" / f"{kernel.__name__}-{digest}.cubin"
+    if path.exists():
+        return path.read_bytes()
+    _announce_compiling()
+    code, _ = assemble(to_ptx(kernel, kinds, capability), capability)
+    with suppress(OSError, SurgeryError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with whole_or_nothing(path) as partial:
+            partial.write_bytes(code)
+    return code

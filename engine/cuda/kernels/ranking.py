@@ -1,0 +1,133 @@
+"""Kernels that find the best few of many scores: the choice of experts, and the comparison of two sets of logits."""
+
+import numpy as np
+
+from engine.backend import TOP_TOKENS
+from engine.cuda.kernels.thread import (
+    ZERO,
+    Output,
+    Pointer,
+    across_block,
+    block_max,
+    block_sum,
+    blocks_share,
+    gpu,
+    warp_max,
+    warps_share,
+)
+from engine.cuda.layout import MAX_THREADS, WARP
+
+_INDEX_BITS = (1 << 31) - 1
+_TOP_RANK = (1 << 63) - 1
+_NO_RANK = -(1 << 63) + _INDEX_BITS  # below every score, and names index 0
+
+
+@gpu.inlined
+def _best_below(scores: Pointer, indices: range, limit: int) -> int:
+    """The highest rank under `limit`. A rank is one integer that orders by score and then by the lower index."""
+    best = _NO_RANK
+    for index in indices:
+        bits = gpu.bits_of(scores[index] + ZERO)  # the sum turns -0 into 0
+        rank = (bits if bits >= 0 else bits ^ _INDEX_BITS) * (1 << 32) + (_INDEX_BITS - index)
+        if best < rank < limit:
+            best = rank
+    return best
+
+
+@gpu.inlined
+def _index_of(rank: int) -> int:
+    return _INDEX_BITS - int(rank & _INDEX_BITS)
+
+
+def choose_experts(
+    scores: Pointer, expert_scales: Pointer, chosen: Output, weights: Output, rows: int, count: int, used: int
+) -> None:
+    lane = gpu.thread() % WARP
+    for row in warps_share(rows):
+        row_scores, first, rank, mass = gpu.at(scores, row * count), row * used, _TOP_RANK, ZERO
+        for choice in range(first, first + used):
+            rank = warp_max(_best_below(row_scores, range(lane, count, WARP), rank))
+            if lane == 0:
+                chosen[choice] = _index_of(rank)
+                weights[choice] = gpu.exp(row_scores[chosen[choice]] - row_scores[chosen[first]])
+                mass += weights[choice]
+        if lane == 0:
+            for choice in range(first, first + used):
+                weights[choice] /= mass
+                if expert_scales is not None:
+                    weights[choice] *= expert_scales[chosen[choice]]
+
+
+def assign_slots(
+    chosen: Pointer,
+    slots: Output,
+    sources: Output,
+    experts: Output,
+    starts: Output,
+    choices: int,
+    count: int,
+    used: int,
+) -> None:
+    """A stable counting sort. A thread block takes an expert, and each of its threads a span of the choices."""
+    found, span = gpu.shared(choices, MAX_THREADS), (choices + gpu.threads() - 1) // gpu.threads()
+    first, last = gpu.thread() * span, min((gpu.thread() + 1) * span, choices)
+    for expert in blocks_share(count + 1):
+        lower = same = 0
+        for choice in range(first, last):
+            lower += 1 if chosen[choice] < expert else 0
+            same += 1 if chosen[choice] == expert else 0
+        slot = block_sum(lower)
+        if gpu.thread() == 0:
+            starts[expert] = slot
+        found[gpu.thread()] = same
+        gpu.barrier()
+        for earlier in range(gpu.thread()):
+            slot += found[earlier]
+        gpu.barrier()
+        for choice in range(first, last):
+            if chosen[choice] == expert:
+                slots[choice], sources[slot], experts[slot] = slot, choice // used, expert
+                slot += 1
+
+
+@gpu.inlined
+def _best_tokens(logits: Pointer, vocabulary: int, top: Pointer) -> None:
+    """Each thread keeps the best of its stripe of the vocabulary, and all help to find the winner's next."""
+    mine, threads = _best_below(logits, across_block(vocabulary), _TOP_RANK), gpu.threads()
+    for place in range(TOP_TOKENS):
+        rank = block_max(mine)
+        token = _index_of(rank)
+        stripe = range(token % threads + gpu.thread() * threads, vocabulary, threads * threads)
+        following = block_max(_best_below(logits, stripe, rank))
+        if gpu.thread() == token % threads:
+            mine, top[place] = following, token
+
+
+def compare(
+    parent: Pointer, variant: Pointer, targets: Pointer, top_ids: Output, results: Output, rows: int, vocabulary: int
+) -> None:
+    """results: float64 [rows, 3 + 4 * TOP_TOKENS]: the KLD, the two target and then the top log-probabilities."""
+    for row in blocks_share(rows):
+        p, q = gpu.at(parent, row * vocabulary), gpu.at(variant, row * vocabulary)
+        top, out = gpu.at(top_ids, 2 * row * TOP_TOKENS), gpu.at(results, row * (3 + 4 * TOP_TOKENS))
+        for side in range(2):
+            _best_tokens(q if side else p, vocabulary, gpu.at(top, side * TOP_TOKENS))
+        gpu.barrier()
+        p_peak, q_peak = p[top[0]], q[top[TOP_TOKENS]]
+        p_mass = q_mass = weighted_gap = np.float64(0)
+        poison = ZERO  # stays 0 unless a logit is NaN or infinite
+        for i in across_block(vocabulary):
+            a, b = p[i] - p_peak, q[i] - q_peak
+            p_weight = gpu.exp(a)
+            poison += (a - b) * ZERO
+            p_mass += p_weight
+            q_mass += gpu.exp(b)
+            weighted_gap += p_weight * (a - b)
+        p_mass, q_mass, weighted_gap = block_sum(p_mass), block_sum(q_mass), block_sum(weighted_gap + poison)
+        p_log, q_log = gpu.log(p_mass), gpu.log(q_mass)
+        if gpu.thread() == 0:
+            out[0] = weighted_gap / p_mass + (q_log - p_log)
+            out[1], out[2] = p[targets[row]] - (p_log + p_peak), q[targets[row]] - (q_log + q_peak)
+        for i in across_block(2 * TOP_TOKENS):
+            rated = 3 + i + i // TOP_TOKENS * TOP_TOKENS
+            out[rated], out[rated + TOP_TOKENS] = p[top[i]] - (p_log + p_peak), q[top[i]] - (q_log + q_peak)

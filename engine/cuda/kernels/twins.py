@@ -1,0 +1,156 @@
+"""The primitives of `intrinsics`, for numba's simulator. A pointer is a flat NumPy array, so overruns raise."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from engine.cuda.layout import MAX_THREADS, TILE, pieces
+from engine.tensor_types import DECODERS, block_shape
+from engine.tensor_types.decoder import Value
+
+_SHARED_BYTES = 8 * MAX_THREADS  # for exchanges, and as much again for each type of shared array
+_SHARED_TYPES = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
+
+
+def run(kernel: Callable[..., None], blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+    """Launched from here because the simulator gives thread indices only to the module of the function it runs."""
+
+    def thread_body() -> None:
+        with np.errstate(all="ignore"):
+            kernel(*arguments)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # the simulator polls its barriers, and would hold each for a whole interval
+    try:
+        cuda.jit(thread_body)[blocks, threads, 0, _SHARED_BYTES * (1 + len(_SHARED_TYPES))]()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def thread() -> int:
+    return cuda.threadIdx.x
+
+
+def threads() -> int:
+    return cuda.blockDim.x
+
+
+def block() -> int:
+    return cuda.blockIdx.x
+
+
+def blocks() -> int:
+    return cuda.gridDim.x
+
+
+def barrier() -> None:
+    cuda.syncthreads()
+
+
+def _shared_region(index: int, dtype: np.dtype) -> np.ndarray:
+    return cuda.shared.array(0, np.dtype(np.uint8))[index * _SHARED_BYTES : (index + 1) * _SHARED_BYTES].view(dtype)
+
+
+def shared(like: Any, count: int) -> np.ndarray:
+    dtype = np.result_type(like)
+    return _shared_region(1 + _SHARED_TYPES.index(dtype), dtype)[:count]
+
+
+def exchange(value: Any, lanes_apart: int) -> Any:
+    slots = _shared_region(0, np.dtype(np.int64)).view(np.result_type(value))[:: 8 // np.result_type(value).itemsize]
+    slots[thread()] = value
+    barrier()
+    other = slots[thread() ^ lanes_apart]
+    barrier()
+    return other
+
+
+def registers(count: int) -> np.ndarray:
+    return np.full(count, np.nan, np.float32)
+
+
+def at(pointer: np.ndarray, offset: int) -> np.ndarray:
+    if offset < 0:
+        raise IndexError(f"a pointer was moved back by {-offset}")
+    return pointer[offset:]
+
+
+def read(pointer: np.ndarray, index: int) -> np.float32:
+    return np.float32(pointer[index])
+
+
+def write(pointer: np.ndarray, index: int, value: np.float32) -> None:
+    pointer[index] = value
+
+
+def bits_of(value: np.float32) -> int:
+    return int(value.view(np.int32))
+
+
+exp, expm1, tanh, sqrt, log = np.exp, np.expm1, np.tanh, np.sqrt, np.log
+
+
+def sin_pi(half_turns: np.float32) -> np.float32:
+    return np.float32(np.sin(np.pi * float(half_turns)))
+
+
+def cos_pi(half_turns: np.float32) -> np.float32:
+    return np.float32(np.cos(np.pi * float(half_turns)))
+
+
+class _HostBlock:
+    """A `Block` whose bytes are in a NumPy array."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._bytes = data.astype(np.int64)
+
+    def byte(self, offset: Value) -> Value:
+        return self._bytes[offset]
+
+    def signed_byte(self, offset: Value) -> Value:
+        return (self._bytes[offset] ^ 128) - 128
+
+    def word(self, offset: Value) -> Value:
+        return self._bytes[offset] | self._bytes[offset + 1] << 8
+
+    def single(self, offset: Value) -> Value:
+        return self.single_from_bits(self.word(offset) | self.word(offset + 2) << 16)
+
+    def half_from_bits(self, bits: Value) -> Value:
+        return np.asarray(bits).astype(np.uint16).view(np.float16).astype(np.float32)
+
+    def single_from_bits(self, bits: Value) -> Value:
+        return np.asarray(bits).astype(np.uint32).view(np.float32)
+
+    def lookup(self, table: np.ndarray, index: Value) -> Value:
+        return table[index].astype(np.float32 if table.dtype.kind == "f" else np.int64)
+
+    where = staticmethod(np.where)
+
+
+def _weights(type_name: str, tile_block: np.ndarray, row: int) -> np.ndarray:
+    (count, size), decoder = block_shape(type_name), DECODERS[type_name]
+    stored = _HostBlock(np.concatenate([tile_block[at * TILE + row * width :][:width] for at, width in pieces(size)]))
+    i = np.arange(count)
+    weights = np.float32(decoder.code(stored, i))
+    if (scale := decoder.scale(stored, i // decoder.group)) is not None:
+        weights = weights * np.float32(scale)
+    offset = decoder.offset(stored, i // decoder.group)
+    return weights if offset is None else weights + np.float32(offset)
+
+
+def decode_block(type_name: str, tile_block: np.ndarray, row: int, target: np.ndarray) -> None:
+    weights = _weights(type_name, tile_block, row)
+    target[: len(weights)] = weights
+
+
+def dot_block(type_name: str, tile_block: np.ndarray, row: int, x: np.ndarray) -> np.float32:
+    weights = _weights(type_name, tile_block, row)
+    return (weights * x[: len(weights)]).sum()

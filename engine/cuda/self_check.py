@@ -1,0 +1,86 @@
+"""Checks a GPU against the CPU on a tiny input, once for each GPU, precision and version of this code."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from engine.backend import Array, Backend, Batch, Heads, Matrix, Past
+from engine.cpu.backend import CpuBackend
+from surgery.cache import cache_dir
+from surgery.console import say
+from surgery.errors import SurgeryError
+
+_TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "bfloat16": 1e-1}
+_ROWS, _WIDTH, _EXPERTS = 5, 64, 3
+_HEADS = Heads(2, 1, _WIDTH // 2, 0.2, 4)
+
+
+class SelfCheckError(SurgeryError):
+    """The GPU's numbers cannot be trusted."""
+
+
+def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
+    """Every kernel's result. No input is another's output, so the first to differ is the one at fault."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32)
+
+    def matrix(*shape: int) -> Matrix:
+        return Matrix("Q4_0", _WIDTH, gguf.quantize(normal(*shape, _WIDTH) / 8, gguf.GGMLQuantizationType.Q4_0))
+
+    x, y, weight, scores = map(
+        ops.upload, (normal(_ROWS, _WIDTH), normal(_ROWS, _WIDTH), normal(_WIDTH), normal(_ROWS, _EXPERTS))
+    )
+    k, v = (ops.upload(normal(_ROWS, _HEADS.size)) for _ in "kv")
+    ids, dense, experts = ops.upload(np.arange(_ROWS, dtype=np.int32)), matrix(24), matrix(_EXPERTS, 8)
+    batch, routing = Batch(ids, ids, (_ROWS,), _ROWS), ops.route(scores, 2, None)
+    past = Past(*(ops.empty((1, 4, _HEADS.size)) for _ in "kv"))
+    ops.remember(past, k[:-1], v[:-1], Batch(ids[:-1], ids[:-1], (_ROWS - 1,), _ROWS))
+    last = Batch(ids[-1:], ids[-1:], (1,), _ROWS)
+    turns = ops.rotation(ids, ops.upload(np.geomspace(1, 1e-3, _HEADS.size // 2)), 1.0)
+    arrays: dict[str, Array] = {
+        "embedding": ops.embed(dense, ids),
+        "matrix product": ops.matmul(x, dense),
+        "norm": ops.norm(x, _WIDTH, 1e-6, weight),
+        "rotation": ops.rope(x, _HEADS.size, turns, False),
+        "attention": ops.attend(x, k, v, batch, _HEADS, None),
+        "activation": ops.activate("gelu", x, y),
+        "mixture of experts": ops.combine(ops.matmul(ops.dispatch(x, routing), experts, routing), routing),
+    }
+    yield from ((name, ops.download(array)) for name, array in arrays.items())
+    alone = ops.download(ops.matmul(x[-1:], dense))
+    yield "product of one row alone", alone != ops.download(arrays["matrix product"])[-1:]
+    replay = ops.capture(
+        lambda ops: ops.matmul(ops.attend(x[-1:], k[-1:], v[-1:], last, _HEADS, past), dense), "float32"
+    )
+    yield "recorded token", replay()
+    comparison = ops.compare(x, y, ids)
+    yield from ((f"comparison ({name})", values) for name, values in vars(comparison).items())
+
+
+def check(ops: Backend) -> None:
+    tolerance = _TOLERANCE[ops.describe()["precision"]]
+    for (name, found), (_, expected) in zip(_results(ops), _results(CpuBackend()), strict=True):
+        error = np.abs(found.astype(np.float64) - expected).max()
+        if not error <= tolerance:
+            raise SelfCheckError(
+                f"the GPU failed its check against the CPU: its {name} is off by {error:.2g}. Use --device cpu."
+            )
+
+
+def check_once(ops: Backend) -> None:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    digest = hashlib.sha256(b"".join([repr(ops.describe()).encode(), *(source.read_bytes() for source in sources)]))
+    passed = cache_dir() / "cuda" / f"checked-{digest.hexdigest()[:24]}"
+    if passed.exists():
+        return
+    say("Checking this GPU against the CPU, once.")
+    check(ops)
+    with suppress(OSError):  # then it is checked again next time
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
