@@ -36,7 +36,7 @@ def open_backend(device: str = "auto", device_memory: int | None = None, precisi
     except SurgeryError as error:
         if device == "cuda":
             raise
-        missing = str(error).removesuffix(".")
+        missing = str(error).partition(". ")[0].removesuffix(".")  # its advice is to use the CPU
     if device == "cuda":
         raise SurgeryError(f"cannot use --device cuda: {missing}. --device cpu works without.")
     _say_once(f"Using the CPU{'' if precision == 'float32' else ', in float32'}: {missing}.")

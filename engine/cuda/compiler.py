@@ -18,6 +18,7 @@ from numba.cuda import types
 from engine.cuda.device import Constant, DeviceArray
 from engine.cuda.kernels.intrinsics import BFLOAT, HALF
 from engine.cuda.layout import MAX_THREADS
+from engine.tensor_types import block_shape
 from surgery.atomic import whole_or_nothing
 from surgery.cache import cache_dir
 from surgery.console import say
@@ -25,6 +26,7 @@ from surgery.errors import SurgeryError
 
 ENTRY = "kernel"
 Capability = tuple[int, int]
+_SHORT_BLOCK_BYTES = 34
 _SIXTEEN_BITS = {np.dtype(np.float16): HALF, np.dtype(ml_dtypes.bfloat16): BFLOAT}
 
 
@@ -50,7 +52,9 @@ def _numba_type(kind: Any) -> Any:
 def to_ptx(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> str:
     """Every argument is a parameter of `ENTRY`, of 4 bytes for a float and 8 for all else, even if it is constant."""
     signature = types.void(*map(_numba_type, kinds))
-    ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=MAX_THREADS)
+    # A short block is few bytes in flight for a thread, so its kernels are held to the registers that let two fit.
+    resident = 2 if any(isinstance(kind, str) and block_shape(kind)[1] <= _SHORT_BLOCK_BYTES for kind in kinds) else 1
+    ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(MAX_THREADS, resident))
     return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], ENTRY)
 
 
@@ -90,9 +94,13 @@ def _announce_compiling() -> None:
     say("Compiling the GPU kernels that this model needs. They are kept, so the next run starts at once.")
 
 
-def machine_code(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> bytes:
+def cache_path(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> Path:
     digest = hashlib.sha256(_fingerprint() + repr((kinds, capability)).encode()).hexdigest()[:24]
-    path = cache_dir() / "cuda" / f"{kernel.__name__}-{digest}.cubin"
+    return cache_dir() / "cuda" / f"{kernel.__name__}-{digest}.cubin"
+
+
+def machine_code(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> bytes:
+    path = cache_path(kernel, kinds, capability)
     if path.exists():
         return path.read_bytes()
     _announce_compiling()

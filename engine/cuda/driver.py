@@ -67,6 +67,7 @@ class Driver:
     """The first GPU that CUDA_VISIBLE_DEVICES shows. One is made for the life of the process."""
 
     product_rows, expert_rows = 512, 128
+    precisions: Sequence[str]
 
     def __init__(self) -> None:
         attribute = cu.CUdevice_attribute
@@ -127,9 +128,7 @@ class Driver:
     def _pinned_buffer(self) -> tuple[np.ndarray, Event]:
         """Host memory that the bus can read by itself, and the event of its last being read."""
         address = int(self._call(cu.cuMemHostAlloc, UPLOAD_BYTES, 0))
-        return np.frombuffer((ctypes.c_uint8 * UPLOAD_BYTES).from_address(address), np.uint8), self._event(
-            self._uploads
-        )
+        return np.ctypeslib.as_array((ctypes.c_uint8 * UPLOAD_BYTES).from_address(address)), self._event(self._uploads)
 
     def allocate(self, size: int) -> int:
         try:

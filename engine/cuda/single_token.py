@@ -16,7 +16,6 @@ from engine.cuda.device import Launch
 from engine.cuda.kernels import attention, weights
 from engine.cuda.kernels.thread import Output
 from engine.cuda.layout import MAX_THREADS, TILE, WARP, round_up
-from engine.cuda.memory import DeviceMemoryError
 from surgery.console import human_bytes, say
 
 _MOST_PARTS = 256
@@ -26,7 +25,7 @@ def capture(ops: CudaBackend, step: Callable[[Backend], Array]) -> Callable[[], 
     """A graph needs every weight at a fixed address. Where they do not fit, each token is queued anew."""
     try:
         return _Recorder(ops).record(step)
-    except DeviceMemoryError:
+    except MemoryError:
         pass  # left before going on, so that the exception lets go of the recorder and of what it holds
     say(
         f"The model does not fit in {human_bytes(ops.memory.budget)} of GPU memory. Its first blocks stay there and "

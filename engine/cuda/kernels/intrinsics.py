@@ -185,7 +185,7 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: int, kind: ir.Ty
 def decode_block(
     builder: ir.IRBuilder, kinds: Any, type_name: Any, tile_block: ir.Value, row: ir.Value, target: ir.Value
 ) -> None:
-    """Expand one block, bit for bit as `gguf.dequantize` does, and round it to the type of `target`, which is aligned."""
+    """Expand one block, bit for bit as `gguf.dequantize` does, and round it to the type of the aligned `target`."""
     stored, element = _RegisterBlock(builder, kinds[0].literal_value, tile_block, row), kinds[3].dtype
     kind, index = ir.VectorType(target.type.pointee, 8 * _VECTOR_BYTES // element.bitwidth), 0
     vector = kind(ir.Undefined)

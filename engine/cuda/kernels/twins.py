@@ -139,7 +139,7 @@ def _weights(type_name: str, tile_block: np.ndarray, row: int) -> np.ndarray:
     (count, size), decoder = block_shape(type_name), DECODERS[type_name]
     stored = _HostBlock(np.concatenate([tile_block[at * TILE + row * width :][:width] for at, width in pieces(size)]))
     i = np.arange(count)
-    weights = np.float32(decoder.code(stored, i))
+    weights: Value = np.float32(decoder.code(stored, i))
     if (scale := decoder.scale(stored, i // decoder.group)) is not None:
         weights = weights * np.float32(scale)
     offset = decoder.offset(stored, i // decoder.group)

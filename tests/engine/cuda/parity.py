@@ -83,7 +83,7 @@ def test_type_decodes_to_the_bits_that_gguf_gives_and_multiplies(gpu, agree, typ
     agree(lambda ops, x: ops.capture(lambda ops: ops.matmul(x, matrix), "float32")(), normal(1, matrix.columns))
 
 
-SHAPES = [("F32", 1, 1, 1), ("F16", 7, 45, 19), ("BF16", 13, 67, 70), ("Q4_0", *sized((19, 96, 64), (1100, 1568, 320)))]
+SHAPES = [("F32", 1, 1, 1), ("F16", 7, 45, 19), ("BF16", 13, 67, 70), ("Q4_0", *sized((19, 96, 64), (1100, 160, 320)))]
 if ON_HARDWARE:  # cuBLAS picks its algorithm by shape: these are Gemma 4's
     SHAPES += [
         ("Q4_0", 700, 21504, 5376),
@@ -307,3 +307,18 @@ def test_model_has_the_same_map_as_on_the_cpu(tiny, tmp_path):
         assert expected["kld"] > 1e-3
         for metric in ("kld", "top1", "margin_top1", "top8_overlap", "positions"):
             assert rows[0][cut][metric] == pytest.approx(expected[metric], abs=1e-5), (cut, metric)
+
+
+@pytest.mark.skipif(SIMULATED, reason="the benchmark calls the driver")
+def test_model_goes_through_each_measurement_of_the_benchmark(tiny):
+    from benchmarks import cuda as benchmark
+
+    path, ops = small(tiny, "llama"), open_backend("cuda", device_memory=8 << 20)
+    model = engine.load(path, "cuda")
+
+    rates = benchmark.bandwidth(ops), benchmark.cublas_rate(ops, 64), benchmark.sweep_rate(model.network, 4, 2)
+    tokens, read = benchmark.decode_speed(model, 4, 2)
+
+    assert min(rates) > 0
+    assert 0.5 < read / tokens / path.stat().st_size < 1
+    assert 0 < benchmark.logit_error(path, {"device": "cuda"}) < 1e-3

@@ -1,0 +1,87 @@
+"""Which back end opens, and what the user is told."""
+
+import subprocess
+import sys
+
+import click
+import pytest
+
+from engine import devices
+from engine.options import ByteSize
+from surgery.errors import SurgeryError
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def having(*, gpu, extra):
+        monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+        monkeypatch.setattr(devices, "_count_gpus", lambda: int(gpu))
+        monkeypatch.setattr(devices, "find_spec", lambda name: extra)
+        devices._say_once.cache_clear()
+
+    return having
+
+
+@pytest.mark.parametrize(("gpu", "extra"), [(False, False), (False, True), (True, False)])
+def test_cuda_names_what_is_missing_and_auto_falls_back_in_one_line(machine, capsys, gpu, extra):
+    machine(gpu=gpu, extra=extra)
+
+    with pytest.raises(SurgeryError) as refusal:
+        devices.open_backend("cuda")
+    names = [devices.open_backend("auto").name for _ in range(2)]
+
+    assert ("no NVIDIA GPU" in str(refusal.value), "gguf-surgery[cuda]" in str(refusal.value)) == (not gpu, not extra)
+    assert names == ["cpu", "cpu"]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Using the CPU: " + ("the cuda extra" if gpu else "no NVIDIA GPU"))
+
+
+def test_auto_leaves_a_gpu_that_cannot_be_trusted(machine, monkeypatch, capsys):
+    opening = pytest.importorskip("engine.cuda.opening", reason="needs the cuda-check extra", exc_type=ImportError)
+    machine(gpu=True, extra=True)
+
+    def refuse(*options):
+        raise SurgeryError("the GPU failed its check. Use --device cpu.")
+
+    monkeypatch.setattr(opening, "open_cuda", refuse)
+
+    assert devices.open_backend("auto", precision="tf32").describe()["precision"] == "float32"
+    assert capsys.readouterr().err == "Using the CPU, in float32: the GPU failed its check.\n"
+    with pytest.raises(SurgeryError, match="failed its check"):
+        devices.open_backend("cuda")
+
+
+def test_falling_back_imports_nothing_of_cuda():
+    script = (
+        "import sys; from engine import devices; devices._count_gpus = lambda: 0; devices.open_backend('auto');"
+        "print([name for name in sys.modules if name.startswith(('numba.cuda', 'cuda.', 'engine.cuda', 'nvmath'))])"
+    )
+
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "not a device"),
+        ({"precision": "half"}, "not a precision"),
+        ({"device_memory": 0}, "above 0"),
+        ({"device": "cpu", "precision": "tf32"}, "is for a GPU"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(SurgeryError, match=message):
+        devices.open_backend(**options)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("8G", 8 << 30), ("512MiB", 512 << 20), (" 1.5 gb", 3 << 29), ("64k", 65536), ("100B", 100)]
+)
+def test_sizes_are_read_as_typed(text, size):
+    assert ByteSize()(text) == size
+
+
+@pytest.mark.parametrize("text", ["8", "", "0G", "-1G", "1e9", "8 gigs", "1,5G", "nanG"])
+def test_a_size_without_a_number_or_a_unit_is_refused(text):
+    with pytest.raises(click.BadParameter, match="such as 8G"):
+        ByteSize()(text)

@@ -1,0 +1,39 @@
+"""Runs `parity.py` without a GPU. Each way needs a process of its own, since numba and the loader choose once."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda-check extra")
+
+
+def run_parity(*options, **environment):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("parity.py")]
+    result = subprocess.run(
+        [*command, *options],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("selection", ["not test_model", "test_model"], ids=["operations", "models"])
+def test_in_the_simulator(selection):
+    run_parity("-k", selection, NUMBA_ENABLE_CUDASIM="1")
+
+
+@pytest.mark.optional
+@pytest.mark.skipif(
+    "GGUF_SURGERY_EMULATE_GPU" not in os.environ, reason="takes minutes: set GGUF_SURGERY_EMULATE_GPU=1"
+)
+@pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
+def test_compiled_kernels_on_an_emulated_driver():
+    run_parity("-p", "tests.engine.cuda.emulator", "--capture=sys")
