@@ -59,6 +59,8 @@ def emit_alike(builder: ir.IRBuilder, *values: Value) -> list[ir.Value]:
     plain = [emit(builder, value) for value in values]
     lanes = max(lanes_of(value) or 0 for value in plain) or None
     real = any(element_of(value) == SINGLE for value in plain)
+    if any(element_of(value) == BYTE for value in plain):  # constants take the width of the bytes that they meet
+        plain = [builder.trunc(value, shaped_like(value, BYTE)) for value in plain]
     return [emit(builder, Staged(builder, value), lanes, real=real) for value in plain]
 
 
@@ -72,7 +74,7 @@ def _operator(on_integers: str, on_floats: str = "", *, reflected: bool = False)
 
 
 class Staged:
-    """A 32-bit integer or float, or a vector of them, that is known only at run time."""
+    """An integer or float, or a vector of them, known only at run time. `//`, `%`, `>>` and `<` are unsigned."""
 
     __array_ufunc__ = None  # makes NumPy leave `array * staged` to us
 
@@ -86,13 +88,21 @@ class Staged:
     __and__ = __rand__ = _operator("and_")
     __or__ = __ror__ = _operator("or_")
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
-    __rshift__ = _operator("lshr")
+    _shift_right = _operator("lshr")
+
+    def __rshift__(self, amount: Value) -> "Staged":
+        """Processors cannot shift each byte by its own amount, but can shift four together; a mask does the rest."""
+        by_fours = isinstance(amount, np.ndarray) and np.array_equal(amount, amount[::4].repeat(4))
+        if not by_fours or self.llvm.type != ir.VectorType(BYTE, len(amount)):
+            return self._shift_right(amount)
+        fours = Staged(self.builder, self.builder.bitcast(self.llvm, ir.VectorType(INTEGER, len(amount) // 4)))
+        return Staged(self.builder, self.builder.bitcast((fours >> amount[::4]).llvm, self.llvm.type)) & (255 >> amount)
 
     def __neg__(self) -> "Staged":
         return self * -1
 
     def __lt__(self, other: Value) -> "Staged":
-        return Staged(self.builder, self.builder.icmp_signed("<", *emit_alike(self.builder, self, other)))
+        return Staged(self.builder, self.builder.icmp_unsigned("<", *emit_alike(self.builder, self, other)))
 
 
 class StagedBlock:

@@ -8,9 +8,9 @@ import numba
 import numpy as np
 
 from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
-from engine.cpu import attention, decode, launch, matmul, matvec, ranking, rowwise
+from engine.cpu import attention, decode, launch, matmul, matvec, memory, ranking, rowwise
 from engine.cpu.target import INSTRUCTION_SET
-from engine.tensor_types import block_shape, has_offsets, is_quantised
+from engine.tensor_types import block_shape, is_quantised
 
 Array = np.ndarray
 _VALUES_A_TASK = 16384  # enough that claiming a task costs little beside it
@@ -59,7 +59,7 @@ class CpuBackend:
         array[...] = values
 
     def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
-        return launch.aligned_empty(shape, dtype)
+        return memory.empty(shape, dtype)
 
     def embed(self, table: Matrix, ids: Array) -> Array:
         out = self.empty((len(ids), table.columns))
@@ -174,7 +174,7 @@ class _Recorder(CpuBackend):
     """Writes one token's operations on a tape instead of running them, with the kernels that suit a single row."""
 
     def __init__(self, activations: str) -> None:
-        self._rounds = activations == "int16"
+        self._activations = activations
         self._tape = b""
         self._arguments: list[Any] = []  # the tape holds only their addresses
         self._derived: dict[tuple[str, int], Any] = {}  # by the input's identity, for matrices that share an input
@@ -190,24 +190,19 @@ class _Recorder(CpuBackend):
         self._tape += launch.record(kernel, tasks, *arguments)
         self._arguments.append(arguments)
 
-    def _rounded(self, x: Array) -> tuple[Array, Array]:
-        if ("rounded", id(x)) not in self._derived:
-            parts = self._derived["rounded", id(x)] = self.empty(x.shape, np.int16), self.empty((len(x),))
-            self._launch(matvec.round_to_int16, len(x), x, *parts, x.shape[1])
-        return self._derived["rounded", id(x)]
-
-    def _run_sums(self, x: Array) -> Array:
-        if ("sums", id(x)) not in self._derived:
-            sums = self._derived["sums", id(x)] = self.empty((len(x), x.shape[1] // decode.SUMMED_RUN))
-            self._launch(matvec.sum_runs, len(x), x, sums, x.shape[1])
-        return self._derived["sums", id(x)]
+    def _arranged(self, x: Array) -> tuple[Array, Array, Array]:
+        if ("arranged", id(x)) not in self._derived:
+            rows, depth = x.shape
+            parts = self.empty(x.shape, self._activations), self.empty((rows,)), self.empty((rows, depth // matvec.RUN))
+            self._launch(matvec.arrange, rows, x, *parts, depth, self._activations == "int16")
+            self._derived["arranged", id(x)] = parts
+        return self._derived["arranged", id(x)]
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         if matrix.columns % block_shape(matrix.type_name)[0]:
             return super().matmul(x, matrix, routing)
-        out, rounds = self.empty((len(x), matrix.rows)), self._rounds and is_quantised(matrix.type_name)
-        x, steps = self._rounded(x) if rounds else (x, np.ones(len(x), np.float32))
-        sums = self._run_sums(x) if has_offsets(matrix.type_name) else steps
+        out, ones = self.empty((len(x), matrix.rows)), np.ones(len(x), np.float32)
+        inputs = self._arranged(x) if is_quantised(matrix.type_name) else (x, ones, ones)
         experts, expert_bytes = (
             (_zeros(len(x), np.int32), 0) if routing is None else (routing.experts, matrix.data.strides[0])
         )
@@ -216,7 +211,7 @@ class _Recorder(CpuBackend):
         self._launch(
             matvec.multiply_vector,
             len(x) * tasks,
-            *(x, steps, sums, matrix.data, _bias(matrix), out, experts),
+            *(*inputs, matvec.HALVES, matrix.data, _bias(matrix), out, experts),
             *(matrix.type_name, matrix.columns, matrix.rows, expert_bytes, tasks),
         )
         return out

@@ -22,6 +22,7 @@ from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from engine.cpu import memory
 from engine.cpu.target import IS_X86
 from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
 from engine.staging import BYTE, SINGLE
@@ -31,6 +32,7 @@ from surgery.console import say
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
 SCRATCH_FLOATS = 1 << 20  # for each thread; pages that are never touched cost nothing
 _CACHE_LINE_SLOTS = 8
+_NUMBERS = (int, float)
 _INT64 = ir.IntType(64)
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(types.float32))
 _SETTINGS = vars(numba.config)
@@ -64,7 +66,7 @@ def _announce_compiling() -> None:
 def _kind(argument: Any) -> Any:
     if isinstance(argument, np.ndarray):
         return argument.dtype
-    return type(argument) if isinstance(argument, int | float) else argument
+    return type(argument) if isinstance(argument, _NUMBERS) else argument
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -112,25 +114,20 @@ def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
 
 def record(function: Callable[..., None], tasks: int, *arguments: Any) -> bytes:
     """One line of a tape. The caller keeps the arrays alive until it has run."""
-    layout, values = "=qq", [kernel_address(function, *arguments), tasks]
-    for argument in arguments:
-        layout += "f4x" if isinstance(argument, float) else "q"
-        is_number = isinstance(argument, int | float)
-        values.append(argument.ctypes.data if isinstance(argument, np.ndarray) else argument if is_number else 0)
-    return struct.pack(layout, *values).ljust(8 * RECORD_SLOTS, b"\0")
+    kinds = tuple(map(_kind, arguments))
+    values = [a.ctypes.data if isinstance(a, np.ndarray) else a if isinstance(a, _NUMBERS) else 0 for a in arguments]
+    return _layout(kinds).pack(_compile(function, kinds).address, tasks, *values)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector straddles two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+@cache
+def _layout(kinds: tuple[Any, ...]) -> struct.Struct:
+    slots = ["f4x" if kind is float else "q" for kind in kinds]
+    return struct.Struct("=qq" + "".join(slots) + "8x" * (RECORD_SLOTS - 2 - len(slots)))
 
 
 @cache
 def _scratch() -> np.ndarray:
-    return aligned_empty((_SETTINGS["NUMBA_NUM_THREADS"], SCRATCH_FLOATS))
+    return memory.empty((_SETTINGS["NUMBA_NUM_THREADS"], SCRATCH_FLOATS))
 
 
 def run(tape: bytes) -> None:

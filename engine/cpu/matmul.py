@@ -1,5 +1,7 @@
 """The matrix product for a batch: decode a block of weights into cache once, and pass every row over it."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from engine.cpu.launch import call_kernel
@@ -7,9 +9,10 @@ from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
 from engine.cpu.tile import multiply_tile, transpose_into_panels
 from engine.cpu.vector import Pointer, at, copy, prefetch, round_up
 
-MAX_DEPTH = 768
+MAX_DEPTH = 256
 STRIDE = MAX_DEPTH + 16  # of rows in scratch: not a power of two, so that they do not evict each other
-BLOCK_FLOATS = 80 * 1024 * LANES // 8  # decoded weights in use at once: most of a level 2 cache
+BLOCK_FLOATS = 8192 * LANES  # decoded weights in use at once: half of a usual level 2 cache
+_LINE = 16  # floats in a cache line
 _ROWS_FOR_A_TASK = 96  # fewer would spend much of the task on decoding
 
 
@@ -22,6 +25,7 @@ def block_depth(depth: int, block_weights: int) -> int:
     return _ceil_div(depth, _ceil_div(depth, MAX_DEPTH) * block_weights) * block_weights
 
 
+@lru_cache(maxsize=256)
 def split_work(rows: int, width: int, depth: int, threads: int) -> tuple[np.ndarray, int]:
     """The row boundaries and the number of columns of each task, so that all threads finish together."""
     tiles = _ceil_div(width, TILE_COLUMNS)
@@ -81,7 +85,11 @@ def multiply(
                 addend, addend_stride = (at(bias, first + column), 0) if k == 0 else (target, width)
                 tile, tile_stride = target, width
                 for r in range(TILE_ROWS):
-                    prefetch(target, r * width)
+                    for line in range(0, TILE_COLUMNS, _LINE):
+                        prefetch(target, r * width + line)
+                if column < TILE_ROWS * TILE_COLUMNS:  # each of the first tiles asks for one of the next rows
+                    for line in range(0, span, _LINE):
+                        prefetch(x, (row + TILE_ROWS + column // TILE_COLUMNS) * depth + k + line)
                 is_edge = height < TILE_ROWS or breadth < TILE_COLUMNS
                 if is_edge:
                     for r in range(height):

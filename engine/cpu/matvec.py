@@ -1,31 +1,184 @@
-"""The matrix product for one token: each weight is read from memory, used once and never stored."""
+"""The matrix product for one token: each weight is read from memory, used once and never stored.
+
+Codes are unpacked 32 bytes at a time. Moving every fourth byte (every second, for int16 activations) to the top of
+a wider lane costs one instruction, where widening them in order costs several, so x is rearranged to match instead.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
-from engine.cpu.decode import SUMMED_RUN, block_bytes, block_weights, dot_block
-from engine.cpu.target import LANES
-from engine.cpu.vector import Pointer, at, largest, load, maximum, prefetch, splat, store, total
+from engine.cpu.decode import CpuBlock, block_bytes, block_weights, group_values
+from engine.cpu.target import FEATURES, LANES
+from engine.cpu.vector import (
+    FLOATS,
+    SINGLES,
+    Pointer,
+    address_of,
+    at,
+    call_llvm,
+    emit_fma,
+    instructions,
+    largest,
+    load,
+    maximum,
+    prefetch,
+    splat,
+    total,
+)
+from engine.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, lanes_of, shuffle, spread
+from engine.tensor_types import DECODERS, block_shape, is_quantised
 
+HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+RUN = 16  # the smallest group of any type
+_CHUNK = 32
+_INT16_PEAK = 16383  # four products with a code at the top of 16 bits then fit in 32
 _PREFETCH_BYTES = 1024
 
 
-def round_to_int16(row: int, scratch: Pointer, x: Pointer, rounded: Pointer, steps: Pointer, depth: int) -> None:
-    """x = step * rounded, with one step for the row."""
-    x, rounded, peak = at(x, row * depth), at(rounded, row * depth), splat(0)
-    for i in range(0, depth, LANES):
-        peak = maximum(peak, maximum(load(x, i), 0.0 - load(x, i)))
-    steps[row] = max(largest(peak), np.float32(1e-30)) / np.float32(32767)
-    inverse = np.float32(1) / steps[row]
-    for i in range(0, depth, LANES):
-        store(rounded, i, load(x, i) * inverse)
+class _ScaleBlock(CpuBlock):
+    """Looks a float16 up, which keeps the vector units free."""
+
+    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, halves: ir.Value) -> None:
+        super().__init__(builder, pointer)
+        self._halves = halves
+
+    def half_from_bits(self, bits: Staged) -> Staged:
+        return Staged(self.builder, self.builder.load(self.builder.gep(self._halves, [bits.llvm])))
 
 
-def sum_runs(row: int, scratch: Pointer, x: Pointer, run_sums: Pointer, depth: int) -> None:
-    for run in range(row * depth // SUMMED_RUN, (row + 1) * depth // SUMMED_RUN):
+class _ByteBlock(CpuBlock):
+    def _widen(self, value: ir.Value, *, signed: bool) -> Staged:
+        return Staged(self.builder, value)
+
+
+def _order(lane_bytes: int) -> np.ndarray:
+    """Which weight of a chunk each place takes."""
+    return np.arange(_CHUNK).reshape(-1, lane_bytes).T.ravel()
+
+
+@instructions(types.void)
+def _arrange_chunk(builder: ir.IRBuilder, x: ir.Value, target: ir.Value, factor: ir.Value) -> None:
+    values = builder.load(address_of(builder, x, 0, ir.VectorType(SINGLE, _CHUNK)), align=4)
+    if target.type.pointee == WORD:  # adding 1.5 * 2**23 leaves the nearest integer in the low bits
+        shifted = (Staged(builder, values) * Staged(builder, factor) + 1.5 * 2**23).llvm
+        values = builder.trunc(builder.bitcast(shifted, ir.VectorType(INTEGER, _CHUNK)), ir.VectorType(WORD, _CHUNK))
+    arranged = shuffle(builder, values, _order(2 if target.type.pointee == WORD else 4))
+    builder.store(arranged, address_of(builder, target, 0, arranged.type), align=2)
+
+
+def arrange(
+    row: int, scratch: Pointer, x: Pointer, arranged: Pointer, steps: Pointer, sums: Pointer, depth: int, rounds: bool
+) -> None:
+    """Prepare x for quantised weights: its values in the codes' order, and its sum over each run, for the offsets.
+
+    Codes at the top of their lanes are 2**24 (or 2**8) times too large; `steps` undoes that and any rounding scale.
+    """
+    x, arranged, sums = at(x, row * depth), at(arranged, row * depth), at(sums, row * depth // RUN)
+    peak, factor = splat(1e-30), np.float32(1)
+    if rounds:
+        for i in range(0, depth, LANES):
+            peak = maximum(peak, maximum(load(x, i), 0.0 - load(x, i)))
+        factor = np.float32(_INT16_PEAK) / largest(peak)
+    gain = factor * np.float32(1 << 8 if rounds else 1 << 24)
+    steps[row] = 1 / gain
+    for i in range(0, depth, _CHUNK):
+        _arrange_chunk(at(x, i), at(arranged, i), factor)
+    for run in range(depth // RUN):
         running = splat(0)
-        for i in range(0, SUMMED_RUN, LANES):
-            running += load(x, run * SUMMED_RUN + i)
-        run_sums[run] = total(running)
+        for i in range(0, RUN, LANES):
+            running += load(x, run * RUN + i)
+        sums[run] = total(running) * gain
+
+
+def _emit_pair_products(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Products of sixteen 16-bit integers, added in pairs into eight 32-bit ones."""
+    if "avx2" in FEATURES:
+        return call_llvm(builder, "x86.avx2.pmadd.wd", ir.VectorType(INTEGER, 8), a, b)
+    products = builder.mul(*(builder.sext(side, ir.VectorType(INTEGER, 16)) for side in (a, b)))
+    return builder.add(shuffle(builder, products, range(0, 16, 2)), shuffle(builder, products, range(1, 16, 2)))
+
+
+def _emit_float_dot(builder: ir.IRBuilder, vectors: list[ir.Value], x: ir.Value, first: int) -> ir.Value:
+    result = None
+    for i, vector in enumerate(vectors):
+        values = builder.load(address_of(builder, x, first + i * LANES, FLOATS), align=4)
+        result = builder.fmul(vector, values) if result is None else emit_fma(builder, vector, values, result)
+    return result
+
+
+def _emit_chunk_dot(builder: ir.IRBuilder, codes: ir.Value, x: ir.Value, first: int) -> ir.Value:
+    """Floats whose total is the chunk's dot product. Lane j holds only weights 4j to 4j + 3, with j counted mod 8."""
+    lane, lane_bytes, lanes = (WORD, 2, 16) if x.type.pointee == WORD else (INTEGER, 4, LANES)
+    places = np.full((_CHUNK, lane_bytes), _CHUNK)  # past the codes, so 0
+    places[:, -1] = _order(lane_bytes)
+    kind = ir.VectorType(lane, lanes)
+    parts = [
+        builder.bitcast(shuffle(builder, codes, part, codes.type(None)), kind)
+        for part in places.reshape(_CHUNK // lanes, -1)
+    ]
+    if lane == INTEGER:
+        return _emit_float_dot(builder, [builder.sitofp(part, FLOATS) for part in parts], x, first)
+    values = (builder.load(address_of(builder, x, first + i, kind), align=2) for i in (0, 16))
+    products = (_emit_pair_products(builder, *pair) for pair in zip(parts, values, strict=True))
+    return builder.sitofp(builder.add(*products), ir.VectorType(SINGLE, 8))
+
+
+def _resized(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    """A vector of another length with the same total."""
+    count = value.type.count
+    if count > lanes:
+        return builder.fadd(*(shuffle(builder, value, half) for half in np.split(np.arange(count), 2)))
+    return shuffle(builder, value, np.minimum(np.arange(lanes), count), value.type(None))
+
+
+def _scale_reader(builder: ir.IRBuilder, scales: Staged) -> Callable[[np.ndarray], ir.Value]:
+    """Gives each lane its group's scale. Spreading one from memory is free, where from a register it takes shuffles."""
+    if not lanes_of(scales.llvm):
+        return partial(group_values, builder, scales)
+    slot = cgutils.alloca_once(builder, scales.llvm.type)
+    builder.store(scales.llvm, slot)
+    slot = builder.bitcast(slot, SINGLE.as_pointer())
+    hidden = builder.asm(ir.FunctionType(slot.type, [slot.type]), "", "=r,0", [slot], False)  # or LLVM skips the memory
+
+    def read(groups: np.ndarray) -> ir.Value:
+        if np.ptp(groups):
+            return group_values(builder, scales, groups)
+        return spread(builder, builder.load(address_of(builder, hidden, int(groups[0]), SINGLE)), len(groups))
+
+    return read
+
+
+@instructions(SINGLES)
+def _dot_block(
+    builder: ir.IRBuilder, type_name: str, source: ir.Value, x: ir.Value, sums: ir.Value, halves: ir.Value, running: Any
+) -> ir.Value:
+    """`running` plus a vector whose total is one block's dot product with x. Scales are applied after the codes."""
+    decoder, (count, _) = DECODERS[type_name], block_shape(type_name)
+    if not is_quantised(type_name):
+        weights = [decoder.code(CpuBlock(builder, source), i).llvm for i in np.arange(count).reshape(-1, LANES)]
+        return builder.fadd(running, _emit_float_dot(builder, weights, x, 0))
+    groups, block = np.arange(count // decoder.group), (_ByteBlock if decoder.bytewise else CpuBlock)(builder, source)
+    scales, offsets = (part(_ScaleBlock(builder, source, halves), groups) for part in (decoder.scale, decoder.offset))
+    lanes = 8 if x.type.pointee == WORD else LANES
+    scale_of = _scale_reader(builder, scales)
+    chains = [shuffle(builder, running, range(lanes))]  # a long block has two, so as not to wait on each addition
+    chains += [chains[0].type([-0.0] * lanes)] * (count > 2 * _CHUNK)
+    for chunk, i in enumerate(np.arange(count).reshape(-1, _CHUNK)):
+        codes = builder.trunc(emit(builder, decoder.code(block, i), _CHUNK), ir.VectorType(BYTE, _CHUNK))
+        scale = scale_of(np.resize(i[::4], lanes) // decoder.group)
+        turn = chunk % len(chains)
+        chains[turn] = emit_fma(builder, _emit_chunk_dot(builder, codes, x, int(i[0])), scale, chains[turn])
+    if offsets is not None:
+        by_run = group_values(builder, offsets, np.arange(0, count, RUN) // decoder.group)
+        run_sums = builder.load(address_of(builder, sums, 0, by_run.type), align=4)
+        chains.append(_resized(builder, builder.fmul(by_run, run_sums), lanes))
+    return _resized(builder, reduce(builder.fadd, chains[::-1]), LANES)
 
 
 def multiply_vector(
@@ -33,7 +186,8 @@ def multiply_vector(
     scratch: Pointer,
     x: Pointer,
     steps: Pointer,
-    run_sums: Pointer,
+    sums: Pointer,
+    halves: Pointer,
     weights: Pointer,
     bias: Pointer,
     out: Pointer,
@@ -48,14 +202,14 @@ def multiply_vector(
     row, share = divmod(task, tasks_a_row)
     first, end = share * width // tasks_a_row, (share + 1) * width // tasks_a_row
     count, size = block_weights(type_name), block_bytes(type_name)
-    x, run_sums = at(x, row * depth), at(run_sums, row * depth // SUMMED_RUN)
+    x, sums = at(x, row * depth), at(sums, row * depth // RUN)
     source = at(weights, experts[row] * expert_bytes + first * (depth // count) * size)
     for column in range(first, end):
-        running = splat(0)
+        even, odd = splat(0), splat(0)  # taking turns, so that a short block does not wait for the one before
         for block in range(depth // count):
             for line in range(0, size, 64):
                 prefetch(source, _PREFETCH_BYTES + line)
-            sums = at(run_sums, block * (count // SUMMED_RUN))
-            running = dot_block(type_name, source, at(x, block * count), sums, running)
+            block_sums = at(sums, block * (count // RUN))
+            even, odd = odd, _dot_block(type_name, source, at(x, block * count), block_sums, halves, even)
             source = at(source, size)
-        out[row * width + column] = total(running) * steps[row] + bias[column]
+        out[row * width + column] = total(even + odd) * steps[row] + bias[column]

@@ -283,8 +283,11 @@ def exp(x: Vector) -> Vector:
 
 @inlined
 def copy(source: Pointer, target: Pointer, count: int) -> None:
-    for i in range(0, count, LANES):
-        store(target, i, load(source, i, count - i), count - i)
+    whole = count & -LANES
+    for i in range(0, whole, LANES):
+        store(target, i, load(source, i))
+    if whole < count:
+        store(target, whole, load(source, whole, count - whole), count - whole)
 
 
 @inlined

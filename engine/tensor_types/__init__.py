@@ -21,10 +21,6 @@ def is_quantised(type_name: str) -> bool:
     return GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][0] > 1
 
 
-def has_offsets(type_name: str) -> bool:
-    return type(DECODERS[type_name]).offset is not Decoder.offset
-
-
 def block_shape(type_name: str) -> tuple[int, int]:
     """The weights and the bytes in one block. A float type's block is one group, and a row may end inside it."""
     weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]

@@ -37,6 +37,7 @@ class Decoder:
     """
 
     group = 32
+    bytewise = True  # whether `code` is still right if every value in it is held in 8 bits, which is faster
 
     def code(self, block: Block, i: Value) -> Value:
         raise NotImplementedError

@@ -32,7 +32,11 @@ def _packed_signs(block: Block, start: Value, i: Value) -> Value:
     return block.lookup(SIGNS_WITH_PARITY, (bits >> i // 8 % 4 * 7) & 127)
 
 
-class IQ2_XXS(Decoder):
+class _Lattice(Decoder):
+    bytewise = False
+
+
+class IQ2_XXS(_Lattice):
     """d; for each group, four grid indices and 32 bits of signs and scale."""
 
     def code(self, block: Block, i: Value) -> Value:
@@ -44,7 +48,7 @@ class IQ2_XXS(Decoder):
         return half(block, 0) * (2 * (block.byte(9 + 8 * g) >> 4) + 1) * 0.125
 
 
-class IQ2_XS(Decoder):
+class IQ2_XS(_Lattice):
     """d; 32 words of a 9-bit grid index under seven signs; 8 bytes of scale nibbles."""
 
     group = 16
@@ -68,7 +72,7 @@ class IQ2_S(IQ2_XS):
         return _signed(_point(block, quants.IQ2_S, index, i), block.byte(34 + i // 8), i)
 
 
-class IQ3_XXS(Decoder):
+class IQ3_XXS(_Lattice):
     """d; 64 grid indices; for each group, 32 bits of signs and scale."""
 
     def code(self, block: Block, i: Value) -> Value:
@@ -79,7 +83,7 @@ class IQ3_XXS(Decoder):
         return half(block, 0) * (2 * (block.byte(69 + 4 * g) >> 4) + 1) * 0.25
 
 
-class IQ3_S(Decoder):
+class IQ3_S(_Lattice):
     """d; 64 low bytes of grid indices; 8 bytes of their ninth bits; 32 bytes of signs; 4 bytes of scale nibbles."""
 
     def code(self, block: Block, i: Value) -> Value:
@@ -90,7 +94,7 @@ class IQ3_S(Decoder):
         return half(block, 0) * (2 * field(block, 106, g, bits=4, run=1) + 1)
 
 
-class IQ1_S(Decoder):
+class IQ1_S(_Lattice):
     """d; 32 low bytes of grid indices; for each group, a word of their top three bits, a scale and a shift's sign.
 
     Each grid value is shifted by an eighth, so codes count eighths.
@@ -105,7 +109,7 @@ class IQ1_S(Decoder):
         return half(block, 0) * (2 * ((block.word(34 + 2 * g) >> 12) & 7) + 1) * 0.125
 
 
-class IQ1_M(Decoder):
+class IQ1_M(_Lattice):
     """32 low bytes of grid indices; nibbles of top bits and shift; four words of 3-bit scales under a quarter of d."""
 
     group = 16

@@ -63,8 +63,8 @@ class Q5_1(Q4_1):
 
 
 def _fifth_bit(block: Block, start: int, i: Value) -> Value:
-    """Tested in place, because shifting each 16-bit lane by its own amount is slow."""
-    return block.word(start + i // 16 * 2) & (1 << i % 16)
+    """Tested in place, because shifting each byte by its own amount is slow."""
+    return block.byte(start + i // 8) & (1 << i % 8)
 
 
 class Q8_0(Decoder):

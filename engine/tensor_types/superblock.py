@@ -86,6 +86,8 @@ class IQ4_XS(Decoder):
 class TQ1_0(Decoder):
     """Base-3 digits as fixed-point fractions: runs of 32 and 16 bytes with five each, 4 bytes with four each; d."""
 
+    bytewise = False
+
     def code(self, block: Block, i: Value) -> Value:
         offset = block.where(i < 160, i % 32, block.where(i < 240, 32 + i % 16, 48 + i % 4))
         digit = block.where(i < 160, i // 32, block.where(i < 240, i // 16 - 10, i // 4 - 60))

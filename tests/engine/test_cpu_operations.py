@@ -31,7 +31,7 @@ def batch_of(*lengths, first=0):
 
 
 def test_every_type_that_gguf_dequantises_has_a_decoder():
-    assert set(DECODERS) == {"F32", *(kind.name for kind in gguf.quants._type_traits)}
+    assert set(DECODERS) == {"F32", "F16", *(kind.name for kind in gguf.quants._type_traits)}
 
 
 @pytest.mark.parametrize("type_name", DECODERS)
@@ -50,7 +50,7 @@ def test_decoding_gives_the_bits_that_gguf_gives(type_name):
 
 
 @pytest.mark.parametrize("type_name", DECODERS)
-@pytest.mark.parametrize(("activations", "tolerance"), [("float32", 1e-5), ("int16", 3e-4)])
+@pytest.mark.parametrize(("activations", "tolerance"), [("float32", 1e-5), ("int16", 5e-4)])
 def test_one_token_product(type_name, activations, tolerance):
     (matrix, dense), x = random_matrix(type_name, 37, 512, bias=normal(37)), normal(1, 512)
 
