@@ -11,6 +11,7 @@ from itertools import chain, zip_longest
 from ablation.search.forecast import forecast
 from ablation.search.space import CutSet, Move, Space, extended, repaired_blocks
 from ablation.search.trials import Trials
+from surgery.console import say
 
 DEFAULT_SHORTLIST = 6
 _FIRST_LOOK = 512  # positions
@@ -35,15 +36,18 @@ class Explorer:
             self._race(list(dict.fromkeys(chain(*map(self._propose, lanes)))), f"Round {number}")
             for lane in lanes:
                 idle[lane] = idle[lane] + 1 if self.frontier(lane) == before[lane] else 0
+            if best := self.choice(self.lanes[-1]):
+                share = self._space.saving(best) / self._space.total
+                say(f"After round {number}, the best set frees {share:.1%} at KLD {self._trials.kld(best):.4f}.")
             number += 1
 
     def frontier(self, repairs: bool) -> list[CutSet]:
+        return self._unbeaten(_in_lane(self._finalists, repairs))
+
+    def _unbeaten(self, sets: Sequence[CutSet]) -> list[CutSet]:
         """By rising saving. Of two equal sets the one with fewer repairs, and then with fewer cuts, is kept."""
         kld, saving = self._trials.kld, self._space.saving
-        ranked = sorted(
-            _in_lane(self._finalists, repairs),
-            key=lambda cuts: (-saving(cuts), kld(cuts), len(repaired_blocks(cuts)), len(cuts), cuts),
-        )
+        ranked = sorted(sets, key=lambda cuts: (-saving(cuts), kld(cuts), len(repaired_blocks(cuts)), len(cuts), cuts))
         kept: list[CutSet] = []
         for cuts in ranked:
             passes = self._trials.passes(cuts)
@@ -74,7 +78,8 @@ class Explorer:
         for positions, places in ((_FIRST_LOOK, 2 * self._shortlist), (2 * _FIRST_LOOK, self._shortlist)):
             trials.measure(alive, trials.windows_for(positions), "Mapping single cuts")
             alive = [cuts for cuts in alive if not trials.known[cuts].failed]
-            alive = list(dict.fromkeys(chain(*(self._cheapest(_in_lane(alive, lane), places) for lane in self.lanes))))
+            lanes = [_in_lane(alive, lane) for lane in self.lanes]
+            alive = list(dict.fromkeys(chain(*(self._cheapest(sets, places) + self._unbeaten(sets) for sets in lanes))))
         return alive
 
     def _cheapest(self, sets: Sequence[CutSet], count: int) -> list[CutSet]:

@@ -131,7 +131,8 @@ def _unproved_record(out: Path, folder: Path) -> provenance.Record | None:
     if not any(record["child"]["name"] == out.name for record in provenance.records_beside(out)):
         return None
     record = provenance.find_record(out, hash_model(ModelFile.open(out), show_progress=True))
-    return record if record and record["evidence"] and not record["measurements"] else None
+    searched = record and "shortlist" in ((record["evidence"] or {}).get("protocol") or {})
+    return record if record and searched and not record["measurements"] else None
 
 
 def _findings(study: Study, space: Space, trials: Trials, explorer: Explorer) -> dict[str, Any]:
@@ -192,6 +193,7 @@ def _write(
 ) -> str:
     """Write the model, and the matrices with which its recipe replays. Returns its SHA-256."""
     objective, parent = space.objective, space.network.file
+    check_output(parent, out, space.plan(choice).size)  # before an earlier model's matrices are replaced
     matrices = {block: repairs[block].values() for block in repaired_blocks(choice)}
     if matrices:
         with whole_or_nothing(folder / f"{out.stem}-matrices.npz") as partial, partial.open("wb") as file:
