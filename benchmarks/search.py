@@ -32,9 +32,10 @@ _GLANCE = 1024  # positions, after which the baseline of single rows drops those
 @click.option("--positions", type=int)
 @click.option("--fit-positions", type=int)
 @click.option("--held-out-positions", type=int)
-@click.option("--compare-positions", type=int, help="Of the held-out text, for the baselines. [default: all]")
+@click.option("--rank-positions", type=int, help="Of the selection text, for the baselines' ranks. [default: all]")
+@click.option("--compare-positions", type=int, help="Of the held-out text, to compare the sets on. [default: all]")
 @click.option("--llama-positions", type=int, help="Of the held-out text, for llama.cpp. [default: all]")
-def main(model, corpus, out, ctx, positions, compare_positions, llama_positions, **sizes):
+def main(model, corpus, out, ctx, positions, rank_positions, compare_positions, llama_positions, **sizes):
     settings, folder = Settings(corpus, ctx=ctx, positions=positions), out.parent / f"{out.stem}-search"
     if not out.exists():
         search(model, out, settings, Objective(form="stock", repair="linear"), **sizes)
@@ -46,7 +47,8 @@ def main(model, corpus, out, ctx, positions, compare_positions, llama_positions,
 
     with study.bench(folder) as bench:
         repairs = fit_repairs(study.network, parts.fit, study.ctx, blocks, folder)
-        sets = chosen_sets(found, Trials(bench, parts.select, repairs, 0), most_alike(study, parts.select))
+        windows = parts.select.take(rank_positions or parts.select.positions)
+        sets = chosen_sets(found, Trials(bench, windows, repairs, 0), most_alike(study, windows))
         windows = parts.held_out.take(compare_positions or parts.held_out.positions)
         proof = Trials(bench, windows, repairs, 0)
         proof.measure(list({cuts for ways in sets.values() for cuts in ways.values()}), len(windows), "Comparing")

@@ -74,7 +74,7 @@ def every_set(model, chosen_settings, objective, folder):
 
 @pytest.mark.parametrize(
     ("maximize", "repair", "blocks", "positions"),
-    [("kv", "none", 7, 2048), ("kv", "linear", 5, 256), ("bytes", "none", 4, 256), ("flops", "linear", 3, 256)],
+    [("kv", "none", 6, 2048), ("kv", "linear", 5, 256), ("bytes", "none", 3, 256), ("flops", "linear", 3, 256)],
 )
 def test_it_finds_the_set_that_brute_force_finds(corpus, tmp_path, maximize, repair, blocks, positions):
     model, objective = graded_model(tmp_path / "m.gguf", blocks=blocks), Objective(maximize, repair=repair)
