@@ -1,0 +1,84 @@
+"""What the speed benchmarks share: their models, the machine's limits, and how a ratio is reported."""
+
+import platform
+import re
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numba
+import numpy as np
+
+from benchmarks.synthetic import wide_llama
+from engine.cpu.target import INSTRUCTION_SET
+from surgery.atomic import whole_or_nothing
+from surgery.cache import cache_dir
+from surgery.locate import locate
+
+SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def model_file(family: str, type_name: str) -> Path:
+    """ "smollm2" through llama.cpp's quantiser, or the synthetic "wide" model. Made once, in the cache."""
+    path = cache_dir() / "benchmarks" / f"{family}-{type_name}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with whole_or_nothing(path) as partial:
+            if family == "wide":
+                wide_llama(partial, type_name)
+            else:
+                from benchmarks.peer import quantize
+
+                quantize(locate(SMOLLM2), partial, type_name)
+    return path
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor()}, {INSTRUCTION_SET}, {numba.get_num_threads()} threads"
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def command_seconds(command: Sequence[str | Path], **options: object) -> float:
+    return seconds(lambda: subprocess.run(command, check=True, capture_output=True, **options))
+
+
+def settle() -> None:
+    """BLAS threads spin for a while after their work, and would take a core from the next contender."""
+    time.sleep(0.2)
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, then the lowest and the highest."""
+    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def blas_flops(rows: int, depth: int, width: int) -> float:
+    """FLOP/s of NumPy's float32 product on dense weights: the best of several."""
+    x, weights, out = (np.ones(shape, np.float32) for shape in ((rows, depth), (width, depth), (rows, width)))
+    settle()
+    best = min(seconds(lambda: np.matmul(x, weights.T, out=out)) for _ in range(5))
+    settle()
+    return 2 * rows * depth * width / best
+
+
+@numba.njit(parallel=True)
+def _read_all(words: np.ndarray) -> int:
+    total = 0
+    for i in numba.prange(len(words)):
+        total += words[i]
+    return total
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second at which all threads together read a gigabyte: the best of several."""
+    words = np.ones(1 << 27, np.int64)
+    return words.nbytes / min(seconds(lambda: _read_all(words)) for _ in range(6))

@@ -1,0 +1,186 @@
+"""The CPU engine beside llama.cpp built for this machine: `python -m benchmarks.engine_speed`.
+
+The two take turns on the same files and threads. A ratio is our speed over llama.cpp's within one round.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import click
+import numba
+import numpy as np
+from scipy.special import log_softmax
+
+import engine
+from ablation.corpus import read_corpus
+from ablation.lockstep import UNCUT
+from ablation.sizing import flops
+from benchmarks import peer
+from benchmarks.common import blas_flops, command_seconds, machine, memory_bandwidth, model_file, seconds, spread
+from engine.bench import watching_memory
+from engine.session import ACTIVATIONS
+from surgery.console import human_bytes, say, show, show_table
+
+FILES = [(family, kind) for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
+PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
+
+
+class Contest:
+    """Each method is the seconds of one contender at one job."""
+
+    def __init__(self, path: Path, context: int = PREFILL) -> None:
+        self.name, self.model, self.peer = path.stem, engine.load(path, "cpu"), peer.Peer(path, context)
+        self.ids = self.model.tokenize("\n\n".join(map(str, read_corpus([]).documents)))[:context]
+        self.model.logits(self.ids[:PREFILL])
+        self.peer_prefill(PREFILL)
+
+    def close(self) -> None:
+        self.peer.close()
+
+    def prefill(self, length: int) -> float:
+        return seconds(lambda: self.model.logits(self.ids[:length]))
+
+    def peer_prefill(self, length: int) -> float:
+        self.peer.restart(numba.get_num_threads())
+        return seconds(lambda: self.peer.feed(self.ids[:length]))
+
+    def decode(self, activations: str) -> float:
+        session = self.model.session(PREFILL, "f16", activations)
+        session.prefill(self.ids[:PROMPT])
+        return self._per_token(session.decode)
+
+    def peer_decode(self) -> float:
+        self.peer_prefill(PROMPT)
+        return self._per_token(lambda token: self.peer.feed([token]))
+
+    def _per_token(self, step: Callable[[int], object]) -> float:
+        step(self.ids[PROMPT])
+        return seconds(lambda: [step(token) for token in self.ids[PROMPT + 1 :][:DECODED]]) / DECODED
+
+    def bytes_a_token(self) -> int:
+        file = self.model.network.file
+        unread = file.tensors["token_embd.weight"].nbytes if "output.weight" in file.tensors else 0
+        return sum(tensor.nbytes for tensor in file.tensors.values()) - unread
+
+
+def alternate(rounds: int, *contenders: Callable[[], float]) -> np.ndarray:
+    """Seconds, [contender, round]."""
+    return np.array([[contender() for contender in contenders] for _ in range(rounds)]).T
+
+
+def each_file(rounds: int) -> None:
+    bandwidth, prefills, decodes, ratios = memory_bandwidth(), [], [], []
+    for family, kind in FILES:
+        say(f"{family} {kind}")
+        with closing(Contest(model_file(family, kind))) as c:
+            network = c.model.network
+            shape = PREFILL, network.anatomy.width, network.anatomy.blocks[0].mlp_width
+            ours, theirs, blas = alternate(
+                rounds,
+                lambda c=c: c.prefill(PREFILL),
+                lambda c=c: c.peer_prefill(PREFILL),
+                lambda s=shape: blas_flops(*s),
+            )
+            rate = PREFILL * flops(network, UNCUT, PREFILL) / ours
+            ratios.append(np.median(theirs / ours))
+            speeds = (f"{PREFILL / np.median(side):.0f}" for side in (ours, theirs))
+            prefills.append(
+                [c.name, *speeds, spread(theirs / ours), f"{np.median(blas) / 1e9:.0f}", spread(rate / blas)]
+            )
+            exact, rounded, theirs = alternate(
+                rounds, lambda c=c: c.decode("float32"), lambda c=c: c.decode("int16"), c.peer_decode
+            )
+            speeds = (f"{1 / np.median(side):.1f}" for side in (exact, rounded, theirs))
+            share = c.bytes_a_token() / np.median(rounded) / bandwidth
+            decodes.append([c.name, *speeds, spread(theirs / exact), spread(theirs / rounded), f"{share:.2f}"])
+    show(f"\nPrefill of {PREFILL} tokens, logits at every position")
+    show_table(["file", "tokens/s", "llama.cpp", "ratio", "BLAS GFLOP/s", "share of BLAS"], prefills, range(1, 6))
+    show(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    show(f"\nDecode, tokens/s; memory is read at {bandwidth / 1e9:.1f} GB/s")
+    show_table(
+        ["file", *ACTIVATIONS, "llama.cpp", "float32 ratio", "int16 ratio", "int16 share of bandwidth"],
+        decodes,
+        range(1, 7),
+    )
+
+
+def long_prefill(rounds: int) -> None:
+    lines = []
+    with closing(Contest(model_file("smollm2", "Q8_0"), LONG_PREFILL)) as c:
+        for length in (PREFILL, LONG_PREFILL // 2, LONG_PREFILL):
+            with watching_memory() as peak:
+                before = peak[0]
+                c.prefill(length)
+            ours, theirs = alternate(rounds, lambda n=length: c.prefill(n), lambda n=length: c.peer_prefill(n))
+            speeds = (f"{length / np.median(side):.0f}" for side in (ours, theirs))
+            lines.append([length, *speeds, spread(theirs / ours), human_bytes(peak[0] - before)])
+    show("\nLonger prefill, smollm2-Q8_0")
+    show_table(["tokens", "tokens/s", "llama.cpp", "ratio", "memory added, logits included"], lines, range(5))
+
+
+def scaling(rounds: int) -> None:
+    threads, lines = numba.get_num_threads(), []
+
+    def speed_up(work: Callable[[], float]) -> float:
+        numba.set_num_threads(1)
+        alone = work()
+        numba.set_num_threads(threads)
+        return alone / work()
+
+    for family, kind in (("smollm2", "Q8_0"), ("wide", "Q4_0")):
+        with closing(Contest(model_file(family, kind))) as c:
+            jobs = (
+                lambda c=c: c.prefill(PREFILL),
+                lambda c=c: c.peer_prefill(PREFILL),
+                lambda c=c: c.decode("int16"),
+                c.peer_decode,
+            )
+            lines.append([c.name, *map(spread, alternate(rounds, *(lambda job=job: speed_up(job) for job in jobs)))])
+    show(f"\nSpeed-up of {threads} threads over one")
+    show_table(["file", "prefill", "llama.cpp", "int16 decode", "llama.cpp"], lines, range(1, 5))
+
+
+def rounding(rounds: int) -> None:
+    show("\nMean KLD that decoding adds to exact prefill, over 256 tokens of the starter corpus")
+    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
+        with closing(Contest(model_file("smollm2", kind))) as c:
+            exact, found = log_softmax(c.model.logits(c.ids[:256]).astype(np.float64), axis=1), []
+            for activations in ACTIVATIONS:
+                session = c.model.session(256, "f32", activations)
+                decoded = log_softmax([session.decode(token).astype(np.float64) for token in c.ids[:256]], axis=1)
+                found.append(f"{activations} {(np.exp(exact) * (exact - decoded)).sum(1).mean():.1e}")
+            show(f"{c.name}: {', '.join(found)}")
+
+
+def start_up(rounds: int) -> None:
+    command = [sys.executable, "-c", "from engine.cli import main; main()", "run", "-p", "The river", "-n", "2"]
+    command += ["-m", model_file("smollm2", "Q4_K_M")]
+    with tempfile.TemporaryDirectory() as empty_cache:
+        first, *later = (
+            command_seconds(command, env=os.environ | {"NUMBA_CACHE_DIR": empty_cache}) for _ in range(1 + rounds)
+        )
+    show(
+        f"\n`gguf-engine run -n 2` from start to exit, smollm2-Q4_K_M: {first:.1f} s the first time, then "
+        f"{spread(later)} s"
+    )
+
+
+PARTS = {"files": each_file, "long": long_prefill, "scaling": scaling, "rounding": rounding, "start": start_up}
+
+
+@click.command()
+@click.option("--rounds", default=3, show_default=True)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(rounds: int, parts: tuple[str, ...]) -> None:
+    show(f"{machine()}; {peer.describe()}")
+    for part in parts or PARTS:
+        PARTS[part](rounds)
+
+
+if __name__ == "__main__":
+    main()

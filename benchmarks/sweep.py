@@ -1,0 +1,173 @@
+"""`ablate map` beside the least that a loop over llama.cpp can cost: `python -m benchmarks.sweep CORPUS`.
+
+That loop makes one pass over the tokens for the parent and one for each cut. A few windows of a native build are
+timed, before and after each of our runs, and scaled up; writing models and logits files is left out, in its favour.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+import numba
+import numpy as np
+
+from ablation.metrics import Tally
+from ablation.racing import DEFAULT_ERROR_RATE, Race, looks
+from ablation.store import open_store, window_key
+from ablation.study import Settings, Study
+from benchmarks import peer
+from benchmarks.common import command_seconds, machine, model_file, seconds
+from benchmarks.memory import peak_memory
+from surgery.console import human_bytes, show
+
+TIMED_WINDOWS = 5
+ORDERS = 2000
+
+
+class Contest:
+    def __init__(self, corpus: Path, folder: Path) -> None:
+        self.model, self.corpus, self.folder = model_file("smollm2", "Q8_0"), corpus, folder
+        self.study = Study(self.model, None, Settings(corpus=corpus, device="cpu"))
+        self.map("warm-up", 1, "--blocks", "29")  # compiles the kernels
+
+    def arguments(self, name: str, positions: int, *options: str) -> list[str | Path]:
+        return [
+            "map",
+            "-m",
+            self.model,
+            "--corpus",
+            self.corpus,
+            "--positions",
+            str(positions),
+            "--out",
+            self.folder / name,
+            *options,
+        ]
+
+    def map(self, name: str, positions: int, *options: str) -> tuple[float, dict[str, Any]]:
+        """The whole command's seconds, and its map."""
+        command = [
+            sys.executable,
+            "-c",
+            "from ablation.cli import main; main()",
+            *self.arguments(name, positions, *options),
+        ]
+        return command_seconds([*command, "--device", "cpu"]), json.loads(
+            (self.folder / name / "map.json").read_bytes()
+        )
+
+    def peer_window_seconds(self) -> list[float]:
+        with closing(peer.Peer(self.model, self.study.ctx)) as other:
+
+            def one_pass(ids: list[int]) -> float:
+                other.restart(numba.get_num_threads())
+                return seconds(lambda: other.feed(ids))
+
+            return [one_pass(window.ids.tolist()) for window in self.study.windows[: 1 + TIMED_WINDOWS]][1:]
+
+    def race_the_loop(self, name: str, positions: int, *options: str) -> None:
+        timed = self.peer_window_seconds()
+        ours, document = self.map(name, positions, *options)
+        passes = 1 + len(document["rows"])
+        theirs = (
+            statistics.median(timed + self.peer_window_seconds())
+            * passes
+            * document["protocol"]["positions"]
+            / self.study.ctx
+        )
+        show(
+            f"{name}, {positions:,} positions: {ours:.0f} s; {passes} passes of llama.cpp, scaled: {theirs:.0f} s; "
+            f"{theirs / ours:.2f}x"
+        )
+        show(f"  passing rows: {' '.join(passing(document))}")
+
+
+def passing(document: dict[str, Any]) -> list[str]:
+    return sorted(row["cut"] for row in document["rows"] if row["passes"])
+
+
+def exhaustive(contest: Contest) -> None:
+    contest.race_the_loop("exhaustive", 4096, "--exhaustive")
+
+
+def default(contest: Contest) -> None:
+    contest.race_the_loop("default", 32768)
+
+
+def proof(contest: Contest) -> None:
+    """Go on until every other row has spent the whole allowance of the bar: then it fails in an exhaustive run too."""
+    show(
+        "rows that pass when none is stopped by chance: "
+        f"{' '.join(passing(contest.map('default', 32768, '--error-rate', '0')[1]))}"
+    )
+
+
+def error_rate(contest: Contest) -> None:
+    """Race real rows in random orders, each scaled to sit exactly on the bar, where a wrong stop is likeliest."""
+    windows, bar, random = contest.study.windows.take(32768), contest.study.bar, np.random.default_rng(0)
+    race, document = Race(bar, len(windows), windows.positions, DEFAULT_ERROR_RATE), contest.map("default", 32768)[1]
+    with open_store(contest.folder / "default", {}) as store:
+        stored = ([store.tally(row["cut"], window_key(window.ids)) for window in windows] for row in document["rows"])
+        rows = [[tally.sums for tally in tallies if tally] for tallies in stored if all(tallies)]
+    stopped, tails = [], []
+    for sums in rows:
+        sizes, klds, agreed = (
+            np.array([window[name] for window in sums]) for name in ("positions", "kld", "margin_top1")
+        )
+        klds *= bar.max_kld * sizes.sum() / klds.sum()
+        misses = (sizes - agreed) * (1 - bar.min_margin_top1) * sizes.sum() / (sizes - agreed).sum()
+        tallies = [
+            Tally({"positions": n, "kld": k, "margin_top1": n - m}, None)
+            for n, k, m in zip(sizes, klds, misses, strict=True)
+        ]
+        orders = ([tallies[i] for i in random.permutation(len(tallies))] for _ in range(ORDERS))
+        stopped.append(sum(any(race.has_failed(order[:look]) for look in looks(len(order))) for order in orders))
+        tails.append(klds.max() / np.median(klds))
+    show(
+        f"{len(rows)} rows measured in full, whose worst windows are up to {max(tails):.1f}x their medians; "
+        f"{ORDERS:,} orders each"
+    )
+    show(
+        f"  wrongly stopped: {sum(stopped) / ORDERS / len(rows):.2%} in all, {max(stopped) / ORDERS:.2%} for the "
+        f"worst row; the bound is {DEFAULT_ERROR_RATE:.0%}"
+    )
+
+
+def growth(contest: Contest) -> None:
+    found = []
+    for positions in (1024, 10240):
+        arguments, peak = contest.arguments(f"growth-{positions}", positions, "--exhaustive", "--blocks", "25"), []
+        found.append((seconds(lambda a=arguments, p=peak: p.append(peak_memory("ablation", a))), *peak))
+    (short, less), (long, more) = found
+    show(
+        f"three rows at 1,024 and 10,240 positions: {short:.1f} s and {long:.1f} s ({long / short:.1f}x); "
+        f"{human_bytes(less)} and {human_bytes(more)}"
+    )
+
+
+PARTS = {"exhaustive": exhaustive, "default": default, "growth": growth, "proof": proof, "error-rate": error_rate}
+
+
+@click.command()
+@click.argument("corpus", type=click.Path(exists=True, path_type=Path))
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option(
+    "--folder",
+    type=click.Path(path_type=Path),
+    help="Keep the sweeps here, for the untimed parts to resume. [default: temporary]",
+)
+def main(corpus: Path, parts: tuple[str, ...], folder: Path | None) -> None:
+    show(f"{machine()}; {peer.describe()}")
+    with tempfile.TemporaryDirectory() as temporary:
+        contest = Contest(corpus, folder or Path(temporary))
+        for part in parts or PARTS:
+            PARTS[part](contest)
+
+
+if __name__ == "__main__":
+    main()

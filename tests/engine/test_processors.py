@@ -1,0 +1,75 @@
+"""The kernels for processors other than this one, each in a process of its own."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 host")
+
+
+def python(cache, *arguments, **environment):
+    environment = os.environ | environment | {"NUMBA_CACHE_DIR": str(cache)}
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def operations_pass(cache, preparation, **environment):
+    code = f"import sys, pytest; {preparation}; sys.exit(pytest.main(sys.argv[1:]))"
+    selection = "not (test_decoding or test_one_token) or Q5_1 or Q4_K or Q6_K or IQ4_NL or (F16 and not BF16)"
+    return " passed" in python(
+        cache, "-c", code, "-q", "tests/engine/test_cpu_operations.py", "-k", selection, **environment
+    )
+
+
+def test_correct_with_no_instruction_set_extensions(tmp_path):
+    check = "from engine.cpu import target; assert not target.FEATURES"
+    assert operations_pass(tmp_path, check, NUMBA_CPU_NAME="generic")
+
+
+def test_correct_with_the_other_register_width(tmp_path):
+    """AVX2 itself where this processor has AVX-512; otherwise AVX-512's lanes and tile, which LLVM splits in two."""
+    from engine.cpu.target import LANES
+
+    if LANES == 16:
+        assert operations_pass(tmp_path, "pass", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c")
+    else:
+        assert operations_pass(
+            tmp_path, "from engine.cpu import target as t; t.LANES, t.TILE_VECTORS, t.TILE_COLUMNS = 16, 4, 64"
+        )
+
+
+@pytest.mark.parametrize(
+    ("triple", "processor", "features", "instruction"),
+    [
+        ("aarch64-unknown-linux-gnu", "haswell", "+avx,+f16c", "fmla\tv"),
+        (
+            "x86_64-unknown-linux-gnu",
+            "skylake-avx512",
+            "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl",
+            "vfmadd231ps\t%zmm",
+        ),
+    ],
+)
+def test_compiles_to_vector_code(tiny, tmp_path, triple, processor, features, instruction):
+    """numba also compiles for the x86 processor named, so for ARM that is one that converts float16, as ARM does."""
+    model = tiny("gemma4-moe", tensor_type="IQ4_NL")
+
+    assembly = python(
+        tmp_path,
+        "-m",
+        "tests.support.cross_compile",
+        triple,
+        model,
+        NUMBA_CPU_NAME=processor,
+        NUMBA_CPU_FEATURES=features,
+    )
+
+    assert assembly.count(instruction) > 100
