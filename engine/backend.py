@@ -14,7 +14,10 @@ import numpy as np
 Array = Any
 Activation = Literal["silu", "gelu", "xielu", "softcap"]
 TOP_TOKENS = 20
+# Far above any real model. Kernels size their scratch by these.
 MAX_HEAD_SIZE = 1024
+MAX_HEADS_PER_KV = 256
+MAX_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from engine.backend import Array, Backend, Matrix
+from engine.backend import MAX_COLUMNS, Array, Backend, Matrix
 from engine.tensor_types import DECODERS
 from surgery.console import say
 from surgery.errors import SurgeryError
@@ -106,6 +106,8 @@ class Weights:
             raise self.refuse(f"{name} has the tensor type {tensor.type.name}, which is not supported")
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1] or not all(shape):
             raise self.refuse(f"{name} has the shape {list(tensor.shape)}, where the header implies {list(shape)}")
+        if shape[-1] > MAX_COLUMNS:
+            raise self.refuse(f"{name} has rows of {shape[-1]:,} values, and the limit is {MAX_COLUMNS:,}")
         self._used_tensors.add(name)
         return self.file.data(name)
 

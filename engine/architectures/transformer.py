@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from engine import rope
-from engine.backend import MAX_HEAD_SIZE, Activation, Array, Backend, Batch, Heads, Matrix, Routing
+from engine.backend import MAX_HEAD_SIZE, MAX_HEADS_PER_KV, Activation, Array, Backend, Batch, Heads, Matrix, Routing
 from engine.stream import Layer, Stream
 from engine.weights import Weights
 from surgery.anatomy import Anatomy, BlockSpec
@@ -92,10 +92,15 @@ class Transformer:
         """`own_kv` is None where the keys and values are shared, and so are in the stream already."""
         owner = self.anatomy.blocks[block.index if block.kv_donor is None else block.kv_donor]
         heads = Heads(block.heads, owner.kv_heads, block.head_size, self.attention_scale(block), block.window)
-        if heads.count % heads.kv_count or block.value_size != heads.size or heads.size > MAX_HEAD_SIZE:
+        if heads.count % heads.kv_count or heads.count > MAX_HEADS_PER_KV * heads.kv_count:
             raise self.weights.refuse(
-                f"block {block.index} has {heads.count} heads on {heads.kv_count} KV heads, with keys of {heads.size} "
-                f"and values of {block.value_size}; heads must divide evenly and have one size, up to {MAX_HEAD_SIZE}"
+                f"block {block.index} has {heads.count} heads on {heads.kv_count} KV heads; each KV head must serve "
+                f"the same number, up to {MAX_HEADS_PER_KV}"
+            )
+        if block.value_size != heads.size or heads.size > MAX_HEAD_SIZE:
+            raise self.weights.refuse(
+                f"block {block.index} has keys of {heads.size} and values of {block.value_size}; they must be of one "
+                f"size, up to {MAX_HEAD_SIZE}"
             )
         query, position = self.projection(block, "q"), self.positioned(block, "q")
         output = self.weights.matrix(f"blk.{block.index}.attn_output", self.width, heads.count * heads.size)

@@ -22,6 +22,7 @@ from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from engine.backend import MAX_COLUMNS
 from engine.cpu import memory
 from engine.cpu.target import IS_X86
 from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
@@ -30,7 +31,7 @@ from surgery.cache import cache_dir
 from surgery.console import say
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
-SCRATCH_FLOATS = 1 << 20  # for each thread; pages that are never touched cost nothing
+SCRATCH_FLOATS = 2 * MAX_COLUMNS  # for each thread; pages that are never touched cost nothing
 _CACHE_LINE_SLOTS = 8
 _NUMBERS = (int, float)
 _INT64 = ir.IntType(64)

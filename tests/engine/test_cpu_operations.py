@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from benchmarks.random_weights import random_blocks
-from engine.backend import TOP_TOKENS, Batch, Heads, Matrix, Past
+from engine.backend import MAX_HEAD_SIZE, TOP_TOKENS, Batch, Heads, Matrix, Past
 from engine.cpu.backend import CpuBackend
 from engine.tensor_types import DECODERS
 
@@ -87,7 +87,12 @@ def reference_attention(q, k, v, heads):
     return np.einsum("htu,uhd->thd", weights, v).reshape(len(q), -1)
 
 
-HEADS = [Heads(6, 2, 64, 0.125, None), Heads(3, 3, 20, 0.3, 150), Heads(7, 1, 6, 1.0, 5)]
+HEADS = [
+    Heads(6, 2, 64, 0.125, None),
+    Heads(3, 3, 20, 0.3, 150),
+    Heads(7, 1, 6, 1.0, 5),
+    Heads(2, 1, MAX_HEAD_SIZE, 0.03, None),
+]
 
 
 @pytest.mark.parametrize("heads", HEADS)
