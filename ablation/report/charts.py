@@ -108,15 +108,16 @@ def by_position(axes: Axes, ranges: Sequence[Row], max_kld: float) -> None:
 
 def _label_steps(axes: Axes, steps: Sequence[int], label: str) -> None:
     """For values drawn at 0, 1, 2, ... that stand for `steps`."""
-    places = range(0, len(steps), 1 + len(steps) // 11)
+    places = range(0, len(steps), 1 + len(steps) // 10)
     axes.set_xticks(places, [str(steps[place]) for place in places])
     axes.set_xlabel(label)
 
 
 @_panel
 def recall(axes: Axes, by_distance: Sequence[Row]) -> None:
-    for key, label, colour in (("parent_accuracy", "parent", GREY), ("accuracy", "cut model", BLUE)):
-        axes.plot([100 * part[key] for part in by_distance], color=colour, marker="o", label=label)
+    parent, child = ([100 * part[key] for part in by_distance] for key in ("parent_accuracy", "accuracy"))
+    axes.plot(parent, "o-", color="#c3c8d0", linewidth=5, markersize=9, label="parent")  # shows where they coincide
+    axes.plot(child, "o-", color=BLUE, label="cut model")
     axes.set(ylim=(-4, 104), ylabel="facts recalled, %")
     _label_steps(axes, [part["distance"] for part in by_distance], "distance, tokens")
     axes.legend()

@@ -53,7 +53,7 @@ def local(name: str) -> str:
 
 def _nats(value: Any) -> str:
     """Four decimals, unless they would show nothing."""
-    return _formatted(".1e" if isinstance(value, float) and 0 < value < 5e-4 else ".4f")(value)
+    return _formatted(".1e" if isinstance(value, float) and 0 < value < 5e-5 else ".4f")(value)
 
 
 def _formatted(spec: str) -> Callable[[Any], str]:

@@ -53,7 +53,18 @@ def test_a_card_holds_the_record_and_the_envelope_as_text(copy):
     ]
     assert [part for part in expected if part not in words(tokens)] == []
     assert not {token.type for token in tokens} & {"html_inline", "html_block", "link_open", "image", "em_open"}
-    assert sum(token.type == "fence" for token in tokens) == (1 if record["recipe"]["repaired"] else 2)
+
+
+def test_the_commands_of_a_repaired_model_make_the_same_bytes(copy):
+    succeed("card", f"./{CHILD}")
+    Path(PARENT).rename(PARENT.replace("\x1b", r"\x1b"))  # the card spells a control character out
+    next(Path("the search").glob("*-matrices.npz")).rename("matrices.npz")
+
+    for token in parsed()[1]:
+        if token.type == "fence":
+            run(token)
+
+    assert Path("again.gguf").read_bytes() == Path(CHILD).read_bytes()
 
 
 def test_an_unmeasured_chain_says_so_and_its_commands_make_the_same_bytes(tiny, tmp_path, monkeypatch):
