@@ -16,6 +16,7 @@ SECONDS_BETWEEN_SAVES = 120.0  # a fifth of the promised ten minutes, in case th
 _BATCH_ROWS = {"cpu": 1024, "cuda": 8192}  # more than this is no faster
 _TILE_ROWS = {"cpu": 512, "cuda": 2048}
 _FEWEST_TILE_ROWS = 16
+_WHOLE_PRODUCT_ROWS = 512  # a GPU pads each product to a multiple of this
 _LOGITS_AT_ONCE = 3  # the parent's, a variant's, and a copy while a soft cap or a scale is applied
 _METRIC_BYTES = 256  # of one variant at one position, until its window is summed
 
@@ -88,6 +89,7 @@ class Sizer:
             )
         spare_rows = (self.memory - least) // 2 // self.bytes_needed(0, 0, 1)
         tile_rows = min(_TILE_ROWS[self.backend], _FEWEST_TILE_ROWS + spare_rows)
+        tile_rows = tile_rows // _WHOLE_PRODUCT_ROWS * _WHOLE_PRODUCT_ROWS or tile_rows
         room = self.memory - self.bytes_needed(0, 0, tile_rows)
         in_time = int(SECONDS_BETWEEN_SAVES * self.speed / (4 * self.parent_cost * self.ctx))
         windows = max(

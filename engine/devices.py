@@ -12,7 +12,7 @@ from engine.options import DEVICES, PRECISIONS
 from surgery.console import say
 from surgery.errors import SurgeryError
 
-_INSTALL = "pip install 'gguf-surgery[cuda]'"
+_INSTALL = 'pip install ".[cuda]"'
 
 
 def open_backend(device: str = "auto", device_memory: int | None = None, precision: str = "float32") -> Backend:

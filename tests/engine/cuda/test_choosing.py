@@ -30,7 +30,7 @@ def test_cuda_names_what_is_missing_and_auto_falls_back_in_one_line(machine, cap
         devices.open_backend("cuda")
     names = [devices.open_backend("auto").name for _ in range(2)]
 
-    assert ("no NVIDIA GPU" in str(refusal.value), "gguf-surgery[cuda]" in str(refusal.value)) == (not gpu, not extra)
+    assert ("no NVIDIA GPU" in str(refusal.value), "[cuda]" in str(refusal.value)) == (not gpu, not extra)
     assert names == ["cpu", "cpu"]
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Using the CPU: " + ("the cuda extra" if gpu else "no NVIDIA GPU"))
