@@ -60,7 +60,19 @@ def main(command: str = "", *arguments: str) -> None:
         quick_look()
     elif command == "test":
         install(TEST_EXTRAS)
-        run(ROOT, "python", "-m", "pytest", *arguments)
+        run(
+            ROOT,
+            "python",
+            "-m",
+            "pytest",
+            "--numprocesses",
+            "auto",
+            "--maxprocesses",
+            "4",
+            "--dist",
+            "worksteal",
+            *arguments,
+        )
     else:
         sys.exit(__doc__)
 

@@ -97,7 +97,8 @@ class ClusterRunner:
             if (rows := list(group.items())[share::shares])
         }
         for future in as_completed(list(pending), loop=self._client.loop):
-            yield pending.pop(future), *future.result()
+            outcomes, runtime = future.result()
+            yield pending.pop(future), outcomes, runtime
 
 
 def _capacity(assignment: _Assignment, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:

@@ -35,6 +35,14 @@ _SETTINGS = (
     click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Orders the windows. [default: 0]"),
     click.option("--max-kld", type=float, default=0.05, show_default=True, help="The bar's mean KLD, in nats."),
     click.option("--min-margin-top1", type=float, default=0.97, show_default=True, help="The bar's margin top-1."),
+    click.option(
+        "--passages",
+        type=click.IntRange(0, 100),
+        default=5,
+        show_default=True,
+        metavar="N",
+        help="Places to quote where the models differ most; 0 keeps the corpus out of all results.",
+    ),
     click.option("--memory", type=ByteSize(), help="Working memory, such as 2G. [default: from what is free]"),
     click.option("--scheduler", metavar="ADDRESS", help="Spread the work over the Dask cluster at this address."),
 )

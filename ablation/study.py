@@ -41,6 +41,7 @@ class Settings:
     seed: int = 0
     max_kld: float = Bar.max_kld
     min_margin_top1: float = Bar.min_margin_top1
+    passages: int = 5  # quoted from the corpus, for each row that gets any
     memory: int | None = None  # bytes
     scheduler: str | None = None
     device: str = "auto"
@@ -163,13 +164,14 @@ class Study:
             "bar": asdict(self.bar),
         }
 
-    def passages(self, sweep: Sweep, name: str, count: int = 5) -> list[dict[str, Any]]:
+    def passages(self, sweep: Sweep, name: str) -> list[dict[str, Any]]:
         """Where a row differs most from the parent, at most once a window, with both models' choices."""
         found = [
             (tally.worst, window)
             for tally, window in zip(sweep.tallies(name), sweep.windows, strict=False)
             if tally.worst
         ]
+        found.sort(key=lambda item: -item[0][1])
         decode = self.tokenizer.decode
         return [
             {
@@ -180,7 +182,7 @@ class Study:
                 "parent_choice": decode([parent_token]),
                 "choice": decode([token]),
             }
-            for (position, kld, parent_token, token), window in sorted(found, key=lambda item: -item[0][1])[:count]
+            for (position, kld, parent_token, token), window in found[: self.settings.passages]
         ]
 
 

@@ -50,11 +50,16 @@ def cautions(evidence: Mapping[str, Any], cuts: Sequence[Cut]) -> list[str]:
     """Where an excerpt falls short of justifying the cuts."""
     rows = {parse_cuts(row["cut"]): row for row in evidence["rows"]}
     if whole := rows.get(tuple(cuts)):
-        return [f"{whole['cut']} does not pass the map's bar."] if whole.get("passes") is False else []
+        return [_shortfall(whole)] if whole.get("passes") is False else []
     measured = {cut for together in rows for cut in together}
     notes = [f"The map has no row for {cut}." for cut in cuts if cut not in measured]
-    notes += [f"{row['cut']} does not pass the map's bar." for row in rows.values() if row.get("passes") is False]
+    notes += [_shortfall(row) for row in rows.values() if row.get("passes") is False]
     return notes + ["Cuts interact, and the map did not measure these together: run `ablate score`."] * (len(cuts) > 1)
+
+
+def _shortfall(row: Mapping[str, Any]) -> str:
+    unfinished = row.get("status") == "partial"
+    return f"The map has not finished {row['cut']}." if unfinished else f"{row['cut']} does not pass the map's bar."
 
 
 def _names_a_cut(row: Any) -> bool:

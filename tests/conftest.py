@@ -14,6 +14,9 @@ SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 # Compiled kernels and converted models outlive a run, and stay out of the user's own cache.
 os.environ.setdefault("GGUF_SURGERY_CACHE", str(Path(__file__).parents[1] / ".tools" / "cache"))
 
+# Tests run side by side, and a thread that spins while it waits would take the core of the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 settings.register_profile(
     "quick", max_examples=50, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

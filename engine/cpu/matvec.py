@@ -33,6 +33,7 @@ from engine.cpu.vector import (
 )
 from engine.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, lanes_of, shuffle, spread
 from engine.tensor_types import DECODERS, block_shape, is_quantised
+from engine.tensor_types.decoder import Value
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 RUN = 16  # the smallest group of any type
@@ -137,7 +138,7 @@ def _resized(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     return shuffle(builder, value, np.minimum(np.arange(lanes), count), value.type(None))
 
 
-def _scale_reader(builder: ir.IRBuilder, scales: Staged) -> Callable[[np.ndarray], ir.Value]:
+def _scale_reader(builder: ir.IRBuilder, scales: Value) -> Callable[[np.ndarray], ir.Value]:
     """Gives each lane its group's scale. Spreading one from memory is free, where from a register it takes shuffles."""
     if not lanes_of(scales.llvm):
         return partial(group_values, builder, scales)

@@ -11,6 +11,8 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ablation.store import open_store
+from surgery.cuts import parse_cuts
+from surgery.evidence import cautions
 from tests.support.sweeps import ablate, corpus_file, graded_model, run_map, start_map, wait_for
 from tests.support.tiny import tiny_model
 
@@ -57,6 +59,7 @@ def test_ctrl_c_leaves_a_partial_map(arguments, unbroken, tmp_path):
     assert (process.returncode, partial["partial"], row["status"], row["passes"]) == (130, True, "partial", False)
     assert 0 < row["positions"] < partial["protocol"]["positions"]
     assert "partial map" in messages
+    assert cautions({"rows": [row]}, parse_cuts("attn:1")) == ["The map has not finished attn:1."]
     assert run_map(*arguments, "--out", tmp_path) == unbroken
 
 

@@ -212,6 +212,15 @@ def test_a_parent_that_gives_nan_is_refused(tiny, common):
     assert "llama.gguf gives logits that are not finite" in result.stderr
 
 
+def test_passages_quote_the_worst_positions_or_nothing(model, corpus, common):
+    worst = run_map("-m", model, *common, "--passages", 3)["passages"]["attn:1"]
+
+    assert len(worst) == 3
+    assert worst[0]["kld"] > worst[1]["kld"] > worst[2]["kld"]
+    assert all(passage["context"].removeprefix("<s>").strip("\ufffd") in corpus.read_text("utf-8") for passage in worst)
+    assert not any(run_map("-m", model, *common, "--passages", 0)["passages"].values())
+
+
 def test_the_files_and_the_table_agree(tiny, common, tmp_path):
     result = ablate("map", "-m", tiny("gemma4-e"), *common, "--ctx", 8, "--positions", 16, "--blocks", "5,8")
 
