@@ -1,6 +1,7 @@
 """Stream a planned child out of its parent, reading the parent once and hashing both on the way."""
 
 import hashlib
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from surgery.direct import DirectWriter
 from surgery.draft import Content, Piece
 from surgery.errors import SurgeryError
 from surgery.hashing import Advance
@@ -31,9 +33,15 @@ class Hasher:
         self._digest = hashlib.sha256()
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
+        self.seconds = 0.0  # spent hashing
+
+    def _absorb(self, chunk: Chunk) -> None:
+        started = time.perf_counter()
+        self._digest.update(chunk)
+        self.seconds += time.perf_counter() - started
 
     def update(self, chunk: Chunk) -> None:
-        self._pending.append(self._thread.submit(self._digest.update, chunk))
+        self._pending.append(self._thread.submit(self._absorb, chunk))
         if len(self._pending) > BUFFERS:
             self._pending.popleft().result()
 
@@ -154,9 +162,11 @@ def write(
     plan: Plan, target: Path, repairs: Mapping[int, bytes], parent_sha256: str | None, advance: Advance
 ) -> tuple[str, str]:
     """Write the child to `target`. Returns the parent's SHA-256, computed unless it is given, and the child's."""
-    with Stream(plan, repairs, hash_parent=parent_sha256 is None) as stream, target.open("xb") as file:
+    with Stream(plan, repairs, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
+        writer = DirectWriter(file, lambda: stream.child_hasher.seconds)
         for _, chunk in stream.chunks():
             stream.child_hasher.update(chunk)
-            file.write(chunk)
+            writer.write(chunk)
             advance(len(chunk))
+        writer.finish()
         return parent_sha256 or stream.parent_sha256(), stream.child_hasher.hexdigest()
