@@ -2,6 +2,7 @@
 
 Codes are unpacked 32 bytes at a time. Moving every fourth byte (every second, for int16 activations) to the top of
 a wider lane costs one instruction, where widening them in order costs several, so x is rearranged to match instead.
+A 64-byte register holds a whole chunk of int16, and there widening in order is the one instruction.
 """
 
 from collections.abc import Callable
@@ -38,8 +39,9 @@ from engine.tensor_types.decoder import Value
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 RUN = 16  # the smallest group of any type
 _CHUNK = 32
+_PAIRS = 16 if "avx512bw" in FEATURES else 8  # of int16 in a register
 _INT16_PEAK = 16383  # four products with a code at the top of 16 bits then fit in 32
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 4096  # what a core reads in the time that memory takes to answer, with room to spare
 
 
 class _ScaleBlock(CpuBlock):
@@ -60,7 +62,8 @@ class _ByteBlock(CpuBlock):
 
 def _order(lane_bytes: int) -> np.ndarray:
     """Which weight of a chunk each place takes."""
-    return np.arange(_CHUNK).reshape(-1, lane_bytes).T.ravel()
+    registers = _CHUNK // (2 * _PAIRS) if lane_bytes == 2 else 4
+    return np.arange(_CHUNK).reshape(-1, registers).T.ravel()
 
 
 @instructions(types.void)
@@ -98,9 +101,10 @@ def arrange(
 
 
 def _emit_pair_products(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Products of sixteen 16-bit integers, added in pairs into eight 32-bit ones."""
+    """Products of 16-bit integers, added in pairs into 32-bit ones."""
     if "avx2" in FEATURES:
-        return call_llvm(builder, "x86.avx2.pmadd.wd", ir.VectorType(INTEGER, 8), a, b)
+        name = "x86.avx512.pmaddw.d.512" if _PAIRS == 16 else "x86.avx2.pmadd.wd"
+        return call_llvm(builder, name, ir.VectorType(INTEGER, _PAIRS), a, b)
     products = builder.mul(*(builder.sext(side, ir.VectorType(INTEGER, 16)) for side in (a, b)))
     return builder.add(shuffle(builder, products, range(0, 16, 2)), shuffle(builder, products, range(1, 16, 2)))
 
@@ -114,8 +118,8 @@ def _emit_float_dot(builder: ir.IRBuilder, vectors: list[ir.Value], x: ir.Value,
 
 
 def _emit_chunk_dot(builder: ir.IRBuilder, codes: ir.Value, x: ir.Value, first: int) -> ir.Value:
-    """Floats whose total is the chunk's dot product. Lane j holds only weights 4j to 4j + 3, with j counted mod 8."""
-    lane, lane_bytes, lanes = (WORD, 2, 16) if x.type.pointee == WORD else (INTEGER, 4, LANES)
+    """Floats whose total is the chunk's dot product. Each lane holds only a few neighbouring weights."""
+    lane, lane_bytes, lanes = (WORD, 2, 2 * _PAIRS) if x.type.pointee == WORD else (INTEGER, 4, LANES)
     places = np.full((_CHUNK, lane_bytes), _CHUNK)  # past the codes, so 0
     places[:, -1] = _order(lane_bytes)
     kind = ir.VectorType(lane, lanes)
@@ -125,9 +129,9 @@ def _emit_chunk_dot(builder: ir.IRBuilder, codes: ir.Value, x: ir.Value, first: 
     ]
     if lane == INTEGER:
         return _emit_float_dot(builder, [builder.sitofp(part, FLOATS) for part in parts], x, first)
-    values = (builder.load(address_of(builder, x, first + i, kind), align=2) for i in (0, 16))
+    values = (builder.load(address_of(builder, x, first + i, kind), align=2) for i in range(0, _CHUNK, lanes))
     products = (_emit_pair_products(builder, *pair) for pair in zip(parts, values, strict=True))
-    return builder.sitofp(builder.add(*products), ir.VectorType(SINGLE, 8))
+    return builder.sitofp(reduce(builder.add, products), ir.VectorType(SINGLE, _PAIRS))
 
 
 def _resized(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
@@ -166,13 +170,13 @@ def _dot_block(
         return builder.fadd(running, _emit_float_dot(builder, weights, x, 0))
     groups, block = np.arange(count // decoder.group), (_ByteBlock if decoder.bytewise else CpuBlock)(builder, source)
     scales, offsets = (part(_ScaleBlock(builder, source, halves), groups) for part in (decoder.scale, decoder.offset))
-    lanes = 8 if x.type.pointee == WORD else LANES
+    lanes, neighbours = (_PAIRS, _CHUNK // _PAIRS) if x.type.pointee == WORD else (LANES, 4)
     scale_of = _scale_reader(builder, scales)
     chains = [shuffle(builder, running, range(lanes))]  # a long block has two, so as not to wait on each addition
     chains += [chains[0].type([-0.0] * lanes)] * (count > 2 * _CHUNK)
     for chunk, i in enumerate(np.arange(count).reshape(-1, _CHUNK)):
         codes = builder.trunc(emit(builder, decoder.code(block, i), _CHUNK), ir.VectorType(BYTE, _CHUNK))
-        scale = scale_of(np.resize(i[::4], lanes) // decoder.group)
+        scale = scale_of(np.resize(i[::neighbours], lanes) // decoder.group)
         turn = chunk % len(chains)
         chains[turn] = emit_fma(builder, _emit_chunk_dot(builder, codes, x, int(i[0])), scale, chains[turn])
     if offsets is not None:
