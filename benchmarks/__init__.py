@@ -4,6 +4,6 @@ import os
 
 from llvmlite import binding
 
-# OpenBLAS gives a processor that it does not know its AVX2 kernels, at half the speed. This must precede NumPy's import.
+# On a processor that it does not know, OpenBLAS uses AVX2, at half the speed. This must precede the import of NumPy.
 if binding.get_host_cpu_features().get("avx512bw"):
     os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")

@@ -5,8 +5,10 @@ The two take turns on the same files and threads. A ratio is our speed over llam
 
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -21,7 +23,7 @@ from ablation.corpus import read_corpus
 from ablation.lockstep import UNCUT
 from ablation.sizing import flops
 from benchmarks import peer
-from benchmarks.common import blas_flops, command_seconds, machine, memory_bandwidth, model_file, seconds, spread
+from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file, seconds, spread
 from engine.bench import watching_memory
 from engine.session import ACTIVATIONS
 from surgery.console import human_bytes, say, show, show_table
@@ -159,15 +161,25 @@ def rounding(rounds: int) -> None:
 
 def start_up(rounds: int) -> None:
     command = [sys.executable, "-c", "from engine.cli import main; main()", "run", "-p", "The river", "-n", "2"]
-    command += ["-m", model_file("smollm2", "Q4_K_M")]
+    command += ["--device", "cpu", "-m", model_file("smollm2", "Q4_K_M")]
+
+    def until_token_and_exit(environment: dict[str, str]) -> tuple[float, float]:
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
+            process.stdout.read(1)
+            first_token = time.perf_counter() - started
+            process.stdout.read()
+        if process.returncode:
+            raise click.ClickException("`gguf-engine run` failed.")
+        return first_token, time.perf_counter() - started
+
     with tempfile.TemporaryDirectory() as empty_cache:
-        first, *later = (
-            command_seconds(command, env=os.environ | {"NUMBA_CACHE_DIR": empty_cache}) for _ in range(1 + rounds)
+        (_, first), *later = (
+            until_token_and_exit(os.environ | {"NUMBA_CACHE_DIR": empty_cache}) for _ in range(1 + rounds)
         )
-    show(
-        f"\n`gguf-engine run -n 2` from start to exit, smollm2-Q4_K_M: {first:.1f} s the first time, then "
-        f"{spread(later)} s"
-    )
+    to_token, to_exit = map(spread, zip(*later, strict=True))
+    show(f"\n`gguf-engine run -n 2`, smollm2-Q4_K_M: the first run ever takes {first:.1f} s, compiling included")
+    show(f"Later runs print a token after {to_token} s, and exit after {to_exit} s")
 
 
 PARTS = {"files": each_file, "long": long_prefill, "scaling": scaling, "rounding": rounding, "start": start_up}
