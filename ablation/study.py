@@ -195,8 +195,14 @@ class Bench:
     runner: Runner
     sizer: Sizer
 
-    def sweep(self, variants: Mapping[str, Variant], windows: Sequence[Window], error_rate: float | None) -> Sweep:
-        """Set up, with what the store holds already. Say what a long one will take."""
+    def sweep(
+        self,
+        variants: Mapping[str, Variant],
+        windows: Sequence[Window],
+        error_rate: float | None,
+        is_stage: bool = False,
+    ) -> Sweep:
+        """Set up, with what the store holds already. Say what a long one will take, and if it is a stage of more."""
         sweep = Sweep(variants, windows, self.bar, error_rate, self.store, self.sizer)
         memory = self.sizer.peak_bytes(len(variants))
         seconds = sweep.remaining_flops() / (self.sizer.speed * self.sizer.workers)
@@ -206,7 +212,10 @@ class Bench:
                 if error_rate is None
                 else f"at most {human_duration(seconds)}, and far less as rows are stopped early"
             )
-            say(f"Expected time: {expected}. Working memory: up to {human_bytes(memory)}, beside the mapped weights.")
+            say(
+                f"Expected time{' of the next stage' * is_stage}: {expected}. Working memory: up to "
+                f"{human_bytes(memory)}, beside the mapped weights."
+            )
         return sweep
 
 

@@ -52,7 +52,7 @@ class Trials:
         if not (sets := [cuts for cuts in sets if self.seen(cuts) < count]):
             return
         variants = named_variants(sets, self._repairs)
-        sweep = self._bench.sweep(variants, self.windows[:count], None)
+        sweep = self._bench.sweep(variants, self.windows[:count], None, is_stage=True)
         sweep.run(self._bench.runner, description)
         for cuts, name in zip(sets, variants, strict=True):
             runs = [
