@@ -15,7 +15,7 @@ from ablation.study import Settings, Study
 from ablation.task import Task
 from surgery.errors import SurgeryError
 from surgery.removal import remove
-from tests.support.graded import write_corpus
+from tests.support.sweeps import corpus_file
 
 GOOD = {"question": "The sky is", "choices": ["green", "blue", "a wide thing"], "answer": 1}
 
@@ -28,7 +28,7 @@ def models(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def windows(tiny, tmp_path_factory):
-    corpus = write_corpus(tmp_path_factory.mktemp("corpus") / "text.txt")
+    corpus = corpus_file(tmp_path_factory.mktemp("corpus") / "text.txt", 12_000)
     return Study(tiny(), None, Settings(corpus, ctx=64, device="cpu")).windows
 
 

@@ -13,13 +13,13 @@ from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
 from surgery.removal import remove
 from surgery.verify import verify
-from tests.support.graded import write_corpus
+from tests.support.sweeps import corpus_file
 from tests.support.tiny import TOKENS
 
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus") / "text.txt")
+    return corpus_file(tmp_path_factory.mktemp("corpus") / "text.txt", 12_000)
 
 
 def fitted(model, corpus, blocks, folder, positions=1536):

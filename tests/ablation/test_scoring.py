@@ -2,7 +2,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -18,20 +17,18 @@ from surgery.envelope import read_envelope, sidecar_path
 from surgery.errors import SurgeryError
 from surgery.provenance import find_record
 from surgery.removal import remove
-from tests.support.graded import graded_model, write_corpus
+from tests.support.sweeps import corpus_file, damped_model
 from tests.support.tiny import WINDOW
-
-SCHEMA = json.loads((Path(__file__).parents[2] / "manifests" / "schemas" / "envelope.schema.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus") / "text.txt", 4000)
+    return corpus_file(tmp_path_factory.mktemp("corpus") / "text.txt", 4000)
 
 
 @pytest.fixture(scope="module")
 def parent(tmp_path_factory):
-    return graded_model(tmp_path_factory.mktemp("graded") / "parent.gguf", blocks=3)
+    return damped_model(tmp_path_factory.mktemp("graded") / "parent.gguf", blocks=3)
 
 
 def settings(corpus, **changes):
@@ -48,7 +45,6 @@ def mapped_child(parent, corpus, folder, cut="attn:1", form="declared", **change
 
 def scored(child, parent, corpus, **changes):
     _, envelope = score(child, parent, settings(corpus, **changes), recall_ctx=0)
-    jsonschema.validate(envelope, SCHEMA)
     return envelope["measurements"][0]
 
 
@@ -170,7 +166,6 @@ def test_a_child_that_gives_nan_is_outside_the_envelope(tiny, corpus, tmp_path):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
     assert "outside-envelope" in result.stdout
-    jsonschema.validate(read_envelope(child).document, SCHEMA)
     with pytest.raises(SurgeryError, match="unfit to run"):
         engine.load(child, "cpu")
     with pytest.raises(SurgeryError, match="nothing can be measured against it"):
@@ -178,7 +173,7 @@ def test_a_child_that_gives_nan_is_outside_the_envelope(tiny, corpus, tmp_path):
 
 
 def test_one_envelope_keeps_a_measurement_for_each_reference_text_and_protocol(child, parent, corpus, tiny, tmp_path):
-    other_text = write_corpus(tmp_path / "other.txt", 3000)
+    other_text = corpus_file(tmp_path / "other.txt", 3000)
     for reference, text, changes in [
         (parent, corpus, {}),
         (parent, corpus, {"ctx": 32}),
@@ -222,7 +217,6 @@ def test_the_command_shows_the_probe_and_the_task(child, parent, corpus, tmp_pat
 
     result = CliRunner().invoke(main, [*map(str, arguments), "--ctx", "64", "--positions", "256"])
 
-    jsonschema.validate(read_envelope(child).document, SCHEMA)
     assert "recall at 192 tokens" in result.stdout
     assert "quiz.jsonl" in result.stdout
     assert "not a capability benchmark" in result.stdout

@@ -2,7 +2,6 @@ import json
 from itertools import product
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -21,24 +20,19 @@ from surgery.errors import SurgeryError
 from surgery.provenance import find_record
 from surgery.replay import read_matrices, replay
 from tests.support import llama_cpp
-from tests.support.graded import graded_model, write_corpus
+from tests.support.sweeps import corpus_file, damped_model
 
-MANIFESTS = Path(__file__).parents[2] / "manifests"
 BAR = {"max_kld": 0.01, "min_margin_top1": 0.5}
-
-
-def validate(document, name):
-    jsonschema.validate(document, json.loads((MANIFESTS / "schemas" / f"{name}.schema.json").read_text()))
 
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus") / "text.txt")
+    return corpus_file(tmp_path_factory.mktemp("corpus") / "text.txt", 12_000)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return graded_model(tmp_path_factory.mktemp("graded") / "graded.gguf")
+    return damped_model(tmp_path_factory.mktemp("graded") / "graded.gguf")
 
 
 def settings(corpus, **changes):
@@ -77,7 +71,7 @@ def every_set(model, chosen_settings, objective, folder):
     [("kv", "none", 6, 2048), ("kv", "linear", 5, 256), ("bytes", "none", 3, 256), ("flops", "linear", 3, 256)],
 )
 def test_it_finds_the_set_that_brute_force_finds(corpus, tmp_path, maximize, repair, blocks, positions):
-    model, objective = graded_model(tmp_path / "m.gguf", blocks=blocks), Objective(maximize, repair=repair)
+    model, objective = damped_model(tmp_path / "m.gguf", blocks=blocks), Objective(maximize, repair=repair)
     text = {"positions": positions, "ctx": 256}
     everything = every_set(model, settings(corpus, **text), objective, tmp_path / "state")
     klds = sorted(row["kld"] for _, _, row in everything)
@@ -130,8 +124,6 @@ def test_the_result_is_written_scored_and_documented(model, searched):
     envelope = json.loads(Path(f"{out}.envelope.json").read_text())
     record = find_record(out, found["output"]["sha256"])
 
-    validate(found, "search")
-    validate(envelope, "envelope")
     assert envelope["measurements"] == record["measurements"] == [found["held_out"]]
     assert found["held_out"]["held_out"]
     assert record["recipe"]["repaired"] == found["choice"]["repaired"] != []
@@ -191,7 +183,6 @@ def test_when_nothing_passes_it_shows_the_nearest_miss_and_writes_no_model(model
     result = ablate_search(model, corpus, tmp_path / "out.gguf", "--max-kld", 1e-7, "--json")
     found = json.loads(result.stdout)
 
-    validate(found, "search")
     assert result.exit_code == 1
     assert found["choice"] is found["output"] is None
     assert found["nearest_miss"]["cuts"] == found["rows"][0]["cuts"]

@@ -1,4 +1,4 @@
-"""A tiny model and a corpus on which some cuts pass the bar and others are stopped early."""
+"""Tiny models and a corpus on which some cuts pass the bar and others are stopped early."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import time
 from importlib import resources
 
+import gguf
 import numpy as np
 from click.testing import CliRunner
 
@@ -24,6 +25,18 @@ def graded_model(path, variant="llama", **options):
         name: plain.data(name).view(np.float32).reshape(plain.tensors[name].shape) * k for name, k in names.items()
     }
     return tiny_model(path, variant, tensors=tensors, **options)
+
+
+def damped_model(path, variant="llama", *, blocks=6, seed=0):
+    """Every sublayer matters little, and unequally, as a real model's do."""
+    tiny_model(path, variant, blocks=blocks, seed=seed)
+    random = np.random.default_rng(seed)
+    outputs = {
+        tensor.name: np.array(tensor.data) * random.uniform(0.05, 0.3)
+        for tensor in gguf.GGUFReader(path).tensors
+        if tensor.name.endswith(("attn_output.weight", "ffn_down.weight"))
+    }
+    return tiny_model(path, variant, blocks=blocks, seed=seed, tensors=outputs)
 
 
 def corpus_file(path, characters=20_000):
