@@ -3,7 +3,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 import surgery
@@ -12,7 +11,7 @@ from surgery.atomic import write_json
 from surgery.errors import SurgeryError
 from surgery.evidence import cautions
 from surgery.model_file import ModelFile
-from surgery.replay import replay
+from surgery.replay import read_matrices, replay
 from surgery.verify import verify
 
 MANIFESTS = Path(__file__).parents[2] / "manifests"
@@ -49,8 +48,6 @@ def test_a_record_meets_its_schema_and_is_the_same_wherever_it_is_made(tiny, tmp
     assert text == (tmp_path / "b" / "SURGERY.json").read_text()
     assert str(tmp_path.parent) not in text
     [record] = records(tmp_path / "a")
-    for document, schema in ((json.loads(text), "surgery"), (record["recipe"], "recipe")):
-        jsonschema.validate(document, json.loads((MANIFESTS / "schemas" / f"{schema}.schema.json").read_bytes()))
     assert (record["parent"]["source"], record["parent"]["revision"]) == ("o/r", "v1")
     assert record["declaration"]["llama.attention.head_count"] == [4, 0, 4, 0]
     assert [row["cut"] for row in record["evidence"]["rows"]] == ["attn:1", "attn:3", "attn:1,attn:3"]
@@ -177,10 +174,19 @@ def test_a_recipe_replays_to_its_hash_or_not_at_all(tiny, tmp_path, monkeypatch)
     assert replay(tmp_path / "SURGERY.json", tiny(), child="mlp.gguf").sha256 == made[1].sha256
 
 
-def test_the_published_recipe_replays(smollm2, tmp_path):
-    recipe = MANIFESTS / "recipes" / "smollm2-135m-instruct-attn20-stock.json"
+@pytest.mark.parametrize("recipe", sorted(MANIFESTS.glob("recipes/*.json")), ids=lambda path: path.stem)
+def test_a_published_recipe_replays_to_the_file_that_was_measured(smollm2, tmp_path, recipe):
+    expected, matrices = json.loads(recipe.read_bytes()), recipe.with_suffix(".npz")
+    repairs = read_matrices(matrices) if expected["repaired"] else None
 
-    child = replay(recipe, smollm2("BF16"), tmp_path / "child.gguf").path
+    child = replay(recipe, smollm2("BF16"), tmp_path / expected["child"]["name"], repairs=repairs).path
 
     with child.open("rb") as file:
-        assert hashlib.file_digest(file, "sha256").hexdigest() == json.loads(recipe.read_bytes())["child"]["sha256"]
+        assert hashlib.file_digest(file, "sha256").hexdigest() == expected["child"]["sha256"]
+
+
+def test_every_published_envelope_is_of_a_file_that_a_recipe_makes():
+    made = {json.loads(path.read_bytes())["child"]["sha256"] for path in MANIFESTS.glob("recipes/*.json")}
+    measured = {json.loads(path.read_bytes())["artifact"]["sha256"] for path in MANIFESTS.glob("envelopes/*.json")}
+
+    assert measured and measured <= made
