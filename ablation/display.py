@@ -4,11 +4,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from ablation.recall import recall_warning
 from surgery.console import human_bytes, show, show_table
 from surgery.envelope import sidecar_path
 from surgery.evidence import UNCUT_ROW
 
-_SIGNIFICANT = 0.05
 _FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
 
 
@@ -90,8 +90,8 @@ def _show_measurement(name: str, m: dict[str, Any]) -> None:
         if task := m.get("task"):
             lines.append([task["name"], _paired(task, task["questions"])])
         show_table(["measure", "value"], lines)
-    if lost := _recall_lost(m):
-        show(f"Warning: it recalls less than its parent at a distance of {lost} tokens. The bar does not test that.")
+    if warning := recall_warning(m):
+        show(f"Warning: {warning}")
     show(f"Verdict: {m['verdict']}; the bar is {'met' if m['passes'] else 'not met'}.")
     if m["not_certified_because"]:
         show(f"Not certified, because {'; '.join(m['not_certified_because'])}.")
@@ -100,14 +100,6 @@ def _show_measurement(name: str, m: dict[str, Any]) -> None:
 def _paired(result: dict[str, Any], count: int) -> str:
     ours, theirs = (round(result[name] * count) for name in ("accuracy", "parent_accuracy"))
     return f"{ours:,} of {count:,}; parent {theirs:,}; p = {result['p_value']:.2g}"
-
-
-def _recall_lost(measurement: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{part['distance']:,}"
-        for part in measurement.get("recall", {}).get("by_distance", [])
-        if part["p_value"] < _SIGNIFICANT and part["accuracy"] < part["parent_accuracy"]
-    )
 
 
 def show_search(document: dict[str, Any], folder: Path, out: Path) -> None:

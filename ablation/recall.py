@@ -23,6 +23,7 @@ _DISTANCES = 5
 _FACTS_PER_DISTANCE = 8  # in one sequence
 _SHARE_OF_POSITIONS = 5  # the probe reads a fifth as many tokens as are scored, and at least one sequence
 _MOST_SEQUENCES = 16
+_SIGNIFICANT = 0.05
 
 
 def probe_length(networks: Sequence[Network], ctx: int, asked: int | None) -> int:
@@ -92,3 +93,15 @@ def _plant(
             for start in (earlier, earlier + distance):
                 ids[start : start + len(fact)], taken[start : start + len(fact)] = fact, True
             yield range(earlier + distance + code.start, earlier + distance + code.stop), distance
+
+
+def recall_warning(measurement: dict[str, Any]) -> str | None:
+    """A sentence, if the child is worse than its parent at some distance by more than chance."""
+    lost = [
+        f"{part['distance']:,}"
+        for part in measurement.get("recall", {}).get("by_distance", [])
+        if part["p_value"] < _SIGNIFICANT and part["accuracy"] < part["parent_accuracy"]
+    ]
+    if not lost:
+        return None
+    return f"it recalls less than its parent at a distance of {' and '.join(lost)} tokens. The bar does not test that."

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from ablation.recall import recall_warning
 from surgery.console import human_bytes, printable
 
 NOT_MEASURED = "not measured"
@@ -36,6 +37,7 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
         "printable": printable,
         "command": command,
         "local": local,
+        "recall_warning": recall_warning,
     }
     return templates
 

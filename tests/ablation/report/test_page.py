@@ -127,3 +127,27 @@ def test_a_heat_cell_is_blue_up_to_the_bar_and_red_just_past_it(bar):
     for kld, blue in ((0, True), (bar, True), (bar + 1e-9, False), (1e9, False)):
         red_level, _, blue_level = bytes.fromhex(re.search("#(.{6})", shade(kld, bar))[1])
         assert (blue_level > red_level) == blue
+
+
+def test_a_single_cut_that_the_search_set_aside_is_not_said_to_fail(copy):
+    edit(SEARCH, lambda document: document["rows"][0].update(status="stopped", passes=False))
+
+    succeed("report", SEARCH)
+
+    singles = Path("the search/report.html").read_text("utf-8").partition('id="rows"')[2]
+    assert re.search(r'<td class="words">(.*?)</td>', singles)[1] == "stopped early"
+
+
+@pytest.mark.parametrize(("accuracy", "p_value", "warned"), [(0, 0.01, True), (0, 0.2, False), (1, 0.01, False)])
+def test_lost_recall_is_part_of_the_answer_on_every_page(copy, accuracy, p_value, warned):
+    def lose(measurement):
+        for part in measurement["recall"]["by_distance"]:
+            part.update(accuracy=accuracy, parent_accuracy=0.5, p_value=p_value)
+
+    edit(SEARCH, lambda document: lose(document["held_out"]))
+    edit(ENVELOPE, lambda document: [*map(lose, document["measurements"])])
+    for command in (("report", SEARCH), ("report", f"./{CHILD}"), ("card", f"./{CHILD}")):
+        succeed(*command)
+
+    for page, end in (("the search/report.html", "<h2>"), (f"{CHILD}.report.html", "<h2>"), ("README.md", "\n## ")):
+        assert ("recalls less than its parent" in Path(page).read_text("utf-8").partition(end)[0]) == warned
