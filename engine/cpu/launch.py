@@ -1,4 +1,4 @@
-"""Compiles kernels, caches them between runs, and runs a tape of them on all cores.
+"""Compiles kernels, and runs a tape of them on all cores.
 
 A kernel is a plain function `(task, scratch, *arguments)`. It is compiled for the kinds of its arguments: an array
 arrives as a pointer, and a string, a compiled function or None is a constant. Every kernel then has one C signature,
@@ -8,10 +8,8 @@ with the arguments in a record, so a whole decode step can be a list of records 
 import hashlib
 import struct
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -20,14 +18,15 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, prange, types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from engine.backend import MAX_COLUMNS
 from engine.cpu import memory
+from engine.cpu.kernel_cache import KernelCache, source_fingerprint
 from engine.cpu.target import IS_X86
 from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
 from engine.staging import BYTE, SINGLE
-from surgery.cache import cache_dir
 from surgery.console import say
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
@@ -38,25 +37,6 @@ _INT64 = ir.IntType(64)
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(types.float32))
 _SETTINGS = vars(numba.config)
 _launching = threading.Lock()  # the scratch is shared, and numba's fallback thread pool is not re-entrant
-
-
-@cache
-def _source_fingerprint() -> str:
-    """Part of every kernel's name, because numba's cache does not notice a change in a callee's file."""
-    package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("cpu/*.py"), *package.glob("tensor_types/*.py"), package / "staging.py"])
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-@contextmanager
-def _caching_in_our_folder() -> Iterator[None]:
-    """numba would write beside the source, which may be read-only. NUMBA_CACHE_DIR still comes first."""
-    chosen = _SETTINGS["CACHE_DIR"]
-    _SETTINGS["CACHE_DIR"] = chosen or str(cache_dir() / "kernels")
-    try:
-        yield
-    finally:
-        _SETTINGS["CACHE_DIR"] = chosen
 
 
 @cache
@@ -102,10 +82,12 @@ def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
 
     # numba's cache goes by name and cannot key on a closure, so each kernel gets a renamed copy of the template.
     entry = FunctionType(_entry_template.__code__, {"__name__": __name__, "invoke": invoke})
-    variant = _source_fingerprint() + " ".join(getattr(kind, "__name__", None) or str(kind) for kind in kinds)
+    variant = source_fingerprint() + " ".join(getattr(kind, "__name__", None) or str(kind) for kind in kinds)
     entry.__qualname__ = f"{function.__name__}_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
-    with _caching_in_our_folder():
-        return numba.cfunc(_ENTRY, cache=True)(entry)
+    kernel: Any = CFunc(entry, (_ENTRY.args, _ENTRY.return_type), locals={}, options={})
+    kernel._cache = KernelCache(entry)
+    kernel.compile()
+    return kernel
 
 
 def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
@@ -192,5 +174,4 @@ def _run_on_threads(records: np.ndarray, counters: np.ndarray, scratch: np.ndarr
                 pass
 
 
-with _caching_in_our_folder():
-    _run_on_threads.enable_caching()
+_run_on_threads._cache = KernelCache(_run_on_threads.py_func)  # type: ignore[attr-defined]
