@@ -2,10 +2,11 @@
 
 import math
 import mmap
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -36,6 +37,7 @@ NUMBER_FORMATS = {
     GGUFValueType.BOOL: "<?",
 }
 _U32, _U64, _ARRAY_HEAD = struct.Struct("<I"), struct.Struct("<Q"), struct.Struct("<IQ")
+_STRINGS_AT_ONCE = 64
 
 Buffer = bytes | mmap.mmap
 
@@ -153,10 +155,24 @@ def _decode(raw: bytes, at: int, kind: int) -> tuple[Any, int]:
         numbers = np.frombuffer(raw, NUMBER_FORMATS[item_type], count, at)
         return numbers.tolist(), at + numbers.nbytes
     items = []
+    if item_type == GGUFValueType.STRING:  # vocabularies: a call for each item would be most of the time
+        length_at = _U64.unpack_from
+        for _ in range(count):
+            start = at + 8
+            at = start + length_at(raw, at)[0]
+            items.append(raw[start:at].decode("utf-8", "surrogateescape"))
+        return items, at
     for _ in range(count):
         item, at = _decode(raw, at, item_type)
         items.append(item)
     return items, at
+
+
+@cache
+def _short_strings() -> re.Pattern[bytes]:
+    """Matches a run of strings of under 64 bytes, each after its length, in half the time that a loop takes."""
+    string = b"|".join(re.escape(_U64.pack(length)) + b".{%d}" % length for length in range(64))
+    return re.compile(b"(?:%s){%d}" % (string, _STRINGS_AT_ONCE), re.DOTALL)
 
 
 class _Parser:
@@ -260,8 +276,12 @@ class _Parser:
         # Nearly all the time of opening a model goes here, so the bounds are checked once, after the loop.
         file, at, length_at = self.file, self.at, _U64.unpack_from
         try:
-            for _ in range(count):
-                at += 8 + length_at(file, at)[0]
+            for left in range(count, 0, -_STRINGS_AT_ONCE):
+                if left >= _STRINGS_AT_ONCE and (run := _short_strings().match(file, at)):
+                    at = run.end()
+                    continue
+                for _ in range(min(left, _STRINGS_AT_ONCE)):
+                    at += 8 + length_at(file, at)[0]
         except (struct.error, OverflowError):
             at += 8
         self.advance(at - self.at)

@@ -3,10 +3,9 @@
 import hashlib
 import tempfile
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from surgery.atomic import write_json
 from surgery.documents import read_json, validate, version_of
@@ -107,7 +106,9 @@ def _write(path: Path, records: list[Record], sync: bool) -> None:
     write_json(path, {"schema_version": SCHEMA_VERSION, "surgeries": records}, sync=sync)
 
 
-def _lock(folder: Path) -> FileLock:
+def _lock(folder: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock  # slow to import, and only writers need it
+
     # Kept out of the folder, which users publish. The home folder tells one user's lock from another's.
     name = hashlib.sha256(ascii((str(Path.home()), str(folder.resolve()))).encode()).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir()) / f"gguf-surgery-{name}.lock")

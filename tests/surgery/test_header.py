@@ -57,6 +57,19 @@ def test_any_keys_round_trip_to_the_same_bytes(keys):
             assert field.select(range(field.count)) == field
 
 
+@given(st.integers(0, 300), st.dictionaries(st.integers(0, 299), st.sampled_from([0, 10, 46, 63, 64, 256, 257])))
+def test_a_long_array_of_strings_ends_where_it_should_whatever_their_lengths(count, lengths):
+    texts = [("\n\0." * 100)[: lengths.get(index, index % 64)] for index in range(count)]
+    tokens = key("tokens", ARRAY, array(STRING, count, b"".join(map(string, texts))))
+    original = header([tokens, key("next", STRING, string("key"))], alignment=1)
+
+    fields = read_header(original, "f").fields
+
+    assert {name: field.value for name, field in fields.items()} == {"tokens": texts, "next": "key"}
+    with pytest.raises(SurgeryError, match="truncated"):
+        read_header(original[: 24 + len(tokens) - 1], "f")
+
+
 SOUND = header(
     [key("a", STRING, string("text")), key("b", ARRAY, array(STRING, 2, string("x") + string("yz")))],
     [entry("t", [32, 2], 8), entry("u", [8], 0, 96)],
