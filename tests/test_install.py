@@ -106,8 +106,12 @@ def test_a_read_only_install_does_the_main_job(source, repository, wheel, tmp_pa
 
     work.mkdir()
     graded_model(work / "model.gguf")
-    # Both installs share a cache that starts empty, so the first compiles its kernels.
-    variables = os.environ | {"GGUF_SURGERY_CACHE": str(wheel.parent / "cache"), "PYTHONPATH": ""}
+    variables = os.environ | {
+        "GGUF_SURGERY_CACHE": str(tmp_path / "cache"),  # empty, so the install compiles its kernels
+        "NUMBA_OPT": "1",  # compiles sooner; at 0, numba could not cache them
+        "PYTHONDONTWRITEBYTECODE": "1",  # as root, Python would write the linked modules' bytecode
+        "PYTHONPATH": "",
+    }
     for program, *arguments in map(shlex.split, MAIN_JOB):
         run(Path(paths["scripts"], program), *arguments, cwd=work, env=variables)
 
