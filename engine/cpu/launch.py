@@ -35,7 +35,6 @@ _CACHE_LINE_SLOTS = 8
 _NUMBERS = (int, float)
 _INT64 = ir.IntType(64)
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(types.float32))
-_SETTINGS = vars(numba.config)
 _launching = threading.Lock()  # the scratch is shared, and numba's fallback thread pool is not re-entrant
 
 
@@ -110,7 +109,7 @@ def _layout(kinds: tuple[Any, ...]) -> struct.Struct:
 
 @cache
 def _scratch() -> np.ndarray:
-    return memory.empty((_SETTINGS["NUMBA_NUM_THREADS"], SCRATCH_FLOATS))
+    return memory.empty((vars(numba.config)["NUMBA_NUM_THREADS"], SCRATCH_FLOATS))
 
 
 def run(tape: bytes) -> None:
