@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import surgery  # noqa: F401 (it keeps the import paths of earlier releases working)
+
 if TYPE_CHECKING:
-    from ablation.notebook import read_map, run_map, run_score, run_search
+    from ablation.commands.notebook import read_map, run_map, run_score, run_search
 
 __all__ = ["read_map", "run_map", "run_score", "run_search"]
 
@@ -13,4 +15,4 @@ def __getattr__(name: str) -> Any:
     """Imports pandas and numba on first use, so that `--help` does not wait for them."""
     if name not in __all__:
         raise AttributeError(f"module 'ablation' has no attribute {name!r}")
-    return getattr(import_module("ablation.notebook"), name)
+    return getattr(import_module("ablation.commands.notebook"), name)

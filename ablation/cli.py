@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ablation.options import error_rate_option, settings_options
+from ablation.commands.options import error_rate_option, settings_options
 from ablation.report import commands
-from surgery.console import Commands, json_option, kv_options, model_option, say, show_json
-from surgery.cuts import FORMS, parse_cuts
-from surgery.errors import SurgeryError
+from surgery.support.console import FORMS, Commands, json_option, kv_options, model_option, say, show_json
+from surgery.support.errors import SurgeryError
 
 if TYPE_CHECKING:
     from ablation.study import Settings
@@ -36,6 +35,8 @@ def _words(values: tuple[str, ...]) -> list[str]:
 
 
 def _block_numbers(values: tuple[str, ...]) -> set[int] | None:
+    from surgery.anatomy.cuts import parse_cuts
+
     try:
         return {cut.block for word in _words(values) for cut in parse_cuts(f"block:{word}")} if values else None
     except SurgeryError:
@@ -86,9 +87,9 @@ def map_command(
     Example:
       ablate map -m model.gguf --corpus my-text.txt --kinds attn
     """
-    from ablation.display import show_map
+    from ablation.commands.display import show_map
     from ablation.report.runs import map_and_report
-    from surgery.cuts import KINDS
+    from surgery.anatomy.cuts import KINDS
 
     folder, document = map_and_report(
         model, settings, kinds=_words(kinds) or KINDS, blocks=_block_numbers(blocks), **options
@@ -115,7 +116,7 @@ def score_command(model: str, reference: str, settings: "Settings", as_json: boo
     Example:
       ablate score -m model-attn3-removed.gguf --reference model.gguf --corpus my-text.txt
     """
-    from ablation.display import show_envelope
+    from ablation.commands.display import show_envelope
     from ablation.report.page import write_report
     from ablation.scoring import score
 
@@ -179,7 +180,7 @@ def search_command(
     Example:
       ablate search -m model.gguf -o smaller.gguf --repair linear --form stock --corpus my-text.txt
     """
-    from ablation.display import show_search
+    from ablation.commands.display import show_search
     from ablation.report.page import write_report
     from ablation.search.run import search, shortfall
     from ablation.search.space import Objective

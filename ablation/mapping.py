@@ -7,17 +7,17 @@ from typing import Any
 
 import pandas as pd
 
-from ablation.lockstep import UNCUT
-from ablation.racing import DEFAULT_ERROR_RATE
 from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
 from ablation.sweep import Sweep
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from engine.network import Variant
-from surgery.atomic import whole_or_nothing, write_json
-from surgery.console import say
-from surgery.cuts import KINDS, Cut
-from surgery.errors import SurgeryError
-from surgery.evidence import MAP_VERSION, UNCUT_ROW
+from surgery.anatomy.cuts import KINDS, Cut
 from surgery.plan import plan
+from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
+from surgery.support.atomic import whole_or_nothing, write_json
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 _SECONDS_BETWEEN_PARTIAL_MAPS = 60
 _ROWS_WITH_PASSAGES = 5

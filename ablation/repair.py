@@ -13,15 +13,15 @@ import gguf
 import numpy as np
 import scipy.linalg
 
-from ablation.lockstep import UNCUT
-from ablation.store import window_key
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.store import window_key
 from ablation.windows import Window
+from engine.architectures.stream import Step, Stream
 from engine.backend import Matrix
 from engine.network import Network, repair_matrix
-from engine.stream import Step, Stream
-from surgery.atomic import whole_or_nothing
-from surgery.console import progress
-from surgery.errors import SurgeryError
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.console import progress
+from surgery.support.errors import SurgeryError
 
 RIDGES = np.geomspace(1e-5, 10, 13)  # each a share of the Gram matrix's own diagonal
 _METHOD = "1"  # part of a saved fit's name; a change to the mathematics needs a new one

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from ablation import recall
-from ablation.lockstep import UNCUT
+from ablation.probes import recall
+from ablation.probes.task import Task
 from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
 from ablation.sweep import Sweep
-from ablation.task import Task
+from ablation.sweep.lockstep import UNCUT
 from ablation.windows import Windows
 from engine.network import Network
 from surgery import provenance
-from surgery.atomic import check_target, to_json, write_json
-from surgery.cache import cache_dir
-from surgery.console import say
-from surgery.envelope import MAX_BYTES, SCHEMA_VERSION, read_envelope, sidecar_path
-from surgery.errors import SurgeryError
+from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, read_envelope, sidecar_path
+from surgery.support.atomic import check_target, to_json, write_json
+from surgery.support.cache import cache_dir
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 CERTIFYING_POSITIONS = 20_000
 _ROW = "model"

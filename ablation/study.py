@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from ablation.corpus import read_corpus
-from ablation.metrics import MARGIN_NATS, Bar
-from ablation.runner import LocalRunner, Runner
-from ablation.sizing import Sizer
-from ablation.store import Identity, Store, open_store
 from ablation.sweep import Sweep
+from ablation.sweep.metrics import MARGIN_NATS, Bar
+from ablation.sweep.runner import LocalRunner, Runner
+from ablation.sweep.sizing import Sizer
+from ablation.sweep.store import Identity, Store, open_store
 from ablation.windows import Window, Windows, cut_windows
 from engine.backend import TOP_TOKENS
 from engine.devices import open_backend
 from engine.network import Network, Variant
 from engine.tokenizer import Tokenizer
-from surgery.console import human_bytes, human_duration, progress, say
-from surgery.errors import SurgeryError
-from surgery.locate import locate
 from surgery.model_file import ModelFile
+from surgery.sources.locate import locate
+from surgery.support.console import human_bytes, human_duration, progress, say
+from surgery.support.errors import SurgeryError
 
 DEFAULT_CTX = 512
 LIMITS = "Agreement with the parent on this text is not a capability benchmark."
@@ -106,7 +106,7 @@ class Study:
             runner: Runner = LocalRunner(self.network, self.reference)
             identity = self.identity()
             if self.settings.scheduler:
-                from ablation.cluster import connect
+                from ablation.sweep.cluster import connect
 
                 runner = stack.enter_context(connect(self.settings, self.networks))
             backend, memory, speed, workers = runner.capacity(self.windows[0].ids, self.ctx)

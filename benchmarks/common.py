@@ -11,11 +11,11 @@ from pathlib import Path
 import numba
 import numpy as np
 
-from benchmarks.synthetic import wide_llama
 from engine.cpu.target import INSTRUCTION_SET
-from surgery.atomic import whole_or_nothing
-from surgery.cache import cache_dir
-from surgery.locate import locate
+from surgery.sources.locate import locate
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.cache import cache_dir
+from testkit.synthetic import wide_llama
 
 SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 

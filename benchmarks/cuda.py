@@ -19,15 +19,15 @@ import ml_dtypes
 import numpy as np
 
 import engine
-from ablation.lockstep import UNCUT, Job, run_job
-from ablation.sizing import flops
-from benchmarks import synthetic
+from ablation.sweep.lockstep import UNCUT, Job, run_job
+from ablation.sweep.sizing import flops
 from engine.devices import open_backend
 from engine.network import Network, Variant
 from engine.options import PRECISIONS, ByteSize
-from surgery.cache import cache_dir
-from surgery.console import show, show_table
-from surgery.errors import SurgeryError
+from surgery.support.cache import cache_dir
+from surgery.support.console import show, show_table
+from surgery.support.errors import SurgeryError
+from testkit import synthetic
 
 LOGIT_TOLERANCE, BANDWIDTH_SHARE, CUBLAS_SHARE = 1e-3, 0.6, 0.7
 _ROOT = Path(__file__).parents[1]

@@ -20,13 +20,13 @@ from scipy.special import log_softmax
 
 import engine
 from ablation.corpus import read_corpus
-from ablation.lockstep import UNCUT
-from ablation.sizing import flops
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.sizing import flops
 from benchmarks import peer
 from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file, seconds, spread
-from engine.bench import watching_memory
-from engine.session import ACTIVATIONS
-from surgery.console import human_bytes, say, show, show_table
+from engine.generation.bench import watching_memory
+from engine.generation.session import ACTIVATIONS
+from surgery.support.console import human_bytes, say, show, show_table
 
 FILES = [(family, kind) for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32

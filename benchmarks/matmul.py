@@ -4,10 +4,10 @@ import gguf
 import numpy as np
 
 from benchmarks.common import machine, seconds, settle, spread
-from benchmarks.random_weights import random_blocks
 from engine.backend import Matrix
 from engine.cpu.backend import CpuBackend
-from surgery.console import show, show_table
+from surgery.support.console import show, show_table
+from testkit.random_weights import random_blocks
 
 SHAPES = ((512, 576, 1536), (512, 1536, 576), (128, 576, 1536), (512, 4096, 4096))  # rows, depth, width
 ROUNDS = 5

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.synthetic import apertus_8b, gemma4_31b
-from surgery.console import human_bytes, show
+from surgery.support.console import human_bytes, show
+from testkit.synthetic import apertus_8b, gemma4_31b
 
 
 def peak_memory(module: str, arguments: list[str | Path], limit: int | None = None) -> int:

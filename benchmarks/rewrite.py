@@ -12,9 +12,9 @@ from pathlib import Path
 
 import click
 
-from benchmarks.synthetic import gemma4_31b
-from surgery.console import human_bytes
-from tests.support import sparse
+from surgery.support.console import human_bytes
+from testkit import sparse
+from testkit.synthetic import gemma4_31b
 
 SURGERY = [sys.executable, "-c", "from surgery.cli import main; main()"]
 # The same OpenSSL code that we hash with; `sha256sum` is often built without it and several times slower.

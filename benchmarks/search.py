@@ -11,15 +11,15 @@ import click
 import numpy as np
 from scipy.special import log_softmax
 
-from ablation.lockstep import UNCUT
 from ablation.repair import fit_repairs
 from ablation.search.run import Parts, search
 from ablation.search.space import Move, Objective
 from ablation.search.trials import Trials
 from ablation.study import Settings, Study
-from surgery.console import human_bytes, show, show_table
-from surgery.cuts import Cut, parse_cuts
-from tests.support import llama_cpp
+from ablation.sweep.lockstep import UNCUT
+from surgery.anatomy.cuts import Cut, parse_cuts
+from surgery.support.console import human_bytes, show, show_table
+from testkit import llama_cpp
 
 _GLANCE = 1024  # positions, after which the baseline of single rows drops those that are far from its best
 

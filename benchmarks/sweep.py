@@ -16,14 +16,14 @@ import click
 import numba
 import numpy as np
 
-from ablation.metrics import Tally
-from ablation.racing import DEFAULT_ERROR_RATE, Race, looks
-from ablation.store import open_store, window_key
 from ablation.study import Settings, Study
+from ablation.sweep.metrics import Tally
+from ablation.sweep.racing import DEFAULT_ERROR_RATE, Race, looks
+from ablation.sweep.store import open_store, window_key
 from benchmarks import peer
 from benchmarks.common import command_seconds, machine, model_file, seconds
 from benchmarks.memory import peak_memory
-from surgery.console import human_bytes, show
+from surgery.support.console import human_bytes, show
 
 TIMED_WINDOWS = 5
 ORDERS = 2000

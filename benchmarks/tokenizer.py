@@ -11,7 +11,7 @@ import click
 from ablation.corpus import read_corpus
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
-from tests.support import llama_cpp
+from testkit import llama_cpp
 
 
 @click.command()

@@ -9,7 +9,16 @@ import click
 
 import engine
 from engine.options import device_options
-from surgery.console import Commands, human_bytes, json_option, model_option, printable, say, show_json, show_table
+from surgery.support.console import (
+    Commands,
+    human_bytes,
+    json_option,
+    model_option,
+    printable,
+    say,
+    show_json,
+    show_table,
+)
 
 
 def _generation_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +91,7 @@ def run(
     Example:
       gguf-engine run -m model.gguf --chat -p "Name three rivers." -v
     """
-    from engine.chat import chat_prompt
+    from engine.generation.chat import chat_prompt
 
     sampling = engine.Sampling(**sampling_settings)
     loaded = engine.load(model, without=without, force=force, **device)
@@ -133,7 +142,7 @@ def bench(
     Example:
       gguf-engine bench -m model.gguf -m model-attn3-removed.gguf
     """
-    from engine.bench import measure_apart
+    from engine.generation.bench import measure_apart
 
     results = [measure_apart(model, device, **settings) for model in (*models, *more_models) or [None]]
     if as_json:

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from engine.backend import Backend
 from engine.cpu.backend import CpuBackend
 from engine.options import DEVICES, PRECISIONS
-from surgery.console import say
-from surgery.errors import SurgeryError
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 _INSTALL = 'pip install ".[cuda]"'
 

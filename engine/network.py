@@ -8,15 +8,15 @@ import gguf
 import numpy as np
 
 from engine.architectures import ARCHITECTURES
+from engine.architectures.stream import Step, Stream
 from engine.architectures.transformer import Branch, identity
+from engine.architectures.weights import Weights
 from engine.backend import Backend, Batch, Matrix, Past
-from engine.stream import Step, Stream
-from engine.weights import Weights
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.cuts import Cut
-from surgery.errors import SurgeryError
-from surgery.families import KV_STEMS, Role, stem_of
+from surgery.anatomy.cuts import Cut
+from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file import ModelFile
+from surgery.support.errors import SurgeryError
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,14 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
+from surgery.support.moved import serve_old_paths
 
 if TYPE_CHECKING:
-    from surgery.envelope import read_envelope
-    from surgery.removal import remove
+    from surgery.provenance.envelope import read_envelope
+    from surgery.provenance.removal import remove
 
 __all__ = ["SurgeryError", "read_envelope", "remove"]
-_HOMES = {"read_envelope": "surgery.envelope", "remove": "surgery.removal"}
+_HOMES = {"read_envelope": "surgery.provenance.envelope", "remove": "surgery.provenance.removal"}
+
+serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:

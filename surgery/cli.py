@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from surgery import console
-from surgery.cuts import FORMS
-from surgery.errors import SurgeryError
+from surgery.support import console
+from surgery.support.console import FORMS
+from surgery.support.errors import SurgeryError
 
 if TYPE_CHECKING:
     from surgery.model_file import ModelFile
-    from surgery.removal import Removal
+    from surgery.provenance.removal import Removal
 
 _output_option = click.option("-o", "--output", metavar="FILE", help="[default: ./<stem>-attn48-removed.gguf]")
 
@@ -60,7 +60,7 @@ def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json
       surgery remove -m model.gguf --sublayer attn:3
       surgery remove -m model.gguf --sublayer block:4-5 --form stock -o for-llama-cpp.gguf
     """
-    from surgery import evidence, removal
+    from surgery.provenance import evidence, removal
 
     result = removal.remove(model, cuts, output, show_progress=True, **options)
     _report(result, as_json, options["dry_run"])
@@ -88,7 +88,7 @@ def inspect(path: str | None, model: str | None, form: str, kv_ctx: int, as_json
     Example:
       surgery inspect model.gguf --form stock --kv-ctx 32768
     """
-    from surgery import display, inspection
+    from surgery.views import display, inspection
 
     if path is not None and model is not None:
         raise click.UsageError("Name the model once, with or without --model.")
@@ -109,8 +109,8 @@ def diff(a: str, b: str, headers_only: bool, exit_code: bool, as_json: bool) -> 
     Example:
       surgery diff model.gguf model-attn3-removed.gguf
     """
-    from surgery import display
-    from surgery.diff import diff
+    from surgery.views import display
+    from surgery.views.diff import diff
 
     first, second = _open(a), _open(b)
     with console.progress("Comparing", first.size) as advance:
@@ -133,7 +133,7 @@ def verify(child: str, parent: str, as_json: bool) -> None:
     Example:
       surgery verify model-attn3-removed.gguf --parent model.gguf
     """
-    from surgery.verify import verify
+    from surgery.provenance.verify import verify
 
     cut, original = _open(child), _open(parent)
     with console.progress("Verifying", 2 * cut.size) as advance:
@@ -180,21 +180,21 @@ def replay(
     Example:
       surgery replay SURGERY.json -m model.gguf --child model-attn3-removed.gguf -o again.gguf
     """
-    from surgery.replay import read_matrices, replay
+    from surgery.provenance.replay import read_matrices, replay
 
     repairs = read_matrices(Path(matrices)) if matrices else None
     _report(replay(recipe, model, output, child=child, repairs=repairs, show_progress=True), as_json, dry_run=False)
 
 
 def _open(spec: str | None) -> "ModelFile":
-    from surgery.locate import locate
     from surgery.model_file import ModelFile
+    from surgery.sources.locate import locate
 
     return ModelFile.open(locate(spec))
 
 
 def _report(result: "Removal", as_json: bool, dry_run: bool) -> None:
-    from surgery.display import show_removal
+    from surgery.views.display import show_removal
 
     if as_json:
         console.show_json(

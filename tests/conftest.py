@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import llama_cpp
+from testkit import llama_cpp
 from tests.support.tiny import tiny_model
 
 pytest_plugins = ["tests.support.schemas"]
@@ -82,8 +82,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     """`smollm2(type_name)`: the real SmolLM2-135M-Instruct, as imported ("BF16") or through `llama-quantize`."""
-    from surgery.hub import DownloadError
-    from surgery.locate import locate
+    from surgery.sources.hub import DownloadError
+    from surgery.sources.locate import locate
 
     try:
         imported = locate(SMOLLM2)

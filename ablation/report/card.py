@@ -11,12 +11,12 @@ from markupsafe import Markup
 from ablation.report.stored import envelope_of
 from ablation.report.templating import command, environment, local
 from surgery import provenance
-from surgery.atomic import whole_or_nothing
-from surgery.console import printable, say
-from surgery.errors import SurgeryError
-from surgery.locate import locate
 from surgery.model_file import ModelFile
-from surgery.removal import hash_model
+from surgery.provenance.removal import hash_model
+from surgery.sources.locate import locate
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.console import printable, say
+from surgery.support.errors import SurgeryError
 
 # What Markdown, HTML or a formula gives a meaning to, and the marks at which an address would become a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)

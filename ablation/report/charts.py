@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from surgery.cuts import parse_cuts
+from surgery.anatomy.cuts import parse_cuts
 
 Row = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 import click
 
-from surgery.console import show
+from surgery.support.console import show
 
 
 @click.command()

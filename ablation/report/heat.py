@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
 from ablation.report.charts import SMALLEST_KLD
-from surgery.cuts import KINDS
+from surgery.anatomy.cuts import KINDS
 
 _BLOCKS_IN_A_STRIP = 10
 # Blue and red stay apart for the colour-blind.

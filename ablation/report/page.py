@@ -10,12 +10,12 @@ from typing import Any
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
-from ablation.display import best_cut
+from ablation.commands.display import best_cut
 from ablation.report.stored import Results, read_results
 from ablation.report.templating import environment, local
-from surgery.atomic import whole_or_nothing
-from surgery.errors import SurgeryError
-from surgery.evidence import UNCUT_ROW
+from surgery.provenance.evidence import UNCUT_ROW
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.errors import SurgeryError
 
 _TEMPLATES = environment(str, html=True)
 

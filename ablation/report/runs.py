@@ -6,9 +6,9 @@ from typing import Any
 from ablation.mapping import make_map
 from ablation.report.page import write_report
 from ablation.study import Settings
-from surgery.console import say
-from surgery.locate import locate
 from surgery.model_file import ModelFile
+from surgery.sources.locate import locate
+from surgery.support.console import say
 
 
 def map_and_report(model: str | Path | None, settings: Settings, **options: Any) -> tuple[Path, dict[str, Any]]:

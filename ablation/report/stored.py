@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.console import progress
-from surgery.documents import read_json, validate, version_of
-from surgery.envelope import SCHEMA_VERSION, read_envelope, sidecar_path
-from surgery.errors import SurgeryError
-from surgery.evidence import MAP_VERSION
-from surgery.locate import locate
+from surgery.provenance.envelope import SCHEMA_VERSION, read_envelope, sidecar_path
+from surgery.provenance.evidence import MAP_VERSION
+from surgery.sources.locate import locate
+from surgery.support.console import progress
+from surgery.support.errors import SurgeryError
+from surgery.support.json_files import read_json, validate, version_of
 
 _KINDS = {"gguf-surgery.search.v1": "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
 

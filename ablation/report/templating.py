@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ablation.recall import recall_warning
-from surgery.console import human_bytes, printable
+from ablation.probes.recall import recall_warning
+from surgery.support.console import human_bytes, printable
 
 NOT_MEASURED = "not measured"
 _HARMLESS = "\n\t\xa0\u3000\u200c\u200d"  # spaces and joiners, which some scripts need

@@ -11,7 +11,7 @@ from itertools import chain, zip_longest
 from ablation.search.forecast import forecast
 from ablation.search.space import CutSet, Move, Space, extended, repaired_blocks
 from ablation.search.trials import Trials
-from surgery.console import say
+from surgery.support.console import say
 
 DEFAULT_SHORTLIST = 6
 _FIRST_LOOK = 512  # positions

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ablation.racing import DEFAULT_ERROR_RATE
 from ablation.repair import Repair, fit_repairs
 from ablation.scoring import Probes, measure, write_envelope
 from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
 from ablation.search.space import CutSet, Objective, Space, repaired_blocks
 from ablation.search.trials import Trials
 from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
+from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from ablation.windows import Windows
 from surgery import provenance
-from surgery.atomic import to_json, whole_or_nothing, write_json
-from surgery.console import say
-from surgery.errors import SurgeryError
-from surgery.evidence import MAP_VERSION
-from surgery.locate import source_of
 from surgery.model_file import ModelFile
-from surgery.removal import check_output, hash_model, remove
+from surgery.provenance.evidence import MAP_VERSION
+from surgery.provenance.removal import check_output, hash_model, remove
+from surgery.sources.locate import source_of
+from surgery.support.atomic import to_json, whole_or_nothing, write_json
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 SEARCH_VERSION = "gguf-surgery.search.v1"
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil, prod
 
-from ablation.lockstep import UNCUT
 from ablation.repair import Repair
-from ablation.sizing import flops
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.sizing import flops
 from engine.network import Network, Variant
-from surgery.cuts import KINDS, Cut
-from surgery.draft import Content
-from surgery.errors import SurgeryError
+from surgery.anatomy.cuts import KINDS, Cut
 from surgery.plan import Plan, plan
+from surgery.plan.draft import Content
+from surgery.support.errors import SurgeryError
 
 _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed"}
 _NAMES = {"kv": "KV cache", "bytes": "bytes", "flops": "FLOPs"}

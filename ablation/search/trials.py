@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ablation.metrics import Tally
-from ablation.racing import Race
 from ablation.repair import Repair
 from ablation.search.space import CutSet, named_variants
 from ablation.study import Bench
+from ablation.sweep.metrics import Tally
+from ablation.sweep.racing import Race
 from ablation.windows import Windows
 
 _RUN = 32  # positions that count as one draw when two sets are compared

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from engine.architectures.stream import Layer
 from engine.architectures.transformer import Transformer
-from engine.stream import Layer
 from surgery.anatomy import BlockSpec
 
 

@@ -2,9 +2,9 @@
 
 import math
 
-from engine import rope
+from engine.architectures import rope
+from engine.architectures.stream import Layer
 from engine.architectures.transformer import Rotate, Transformer
-from engine.stream import Layer
 
 
 class Gemma(Transformer):

@@ -3,9 +3,9 @@
 import math
 
 from engine.architectures.gemma import Gemma
+from engine.architectures.stream import Stream
 from engine.architectures.transformer import Branch, Embedding, Rotate, identity
 from engine.backend import Array, Backend, Batch
-from engine.stream import Stream
 from surgery.anatomy import BlockSpec
 
 _PER_LAYER_INPUTS = "per-layer inputs"

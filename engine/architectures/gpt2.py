@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norms, fused QKV and an MLP with no gate."""
 
+from engine.architectures.stream import Layer
 from engine.architectures.transformer import Embedding, Rotate, Transformer, identity
-from engine.stream import Layer
 from surgery.anatomy import BlockSpec
 
 

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4: fused QKV, a gate fused with the up matrix, and two sets of RoPE factors."""
 
-from engine import rope
+from engine.architectures import rope
 from engine.architectures.transformer import Rotate, Transformer
 from engine.backend import Matrix
 from surgery.anatomy import BlockSpec

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from engine import rope
+from engine.architectures import rope
+from engine.architectures.stream import Layer, Stream
+from engine.architectures.weights import Weights
 from engine.backend import MAX_HEAD_SIZE, MAX_HEADS_PER_KV, Activation, Array, Backend, Batch, Heads, Matrix, Routing
-from engine.stream import Layer, Stream
-from engine.weights import Weights
 from surgery.anatomy import Anatomy, BlockSpec
 
 Branch = Callable[[Backend, Array, Stream], Any]

@@ -17,7 +17,9 @@ from engine.cpu.vector import (
     emit_halves_to_singles,
     instructions,
 )
-from engine.staging import (
+from engine.tensor_types import DECODERS, block_shape
+from engine.tensor_types.decoder import Value
+from engine.tensor_types.staging import (
     BYTE,
     WORD,
     Staged,
@@ -28,8 +30,6 @@ from engine.staging import (
     shuffle,
     spread,
 )
-from engine.tensor_types import DECODERS, block_shape
-from engine.tensor_types.decoder import Value
 
 
 class CpuBlock(StagedBlock):

@@ -10,14 +10,14 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
-from surgery.cache import cache_dir
+from surgery.support.cache import cache_dir
 
 
 @cache
 def source_fingerprint() -> str:
     """Part of every kernel's name, because numba's cache does not notice a change in a callee's file."""
     package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("cpu/*.py"), *package.glob("tensor_types/*.py"), package / "staging.py"])
+    sources = sorted([*package.glob("cpu/*.py"), *package.glob("tensor_types/*.py")])
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

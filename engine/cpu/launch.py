@@ -26,8 +26,8 @@ from engine.cpu import memory
 from engine.cpu.kernel_cache import KernelCache, source_fingerprint
 from engine.cpu.target import IS_X86
 from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
-from engine.staging import BYTE, SINGLE
-from surgery.console import say
+from engine.tensor_types.staging import BYTE, SINGLE
+from surgery.support.console import say
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
 SCRATCH_FLOATS = 2 * MAX_COLUMNS  # for each thread; pages that are never touched cost nothing

@@ -32,9 +32,9 @@ from engine.cpu.vector import (
     splat,
     total,
 )
-from engine.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, lanes_of, shuffle, spread
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Value
+from engine.tensor_types.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, lanes_of, shuffle, spread
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 RUN = 16  # the smallest group of any type

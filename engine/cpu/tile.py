@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
 from engine.cpu.vector import FLOATS, Pointer, address_of, at, emit_fma, inlined, instructions
-from engine.staging import shuffle, spread
+from engine.tensor_types.staging import shuffle, spread
 
 _UNROLL = 4
 

@@ -16,7 +16,18 @@ from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from engine.cpu.target import CONVERTS_HALVES, LANES
-from engine.staging import BYTE, INTEGER, SINGLE, WORD, Staged, StagedBlock, lanes_of, shaped_like, shuffle, spread
+from engine.tensor_types.staging import (
+    BYTE,
+    INTEGER,
+    SINGLE,
+    WORD,
+    Staged,
+    StagedBlock,
+    lanes_of,
+    shaped_like,
+    shuffle,
+    spread,
+)
 
 Pointer = Any
 Vector = Any

@@ -19,10 +19,10 @@ from engine.cuda.device import Constant, DeviceArray
 from engine.cuda.kernels.intrinsics import BFLOAT, HALF
 from engine.cuda.layout import MAX_THREADS
 from engine.tensor_types import block_shape
-from surgery.atomic import whole_or_nothing
-from surgery.cache import cache_dir
-from surgery.console import say
-from surgery.errors import SurgeryError
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.cache import cache_dir
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 ENTRY = "kernel"
 Capability = tuple[int, int]
@@ -81,7 +81,6 @@ def _fingerprint() -> bytes:
         "cuda/layout.py",
         "cuda/compiler.py",
         "tensor_types/*.py",
-        "staging.py",
         "backend.py",
     )
     sources = sorted(source for pattern in patterns for source in package.glob(pattern))

@@ -17,7 +17,7 @@ from nvmath.bindings import cublas
 from engine.cuda import compiler
 from engine.cuda.device import UPLOAD_BYTES, DeviceArray, Event, Launch
 from engine.options import PRECISIONS
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
 
 _OLDEST_CAPABILITY = (7, 0)
 _REDUCED_PRECISION_CAPABILITY = (8, 0)

@@ -16,8 +16,8 @@ from engine.cuda.device import ALIGNMENT, UPLOAD_BYTES, Device, DeviceArray, Eve
 from engine.cuda.kernels import weights as kernels
 from engine.cuda.layout import MAX_BLOCKS, THREADS, TILE, round_up
 from engine.tensor_types import block_shape
-from surgery.console import human_bytes
-from surgery.errors import SurgeryError
+from surgery.support.console import human_bytes
+from surgery.support.errors import SurgeryError
 
 PANEL_WEIGHTS = 1 << 27  # 512 MiB once expanded. It is no share of the budget, because it decides cuBLAS's shapes.
 _PANEL_ROWS_STEP = 128

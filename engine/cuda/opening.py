@@ -7,7 +7,7 @@ from engine.cuda.device import Device
 from engine.cuda.layout import SIMULATED
 from engine.cuda.memory import Memory
 from engine.cuda.self_check import check_once
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
 
 
 @cache

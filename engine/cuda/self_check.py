@@ -10,9 +10,9 @@ import numpy as np
 
 from engine.backend import Array, Backend, Batch, Heads, Matrix, Past
 from engine.cpu.backend import CpuBackend
-from surgery.cache import cache_dir
-from surgery.console import say
-from surgery.errors import SurgeryError
+from surgery.support.cache import cache_dir
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 _TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "bfloat16": 1e-1}
 _ROWS, _WIDTH, _EXPERTS = 5, 64, 3

@@ -16,7 +16,7 @@ from engine.cuda.device import Launch
 from engine.cuda.kernels import attention, weights
 from engine.cuda.kernels.thread import Output
 from engine.cuda.layout import MAX_THREADS, TILE, WARP, round_up
-from surgery.console import human_bytes, say
+from surgery.support.console import human_bytes, say
 
 _MOST_PARTS = 256
 

@@ -11,8 +11,8 @@ from gguf import TokenType
 from engine.tokenizer.algorithms import ALGORITHMS
 from engine.tokenizer.special import Fragment, Mask, SpecialTokens
 from engine.tokenizer.vocabulary import Vocabulary
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
+from surgery.support.errors import SurgeryError
 
 _PHI3_KEEPS_SPACE_AFTER = {"<unk>", "<s>", "<|endoftext|>"}
 

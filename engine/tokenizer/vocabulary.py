@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
+from surgery.support.errors import SurgeryError
 
 # Converters often leave these unmarked, so they are known by their spelling, as in llama.cpp.
 _TURN_ENDS = (

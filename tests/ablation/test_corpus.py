@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ablation.corpus import read_corpus
-from ablation.documents import MAX_BYTES
-from surgery.errors import SurgeryError
+from ablation.corpus.files import MAX_BYTES
+from surgery.support.errors import SurgeryError
 
 TEXTS = ("  Indented, naïve\n\nsecond\u2028paragraph", "中文 <|im_end|>")
 CHAT = [{"role": "user", "content": "Hi\nthere"}, {"role": "assistant", "content": "Hello"}]

@@ -10,9 +10,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from ablation.store import open_store
-from surgery.cuts import parse_cuts
-from surgery.evidence import cautions
+from ablation.sweep.store import open_store
+from surgery.anatomy.cuts import parse_cuts
+from surgery.provenance.evidence import cautions
 from tests.support.sweeps import ablate, corpus_file, graded_model, run_map, start_map, wait_for
 from tests.support.tiny import tiny_model
 

@@ -7,13 +7,13 @@ from scipy.special import log_softmax
 
 import engine
 import surgery
-from ablation import sizing
 from ablation.corpus import read_corpus
-from ablation.runner import LocalRunner
+from ablation.sweep import sizing
+from ablation.sweep.runner import LocalRunner
 from ablation.windows import cut_windows
 from engine.network import Network
 from surgery.model_file import ModelFile
-from tests.support import llama_cpp
+from testkit import llama_cpp
 from tests.support.sweeps import ablate, corpus_file, graded_model, run_map
 
 

@@ -9,12 +9,12 @@ from scipy.special import log_softmax
 from scipy.stats import binomtest
 
 import engine
-from ablation import recall
-from ablation.paired import Prompt, paired_accuracy, rate
+from ablation.probes import recall
+from ablation.probes.paired import Prompt, paired_accuracy, rate
+from ablation.probes.task import Task
 from ablation.study import Settings, Study
-from ablation.task import Task
-from surgery.errors import SurgeryError
-from surgery.removal import remove
+from surgery.provenance.removal import remove
+from surgery.support.errors import SurgeryError
 from tests.support.sweeps import corpus_file
 
 GOOD = {"question": "The sky is", "choices": ["green", "blue", "a wide thing"], "answer": 1}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ablation.metrics import SUMS, Bar, Tally, summarise
-from ablation.racing import Race, looks
+from ablation.sweep.metrics import SUMS, Bar, Tally, summarise
+from ablation.sweep.racing import Race, looks
 
 CTX = 512
 

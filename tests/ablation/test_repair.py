@@ -6,13 +6,13 @@ import engine
 from ablation import repair
 from ablation.repair import RIDGES, Regression, fit_repairs
 from ablation.study import Settings, Study
-from engine.model import Model
+from engine.generation.model import Model
 from engine.network import Variant, repair_matrix
-from surgery.cuts import Cut
-from surgery.errors import SurgeryError
+from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
-from surgery.removal import remove
-from surgery.verify import verify
+from surgery.provenance.removal import remove
+from surgery.provenance.verify import verify
+from surgery.support.errors import SurgeryError
 from tests.support.sweeps import corpus_file
 from tests.support.tiny import TOKENS
 

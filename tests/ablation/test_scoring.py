@@ -13,10 +13,10 @@ from ablation.cli import main
 from ablation.mapping import make_map
 from ablation.scoring import score
 from ablation.study import Settings, Study
-from surgery.envelope import read_envelope, sidecar_path
-from surgery.errors import SurgeryError
 from surgery.provenance import find_record
-from surgery.removal import remove
+from surgery.provenance.envelope import read_envelope, sidecar_path
+from surgery.provenance.removal import remove
+from surgery.support.errors import SurgeryError
 from tests.support.sweeps import corpus_file, damped_model
 from tests.support.tiny import WINDOW
 

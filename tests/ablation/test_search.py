@@ -8,18 +8,18 @@ from click.testing import CliRunner
 from scipy.special import log_softmax
 
 import engine
-from ablation import runner
 from ablation.cli import main
 from ablation.repair import fit_repairs
 from ablation.search.forecast import forecast
 from ablation.search.run import Parts, search
 from ablation.search.space import Move, Objective, Space, named_variants
 from ablation.study import Settings, Study
-from surgery.cuts import Cut
-from surgery.errors import SurgeryError
+from ablation.sweep import runner
+from surgery.anatomy.cuts import Cut
 from surgery.provenance import find_record
-from surgery.replay import read_matrices, replay
-from tests.support import llama_cpp
+from surgery.provenance.replay import read_matrices, replay
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
 from tests.support.sweeps import corpus_file, damped_model
 
 BAR = {"max_kld": 0.01, "min_margin_top1": 0.5}

@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ablation import fingerprints
 from ablation.corpus import Corpus, read_corpus
-from ablation.windows import DEFAULT_POSITIONS, cut_windows
+from ablation.windows import DEFAULT_POSITIONS, cut_windows, fingerprints
 from engine.tokenizer import Tokenizer
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
+from surgery.support.errors import SurgeryError
 from tests.support.vocabularies import CHATML, tokenizer_of, write_vocabulary
 
 BOS, IM_START, IM_END = 1, 3, 4

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import engine
-from tests.support import llama_cpp, transformers_twin
+from testkit import llama_cpp
+from tests.support import transformers_twin
 from tests.support.tiny import TOKENS, VARIANTS, tolerance
 
 

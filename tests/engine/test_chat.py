@@ -1,9 +1,9 @@
 import pytest
 
-from engine.chat import chat_prompt, chat_text
+from engine.generation.chat import chat_prompt, chat_text
 from engine.tokenizer import Tokenizer
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
+from surgery.support.errors import SurgeryError
 from tests.support.vocabularies import CHATML, write_vocabulary
 
 HELLO = [{"role": "user", "content": "Hello"}]

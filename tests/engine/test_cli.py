@@ -8,9 +8,9 @@ from click.testing import CliRunner
 import engine
 import surgery
 from engine.cli import main
-from surgery.envelope import SCHEMA_VERSION, sidecar_path
 from surgery.model_file import ModelFile
-from tests.support import llama_cpp
+from surgery.provenance.envelope import SCHEMA_VERSION, sidecar_path
+from testkit import llama_cpp
 
 
 def invoke(command, path, *arguments):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
-from benchmarks.random_weights import random_blocks
 from engine.backend import MAX_HEAD_SIZE, TOP_TOKENS, Batch, Heads, Matrix, Past
 from engine.cpu.backend import CpuBackend
 from engine.tensor_types import DECODERS
+from testkit.random_weights import random_blocks
 
 ops = CpuBackend()
 Type = gguf.GGMLQuantizationType

@@ -5,7 +5,7 @@ import pytest
 import engine
 import surgery
 from engine.network import Variant, repair_matrix
-from surgery.cuts import Cut
+from surgery.anatomy.cuts import Cut
 from tests.support.tiny import TOKENS, VARIANTS
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import engine
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
 from tests.support.tiny import TOKENS
 
 ONES = np.ones(64, np.float32)

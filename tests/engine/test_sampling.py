@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from engine.sampling import Sampler, Sampling
-from surgery.errors import SurgeryError
+from engine.generation.sampling import Sampler, Sampling
+from surgery.support.errors import SurgeryError
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
 LOGITS = np.log(PROBABILITIES).astype(np.float32) + 7

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.tokenizer.merge import merge_pairs
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
 from tests.support.vocabularies import ALL_PARTS, CONTROLS, mixed_texts, tokenizer_of, write_vocabulary
 
 TEXTS = st.lists(st.sampled_from([*ALL_PARTS, *CONTROLS, "<think>"]) | st.text(max_size=3), max_size=20).map("".join)

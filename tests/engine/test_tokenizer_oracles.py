@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from engine.tokenizer.pretokenizers import PRE_TOKENIZERS
 from surgery.model_file import ModelFile
-from tests.support import llama_cpp
+from testkit import llama_cpp
 from tests.support.vocabularies import (
     ALL_PARTS,
     CASELESS_PARTS,

@@ -5,9 +5,9 @@ from scipy.special import log_softmax
 
 import engine
 from engine.tensor_types import DECODERS
-from surgery.hub import DownloadError
-from surgery.locate import locate
-from tests.support import llama_cpp
+from surgery.sources.hub import DownloadError
+from surgery.sources.locate import locate
+from testkit import llama_cpp
 from tests.support.tiny import TOKENS, tiny_model
 
 TEXT = "A river rises in the hills, gathers its streams and slows as it nears the sea. " * 3

@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 type
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.blueprint import vocabulary_keys
+from testkit.blueprint import vocabulary_keys
 from tests.support.tiny import CONTEXT, VOCABULARY
 
 _LLAMA = {

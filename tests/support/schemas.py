@@ -8,8 +8,8 @@ from importlib import resources
 import pytest
 from jsonschema import Draft202012Validator
 
-from surgery import atomic
-from surgery.envelope import SCHEMA_VERSION as ENVELOPE_VERSION
+from surgery.provenance.envelope import SCHEMA_VERSION as ENVELOPE_VERSION
+from surgery.support import atomic
 
 _to_json = atomic.to_json
 

@@ -9,8 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks.random_weights import TYPES, random_blocks
-from tests.support import llama_cpp, transformers_twin
+from testkit import llama_cpp
+from testkit.random_weights import TYPES, random_blocks
+from tests.support import transformers_twin
 from tests.support.tiny import TOKENS, VARIANTS, VOCABULARY, tolerance
 
 
@@ -105,7 +106,7 @@ def test_the_two_oracles_agree(tiny, variant):
 @pytest.mark.parametrize(("options", "outcome"), [([], "2 skipped"), (["--no-skips"], "1 failed, 1 skipped")])
 def test_no_skips_fails_a_missing_oracle_unless_the_test_is_optional(tmp_path, options, outcome):
     body = "def test_{}():\n    llama_cpp.logits('model.gguf', [1])\n"
-    header = "import pytest\nfrom tests.support import llama_cpp\n"
+    header = "import pytest\nfrom testkit import llama_cpp\n"
     (tmp_path / "test_it.py").write_text(
         f"{header}{body.format('needed')}@pytest.mark.optional\n{body.format('extra')}"
     )

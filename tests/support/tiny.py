@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from benchmarks.blueprint import Blueprint, header_writer, proportional_rope, tensor_rng
-from benchmarks.random_weights import random_blocks
+from testkit.blueprint import Blueprint, header_writer, proportional_rope, tensor_rng
+from testkit.random_weights import random_blocks
 
 VOCABULARY = 320
 CONTEXT = 256

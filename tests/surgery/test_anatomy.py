@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from benchmarks.blueprint import Blueprint
 from surgery.anatomy import Anatomy
-from surgery.cuts import Cut
-from surgery.errors import SurgeryError
-from surgery.inspection import inspect
+from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
 from surgery.plan import plan
-from tests.support import llama_cpp
-from tests.support.sparse import gemma4_e4b, sparse_model
+from surgery.support.errors import SurgeryError
+from surgery.views.inspection import inspect
+from testkit import llama_cpp
+from testkit.blueprint import Blueprint
+from testkit.sparse import gemma4_e4b, sparse_model
 from tests.support.tiny import VARIANTS, blueprint
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from surgery import console, rewrite
+from surgery.anatomy.cuts import parse_cuts
 from surgery.cli import main
-from surgery.cuts import parse_cuts
 from surgery.model_file import ModelFile
-from surgery.removal import default_output
-from tests.support.sparse import gemma4_31b
+from surgery.provenance.removal import default_output
+from surgery.support import console
+from surgery.writing import stream as rewrite
+from testkit.sparse import gemma4_31b
 
 
 @pytest.fixture
@@ -188,7 +189,7 @@ def test_after_a_kill_no_model_has_the_name_and_the_next_run_tidies_up(here):
 def test_help_imports_nothing_heavy_and_the_package_never_imports_numba():
     script = (
         "import sys, surgery.cli; assert not {'numpy', 'gguf', 'rich', 'jsonschema'} & set(sys.modules); "
-        "import surgery.replay, surgery.verify, surgery.inspection, surgery.display; "
+        "import surgery.provenance.replay, surgery.verify, surgery.inspection, surgery.display; "
         "assert not {'numba', 'engine', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,7 +1,7 @@
 import pytest
 
-from surgery.cuts import Cut, parse_cuts
-from surgery.errors import SurgeryError
+from surgery.anatomy.cuts import Cut, parse_cuts
+from surgery.support.errors import SurgeryError
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 import numpy as np
 
 import surgery
-from surgery.diff import diff
-from surgery.display import show_diff
 from surgery.model_file import ModelFile
-from tests.support.sparse import gemma4_e4b
+from surgery.views.diff import diff
+from surgery.views.display import show_diff
+from testkit.sparse import gemma4_e4b
 
 
 def compare(a, b, **options):

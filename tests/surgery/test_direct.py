@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from surgery import direct
-from surgery.direct import DirectWriter
+from surgery.writing import direct
+from surgery.writing.direct import DirectWriter
 
 BLOCK = 8192
 SIZES = [0, 1, BLOCK - 1, BLOCK, 5, 3 * BLOCK + 7, 0, 100]

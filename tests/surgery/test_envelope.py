@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surgery import hashing
-from surgery.envelope import read_envelope, sidecar_path
+from surgery.provenance.envelope import read_envelope, sidecar_path
+from surgery.support import hashing
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import surgery
-from benchmarks.random_weights import TYPES
 from surgery.anatomy import Anatomy
-from surgery.cuts import parse_cuts
-from surgery.errors import SurgeryError
+from surgery.anatomy.cuts import parse_cuts
 from surgery.model_file import ModelFile
 from surgery.plan import plan
-from tests.support import llama_cpp
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
+from testkit.random_weights import TYPES
+from testkit.sparse import gemma4_31b
 from tests.support import raw_gguf as raw
-from tests.support.sparse import gemma4_31b
 from tests.support.tiny import TOKENS, VARIANTS
 
 

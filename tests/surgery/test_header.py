@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surgery.errors import SurgeryError
-from surgery.header import NUMBER_FORMATS, encode_header, read_header
 from surgery.model_file import ModelFile
+from surgery.model_file.header import NUMBER_FORMATS, encode_header, read_header
+from surgery.support.errors import SurgeryError
 from tests.support import raw_gguf as raw
 from tests.support.raw_gguf import ARRAY, STRING, UINT8, UINT32, array, entry, header, key, string
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import llama_cpp
+from testkit import llama_cpp
 from tests.support.safetensors_model import safetensors_model
 from tests.support.tiny import TOKENS
 
@@ -22,8 +22,8 @@ COMMIT = "c0ffee" + "0" * 34
 # The client reads its address and cache folder when it is imported, so it gets a process of its own.
 CLIENT = """
 import json, sys
-from surgery.errors import SurgeryError
-from surgery.locate import locate, source_of
+from surgery.support.errors import SurgeryError
+from surgery.sources.locate import locate, source_of
 for spec in sys.argv[1:]:
     try:
         print(json.dumps({"path": str(locate(spec)), "source": source_of(spec)}))

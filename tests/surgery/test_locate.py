@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from surgery.errors import SurgeryError
-from surgery.locate import locate, source_of
+from surgery.sources.locate import locate, source_of
+from surgery.support.errors import SurgeryError
 
 
 @pytest.fixture(autouse=True)

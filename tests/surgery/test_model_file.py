@@ -5,11 +5,11 @@ import subprocess
 import pytest
 
 import surgery
-from surgery import hashing
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
-from surgery.verify import verify
-from tests.support import llama_cpp
+from surgery.provenance.verify import verify
+from surgery.support import hashing
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
 from tests.support import raw_gguf as raw
 
 

@@ -7,12 +7,12 @@ import pytest
 
 import surgery
 from surgery import provenance
-from surgery.atomic import write_json
-from surgery.errors import SurgeryError
-from surgery.evidence import cautions
 from surgery.model_file import ModelFile
-from surgery.replay import read_matrices, replay
-from surgery.verify import verify
+from surgery.provenance.evidence import cautions
+from surgery.provenance.replay import read_matrices, replay
+from surgery.provenance.verify import verify
+from surgery.support.atomic import write_json
+from surgery.support.errors import SurgeryError
 
 MANIFESTS = Path(__file__).parents[2] / "manifests"
 

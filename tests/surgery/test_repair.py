@@ -7,12 +7,12 @@ from gguf import GGMLQuantizationType as Type
 
 import surgery
 from surgery.anatomy import Anatomy
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
 from surgery.plan import plan
-from surgery.replay import read_matrices, replay
-from surgery.verify import verify
-from tests.support import llama_cpp
+from surgery.provenance.replay import read_matrices, replay
+from surgery.provenance.verify import verify
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
 from tests.support.tiny import TOKENS, VARIANTS
 
 MATRIX = np.random.default_rng(0).normal(0, 0.125, (64, 64)).astype(np.float32)

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surgery
-from surgery import rewrite
 from surgery.model_file import ModelFile
 from surgery.plan import plan
-from surgery.verify import verify
-from tests.support import llama_cpp
+from surgery.provenance.verify import verify
+from surgery.writing import stream as rewrite
+from testkit import llama_cpp
+from testkit.sparse import gemma4_31b
 from tests.support import raw_gguf as raw
-from tests.support.sparse import gemma4_31b
 from tests.support.tiny import TOKENS
 
 ODD_KEYS = [

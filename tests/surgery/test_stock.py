@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import surgery
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
 from surgery.plan import plan
-from tests.support import llama_cpp
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
 from tests.support import raw_gguf as raw
 from tests.support.tiny import TOKENS, VARIANTS
 

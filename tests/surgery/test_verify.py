@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import surgery
-from surgery.errors import SurgeryError
 from surgery.model_file import ModelFile
-from surgery.verify import verify
+from surgery.provenance.verify import verify
+from surgery.support.errors import SurgeryError
 
 
 @pytest.fixture

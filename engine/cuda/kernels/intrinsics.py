@@ -12,9 +12,9 @@ from numba.cuda import cgutils, libdevice, types
 from numba.cuda.extending import intrinsic
 
 from engine.cuda.layout import TILE, WARP, pieces
-from engine.staging import BYTE, INTEGER, SINGLE, WORD, Staged, StagedBlock, element_of, emit
 from engine.tensor_types import DECODERS, block_shape
 from engine.tensor_types.decoder import Value
+from engine.tensor_types.staging import BYTE, INTEGER, SINGLE, WORD, Staged, StagedBlock, element_of, emit
 
 HALF, BFLOAT = types.uint16, types.int16  # what the two 16-bit floats are pointed to as
 _LONG = ir.IntType(64)

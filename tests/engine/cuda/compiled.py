@@ -1,7 +1,7 @@
 """A kernel's PTX, kept between test runs until a kernel or the compiler changes."""
 
 from engine.cuda import compiler
-from surgery.atomic import whole_or_nothing
+from surgery.support.atomic import whole_or_nothing
 
 
 def ptx_path(kernel, kinds, capability):

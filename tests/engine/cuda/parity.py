@@ -13,7 +13,6 @@ import pytest
 from click.testing import CliRunner
 
 import engine
-from benchmarks.random_weights import random_blocks
 from engine.backend import Batch, Heads, Matrix, Past
 from engine.cpu.backend import CpuBackend
 from engine.cuda import memory, self_check
@@ -22,6 +21,7 @@ from engine.cuda.layout import SIMULATED
 from engine.devices import open_backend
 from engine.tensor_types import DECODERS
 from surgery.cli import main as surgery
+from testkit.random_weights import random_blocks
 from tests.support.tiny import TOKENS, VARIANTS
 
 Type = gguf.GGMLQuantizationType

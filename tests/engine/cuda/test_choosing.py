@@ -8,7 +8,7 @@ import pytest
 
 from engine import devices
 from engine.options import ByteSize
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-from benchmarks.random_weights import random_blocks
 from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past
 from engine.tensor_types import DECODERS
+from testkit.random_weights import random_blocks
 
 pytest.importorskip("numba_cuda", reason="needs the cuda-check extra")
 

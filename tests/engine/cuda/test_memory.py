@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine.backend import Matrix
-from surgery.errors import SurgeryError
+from surgery.support.errors import SurgeryError
 
 pytest.importorskip("numba_cuda", reason="needs the cuda-check extra")
 

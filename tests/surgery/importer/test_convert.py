@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from surgery.errors import SurgeryError
-from surgery.importer import source
-from surgery.locate import locate
-from tests.support import llama_cpp
+from surgery.sources.importer import source
+from surgery.sources.locate import locate
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
 from tests.support.safetensors_model import CONFIGS, safetensors_model
 from tests.support.tiny import TOKENS, tolerance
 
@@ -180,7 +180,7 @@ def test_a_failed_conversion_leaves_nothing_and_the_next_one_works(published, ca
 
 
 def test_converting_needs_no_torch_and_a_cached_model_no_converter(published):
-    script = "import sys; from surgery.locate import locate; locate(sys.argv[1]); print(*sys.modules)"
+    script = "import sys; from surgery.sources.locate import locate; locate(sys.argv[1]); print(*sys.modules)"
     command = [sys.executable, "-c", script, published(dtype=ml_dtypes.bfloat16)]
     first, second = (set(subprocess.check_output(command, text=True).split()) for _ in range(2))
 

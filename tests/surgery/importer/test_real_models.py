@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from surgery.hub import DownloadError
-from surgery.locate import locate, source_of
-from tests.support import llama_cpp
+from surgery.sources.hub import DownloadError
+from surgery.sources.locate import locate, source_of
+from testkit import llama_cpp
 
 TEXT = (
     "In 1889 the tower wasn't meant to stay:  it was 312 m tall, and “useless”.\n\n"

@@ -3,9 +3,9 @@ import json
 import gguf
 import pytest
 
-from surgery.errors import SurgeryError
-from surgery.locate import locate
-from tests.support import llama_cpp
+from surgery.sources.locate import locate
+from surgery.support.errors import SurgeryError
+from testkit import llama_cpp
 from tests.support.safetensors_model import BYTE_LEVEL, added_token, safetensors_model, tokenizer_json
 
 TEXT = "The model's cut isn't on  the rest, 12345 times.\n\nnaïve 東京 🙂<|im_end|>"

@@ -11,8 +11,8 @@ import os
 import subprocess
 from pathlib import Path
 
-from surgery.atomic import whole_or_nothing
-from surgery.cache import cache_dir
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.cache import cache_dir
 from tests.engine.cuda.emulator.translate import to_c
 
 

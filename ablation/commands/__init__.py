@@ -1,0 +1,1 @@
+"""Each job from start to finish, as the command line and Python both run it."""

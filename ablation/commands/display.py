@@ -1,0 +1,152 @@
+"""Maps, envelopes and searches at the terminal."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ablation.probes.recall import recall_warning
+from surgery.provenance.envelope import sidecar_path
+from surgery.provenance.evidence import UNCUT_ROW
+from surgery.support.console import human_bytes, show, show_table
+
+_FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
+
+
+def best_cut(document: dict[str, Any]) -> dict[str, Any] | None:
+    """A map's first row that `surgery` can write, whether it passes or not."""
+    usable = (
+        row for row in document["rows"] if row["cut"] != UNCUT_ROW and row["kld"] is not None and "reason" not in row
+    )
+    return next(usable, None)
+
+
+def show_map(document: dict[str, Any], folder: Path, model: str) -> None:
+    """`model` is how the user named it, for the command to run next."""
+    rows, bar, protocol = document["rows"], document["bar"], document["protocol"]
+    headings = ["cut", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "positions", "frees", "KV freed", "bar"]
+    show_table(headings, map(_cells, rows), right=range(1, 9))
+    passing = [row["cut"] for row in rows if row["passes"] and row["cut"] != UNCUT_ROW]
+    cuts = sum(row["cut"] != UNCUT_ROW for row in rows)
+    show(
+        f"\n{len(passing)} of {cuts} cuts pass the bar: KLD <= {bar['max_kld']:g}, margin top-1 >= "
+        f"{bar['min_margin_top1']:.1%}."
+    )
+    show(f"KV is f16, at a context of {protocol['kv_ctx']:,} with a {protocol['kv_cache']} cache. {document['limits']}")
+    for row in (row for row in rows if "reason" in row):
+        show(f"{row['cut']} cannot be written: {row['reason']}")
+    show(f"The map is in {folder}.")
+    if (best := best_cut(document)) and best["passes"]:
+        show(
+            "Next: "
+            + shlex.join(
+                ["surgery", "remove", "-m", model, "--sublayer", best["cut"], "--evidence", str(folder / "map.json")]
+            )
+        )
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    numbers = ["-"] * 5
+    if row["kld"] is not None:
+        numbers = [f"{row['kld']:.4f}", f"{row['kld_low']:.4f} - {row['kld_high']:.4f}"]
+        numbers += [f"{row[name]:.1%}" for name in ("margin_top1", "top1", "top8_overlap")]
+    outcome = {"stopped": "fail, stopped early", "partial": "unfinished", "failed": f"fail: {row.get('failure')}"}
+    return [
+        *(
+            row["cut"],
+            *numbers,
+            f"{row['positions']:,}",
+            human_bytes(row["bytes_freed"]),
+            human_bytes(row["kv_bytes_freed"]),
+        ),
+        outcome.get(row["status"], "pass" if row["passes"] else "fail"),
+    ]
+
+
+def show_envelope(document: dict[str, Any], path: Path) -> None:
+    _show_measurement(document["artifact"]["path"], document["measurements"][0])
+    show(f"{document['limits']} The envelope is {path}.")
+
+
+def _show_measurement(name: str, m: dict[str, Any]) -> None:
+    held_out = "held-out" if m["held_out"] else "not held-out"
+    show(
+        f"{name} against {m['reference']['name']}, on {m['positions']:,} {held_out} positions of {m['corpus']['name']}"
+    )
+    if m["kld"] is not None:
+        lines = [
+            ["KLD", f"{m['kld']:.4f} (95%: {m['kld_low']:.4f} - {m['kld_high']:.4f}); bar {m['bar']['max_kld']:g}"],
+            ["  median, 99th, max", f"{m['kld_median']:.4f}, {m['kld_p99']:.3f}, {m['kld_max']:.3f}"],
+            ["  by position", ", ".join(f"{part['first']}+: {part['kld']:.4f}" for part in m["kld_by_position"][-5:])],
+            ["margin top-1", f"{m['margin_top1']:.2%}; bar {m['bar']['min_margin_top1']:.1%}"],
+            ["top-1, top-8 overlap", f"{m['top1']:.2%}, {m['top8_overlap']:.2%}"],
+        ]
+        if m["perplexity"] is not None:
+            lines.append(["perplexity", f"{m['perplexity']:.3f}; parent {m['parent_perplexity']:.3f}"])
+            lines.append(["next-token accuracy", f"{m['accuracy']:.2%}; parent {m['parent_accuracy']:.2%}"])
+        lines += [
+            [f"recall at {part['distance']:,} tokens", _paired(part, part["trials"])]
+            for part in m.get("recall", {}).get("by_distance", [])
+        ]
+        if task := m.get("task"):
+            lines.append([task["name"], _paired(task, task["questions"])])
+        show_table(["measure", "value"], lines)
+    if warning := recall_warning(m):
+        show(f"Warning: {warning}")
+    show(f"Verdict: {m['verdict']}; the bar is {'met' if m['passes'] else 'not met'}.")
+    if m["not_certified_because"]:
+        show(f"Not certified, because {'; '.join(m['not_certified_because'])}.")
+
+
+def _paired(result: dict[str, Any], count: int) -> str:
+    ours, theirs = (round(result[name] * count) for name in ("accuracy", "parent_accuracy"))
+    return f"{ours:,} of {count:,}; parent {theirs:,}; p = {result['p_value']:.2g}"
+
+
+def show_search(document: dict[str, Any], folder: Path, out: Path) -> None:
+    choice, protocol, objective = document["choice"], document["protocol"], document["objective"]
+
+    def cells(point: dict[str, Any]) -> list[str]:
+        chosen = point["repair"] == objective["repair"] and choice and choice.items() <= point.items()
+        outcome = "pass" if point["passes"] else "fail, stopped early" if point["status"] == "stopped" else "fail"
+        return [
+            point["repair"],
+            _saving(point, objective),
+            f"{point['kld']:.4f}",
+            f"{point['kld_low']:.4f} - {point['kld_high']:.4f}",
+            f"{point['margin_top1']:.1%}",
+            outcome + ", chosen" * bool(chosen),
+            _set_name(point),
+        ]
+
+    show(f"The frontier, from {document['sets_measured']:,} sets on {protocol['positions']:,} selection positions:")
+    headings = ["repair", _FREED[objective["maximize"]], "KLD", "95% interval", "margin top-1", "bar", "cuts"]
+    show_table(headings, map(cells, document["frontier"]), right=range(1, 5))
+    show(
+        "* is repaired. "
+        * (objective["repair"] != "none")
+        + f"Savings are net, in the {objective['form']} form. KV is f16, at a context of {protocol['kv_ctx']:,} with "
+        f"a {protocol['kv_cache']} cache. The search is in {folder}."
+    )
+    if not choice:
+        return
+    show(
+        f"\nWrote {out} without {_set_name(choice)}. It frees {human_bytes(choice['kv_bytes_freed'])} of KV cache "
+        f"and {human_bytes(choice['bytes_freed'])} of weights."
+    )
+    _show_measurement(out.name, document["held_out"])
+    if choice["passes"] and not document["held_out"]["passes"]:
+        show(
+            "It passed on the selection text, but misses the bar on the held-out text, which is the figure to trust. "
+            "Search again with more --positions or a lower --max-kld."
+        )
+    show(f"{document['limits']} The envelope is {sidecar_path(out)}.")
+
+
+def _set_name(point: dict[str, Any]) -> str:
+    repaired = {f"attn:{block}" for block in point["repaired"]}
+    return ",".join(cut + "*" * (cut in repaired) for cut in point["cuts"])
+
+
+def _saving(point: dict[str, Any], objective: dict[str, Any]) -> str:
+    amount = f"{point['saving'] / 1e6:,.1f} M" if objective["maximize"] == "flops" else human_bytes(point["saving"])
+    return f"{amount} ({point['saving'] / objective['total']:.1%})"

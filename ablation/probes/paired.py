@@ -1,0 +1,89 @@
+"""Parent and child on the same prompts: how each rates the answers, and whether they differ by more than chance."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import bdtr
+
+from engine.network import Network, Variant
+from surgery.support.console import progress
+
+_BATCH_ROWS = 1024
+_TILE_ROWS = 64  # positions whose logits exist at once
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    ids: Sequence[int]
+    answers: Sequence[range]  # runs of tokens to rate; none starts at 0
+
+
+@dataclass(frozen=True, eq=False)
+class Rating:
+    """One answer. Index 0 is the parent and 1 the child."""
+
+    logprobs: np.ndarray  # float64 [2]: of all its tokens; -inf where a logit is not finite
+    greedy: np.ndarray  # bool [2]: whether each of its tokens is the model's first choice
+
+
+def rate(parent: Network, child: Network, prompts: Sequence[Prompt], ctx: int, description: str) -> list[Rating]:
+    """Every answer of every prompt, in order."""
+    ratings = []
+    with progress(description, sum(len(prompt.ids) for prompt in prompts)) as advance:
+        for batch in _batches(prompts):
+            ratings += _rate_batch(parent, child, batch, ctx)
+            advance(sum(len(prompt.ids) for prompt in batch))
+    return ratings
+
+
+def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    batch: list[Prompt] = []
+    rows = 0
+    for prompt in prompts:
+        if batch and rows + len(prompt.ids) > _BATCH_ROWS:
+            yield batch
+            batch, rows = [], 0
+        batch.append(prompt)
+        rows += len(prompt.ids)
+    yield batch
+
+
+def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int) -> list[Rating]:
+    ops, sequences = child.ops, [np.asarray(prompt.ids, np.int32) for prompt in prompts]
+    starts = np.cumsum([0, *map(len, sequences[:-1])])
+    answers = [start + np.array(run) for start, prompt in zip(starts, prompts, strict=True) for run in prompt.answers]
+    rows = np.concatenate(answers)
+    targets = np.concatenate(sequences)[rows]
+    states = [
+        ops.download(network.forward(network.batch(sequences, ctx), Variant(), {}).x)[rows - 1]
+        for network in (parent, child)
+    ]
+    logprobs, greedy = np.empty((len(rows), 2)), np.empty((len(rows), 2), bool)
+    for start in range(0, len(rows), _TILE_ROWS):
+        tile = slice(start, start + _TILE_ROWS)
+        logits = [model.head(ops, ops.upload(x[tile])) for model, x in zip((parent, child), states, strict=True)]
+        comparison = ops.compare(logits[0], logits[1], ops.upload(targets[tile]))
+        finite = np.isfinite(comparison.target_logprobs)
+        logprobs[tile] = np.where(finite, comparison.target_logprobs, -np.inf)
+        greedy[tile] = finite & (comparison.top_ids[:, :, 0] == targets[tile, None])
+    ends = np.cumsum([len(answer) for answer in answers])[:-1]
+    return [
+        Rating(part.sum(0), np.logical_and.reduce(right))
+        for part, right in zip(np.split(logprobs, ends), np.split(greedy, ends), strict=True)
+    ]
+
+
+def paired_accuracy(right: np.ndarray) -> dict[str, Any]:
+    """From bool [trials, 2], the parent first. The p-value is McNemar's exact one, two-sided."""
+    parent, child = right.T
+    only_parent, only_child = int((parent & ~child).sum()), int((child & ~parent).sum())
+    tail = bdtr(min(only_parent, only_child), only_parent + only_child, 0.5)
+    return {
+        "accuracy": float(child.mean()),
+        "parent_accuracy": float(parent.mean()),
+        "only_parent_right": only_parent,
+        "only_child_right": only_child,
+        "p_value": min(1.0, 2 * float(tail)),
+    }

@@ -1,0 +1,99 @@
+"""Measures many variants on one batch of windows, sublayer by sublayer, sharing all that they have in common."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ablation.sweep.metrics import Tally, position_values, tally
+from engine.architectures.stream import Step, Stream
+from engine.backend import Array
+from engine.network import Network, Variant
+from surgery.support.errors import SurgeryError
+
+UNCUT = Variant()
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Groups go through the model one after another, each with all its streams alive at once."""
+
+    windows: Sequence[np.ndarray]  # int32 token ids
+    groups: Sequence[Mapping[str, Variant]]  # in order of their first cuts
+    ctx: int
+    tile_rows: int  # positions whose logits exist at once
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    row: str
+    window: int  # its index in the job
+    tally: Tally
+    kld: np.ndarray  # float32, by position
+
+
+def branch_point(network: Network, variant: Variant) -> int:
+    """The index of the first step at which the variant leaves the uncut model."""
+    return next((i for i, step in enumerate(network.steps) if variant.alters(step)), len(network.steps))
+
+
+def final_states(network: Network, stream: Stream, steps: Sequence[Step], variants: Sequence[Variant]) -> list[Array]:
+    """Each variant's x after the steps. Variants share one stream for as long as they have been treated alike."""
+    live = [(stream, list(range(len(variants))))]
+    for step in steps:
+        for _ in range(len(live)):  # a queue, so that each old stream is freed as soon as it has been advanced
+            stream, members = live.pop(0)
+            alike = defaultdict(list)
+            for member in members:
+                variant = variants[member]
+                alike[(variant.repairs.get(step.block),) if variant.alters(step) else ()].append(member)
+            live += [(network.advance(stream, step, variants[group[0]]), group) for group in alike.values()]
+    finals = {member: stream.x for stream, members in live for member in members}
+    return [finals[member] for member in range(len(variants))]
+
+
+def run_job(network: Network, reference: Network | None, job: Job) -> Iterator[list[Outcome]]:
+    """The outcomes of each group, as it finishes. The parent is `reference`, or else the uncut network."""
+    parent_state = None
+    if reference:
+        parent_state = reference.forward(reference.batch(job.windows, job.ctx), UNCUT, {}).x
+    trunk, reached = network.start(network.batch(job.windows, job.ctx)), 0
+    for group in job.groups:
+        variants = list(group.values())
+        first = min(branch_point(network, variant) for variant in variants)
+        for step in network.steps[reached:first]:
+            trunk = network.advance(trunk, step, UNCUT)
+        reached = first
+        states = final_states(network, trunk, network.steps[first:], variants + [UNCUT] * (parent_state is None))
+        if parent_state is None:
+            parent_state = states.pop()
+        outcomes = _compare(reference or network, parent_state, network, dict(zip(group, states, strict=True)), job)
+        del states
+        yield outcomes
+
+
+def _compare(
+    parent: Network, parent_state: Array, network: Network, states: dict[str, Array], job: Job
+) -> list[Outcome]:
+    ops, targets = network.ops, np.concatenate([np.append(ids[1:], -1) for ids in job.windows])
+    tiles = defaultdict(list)
+    for start in range(0, len(targets), job.tile_rows):
+        rows = slice(start, start + job.tile_rows)
+        parent_logits = parent.head(ops, parent_state[rows])
+        valid_targets = ops.upload(np.maximum(targets[rows], 0).astype(np.int32))
+        for name, state in states.items():
+            comparison = ops.compare(parent_logits, network.head(ops, state[rows]), valid_targets)
+            if not np.isfinite(comparison.target_logprobs[:, 0]).all():
+                raise SurgeryError(
+                    f"{parent.file.path.name} gives logits that are not finite, so nothing can be measured against it."
+                )
+            tiles[name].append(position_values(comparison, targets[rows]))
+        del parent_logits
+    ends, outcomes = np.cumsum([len(ids) for ids in job.windows]), []
+    for name, parts in tiles.items():
+        columns = {key: np.split(np.concatenate([part[key] for part in parts]), ends[:-1]) for key in parts[0]}
+        for window in range(len(job.windows)):
+            values = {key: column[window] for key, column in columns.items()}
+            outcomes.append(Outcome(name, window, tally(values), values["kld"].astype(np.float32)))
+    return outcomes

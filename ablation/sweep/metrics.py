@@ -1,0 +1,162 @@
+"""How far a variant is from its parent: sums for each window, and a row's estimates and intervals from those."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp, ndtri, stdtrit
+
+from engine.backend import Comparison
+from surgery.support.errors import SurgeryError
+
+MARGIN_NATS = 0.5
+_RESAMPLES = 2000
+_ENOUGH_DOCUMENTS = 20
+_RUNS_OF_A_LONE_WINDOW = 8
+
+# What one position adds to each sum. The last position of a window has no next token, so it is not a target.
+SUMS = (
+    *("positions", "kld", "top20_kld", "top1", "margin_top1", "top8_overlap", "decisive", "decisive_top1"),
+    *("targets", "parent_nll", "nll", "parent_correct", "correct"),
+)
+
+
+@dataclass(frozen=True)
+class Bar:
+    max_kld: float = 0.05
+    min_margin_top1: float = 0.97
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_kld < math.inf:
+            raise SurgeryError(f"--max-kld is in nats and must be 0 or more, not {self.max_kld}.")
+        if not 0 <= self.min_margin_top1 <= 1:
+            raise SurgeryError(
+                f"--min-margin-top1 is a fraction from 0 to 1, such as 0.97, not {self.min_margin_top1}."
+            )
+
+    def checks(self, kld: float, margin_top1: float) -> dict[str, bool]:
+        return {"kld": kld <= self.max_kld, "margin_top1": margin_top1 >= self.min_margin_top1}
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One variant on one window."""
+
+    sums: dict[str, float]  # by the names in SUMS; only `positions` if a logit was not finite
+    worst: tuple[int, float, int, int] | None  # the position of the largest KLD, that KLD, and both best tokens
+
+    @property
+    def failed(self) -> bool:
+        return self.worst is None
+
+
+def position_values(comparison: Comparison, targets: np.ndarray) -> dict[str, np.ndarray]:
+    """Each of SUMS, and both best tokens, for each position. `targets` is -1 where there is no next token."""
+    ids, rated = comparison.top_ids, comparison.top_logprobs
+    same, has_target = ids[:, 0, 0] == ids[:, 1, 0], targets >= 0
+    with np.errstate(invalid="ignore"):  # the values of a failed position are never used
+        decisive = rated[:, 0, 0, 0] - rated[:, 0, 0, 1] > MARGIN_NATS
+        return {
+            "positions": np.ones(len(ids)),
+            "kld": np.maximum(comparison.kld, 0),  # rounding can leave -1e-9
+            "top20_kld": _top20_kld(comparison),
+            "top1": same,
+            "margin_top1": rated[:, 0, 0, 0] - rated[:, 1, 0, 0] <= MARGIN_NATS,
+            "top8_overlap": (ids[:, 0, :8, None] == ids[:, 1, None, :8]).sum((1, 2)) / 8,
+            "decisive": decisive,
+            "decisive_top1": decisive & same,
+            "targets": has_target,
+            "parent_nll": -comparison.target_logprobs[:, 0] * has_target,
+            "nll": -comparison.target_logprobs[:, 1] * has_target,
+            "parent_correct": ids[:, 0, 0] == targets,
+            "correct": ids[:, 1, 0] == targets,
+            "best": ids[:, :, 0],
+        }
+
+
+def _top20_kld(comparison: Comparison) -> np.ndarray:
+    """Over the union of both top 20s, renormalised; a token outside a side's own gets that side's lowest, less 1."""
+    ids, rated = comparison.top_ids, comparison.top_logprobs
+    matches = ids[:, 0, :, None] == ids[:, 1, None, :]
+    in_variant, in_parent = matches.any(2), matches.any(1)
+    parent_floor, variant_floor = rated[:, 0, 0, -1:] - 1, rated[:, 1, 1, -1:] - 1
+    counted = np.hstack([np.ones_like(in_parent), ~in_parent])
+    parent = np.hstack([rated[:, 0, 0], np.broadcast_to(parent_floor, in_parent.shape)])
+    variant = np.hstack([np.where(in_variant, rated[:, 0, 1], variant_floor), rated[:, 1, 1]])
+    parent, variant = (side - logsumexp(side, 1, counted, keepdims=True) for side in (parent, variant))
+    return np.maximum((counted * np.exp(parent) * (parent - variant)).sum(1), 0)
+
+
+def tally(values: dict[str, np.ndarray]) -> Tally:
+    """From the `position_values` of one window."""
+    kld = values["kld"]
+    if not np.isfinite(kld).all():
+        return Tally({"positions": float(len(kld))}, None)
+    worst = int(kld.argmax())
+    parent_token, variant_token = values["best"][worst].tolist()
+    sums = {name: math.fsum(values[name].tolist()) for name in SUMS}
+    return Tally(sums, (worst, float(kld[worst]), parent_token, variant_token))
+
+
+def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.ndarray, bar: Bar) -> dict[str, Any]:
+    """A row's metrics. `documents` says where each window starts, and `first_kld` is the first one's, by position."""
+    positions = int(sum(tally.sums["positions"] for tally in tallies))
+    if any(tally.failed for tally in tallies):
+        empty = dict.fromkeys(("kld", "kld_low", "kld_high", "margin_top1", "top1", "top8_overlap"))
+        return empty | {"positions": positions, "passes": False, "failure": "its logits are not finite"}
+    columns = {name: np.array([tally.sums[name] for tally in tallies]) for name in SUMS}
+    total = {name: math.fsum(values) for name, values in columns.items()}
+
+    def mean(name: str, among: str = "positions") -> float | None:
+        return total[name] / total[among] if total[among] else None
+
+    def perplexity(name: str) -> float | None:
+        return math.exp(min(total[name] / total["targets"], 700)) if total["targets"] else None
+
+    _, units = np.unique(documents, return_inverse=True)
+    if units.max() + 1 < _ENOUGH_DOCUMENTS:
+        units = np.arange(len(tallies))
+    sizes, klds, agreed = (np.bincount(units, columns[name]) for name in ("positions", "kld", "margin_top1"))
+    misses = _interval(sizes - agreed, sizes)
+    if len(tallies) == 1:
+        runs = np.array_split(first_kld, min(_RUNS_OF_A_LONE_WINDOW, positions))
+        sizes, misses = np.array([len(run) for run in runs]), (0.0, 1.0)
+        klds = np.array([run.sum(dtype=np.float64) for run in runs])
+    kld, (low, high) = total["kld"] / positions, _interval(klds, sizes)
+    return {
+        "kld": kld,
+        "kld_low": min(low, kld),
+        "kld_high": max(high, kld),
+        "margin_top1": mean("margin_top1"),
+        "margin_top1_low": max(0.0, 1 - misses[1]),
+        "margin_top1_high": 1 - misses[0],
+        "top1": mean("top1"),
+        "top8_overlap": mean("top8_overlap"),
+        "strict_top1": mean("decisive_top1", "decisive"),
+        "top20_kld": mean("top20_kld"),
+        "perplexity": perplexity("nll"),
+        "parent_perplexity": perplexity("parent_nll"),
+        "accuracy": mean("correct", "targets"),
+        "parent_accuracy": mean("parent_correct", "targets"),
+        "positions": positions,
+        "passes": all(bar.checks(kld, total["margin_top1"] / positions).values()),
+    }
+
+
+def _interval(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """95% for sum(sums) / sum(sizes), by resampling units.
+
+    Percentiles of resamples are too close together when units are few, so their distances from the estimate are
+    stretched as Student's t is against the normal. The lower one is stretched in proportion, and so stays above 0.
+    """
+    count, estimate = len(sums), float(sums.sum() / sizes.sum())
+    if count < 2 or estimate == 0:
+        return estimate, estimate
+    random = np.random.default_rng(0)
+    batches = np.array_split(np.arange(_RESAMPLES), 1 + count // 256)  # keeps memory flat however many units there are
+    draws = (random.integers(0, count, (len(batch), count)) for batch in batches)
+    low, high = np.quantile(np.concatenate([sums[d].sum(1) / sizes[d].sum(1) for d in draws]), [0.025, 0.975])
+    stretch = math.sqrt(count / (count - 1)) * stdtrit(count - 1, 0.975) / ndtri(0.975)
+    return float(estimate * min(1, low / estimate) ** stretch), float(estimate + max(0, high - estimate) * stretch)

@@ -1,0 +1,115 @@
+"""A sweep's results, window by window, in SQLite. A kill at any moment loses only the group that was running."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ablation.sweep.metrics import Tally
+from surgery.support.errors import SurgeryError
+
+FILE_NAME = "sweep.sqlite"
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE identity (name TEXT PRIMARY KEY, value TEXT NOT NULL, label TEXT NOT NULL);
+    CREATE TABLE runtimes (description TEXT PRIMARY KEY);
+    CREATE TABLE results (
+        row TEXT NOT NULL, window TEXT NOT NULL, sums TEXT NOT NULL, worst TEXT NOT NULL, kld BLOB NOT NULL,
+        PRIMARY KEY (row, window)
+    );
+    PRAGMA user_version = {FORMAT_VERSION};
+    COMMIT;
+"""
+
+Identity = Mapping[str, tuple[str, str]]  # what must not change, by name: its value, and how to call that value
+
+
+def window_key(ids: np.ndarray) -> str:
+    """Windows are known by their tokens, so results outlive a change in how many are taken."""
+    return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:24]
+
+
+class Store:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def save(self, results: Iterable[tuple[str, str, Tally, np.ndarray]], runtime: Mapping[str, Any]) -> None:
+        """Each result is a row's name, a window's key, their tally and the KLD by position. All are kept, or none."""
+        lines = [
+            (row, window, json.dumps(tally.sums), json.dumps(tally.worst), kld.astype("<f4").tobytes())
+            for row, window, tally, kld in results
+        ]
+        with self._database:
+            self._database.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?)", lines)
+            self._database.execute("INSERT OR IGNORE INTO runtimes VALUES (?)", [json.dumps(runtime, sort_keys=True)])
+
+    def has(self, row: str, window: str) -> bool:
+        return self._select("1", row, window) is not None
+
+    def tally(self, row: str, window: str) -> Tally | None:
+        if (found := self._select("sums, worst", row, window)) is None:
+            return None
+        sums, worst = map(json.loads, found)
+        return Tally(sums, worst and tuple(worst))
+
+    def kld(self, row: str, window: str) -> np.ndarray:
+        return np.frombuffer(self._select("kld", row, window)[0], "<f4")
+
+    def runtimes(self) -> list[dict[str, Any]]:
+        """Every back end that has contributed, the first one first."""
+        return [
+            json.loads(text) for (text,) in self._database.execute("SELECT description FROM runtimes ORDER BY rowid")
+        ]
+
+    def _select(self, columns: str, row: str, window: str) -> Any:
+        query = f"SELECT {columns} FROM results WHERE row = ? AND window = ?"
+        return self._database.execute(query, [row, window]).fetchone()
+
+
+@contextmanager
+def open_store(folder: Path, identity: Identity) -> Iterator[Store]:
+    """The folder's store, made if need be, for this process alone."""
+    if folder.exists() and not folder.is_dir():
+        raise SurgeryError(f"{folder} is a file. The results need a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / FILE_NAME
+    try:
+        with FileLock(folder / ".sweep.lock", timeout=0), closing(sqlite3.connect(path)) as database:
+            _prepare(database, path, identity)
+            yield Store(database)
+    except Timeout:
+        raise SurgeryError(
+            f"another process is sweeping in {folder}. Wait for it to end, or choose another folder."
+        ) from None
+    except sqlite3.Error as error:
+        raise SurgeryError(f"cannot use {path}: {error}. What it held is untouched.") from error
+
+
+def _prepare(database: sqlite3.Connection, path: Path, identity: Identity) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version == 0 and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+        database.executescript(_SCHEMA)
+    elif version != FORMAT_VERSION:
+        raise SurgeryError(
+            f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+            "Upgrade gguf-surgery, or choose another folder."
+        )
+    with database:
+        if not database.execute("SELECT 1 FROM results").fetchone():  # an attempt that saved nothing binds nobody
+            database.execute("DELETE FROM identity")
+        for name, value, label in database.execute("SELECT name, value, label FROM identity ORDER BY rowid").fetchall():
+            if name in identity and identity[name][0] != value:
+                raise SurgeryError(
+                    f"{path.parent} holds a sweep with a different {name}: {label}, where this one has "
+                    f"{identity[name][1]}. Use the same {name}, or another output folder."
+                )
+        database.executemany(
+            "INSERT OR IGNORE INTO identity VALUES (?, ?, ?)", [(name, *pair) for name, pair in identity.items()]
+        )

@@ -1,0 +1,133 @@
+"""Measures named variants on a list of windows: races them, saves as it goes, and resumes from what is stored."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ablation.sweep.lockstep import Job
+from ablation.sweep.metrics import Bar, Tally, summarise
+from ablation.sweep.racing import Race, looks
+from ablation.sweep.runner import Runner
+from ablation.sweep.sizing import Sizer
+from ablation.sweep.store import Store, window_key
+from ablation.windows import Window
+from engine.network import Variant
+from surgery.support.console import human_bytes, progress, say
+
+
+class Sweep:
+    """A row's name must always mean the same variant in one store. With an `error_rate` of None, no row is raced.
+
+    What a row reports depends only on the windows, the bar and the error rate: decisions are made at fixed window
+    counts from stored values, and whatever else the store holds is not used.
+    """
+
+    def __init__(
+        self,
+        variants: Mapping[str, Variant],
+        windows: Sequence[Window],
+        bar: Bar,
+        error_rate: float | None,
+        store: Store,
+        sizer: Sizer,
+    ) -> None:
+        self.variants, self.windows, self.bar, self.store, self.sizer = variants, windows, bar, store, sizer
+        self._keys = [window_key(window.ids) for window in windows]
+        self._positions = np.cumsum([0, *(len(window.ids) for window in windows)])
+        self._race = None if error_rate is None else Race(bar, len(windows), int(self._positions[-1]), error_rate)
+        self._looks = list(looks(len(windows))) if self._race else [len(windows)]
+        self._costs = {name: sizer.cost(variant) for name, variant in variants.items()}
+        self._seen = dict.fromkeys(variants, 0)  # how many of the first windows count
+        self._expected = dict.fromkeys(variants, len(windows))
+        self._unfinished = set(variants)
+        self._catch_up(variants)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
+
+    def remaining_flops(self) -> float:
+        """An upper bound at first, and an estimate once rows have some results."""
+        spans = {name: self._positions[[self._seen[name], self._expected[name]]] for name in self._unfinished}
+        if not spans:
+            return 0.0
+        parent = max(end for _, end in spans.values()) - min(start for start, _ in spans.values())
+        return float(
+            parent * self.sizer.parent_cost
+            + sum((end - start) * self._costs[name] for name, (start, end) in spans.items())
+        )
+
+    def run(self, runner: Runner, description: str, saved: Callable[[], None] = lambda: None) -> None:
+        """Compute what is missing. `saved` is called after each save."""
+        with progress(description, self.remaining_flops()) as advance:
+            while self._unfinished:
+                indices, jobs = zip(*self._next_round(), strict=True)
+                try:
+                    for job, outcomes, runtime in runner.run(jobs):
+                        keys = [self._keys[index] for index in indices[job]]
+                        self.store.save(((o.row, keys[o.window], o.tally, o.kld) for o in outcomes), runtime)
+                        self._catch_up(rows := {outcome.row for outcome in outcomes})
+                        cost = self.sizer.parent_cost / len(jobs[job].groups) + sum(self._costs[row] for row in rows)
+                        advance(cost * sum(map(len, jobs[job].windows)), self.remaining_flops())
+                        saved()
+                except MemoryError:
+                    self.sizer = self.sizer.halved()
+                    say(f"Out of memory, so going on with {human_bytes(self.sizer.memory)} of working memory.")
+
+    def tallies(self, name: str) -> list[Tally]:
+        return [tally for key in self._keys[: self._seen[name]] if (tally := self.store.tally(name, key))]
+
+    def kld_by_position(self, name: str) -> Iterator[np.ndarray]:
+        """For each window that counts."""
+        return (self.store.kld(name, key) for key in self._keys[: self._seen[name]])
+
+    def row(self, name: str) -> dict[str, Any] | None:
+        """The row's metrics and `status`: complete, stopped (early), failed or partial. None if it has no results."""
+        if not (tallies := self.tallies(name)):
+            return None
+        documents = [window.document for window in self.windows[: len(tallies)]]
+        metrics = summarise(tallies, documents, next(self.kld_by_position(name)), self.bar)
+        if tallies[-1].failed:
+            return metrics | {"status": "failed"}
+        if len(tallies) == len(self.windows):
+            return metrics | {"status": "complete"}
+        return metrics | {"status": "partial" if name in self._unfinished else "stopped", "passes": False}
+
+    def _catch_up(self, names: Iterable[str]) -> None:
+        """Take each row through the stored windows in order, as far as the first gap or its end."""
+        for name in self._unfinished.intersection(names):
+            while name in self._unfinished and (tally := self.store.tally(name, self._keys[self._seen[name]])):
+                self._seen[name] += 1
+                if tally.failed or self._seen[name] == len(self.windows):
+                    self._unfinished.remove(name)
+                elif self._race and self._seen[name] in self._looks:
+                    tallies = self.tallies(name)
+                    self._expected[name] = self._race.expected_windows(tallies)
+                    if self._race.has_failed(tallies):
+                        self._unfinished.remove(name)
+            self._expected[name] = max(self._expected[name], self._next_look(self._seen[name]))
+
+    def _next_look(self, seen: int) -> int:
+        return next((look for look in self._looks if look > seen), seen)
+
+    def _next_round(self) -> Iterator[tuple[list[int], Job]]:
+        """Jobs, with the indices of their windows, that bring the rows which are furthest behind to their next look."""
+        first = min(self._seen[name] for name in self._unfinished)
+        names = [name for name in self.variants if name in self._unfinished]
+        batch_windows = self.sizer.shape(len(names))[0]
+
+        def lacking(index: int) -> list[str]:
+            return [name for name in names if self._seen[name] <= index and not self.store.has(name, self._keys[index])]
+
+        # A round is kept short even with no look ahead, so that a row that fails is soon dropped.
+        end = min(self._next_look(first), first + 16 * batch_windows * self.sizer.workers)
+        for rows, run in groupby(range(first, end), lacking):
+            indices = list(run) if rows else []
+            for start in range(0, len(indices), batch_windows):
+                batch = indices[start : start + batch_windows]
+                yield (
+                    batch,
+                    self.sizer.job([self.windows[i].ids for i in batch], {name: self.variants[name] for name in rows}),
+                )

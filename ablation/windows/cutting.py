@@ -1,0 +1,203 @@
+"""A corpus cut into disjoint windows of tokens, in an order that makes any number of them a fair sample."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from itertools import accumulate, groupby
+from typing import overload
+
+import numpy as np
+
+from ablation.corpus import Corpus
+from ablation.corpus.files import as_text
+from ablation.windows import fingerprints
+from engine.generation.chat import ChatTemplate
+from engine.tokenizer import Tokenizer
+from surgery.model_file import ModelFile
+from surgery.support.errors import SurgeryError
+
+DEFAULT_POSITIONS = 45_056
+
+_SEPARATOR = "\n\n"  # after a document of plain text, so that its last word does not run into the next document
+_TEMPLATE_DATE = date(2025, 1, 1)  # some templates print the date, and a run must resume on another day
+_GROUPS_PER_PART = 4
+_IMBALANCE = 0.1  # of a part's share
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    ids: np.ndarray  # int32 [at most ctx]
+    document: int  # the index in the corpus of the document in which it starts
+    span: tuple[int, int]  # its characters in the joined text of the corpus, the end excluded
+
+
+@dataclass(frozen=True, eq=False)
+class Windows(Sequence[Window]):
+    """Windows in shuffled order. The counts of repeats are those of the whole corpus."""
+
+    _windows: Sequence[Window] = field(repr=False)
+    _text: str = field(repr=False)
+    _document_spans: np.ndarray = field(repr=False)
+    _description: str
+    ctx: int
+    seed: int
+    repeats_dropped: int
+    repeated_documents: int
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    @overload
+    def __getitem__(self, index: int) -> Window: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Windows": ...
+    def __getitem__(self, index: int | slice) -> "Window | Windows":
+        return replace(self, _windows=self._windows[index]) if isinstance(index, slice) else self._windows[index]
+
+    def __iter__(self) -> Iterator[Window]:
+        return iter(self._windows)
+
+    @property
+    def positions(self) -> int:
+        return _positions(self)
+
+    def take(self, positions: int | None) -> "Windows":
+        """The shortest prefix with at least `positions`, or for None the longest with at most the default number."""
+        totals = list(accumulate(len(window.ids) for window in self))
+        if positions is None:
+            return self[: max(1, bisect_right(totals, DEFAULT_POSITIONS))]
+        if positions < 1:
+            raise SurgeryError(f"--positions must be at least 1, not {positions}.")
+        if positions > self.positions:
+            repeats = " once repeats are dropped" if self.repeats_dropped or self.repeated_documents else ""
+            raise SurgeryError(
+                f"{self._description} has {self.positions:,} positions{repeats}, but {positions:,} were asked for. "
+                "Give more text with --corpus, or lower --positions."
+            )
+        return self[: bisect_left(totals, positions) + 1]
+
+    def fingerprint(self) -> str:
+        """A record of this text for `without`. Two fingerprints joined end to end record the text of both."""
+        return fingerprints.fingerprint(self._text, [window.span for window in self], self._document_spans)
+
+    def without(self, *recorded: str) -> "Windows":
+        """Those that hold none of the recorded text, whatever corpus and `ctx` it was recorded from."""
+        used = fingerprints.were_used(self._text, [window.span for window in self], recorded)
+        kept = [window for window, was_used in zip(self, used, strict=True) if not was_used]
+        return replace(self, _windows=kept, _description=f"the unused text of {self._description}")
+
+    def split(self, parts: int) -> list["Windows"]:
+        """Disjoint parts of nearly equal size: by document if that can be done, and otherwise by long spans."""
+        if len(self) < parts:
+            raise SurgeryError(
+                f"{self._description} has {self.positions:,} positions, too few for {parts} separate windows of "
+                f"{self.ctx}. Give more text with --corpus, or lower --ctx."
+            )
+        random = np.random.default_rng([self.seed, parts])
+        in_order = sorted(self, key=lambda window: window.span)
+        documents = [list(group) for _, group in groupby(in_order, lambda window: window.document)]
+        dealt = _deal(documents, parts, random)
+        sizes = list(map(_positions, dealt))
+        slack = max(self.ctx, _IMBALANCE * self.positions / parts)
+        if len(documents) < _GROUPS_PER_PART * parts or max(sizes) - min(sizes) > slack:
+            dealt = _deal_spans(in_order, parts, random)
+        description = f"each of the {parts} parts of {self._description}"
+        return [
+            replace(self, _windows=[window for window in self if window in part], _description=description)
+            for part in dealt
+        ]
+
+
+def cut_windows(
+    corpus: Corpus, tokenizer: Tokenizer, ctx: int, seed: int, model_file: ModelFile | None = None
+) -> Windows:
+    """Pack the documents, in order, into windows of `ctx` tokens. Conversations need `model_file` for its template."""
+    if ctx < 2:
+        raise SurgeryError(f"--ctx must be at least 2, not {ctx}.")
+    if seed < 0:
+        raise SurgeryError(f"--seed must be 0 or a positive whole number, not {seed}.")
+    # Packing would shift a second copy of a document against the first, and its windows would pass as new.
+    first_copies: dict[str, int] = {}
+    for index, document in enumerate(corpus.documents):
+        first_copies.setdefault(as_text(document), index)
+    numbers = list(first_copies.values())
+    text, document_spans, ids, starts = _tokenise(corpus, numbers, tokenizer, model_file)
+    if not ids.size:
+        raise SurgeryError(f"the corpus {corpus.name} is empty: the model has no tokens for its text.")
+
+    bos = np.array(tokenizer.encode(""), np.int32)
+    windows: dict[bytes, Window] = {}
+    first = cut = 0
+    while first < ids.size:
+        opening = bos[:0] if ids[first] == tokenizer.bos_id else bos  # a template may have written one just here
+        end = first + ctx - opening.size
+        content = np.concatenate([opening, ids[first:end]]).tobytes()
+        span = (int(starts[first]), int(starts[end]) if end < ids.size else len(text))
+        number = numbers[bisect_right(document_spans[:, 0], span[0]) - 1]
+        windows.setdefault(content, Window(np.frombuffer(content, np.int32).copy(), number, span))
+        first, cut = end, cut + 1
+    in_order = list(windows.values())
+    shuffled = [in_order[index] for index in np.random.default_rng(seed).permutation(len(in_order))]
+    description = f"the {corpus.name}" if corpus.model_written else f"the corpus {corpus.name}"
+    repeats = (cut - len(shuffled), len(corpus.documents) - len(numbers))
+    return Windows(shuffled, text, document_spans, description, ctx, seed, *repeats)
+
+
+def _tokenise(
+    corpus: Corpus, numbers: list[int], tokenizer: Tokenizer, model_file: ModelFile | None
+) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
+    """The numbered documents joined into one text, the span of each, all their ids, and where each id starts."""
+    template = None if model_file is None else ChatTemplate(model_file, tokenizer, _TEMPLATE_DATE)
+    texts, spans, all_ids, all_starts = [], [], [], []
+    position = 0
+    for number in numbers:
+        document = corpus.documents[number]
+        if isinstance(document, str):
+            text = document if number == numbers[-1] else document + _SEPARATOR
+            ids, starts = tokenizer.encode_with_offsets(text)
+        elif template is None:
+            raise SurgeryError(f"the corpus {corpus.name} holds conversations, which need a model's chat template.")
+        else:
+            try:
+                masked = template.render(document, add_generation_prompt=False)
+            except SurgeryError as error:
+                raise SurgeryError(f"document {number + 1} of {corpus.name} is a conversation, but {error}") from None
+            document = text = tokenizer.unmask(masked)
+            ids, starts = tokenizer.encode_with_offsets(masked, parse_special=True)
+        texts.append(text)
+        spans.append((position, position + len(document)))
+        all_ids.append(ids)
+        all_starts.append(starts + position)
+        position += len(text)
+    return "".join(texts), np.array(spans, order="F"), np.concatenate(all_ids), np.concatenate(all_starts)
+
+
+def _positions(windows: Iterable[Window]) -> int:
+    return sum(len(window.ids) for window in windows)
+
+
+def _deal(groups: list[list[Window]], parts: int, random: np.random.Generator) -> list[set[Window]]:
+    """Give each group to the smallest part. Large groups tend to go first, so that small ones can even things out."""
+    sizes = np.array([_positions(group) for group in groups])
+    dealt: list[set[Window]] = [set() for _ in range(parts)]
+    totals = [0] * parts
+    for index in np.argsort(-sizes * random.uniform(1, 2, sizes.size), kind="stable"):
+        smallest = totals.index(min(totals))
+        dealt[smallest].update(groups[index])
+        totals[smallest] += sizes[index]
+    return dealt
+
+
+def _deal_spans(in_order: list[Window], parts: int, random: np.random.Generator) -> list[set[Window]]:
+    """Give every part one contiguous span from each of a few regions, so that all see the corpus from end to end."""
+    regions = min(_GROUPS_PER_PART, max(1, len(in_order) // (parts * _GROUPS_PER_PART)))
+    shares = [len(in_order[part::parts]) for part in range(parts)]
+    dealt: list[set[Window]] = [set() for _ in range(parts)]
+    first = 0
+    for region in range(regions):
+        for part in random.permutation(parts):
+            end = first + len(range(region, shares[part], regions))
+            dealt[part].update(in_order[first:end])
+            first = end
+    return dealt

@@ -1,0 +1,1 @@
+"""From a network to text: sessions, sampling and chat."""

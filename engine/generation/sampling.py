@@ -1,0 +1,78 @@
+"""Choosing the next token from a row of logits."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from surgery.support.errors import SurgeryError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy. Otherwise temperature applies first, then top-k (0 is off), then top-p (1 is off)."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise SurgeryError(f"temperature must be 0 (greedy) or a positive number, not {self.temperature}.")
+        if self.top_k < 0:
+            raise SurgeryError(f"top-k must be 0 (no limit) or a positive whole number, not {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise SurgeryError(f"top-p must be above 0 and at most 1 (no limit), not {self.top_p}.")
+        if self.seed < 0:
+            raise SurgeryError(f"the seed must be 0 or a positive whole number, not {self.seed}.")
+
+
+class Sampler:
+    """Draws one token after another. The same settings and logits give the same tokens."""
+
+    def __init__(self, sampling: Sampling, suppressed_ids: Iterable[int] = ()) -> None:
+        self._sampling = sampling
+        self._suppressed = np.fromiter(suppressed_ids, np.intp)
+        self._random = np.random.default_rng(sampling.seed)
+
+    def choose(self, logits: np.ndarray) -> int:
+        """logits: float [vocabulary], which is left as it is."""
+        if self._suppressed.size:
+            logits = logits.copy()
+            logits[self._suppressed] = -np.inf
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not np.isfinite(logits[best]):
+            raise SurgeryError(f"the model's best logit is {logits[best]}, so no token can be chosen.")
+        if self._sampling.temperature == 0:
+            return best
+
+        ids = _largest(logits, self._sampling.top_k) if 0 < self._sampling.top_k < logits.size else None
+        weights = np.subtract(logits if ids is None else logits[ids], logits[best], dtype=np.float64)
+        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, which is right
+            weights /= self._sampling.temperature
+        np.exp(weights, out=weights)
+        if self._sampling.top_p < 1:
+            nucleus = _nucleus(weights, self._sampling.top_p)
+            ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
+        totals = np.cumsum(weights, out=weights)
+        drawn = int(totals.searchsorted(self._random.random() * totals[-1], side="right"))
+        return drawn if ids is None else int(ids[drawn])
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Indices of the `count` largest values, found without a sort. A tie goes to the lower index."""
+    threshold = np.partition(values, -count)[-count]
+    above = np.flatnonzero(values > threshold)
+    return np.concatenate([above, np.flatnonzero(values == threshold)[: count - above.size]])
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """Indices of the fewest weights that make up `share` of the total."""
+    total = weights.sum()
+    # Weights under this floor cannot add up to the share that is left out, so only the others need sorting.
+    candidates = np.flatnonzero(weights >= (1 - share) * total / weights.size)
+    running = np.cumsum(np.sort(weights[candidates])[::-1])
+    count = min(int(running.searchsorted(share * total)) + 1, candidates.size)
+    return candidates[_largest(weights[candidates], count)]

@@ -1,0 +1,98 @@
+"""One block of a model: its shape, its tensors and its share of the KV cache."""
+
+from dataclasses import dataclass, field
+
+from surgery.anatomy.families import KV_STEMS, Family, Role, role_of, stem_of
+from surgery.model_file.header import TensorInfo
+from surgery.support.errors import SurgeryError
+
+KV_CACHES = ("full", "window")
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    index: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    window: int | None  # None: global attention
+    kv_donor: int | None  # None: the block owns its keys and values
+    mlp_width: int
+    is_recurrent: bool = False
+    is_prediction: bool = False  # a multi-token-prediction head, which the ordinary forward pass does not run
+    tensors: dict[str, TensorInfo] = field(default_factory=dict, compare=False, repr=False)  # without `blk.N.`
+
+    @property
+    def has_attention(self) -> bool:
+        """Whether the attention sublayer adds to the stream. True of a linear block too."""
+        return self.heads > 0
+
+    @property
+    def has_mlp(self) -> bool:
+        return self.mlp_width > 0
+
+    @property
+    def is_linear(self) -> bool:
+        """The attention is one square matrix, `attn_output`, on the normed input."""
+        return self.heads > 0 and self.kv_heads == 0
+
+    @property
+    def is_empty(self) -> bool:
+        """The block is declared absent and has no tensors: the identity."""
+        return not (self.tensors or self.heads or self.kv_heads or self.mlp_width)
+
+    @property
+    def owns_kv(self) -> bool:
+        """Whether the block computes and caches keys and values, for itself or for its readers."""
+        return self.kv_heads > 0 and self.kv_donor is None and not self.is_prediction
+
+    def named(self, *roles: Role) -> list[str]:
+        """The names, without `blk.N.`, of the block's tensors that have one of these roles."""
+        return [name for name in self.tensors if role_of(name) in roles]
+
+    def kv_bytes(self, kv_ctx: int, kv_cache: str = "full") -> int:
+        """The block's f16 KV cache at a context of `kv_ctx`. A "window" cache keeps only a sliding block's window."""
+        if kv_cache not in KV_CACHES:
+            raise SurgeryError(f"{kv_cache!r} is not a kind of KV cache. Use full or window.")
+        positions = min(kv_ctx, self.window) if self.window and kv_cache == "window" else kv_ctx
+        return 2 * positions * self.kv_heads * (self.head_size + self.value_size) if self.owns_kv else 0
+
+    def missing(self, family: Family, experts: bool, per_layer: bool) -> list[str]:
+        """The full names of the tensors that the block's live sublayers need and the file lacks."""
+        stems = self._attention_stems(family) + (self._mlp_stems(family, experts) if self.has_mlp else [])
+        if per_layer and not self.is_empty:
+            stems += ["inp_gate", "proj", "post_norm"]
+        return [f"blk.{self.index}.{stem}.weight" for stem in stems if f"{stem}.weight" not in self.tensors]
+
+    def undeclared(self) -> list[str]:
+        """The full names of matrices that belong to a sublayer which the header declares absent."""
+        names = [] if self.has_mlp else self.named(Role.MLP)
+        if not self.has_attention:
+            names += [name for name in self.named(Role.ATTENTION) if not (self.kv_heads and stem_of(name) in KV_STEMS)]
+        return [self.tensors[name].name for name in names if name.endswith(".weight")]
+
+    def _attention_stems(self, family: Family) -> list[str]:
+        if self.is_linear:
+            return ["attn_norm", "attn_output"]
+        fused = "attn_qkv.weight" in self.tensors or (family.fused_qkv and "attn_q.weight" not in self.tensors)
+        stems = []
+        if self.has_attention:
+            stems += ["attn_norm", "attn_qkv" if fused else "attn_q", "attn_output"]
+            stems += ["attn_q_norm"] * family.qk_norm + ["post_attention_norm"] * family.sandwich_norms
+        if self.owns_kv:
+            stems += ["attn_qkv"] if fused else ["attn_k"] + ["attn_v"] * (not family.optional_v)
+            stems += ["attn_norm"] + ["attn_k_norm"] * family.qk_norm
+        return list(dict.fromkeys(stems))
+
+    def _mlp_stems(self, family: Family, experts: bool) -> list[str]:
+        stems = ["ffn_norm"] + ["post_ffw_norm"] * family.sandwich_norms
+        if family.dense_beside_experts:
+            experts = any("_exps." in name or name.startswith("ffn_gate_inp.") for name in self.tensors)
+            stems += ["post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2"] * experts
+        if experts:
+            fused = "ffn_gate_up_exps.weight" in self.tensors
+            stems += ["ffn_gate_inp", "ffn_down_exps"] + ["ffn_gate_exps", "ffn_up_exps"] * (not fused)
+        if family.dense_beside_experts or not experts:
+            stems += ["ffn_up", "ffn_down"] + ["ffn_gate"] * family.separate_gate
+        return stems

@@ -1,0 +1,296 @@
+"""A model's anatomy, stated once: the rewriter, the engine and the sweep all ask here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from surgery.anatomy.blocks import BlockSpec
+from surgery.anatomy.cuts import KINDS, MAX_BLOCKS, Cut, parse_cuts
+from surgery.anatomy.families import FAMILIES, Role, role_of, split_name, stem_of
+from surgery.model_file import ModelFile
+from surgery.model_file.header import Field, TensorInfo
+from surgery.support.errors import SurgeryError
+
+__all__ = ["Anatomy", "BlockSpec", "declared_blocks", "gemma3_slides", "survey"]
+
+_SURVEYED: WeakKeyDictionary[ModelFile, "Anatomy"] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    architecture: str
+    width: int
+    vocabulary_size: int
+    context_length: int
+    per_layer_width: int
+    experts: int
+    blocks: tuple[BlockSpec, ...]
+    absent: tuple[Cut, ...]  # the cuts that the header declares
+    faults: tuple[str, ...]  # ways in which the tensors contradict the header
+    doubt: str | None  # why no cut can be written, if the tensors' roles are not certain
+
+    @classmethod
+    def of(cls, file: ModelFile) -> "Anatomy":
+        """The anatomy of a sound model. A tensor missing from a live sublayer is an error, never a cut."""
+        if not file.tensors:
+            raise SurgeryError(f"{file.path} holds no tensors, only keys such as a vocabulary. Give a whole model.")
+        anatomy = cls.survey(file)
+        if anatomy.faults:
+            raise SurgeryError(f"{file.path} is not a whole model: {anatomy.faults[0]}. Download or convert it again.")
+        return anatomy
+
+    @classmethod
+    def survey(cls, file: ModelFile) -> "Anatomy":
+        """The same, with the faults listed instead of raised."""
+        if file not in _SURVEYED:
+            _SURVEYED[file] = survey(file)
+        return _SURVEYED[file]
+
+    def kv_readers(self, index: int) -> tuple[int, ...]:
+        """The blocks whose live attention reads the keys and values of block `index`."""
+        return tuple(b.index for b in self.blocks if b.kv_donor == index and b.has_attention and not b.is_linear)
+
+    def kv_bytes(self, kv_ctx: int, kv_cache: str = "full") -> int:
+        """The whole model's f16 KV cache."""
+        return sum(block.kv_bytes(kv_ctx, kv_cache) for block in self.blocks)
+
+    def possible_cuts(self) -> tuple[Cut, ...]:
+        """Every single cut that `check` accepts, in order."""
+        cuts = (Cut(kind, block.index) for block in self.blocks for kind in KINDS)
+        return tuple(cut for cut in cuts if self._objection(cut) is None)
+
+    def check(self, cuts: str | Iterable[str | Cut]) -> tuple[Cut, ...]:
+        """Refuse a cut that is out of range, already absent or inside another. Returns the cuts, parsed and sorted."""
+        parsed = parse_cuts(cuts)
+        whole = {cut.block for cut in parsed if cut.kind == "block"}
+        for cut in parsed:
+            if objection := self._objection(cut):
+                raise SurgeryError(f"cannot remove {cut}: {objection}.")
+            if cut.kind != "block" and cut.block in whole:
+                raise SurgeryError(f"{cut} is cut twice, since block:{cut.block} includes it. Name one of the two.")
+        return parsed
+
+    def _objection(self, cut: Cut) -> str | None:
+        count = len(self.blocks)
+        if not 0 <= cut.block < count:
+            return f"block {cut.block} is out of range. The model has {count} blocks, numbered 0 to {count - 1}"
+        block = self.blocks[cut.block]
+        if block.is_prediction:
+            return f"block {cut.block} is a multi-token-prediction head, not part of the model's forward pass"
+        if cut in self.absent or block.is_empty:
+            return "it is already removed from this file"
+        if cut.kind == "attn" and not block.has_attention:
+            return f"block {cut.block} " + ("is recurrent, not attention" if block.is_recurrent else "has no attention")
+        if cut.kind == "mlp" and not block.has_mlp:
+            return f"block {cut.block} has no MLP"
+        return None
+
+
+class Contents(Protocol):
+    """The keys and tensors of a file, or of one that is only planned."""
+
+    path: Path
+    fields: dict[str, Field]
+
+    @property
+    def architecture(self) -> str: ...
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]: ...
+
+
+def survey(contents: Contents) -> Anatomy:
+    return _Survey(contents, contents.tensors).anatomy()
+
+
+def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
+    """The blocks as the keys alone describe them, with no tensors: enough to count KV, and much quicker."""
+    return tuple(_Survey(contents, {}).blocks())
+
+
+def gemma3_slides(pattern: object, count: int) -> list[bool]:
+    """Which of gemma3's blocks slide. llama.cpp takes the pattern as a period, and ignores an array."""
+    period = pattern if isinstance(pattern, int) else 6
+    return [period == 0 or index % period != period - 1 for index in range(count)]
+
+
+class _Survey:
+    """Reads one file's keys and tensor names into an Anatomy."""
+
+    def __init__(self, file: Contents, tensors: dict[str, TensorInfo]) -> None:
+        self.file, self.architecture = file, file.architecture
+        self.family = FAMILIES.get(self.architecture)
+        if not self.architecture:
+            raise SurgeryError(f"{file.path} has no general.architecture, so it is not a model that can be cut or run.")
+        self.count = self.whole("block_count")
+        if not 0 < self.count <= MAX_BLOCKS:
+            raise SurgeryError(f"{file.path} claims {self.count:,} blocks; from 1 to {MAX_BLOCKS:,} are supported.")
+        self.width = self.whole("embedding_length")
+        self.experts = self.whole("expert_count", 0)
+        self.per_layer_width = self.whole("embedding_length_per_layer_input", 0)
+        self.tensors: list[dict[str, TensorInfo]] = [{} for _ in range(self.count)]
+        self.strays = []
+        for name, tensor in tensors.items():
+            if (parts := split_name(name)) and parts[0] < self.count:
+                self.tensors[parts[0]][parts[1]] = tensor
+            elif parts:
+                self.strays.append(name)
+
+    def anatomy(self) -> Anatomy:
+        blocks = tuple(self.blocks())
+        doubt = self.doubt(blocks)
+        if doubt and not self.family:
+            # Hybrids put 0 in the per-block arrays to mean "a block of the other kind", so only tensors can tell.
+            blocks = tuple(map(_by_its_tensors, blocks))
+        return Anatomy(
+            architecture=self.architecture,
+            width=self.width,
+            vocabulary_size=self.vocabulary_size(),
+            context_length=self.whole("context_length", 0),
+            per_layer_width=self.per_layer_width,
+            experts=self.experts,
+            blocks=blocks,
+            absent=tuple(_declared(blocks)) if self.family or not doubt else (),
+            faults=tuple(self.faults(blocks)),
+            doubt=doubt,
+        )
+
+    def get(self, key: str, default: Any = None) -> Any:
+        field = self.file.fields.get(f"{self.architecture}.{key}")
+        if field and (field.count or 0) > MAX_BLOCKS:
+            raise SurgeryError(f"{self.architecture}.{key} in {self.file.path} is {field.type_name}, far too long.")
+        return field.value if field else default
+
+    def whole(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if value is None:
+            raise SurgeryError(f"{self.file.path} has no {self.architecture}.{key}, so it is not a language model.")
+        if type(value) is not int or value < 0:
+            raise SurgeryError(f"{self.architecture}.{key} in {self.file.path} is not a whole number of 0 or more.")
+        return value
+
+    def per_block(self, key: str, default: list[int] | None = None) -> list[int]:
+        value = self.get(key, default)
+        if not isinstance(value, list):
+            return [self.whole(key, None if self.family else 0)] * self.count
+        if len(value) != self.count or not all(isinstance(item, int) and item >= 0 for item in value):
+            raise SurgeryError(
+                f"{self.architecture}.{key} in {self.file.path} must hold one whole number for each of its "
+                f"{self.count} blocks, but it is {self.file.fields[f'{self.architecture}.{key}'].type_name}."
+            )
+        return value
+
+    def vocabulary_size(self) -> int:
+        tokens, embedding = self.file.fields.get("tokenizer.ggml.tokens"), self.file.tensors.get("token_embd.weight")
+        if tokens and tokens.count:
+            return tokens.count
+        return self.whole("vocab_size", embedding.shape[0] if embedding and embedding.shape else 0)
+
+    def windows(self) -> list[int | None]:
+        """Each block's window as llama.cpp sees it: it ignores the key in llama, qwen and phi3 files."""
+        key = "attention.sliding_window_pattern"
+        pattern = self.get(key)
+        sliding: Sequence[int]
+        if self.architecture == "gemma3":
+            sliding = gemma3_slides(pattern, self.count)
+        elif self.architecture == "gemma4" or (not self.family and isinstance(pattern, list)):
+            sliding = [int(pattern)] * self.count if isinstance(pattern, bool) else self.per_block(key)
+        else:
+            return [None] * self.count
+        window = self.whole("attention.sliding_window", None if self.architecture == "gemma4" else 0)
+        return [window if window and slides else None for slides in sliding]
+
+    def blocks(self) -> Iterator[BlockSpec]:
+        heads = self.per_block("attention.head_count")
+        kv_heads = self.per_block("attention.head_count_kv", heads)
+        if self.experts and not self.get("feed_forward_length"):  # not a declaration: some expert models leave it out
+            mlp_widths = self.per_block("expert_feed_forward_length")
+        else:
+            mlp_widths = self.per_block("feed_forward_length")
+        usual = self.width // next((count for count in heads if count), 1)
+        key_size = self.whole("attention.key_length", usual)
+        value_size = self.whole("attention.value_length", key_size)
+        sliding_key_size = self.whole("attention.key_length_swa", key_size)
+        sliding_value_size = self.whole("attention.value_length_swa", value_size)
+        windows = self.windows()
+        owners = self.count - self.whole("attention.shared_kv_layers", 0)
+        last_owner = {windows[index]: index for index in range(owners)}
+        predictors = self.count - self.whole("nextn_predict_layers", 0)
+        for index, (window, tensors) in enumerate(zip(windows, self.tensors, strict=True)):
+            if index >= owners and window not in last_owner:
+                raise SurgeryError(
+                    f"block {index} of {self.file.path} shares its KV, but no block of its kind owns any."
+                )
+            roles = list(map(role_of, tensors))
+            yield BlockSpec(
+                index=index,
+                heads=heads[index],
+                kv_heads=kv_heads[index],
+                head_size=sliding_key_size if window else key_size,
+                value_size=sliding_value_size if window else value_size,
+                window=window,
+                kv_donor=last_owner[window] if index >= owners else None,
+                mlp_width=mlp_widths[index],
+                is_recurrent=Role.RECURRENT in roles,
+                is_prediction=index >= predictors or Role.PREDICTION in roles,
+                tensors=tensors,
+            )
+
+    def doubt(self, blocks: tuple[BlockSpec, ...]) -> str | None:
+        """Why the tensors' roles are not certain. An unknown architecture passes only if it is laid out like llama."""
+        known = self.family is not None
+        unknown = f"the architecture {self.architecture} is not supported"
+        if self.strays:
+            return f"{self.strays[0]} lies beyond the model's {self.count} blocks"
+        for block in blocks:
+            if block.is_recurrent:
+                return f"block {block.index} of this {self.architecture} model is recurrent, which is not supported"
+        for block in (block for block in blocks if not block.is_prediction):
+            for name in block.named(Role.UNKNOWN, *([] if self.architecture == "gemma4" else [Role.BLOCK])):
+                return ("" if known else f"{unknown}, and ") + f"the role of blk.{block.index}.{name} is not known"
+            stems = set(map(stem_of, block.tensors))
+            plain = (
+                block.kv_donor is None
+                and block.has_attention == ("attn_output" in stems)
+                and block.has_mlp == bool(stems & {"ffn_down", "ffn_down_exps"})
+                and (not block.is_linear or not stems & {"attn_q", "attn_qkv"})
+            )
+            if not known and not plain:
+                return f"{unknown}, and block {block.index} is not a plain attention followed by an MLP"
+        if not known and self.get("attention.causal") is False:
+            return f"{unknown}, and it is an encoder"
+        return None
+
+    def faults(self, blocks: tuple[BlockSpec, ...]) -> Iterator[str]:
+        if not self.family:
+            return
+        for block in (block for block in blocks if not block.is_prediction):
+            for name in block.missing(self.family, self.experts > 0, self.per_layer_width > 0):
+                yield f"tensor {name} is missing, and the header does not declare that sublayer removed"
+            for name in block.undeclared():
+                yield f"tensor {name} is present, but the header declares that sublayer removed"
+            matrix = block.tensors.get("attn_output.weight")
+            if block.is_linear and matrix and matrix.shape != (self.width, self.width):
+                yield f"block {block.index} has heads but no KV heads, so {matrix.name} should be square and is not"
+            if block.kv_donor is not None and block.heads and block.kv_heads and not blocks[block.kv_donor].kv_heads:
+                yield f"block {block.index} reads the keys and values of block {block.kv_donor}, which has none"
+
+
+def _declared(blocks: Iterable[BlockSpec]) -> Iterator[Cut]:
+    for block in (block for block in blocks if not block.is_prediction):
+        if block.is_empty:
+            yield Cut("block", block.index)
+            continue
+        if not block.has_attention:
+            yield Cut("attn", block.index)
+        if not block.has_mlp:
+            yield Cut("mlp", block.index)
+
+
+def _by_its_tensors(block: BlockSpec) -> BlockSpec:
+    stems = set(map(stem_of, block.tensors))
+    if not block.kv_heads or not any(stem.startswith("attn_out") for stem in stems):
+        block = replace(block, heads=0, kv_heads=0)
+    return block if any(stem.startswith("ffn_down") for stem in stems) else replace(block, mlp_width=0)

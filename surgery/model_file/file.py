@@ -1,0 +1,159 @@
+"""A model on disk, whole or in shards: its keys, its tensors and a read-only view of their bytes."""
+
+import mmap
+import re
+from collections.abc import KeysView
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surgery.model_file.header import Field, Header, TensorInfo, read_header
+from surgery.support import hashing
+from surgery.support.errors import SurgeryError
+
+__all__ = ["SPLIT_KEYS", "ModelFile", "TensorInfo"]
+
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
+
+
+@dataclass(frozen=True)
+class _Shard:
+    path: Path
+    header: Header
+    map: mmap.mmap
+
+    def get(self, key: str) -> Any:
+        return self.header.fields[key].value if key in self.header.fields else None
+
+
+class ModelFile:
+    """An open GGUF. Opening reads the header only; the file is never written."""
+
+    def __init__(self, shards: list[_Shard]) -> None:
+        self.path = shards[0].path
+        self.paths = [shard.path for shard in shards]
+        self.sizes = [len(shard.map) for shard in shards]
+        self.size = sum(self.sizes)
+        self.version = shards[0].header.version
+        self.alignment = shards[0].header.alignment
+        self.fields: dict[str, Field] = shards[0].header.fields
+        self.tensors: dict[str, TensorInfo] = {}
+        self.fingerprint = hashing.fingerprint(self.paths)
+        self._shards = shards
+        self._places: dict[str, tuple[int, int]] = {}
+        self._sha256: str | None = None
+        for number, shard in enumerate(shards):
+            for name, tensor in shard.header.tensors.items():
+                if name in self.tensors:
+                    raise SurgeryError(f"tensor {name} is in two shards of {self.path}. Download the shards again.")
+                self.tensors[name] = tensor
+                self._places[name] = (number, shard.header.offsets[name])
+
+    @classmethod
+    def open(cls, path: str | Path) -> "ModelFile":
+        """Open a GGUF, or the first shard of one."""
+        first = _open_shard(Path(path))
+        count = first.get("split.count")
+        return cls(_all_shards(first, count) if isinstance(count, int) and count > 1 else [first])
+
+    @property
+    def architecture(self) -> str:
+        """`general.architecture`, or "" in a file that has none."""
+        name = self.get("general.architecture")
+        return name if isinstance(name, str) else ""
+
+    @property
+    def stem(self) -> str:
+        """The file's name without `.gguf` or a shard's number."""
+        shard = SHARD_NAME.fullmatch(self.path.name)
+        return shard["stem"] if shard else re.sub(r"(?i)\.gguf$", "", self.path.name)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A key's value as a Python number, bool, str or list. Lists are shared between calls: do not change them."""
+        return self.fields[key].value if key in self.fields else default
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.fields
+
+    def keys(self) -> KeysView[str]:
+        return self.fields.keys()
+
+    def place(self, name: str) -> tuple[int, int]:
+        """Which of `paths` holds a tensor, and at what offset."""
+        if name not in self._places:
+            raise SurgeryError(f"{self.path} has no tensor {name}.")
+        return self._places[name]
+
+    def data(self, name: str) -> NDArray[np.uint8]:
+        """A tensor's bytes: a flat read-only view of the mapped file."""
+        shard, offset = self.place(name)
+        return np.frombuffer(self._shards[shard].map, np.uint8)[offset : offset + self.tensors[name].nbytes]
+
+    def sha256(self, advance: hashing.Advance | None = None) -> str:
+        """The file's SHA-256; for shards, that of their bytes joined in order. An unchanged file is read once."""
+        if known := self.known_sha256():
+            return known
+        digest = hashing.read_sha256(self.paths, advance)
+        self.check_unchanged()
+        hashing.remember(self.fingerprint, digest)
+        self._sha256 = digest
+        return digest
+
+    def known_sha256(self) -> str | None:
+        """The same hash, if it can be had without reading the file."""
+        self._sha256 = self._sha256 or hashing.recall(self.fingerprint)
+        return self._sha256
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that was written or replaced after it was opened."""
+        if not hashing.same_contents(hashing.fingerprint(self.paths), self.fingerprint):
+            raise SurgeryError(f"{self.path} changed while it was being read. Try again once nothing is writing it.")
+
+
+def _open_shard(path: Path) -> _Shard:
+    if path.is_dir():
+        raise SurgeryError(f"{path} is a folder. Name the GGUF file inside it.")
+    if not path.exists():
+        raise SurgeryError(
+            f"{path} is a link to a file that is gone." if path.is_symlink() else f"{path} does not exist."
+        )
+    if not path.is_file():
+        raise SurgeryError(f"{path} is not a regular file. Save the model to disk first.")
+    if path.stat().st_size == 0:
+        raise SurgeryError(f"{path} is empty, not a GGUF file. Download it again.")
+    try:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise SurgeryError(f"cannot read {path}: {error.strerror}.") from error
+    return _Shard(path, read_header(mapped, str(path)), mapped)
+
+
+def _all_shards(first: _Shard, count: int) -> list[_Shard]:
+    # A download cache links well-named shards to nameless blobs; a user's own link may point at a well-named shard.
+    named = first.path if SHARD_NAME.fullmatch(first.path.name) else first.path.resolve()
+    name = SHARD_NAME.fullmatch(named.name)
+    if not name or count > 99_999:
+        raise SurgeryError(
+            f"{first.path} is one of {count:,} shards, but the others cannot be found from its name. "
+            f"Name them NAME-00001-of-{count:05}.gguf and so on."
+        )
+    paths = [named.with_name(f"{name['stem']}-{n:05}-of-{count:05}{name['suffix']}") for n in range(1, count + 1)]
+    if first.get("split.no") != 0:
+        raise SurgeryError(f"{first.path} is not the first of its {count} shards. Give {paths[0].name} instead.")
+    for number, path in enumerate(paths[1:], 2):
+        if not path.exists():
+            raise SurgeryError(f"shard {number} of {count}, {path.name}, is missing. Put it beside {named.name}.")
+    shards = [first, *map(_open_shard, paths[1:])]
+    total = first.get("split.tensors.count")
+    for number, shard in enumerate(shards):
+        if [shard.get(key) for key in SPLIT_KEYS] != [number, count, total]:
+            raise SurgeryError(f"{shard.path} is not shard {number + 1} of this model. Download the shards again.")
+    found = sum(len(shard.header.tensors) for shard in shards)
+    if total is not None and found != total:
+        raise SurgeryError(f"the shards of {first.path} hold {found} tensors, not {total}. Download them again.")
+    return shards

@@ -1,0 +1,142 @@
+"""A child model on paper: its keys, and where each tensor's bytes will come from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gguf import GGMLQuantizationType, GGUFValueType
+
+from surgery.anatomy import Anatomy, BlockSpec
+from surgery.anatomy.families import Role, stem_of
+from surgery.model_file import ModelFile
+from surgery.model_file.header import Field, TensorInfo
+
+HEADS, KV_HEADS, MLP_WIDTH = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
+
+
+class Content(Enum):
+    COPY = "copy"
+    SLICE = "slice"  # the source's bytes without some blocks' shares
+    ZEROS = "zeros"  # zero bytes decode to zero in every tensor type
+    ONES = "ones"  # F32 only
+    REPAIR = "repair"  # a fitted matrix, supplied when the file is written
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One tensor of the child."""
+
+    info: TensorInfo
+    content: Content
+    source: str | None = None  # the parent's tensor that this one continues; None for a new tensor
+    share_bytes: int = 0  # SLICE: the source cycles through one share of this size for each block
+    repairs: int | None = None  # REPAIR: the parent's block whose attention the matrix stands in for
+
+    def renamed(self, name: str) -> "Piece":
+        info = TensorInfo(name, self.info.type, self.info.shape, self.info.nbytes)
+        return Piece(info, self.content, self.source, self.share_bytes, self.repairs)
+
+
+class Draft:
+    """Starts as a copy of the parent. Edits name blocks by the parent's numbers, so renumbering comes last."""
+
+    def __init__(self, parent: ModelFile, anatomy: Anatomy) -> None:
+        self.parent, self.anatomy, self.path = parent, anatomy, parent.path
+        self.architecture = parent.architecture
+        self.fields = dict(parent.fields)
+        self.pieces = _copies(parent).copy()
+        self.counts = {
+            HEADS: [block.heads for block in anatomy.blocks],
+            KV_HEADS: [block.kv_heads for block in anatomy.blocks],
+            MLP_WIDTH: [block.mlp_width for block in anatomy.blocks],
+        }
+        # For each block of the child, the parent's blocks that its attention and its MLP come from.
+        self.origins = [(block.index, block.index) for block in anatomy.blocks]
+        self.methods: dict[tuple[str, int], tuple[str, str]] = {}  # (kind, block): (method, explanation)
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        return {name: piece.info for name, piece in self.pieces.items()}
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.fields[key].value if key in self.fields else default
+
+    def key(self, name: str) -> str:
+        return f"{self.architecture}.{name}"
+
+    def set_heads(self, block: BlockSpec, heads: int, kv_heads: int) -> None:
+        self.counts[HEADS][block.index], self.counts[KV_HEADS][block.index] = heads, kv_heads
+
+    def set_numbers(self, name: str, values: int | Sequence[int]) -> None:
+        """Set a key of the architecture to a UINT32 or an array of them."""
+        kind = GGUFValueType.UINT32
+        self.fields[self.key(name)] = (
+            Field.number(kind, values) if isinstance(values, int) else Field.array(kind, values)
+        )
+
+    def state_head_size(self) -> None:
+        """Write the head size out: its default, width over heads, means nothing once the heads vary."""
+        block = self.anatomy.blocks[0]
+        for name, size in (("attention.key_length", block.head_size), ("attention.value_length", block.value_size)):
+            if self.key(name) not in self.fields:
+                self.set_numbers(name, size)
+
+    def drop(self, block: BlockSpec, names: Iterable[str]) -> None:
+        for name in names:
+            self.pieces.pop(f"blk.{block.index}.{name}", None)
+
+    def put(
+        self, block: BlockSpec, stem: str, kind: GGMLQuantizationType, shape: tuple[int, ...], content: Content
+    ) -> None:
+        """Add a weight, in the place of the block's old one if that is still there."""
+        name = f"blk.{block.index}.{stem}.weight"
+        repairs = block.index if content is Content.REPAIR else None
+        self.pieces[name] = Piece(TensorInfo.of(name, kind, shape), content, repairs=repairs)
+
+    def overwrite(self, block: BlockSpec, names: Iterable[str], content: Content = Content.ZEROS) -> None:
+        """Keep these tensors' shapes and replace their values."""
+        for tensor in (block.tensors[name] for name in names):
+            info = (
+                TensorInfo.of(tensor.name, GGMLQuantizationType.F32, tensor.shape)
+                if content is Content.ONES
+                else tensor
+            )
+            self.pieces[tensor.name] = Piece(info, content, tensor.name)
+
+    def zero_attention(self, block: BlockSpec) -> None:
+        self.overwrite(block, _outputs(block, Role.ATTENTION, "attn_output"))
+
+    def zero_mlp(self, block: BlockSpec) -> None:
+        self.overwrite(block, _outputs(block, Role.MLP, "ffn_down"))
+
+    def neutralise_extras(self, block: BlockSpec) -> None:
+        """Switch off the steps that belong to neither sublayer: Gemma 4's per-layer input and its output scale."""
+        self.overwrite(block, _outputs(block, Role.BLOCK, "proj"))
+        self.overwrite(block, _outputs(block, Role.BLOCK, "layer_output_scale"), Content.ONES)
+
+    def make_linear(self, block: BlockSpec, kind: GGMLQuantizationType, content: Content, heads: int) -> None:
+        """Turn a block's attention into one square matrix on its normed input, with no bias and no norm after it."""
+        self.drop(block, [name for name in block.named(Role.ATTENTION) if name != "attn_output.weight"])
+        self.drop(block, [name for name in block.tensors if stem_of(name) == "post_attention_norm"])
+        self.put(block, "attn_output", kind, (self.anatomy.width, self.anatomy.width), content)
+        self.set_heads(block, heads, 0)
+
+    def repair(self, block: BlockSpec) -> None:
+        self.make_linear(block, GGMLQuantizationType.Q8_0, Content.REPAIR, block.heads)
+        self.methods["attn", block.index] = ("repaired", "replaced by a fitted square matrix, which needs no KV cache")
+
+
+_COPIES: WeakKeyDictionary[ModelFile, dict[str, Piece]] = WeakKeyDictionary()
+
+
+def _copies(parent: ModelFile) -> dict[str, Piece]:
+    """Made once for each model, since a sweep plans hundreds of cuts."""
+    if parent not in _COPIES:
+        _COPIES[parent] = {name: Piece(tensor, Content.COPY, name) for name, tensor in parent.tensors.items()}
+    return _COPIES[parent]
+
+
+def _outputs(block: BlockSpec, role: Role, prefix: str) -> list[str]:
+    return [name for name in block.named(role) if name.startswith(prefix) and name.endswith((".weight", ".bias"))]

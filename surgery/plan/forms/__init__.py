@@ -1,0 +1,1 @@
+"""How each form writes a set of edits into a draft."""

@@ -1,0 +1,225 @@
+"""The smallest file that unmodified llama.cpp runs as the same function.
+
+In order of preference, a cut is deleted with its block, dropped under the `deci` architecture, shrunk to a stub of
+zeros, or zeroed in place.
+"""
+
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from surgery.anatomy import BlockSpec
+from surgery.anatomy.cuts import Cut
+from surgery.anatomy.families import FAMILIES, KV_STEMS, Role, stem_of
+from surgery.model_file.header import Field
+from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Content, Draft
+from surgery.plan.forms.renumbering import renumber, undeletable
+from surgery.support.errors import SurgeryError
+
+STUB_MLP_WIDTH = 32  # one group of the simple quantised types
+
+
+def make_stock(draft: Draft, cuts: Sequence[Cut], repaired: Collection[int]) -> None:
+    _Stock(draft, cuts, repaired).write()
+
+
+class _Stock:
+    def __init__(self, draft: Draft, cuts: Sequence[Cut], repaired: Collection[int]) -> None:
+        self.draft, self.cuts, self.repaired = draft, cuts, repaired
+        self.blocks = draft.anatomy.blocks
+        gone = (*draft.anatomy.absent, *cuts)  # llama.cpp must also cope with what the parent only declares
+        self.no_block = {cut.block for cut in gone if cut.kind == "block"}
+        self.no_attention = {cut.block for cut in gone if cut.kind != "mlp"} - set(repaired)
+        self.no_mlp = {cut.block for cut in gone if cut.kind != "attn"}
+        self.ways: dict[tuple[str, int], tuple[str, str]] = {}  # as Draft.methods, for each sublayer
+
+    def write(self) -> None:
+        draft = self.draft
+        stays = self.delete_blocks()
+        attentions = [self.blocks[attention] for attention, _ in draft.origins]
+        idle_mlps = [self.blocks[mlp] for _, mlp in draft.origins if mlp in self.no_mlp]
+        linear = [
+            b.index
+            for b in attentions
+            if b.index not in self.no_attention and (b.is_linear or b.index in self.repaired)
+        ]
+        self.choose_architecture(bool(idle_mlps) or any(b.index in self.no_attention for b in attentions), linear)
+        for block in attentions:
+            if block.index in self.repaired:
+                draft.repair(block)
+            elif block.index in self.no_attention:
+                self.ways["attn", block.index] = self.silence_attention(block, first=block is attentions[0])
+            if block.index in self.no_block:
+                self.require_tensors(block, not block.is_empty, "block")
+                draft.neutralise_extras(block)
+        for block in idle_mlps:
+            self.ways["mlp", block.index] = self.silence_mlp(block)
+        if not any(draft.counts[KV_HEADS][block.index] for block in attentions):
+            raise SurgeryError(
+                "llama.cpp cannot run a model with no attention at all. Keep one, or use --form declared."
+            )
+        renumber(draft)
+        self.write_counts()
+        self.explain(stays)
+
+    def delete_blocks(self) -> dict[int, str]:
+        """Choose the blocks that remain. Returns why each of the idle ones among them cannot go."""
+        idle = self.no_block | {i for i in self.no_attention & self.no_mlp if not self.blocks[i].named(Role.BLOCK)}
+        everything = range(len(self.blocks))
+        stays = undeletable(self.draft, idle, set(everything) - self.no_attention)
+        kept = [index for index in everything if index not in idle or index in stays]
+        if not kept:
+            raise SurgeryError("these cuts leave no block, and llama.cpp needs one. Keep at least one sublayer.")
+        for index in idle - stays.keys():
+            self.ways["attn", index] = self.ways["mlp", index] = ("deleted", "block deleted, later blocks renumbered")
+        origins = {index: (index, index) for index in kept}
+        family = FAMILIES.get(self.draft.architecture)
+        for first, second in pairwise(kept if family and family.alike_blocks else []):
+            if first in self.no_mlp and second in self.no_attention:
+                origins[first] = (first, second)
+                del origins[second]
+                explanation = f"attention {first} and MLP {second} now form one block, later blocks renumbered"
+                self.ways["mlp", first] = self.ways["attn", second] = ("merged", explanation)
+        self.draft.origins = list(origins.values())
+        return stays
+
+    def choose_architecture(self, uneven: bool, linear: list[int]) -> None:
+        """Relabel a dense llama as deci, the same model with per-block shapes, when its blocks no longer match."""
+        draft = self.draft
+        if draft.architecture == "deci":
+            return
+        obstacle = None
+        if draft.architecture != "llama":
+            obstacle = f"this model is {draft.architecture}"
+        elif draft.anatomy.experts:
+            obstacle = "this model has experts"
+        elif any(not name.endswith((".weight", ".bias")) for name in draft.pieces):
+            obstacle = "this model has scale tensors, which llama.cpp would then ignore"
+        if obstacle and linear:
+            raise SurgeryError(
+                f"llama.cpp runs a repaired attention only in a dense llama model, and {obstacle}. "
+                "Use --form declared, or leave out the repair."
+            )
+        if not obstacle and (uneven or linear):
+            own = {key: field for key, field in draft.fields.items() if not key.startswith("deci.")}
+            draft.fields = {f"deci.{key[6:]}" if key.startswith("llama.") else key: own[key] for key in own}
+            draft.fields["general.architecture"] = Field.string("deci")
+            draft.architecture = "deci"
+
+    def silence_attention(self, block: BlockSpec, first: bool) -> tuple[str, str]:
+        draft, width = self.draft, self.draft.anatomy.width
+        if draft.architecture == "deci" and first:  # llama.cpp takes the head size as 0 if block 0 has no heads
+            heads = block.heads or max(b.heads for b in self.blocks)
+            draft.make_linear(block, _zero_type(block, "attn_output", width), Content.ZEROS, heads)
+            self.supply_norms(block, {"attn_norm": width})
+            return "deci", "under the deci architecture; a first block must keep one square matrix of zeros"
+        if draft.architecture == "deci":
+            draft.drop(block, block.named(Role.ATTENTION, Role.ATTENTION_NORM))
+            draft.set_heads(block, 0, 0)
+            return "deci", "dropped under the deci architecture, which is llama with per-block shapes"
+        if draft.architecture == "gemma4":
+            return self.stub_attention(block)
+        self.require_tensors(block, block.has_attention and not block.is_linear, "attn")
+        draft.zero_attention(block)
+        return self.zeroed("attention")
+
+    def stub_attention(self, block: BlockSpec) -> tuple[str, str]:
+        draft, width, size = self.draft, self.draft.anatomy.width, block.head_size
+        donates = any(self.blocks[index].kv_donor == block.index for index, _ in draft.origins)
+        # Keys that other blocks see, or that come from another block, keep their count; each needs one query head.
+        heads = self.blocks[block.kv_donor].kv_heads if block.kv_donor is not None else block.kv_heads if donates else 1
+        self.require_tensors(block, heads > 0, "attn")
+        matrices = {"attn_q": (heads * size, width), "attn_output": (width, heads * size)}
+        norms = {"attn_norm": width, "post_attention_norm": width, "attn_q_norm": size}
+        if block.kv_donor is None and not donates:  # with no attn_v, the values come from attn_k
+            matrices["attn_k"], norms["attn_k_norm"] = (size, width), size
+        self.stub(block, Role.ATTENTION, matrices, norms, KV_STEMS if donates else ())
+        draft.set_heads(block, heads, heads)
+        if donates:
+            return "stub", "queries and output shrunk to a stub of zeros; K and V stay for the blocks that share them"
+        return "stub", "shrunk to a stub of zeros" + (
+            ", which still caches one KV head" if block.kv_donor is None else ""
+        )
+
+    def silence_mlp(self, block: BlockSpec) -> tuple[str, str]:
+        draft, width = self.draft, self.draft.anatomy.width
+        family = FAMILIES.get(draft.architecture)
+        if not family or not family.per_block_shapes:
+            self.require_tensors(block, block.has_mlp, "mlp")
+            draft.zero_mlp(block)
+            return self.zeroed("MLP")
+        # A width of 0 would make llama.cpp skip the block's attention too, without a word.
+        hidden = min(block.mlp_width or STUB_MLP_WIDTH, STUB_MLP_WIDTH)
+        matrices = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+        norms = dict.fromkeys(["ffn_norm"] + ["post_ffw_norm"] * family.sandwich_norms, width)
+        draft.drop(block, [name for name in block.named(Role.MLP_NORM) if stem_of(name) not in norms])
+        self.stub(block, Role.MLP, matrices, norms)
+        draft.counts[MLP_WIDTH][block.index] = hidden
+        return "stub", f"shrunk to a stub of zeros {hidden} wide" + " under the deci architecture" * (
+            draft.architecture == "deci"
+        )
+
+    def stub(
+        self,
+        block: BlockSpec,
+        role: Role,
+        matrices: dict[str, tuple[int, int]],
+        norms: dict[str, int],
+        kept: Sequence[str] = (),
+    ) -> None:
+        wanted = {f"{stem}.weight" for stem in (*matrices, *norms)}
+        self.draft.drop(block, [name for name in block.named(role) if name not in wanted and stem_of(name) not in kept])
+        for stem, shape in matrices.items():
+            self.draft.put(block, stem, _zero_type(block, stem, shape[1]), shape, Content.ZEROS)
+        self.supply_norms(block, norms)
+
+    def supply_norms(self, block: BlockSpec, sizes: dict[str, int]) -> None:
+        for stem, size in sizes.items():
+            if f"{stem}.weight" not in block.tensors:
+                self.draft.put(block, stem, GGMLQuantizationType.F32, (size,), Content.ONES)
+
+    def zeroed(self, sublayer: str) -> tuple[str, str]:
+        reason = f"llama.cpp needs every {sublayer} of this {self.draft.architecture} model at full size"
+        return "zeroed", f"output zeroed, which frees nothing: {reason}"
+
+    def require_tensors(self, block: BlockSpec, present: bool, kind: str) -> None:
+        if not present:
+            raise SurgeryError(
+                f"llama.cpp needs the tensors of {kind}:{block.index}, which this file has already lost. "
+                "Make all the cuts at once from the original model with --form stock."
+            )
+
+    def write_counts(self) -> None:
+        draft = self.draft
+        for name, side in ((HEADS, 0), (KV_HEADS, 0), (MLP_WIDTH, 1)):
+            original = {HEADS: "heads", KV_HEADS: "kv_heads", MLP_WIDTH: "mlp_width"}[name]
+            values = [draft.counts[name][origin[side]] for origin in draft.origins]
+            if values == [getattr(self.blocks[origin[side]], original) for origin in draft.origins]:
+                continue
+            if name == HEADS:
+                draft.state_head_size()
+                if draft.key(KV_HEADS) not in draft.fields:  # its default is the head count
+                    draft.set_numbers(KV_HEADS, [draft.counts[KV_HEADS][index] for index, _ in draft.origins])
+            draft.set_numbers(name, values)
+        if self.blocks[draft.origins[0][0]].heads != self.blocks[0].heads:  # the default head size follows block 0
+            draft.state_head_size()
+
+    def explain(self, stays: dict[int, str]) -> None:
+        for cut in self.cuts:
+            if cut.kind == "attn" and cut.block in self.repaired:
+                continue
+            method, explanation = self.ways["mlp" if cut.kind == "mlp" else "attn", cut.block]
+            if cut.kind == "block" and cut.block in stays:
+                how = "shrunk to stubs of zeros" if method == "stub" else "zeroed, which frees nothing"
+                explanation = f"{how}; it cannot be deleted, since {stays[cut.block]}"
+            self.draft.methods[cut.kind, cut.block] = (method, explanation)
+
+
+def _zero_type(block: BlockSpec, stem: str, row: int) -> GGMLQuantizationType:
+    """The type of the tensor being replaced where its groups fit, so that the file can be requantised as before."""
+    old = block.tensors.get(f"{stem}.weight")
+    fitting = (
+        (kind for kind in (old.type, GGMLQuantizationType.Q4_0) if row % GGML_QUANT_SIZES[kind][0] == 0) if old else ()
+    )
+    return next(iter(fitting), GGMLQuantizationType.F16)

@@ -1,0 +1,125 @@
+"""Decide what a cut file will hold, and what that frees, without reading a tensor."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from surgery.anatomy import Anatomy, declared_blocks, survey
+from surgery.anatomy.cuts import Cut
+from surgery.anatomy.families import FAMILIES
+from surgery.model_file import SPLIT_KEYS, ModelFile
+from surgery.model_file.header import aligned, encode_header
+from surgery.plan.draft import Draft
+from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
+from surgery.plan.forms.stock import make_stock
+from surgery.support.console import FORMS
+from surgery.support.errors import SurgeryError
+
+_WRITERS = {"declared": declare, "stock": make_stock, "zeroed": zero}
+
+
+class Plan:
+    """What `plan` decided. The savings are known at once; the rest is worked out when it is first asked for."""
+
+    def __init__(
+        self, draft: Draft, cuts: tuple[Cut, ...], form: str, repaired: tuple[int, ...], kv_ctx: int, kv_cache: str
+    ) -> None:
+        self._draft, self._child_blocks = draft, declared_blocks(draft)
+        self.parent, self.cuts, self.form, self.repaired = draft.parent, cuts, form, repaired
+        self.kv_ctx, self.kv_cache = kv_ctx, kv_cache
+        self.fields = draft.fields
+        self.pieces = tuple(draft.pieces.values())  # the child's tensors, in order
+        self.origins = tuple(draft.origins)
+        self.methods = {cut: draft.methods[cut.kind, cut.block] for cut in cuts}  # a word, and a clause for the user
+        before = sum([tensor.nbytes for tensor in self.parent.tensors.values()])
+        self.bytes_freed = before - sum([piece.info.nbytes for piece in self.pieces])  # of tensors, net of any added
+        self.kv_bytes_freed = self.kv_freed(kv_ctx, kv_cache)
+
+    def kv_freed(self, kv_ctx: int, kv_cache: str) -> int:
+        """The f16 KV cache that the cuts free at any context, in either kind of cache."""
+        after = sum(block.kv_bytes(kv_ctx, kv_cache) for block in self._child_blocks)
+        return self._draft.anatomy.kv_bytes(kv_ctx, kv_cache) - after
+
+    @cached_property
+    def child(self) -> Anatomy:
+        """The child's anatomy, read back from the plan as it will be from the file."""
+        child = survey(self._draft)
+        if child.faults:
+            raise SurgeryError(
+                f"these cuts cannot be written in the {self.form} form: in the result, {child.faults[0]}."
+            )
+        return child
+
+    @cached_property
+    def header(self) -> bytes:
+        return encode_header(self.fields, (piece.info for piece in self.pieces), self.parent.alignment)
+
+    @cached_property
+    def size(self) -> int:
+        """The child's size on disk."""
+        end = len(self.header)
+        for piece in self.pieces:
+            end = aligned(end, self.parent.alignment) + piece.info.nbytes
+        # Other writers of the declared form stop at the last tensor; some of llama.cpp's tools need the padding.
+        return end if self.form == "declared" else aligned(end, self.parent.alignment)
+
+
+def plan(
+    model_file: ModelFile,
+    cuts: str | Iterable[str | Cut],
+    form: str = "declared",
+    kv_ctx: int = 4096,
+    kv_cache: str = "full",
+    *,
+    repaired: Iterable[int] = (),
+) -> Plan:
+    """Plan the cuts, or raise SurgeryError with the reason why they cannot be written in this form.
+
+    `repaired` lists blocks whose cut attention is replaced by a square matrix.
+    """
+    if form not in FORMS:
+        raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
+    anatomy = Anatomy.of(model_file)
+    if anatomy.doubt:
+        raise SurgeryError(
+            f"cannot cut {model_file.path.name}: {anatomy.doubt}. It can still be inspected and compared."
+        )
+    chosen, repairs = anatomy.check(cuts), tuple(sorted({int(block) for block in repaired}))
+    if not chosen:
+        raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
+    if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
+        raise SurgeryError("these cuts remove every block. Keep at least one.")
+    for cut in chosen:
+        fused = "attn_qkv.weight" in anatomy.blocks[cut.block].tensors
+        if fused and cut.kind != "mlp" and form != "zeroed" and anatomy.kv_readers(cut.block):
+            raise SurgeryError(
+                f"cannot remove {cut}: its keys are shared, and fused with its queries. Use --form zeroed."
+            )
+    for block in repairs:
+        _check_repair(anatomy, block, chosen)
+
+    draft = Draft(model_file, anatomy)
+    if len(model_file.paths) > 1:
+        for key in SPLIT_KEYS:
+            draft.fields.pop(key, None)
+    _WRITERS[form](draft, chosen, repairs)
+    return Plan(draft, chosen, form, repairs, kv_ctx, kv_cache)
+
+
+def _check_repair(anatomy: Anatomy, block: int, cuts: tuple[Cut, ...]) -> None:
+    if Cut("attn", block) not in cuts:
+        raise SurgeryError(
+            f"cannot repair block {block}: a repair replaces a cut attention, and attn:{block} is not cut."
+        )
+    if readers := surviving_readers(anatomy, block, cuts):
+        raise SurgeryError(
+            f"cannot repair attn:{block}: {reading(readers)} its keys and values. Cut it without a repair."
+        )
+    if anatomy.width % 32:
+        raise SurgeryError(f"cannot repair attn:{block}: Q8_0 needs a width that 32 divides, not {anatomy.width}.")
+    tensors = anatomy.blocks[block].tensors
+    if anatomy.architecture not in FAMILIES and (
+        "attn_norm.weight" not in tensors or "post_attention_norm.weight" in tensors
+    ):
+        raise SurgeryError(
+            f"cannot repair attn:{block}: it is not certain where {anatomy.architecture} applies its norms."
+        )

@@ -1,0 +1,3 @@
+"""Making a child with its record, and proving or repeating it from that record."""
+
+from surgery.provenance.surgery_json import *  # noqa: F403

@@ -1,0 +1,105 @@
+"""What a plan does, as the JSON that SURGERY.json keeps and `--json` prints."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from surgery.anatomy import Anatomy
+from surgery.model_file.header import Field, TensorInfo
+from surgery.plan import Plan
+from surgery.plan.draft import Content, Piece
+from surgery.provenance.runtimes import runtimes
+from surgery.provenance.surgery_json import RECIPE_VERSION, Record
+
+
+def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: dict[str, Any], child: dict[str, Any]) -> Record:
+    """`parent` and `child` hold each file's name and hash. Evidence and history are left for the caller to add."""
+    before = Anatomy.of(plan.parent)
+    recipe = {
+        "schema_version": RECIPE_VERSION,
+        "parent": parent,
+        "cuts": [str(cut) for cut in plan.cuts],
+        "form": plan.form,
+        "repaired": list(plan.repaired),
+        "child": child,
+    }
+    continued = {piece.source for piece in plan.pieces}
+    removed = [tensor for name, tensor in plan.parent.tensors.items() if name not in continued]
+    added = [piece for piece in plan.pieces if piece.source is None]
+    changed = [piece for piece in plan.pieces if piece.source and piece.content is not Content.COPY]
+    bytes_added = sum(piece.info.nbytes for piece in added)
+    return {
+        "parent": parent | _summary(before, plan.parent.size, len(plan.parent.tensors)),
+        "child": child | _summary(plan.child, plan.size, len(plan.pieces)),
+        "recipe": recipe,
+        "methods": [
+            {"cut": str(cut), "method": method, "explanation": explanation}
+            for cut, (method, explanation) in plan.methods.items()
+        ],
+        "declaration": _declaration(plan),
+        "block_origins": [list(pair) for pair in plan.origins] if len(plan.origins) < len(before.blocks) else None,
+        "tensors_removed": [describe_tensor(tensor) for tensor in removed],
+        "tensors_added": [_describe_piece(piece) | {"sha256": _sha256(piece, repairs)} for piece in added],
+        "tensors_changed": [_describe_piece(piece) for piece in changed],
+        "tensors_unchanged": len(plan.pieces) - len(added) - len(changed),
+        "bytes_removed": max(plan.bytes_freed + bytes_added, 0),
+        "bytes_added": bytes_added,
+        "bytes_freed": plan.bytes_freed,
+        "file_bytes_freed": plan.parent.size - plan.size,
+        "kv_bytes_freed": plan.kv_bytes_freed,
+        "kv": {
+            "type": "f16",
+            "context": plan.kv_ctx,
+            "cache": plan.kv_cache,
+            "parent_bytes": before.kv_bytes(plan.kv_ctx, plan.kv_cache),
+            "child_bytes": plan.child.kv_bytes(plan.kv_ctx, plan.kv_cache),
+        },
+        "runtimes": runtimes(plan.child),
+    }
+
+
+def describe_tensor(tensor: TensorInfo) -> dict[str, Any]:
+    return {"name": tensor.name, "type": tensor.type.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
+
+
+def json_value(field: Field) -> Any:
+    """A key's value, with floats in their shortest spelling and any that JSON lacks as text."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        if not isinstance(value, float):
+            return value
+        short = str(np.float32(value)) if field.item_type.name == "FLOAT32" else repr(value)
+        return float(short) if np.isfinite(value) else short
+
+    return plain(field.value)
+
+
+def _summary(anatomy: Anatomy, size: int, tensors: int) -> dict[str, Any]:
+    return {"bytes": size, "architecture": anatomy.architecture, "blocks": len(anatomy.blocks), "tensors": tensors}
+
+
+def _declaration(plan: Plan) -> dict[str, Any]:
+    """The keys whose values are new. One that only moved from `llama.` to `deci.` is not."""
+    prefix, old = f"{plan.child.architecture}.", plan.parent.fields
+    return {
+        key: json_value(field)
+        for key, field in plan.fields.items()
+        if field != old.get(f"{plan.parent.architecture}.{key.removeprefix(prefix)}" if key.startswith(prefix) else key)
+    }
+
+
+def _describe_piece(piece: Piece) -> dict[str, Any]:
+    return describe_tensor(piece.info) | {"content": piece.content.value}
+
+
+def _sha256(piece: Piece, repairs: Mapping[int, bytes]) -> str:
+    if piece.repairs is not None:
+        return hashlib.sha256(repairs[piece.repairs]).hexdigest()
+    size = piece.info.nbytes
+    return hashlib.sha256(
+        np.ones(size // 4, "<f4").tobytes() if piece.content is Content.ONES else bytes(size)
+    ).hexdigest()

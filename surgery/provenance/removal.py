@@ -1,0 +1,176 @@
+"""Cut a model: check everything that can be checked, stream the child, and record how it was made."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import ArrayLike
+
+from surgery.anatomy.cuts import KINDS, Cut, parse_cuts
+from surgery.model_file import ModelFile
+from surgery.plan import Plan, plan
+from surgery.provenance import surgery_json
+from surgery.provenance.evidence import Evidence, excerpt
+from surgery.provenance.record import make_record
+from surgery.sources.locate import locate, source_of
+from surgery.support import console, hashing
+from surgery.support.atomic import check_target, discard_abandoned, whole_or_nothing
+from surgery.support.errors import SurgeryError
+from surgery.writing import stream
+
+SPARE_BYTES = 1 << 20  # for SURGERY.json
+MAX_LABEL_CHARACTERS = 60
+
+
+@dataclass(frozen=True)
+class Removal:
+    path: Path
+    plan: Plan
+    record: surgery_json.Record  # after a dry run, the hashes are None
+
+    @property
+    def sha256(self) -> str:
+        return self.record["child"]["sha256"]
+
+
+def remove(
+    model: str | Path | ModelFile | None,
+    cuts: str | Iterable[str | Cut],
+    output: str | Path | None = None,
+    *,
+    form: str = "declared",
+    evidence: Evidence | None = None,
+    parent_source: str | None = None,
+    repairs: Mapping[int, ArrayLike] | None = None,
+    kv_ctx: int = 4096,
+    kv_cache: str = "full",
+    dry_run: bool = False,
+    sync: bool = False,
+    show_progress: bool = False,
+    expected_sha256: str | None = None,
+) -> Removal:
+    """Write `model` without `cuts`, and its record in SURGERY.json. The same request gives the same bytes.
+
+    `evidence` is a map.json or an equal dict. `parent_source` is `owner/repo@revision`. `repairs` holds a
+    [width, width] matrix for each block whose cut attention it replaces. With `sync`, the call returns only when the
+    file is on the disk. A child whose hash is not `expected_sha256` is discarded. A dry run does not look at the
+    output's folder; `check_output` does.
+    """
+    chosen = parse_cuts(cuts)
+    parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
+    planned = plan(parent, chosen, form, kv_ctx, kv_cache, repaired=repairs or ())
+    width = planned.child.width
+    matrices = {int(block): _quantized(block, matrix, width) for block, matrix in (repairs or {}).items()}
+    path = default_output(parent, chosen) if output is None else Path(output).expanduser()
+    if not dry_run:
+        discard_abandoned(path)
+        check_output(parent, path, planned.size)
+    history = surgery_json.records_beside(parent.path)
+    origin = _origin(parent_source or source_of(parent.path if isinstance(model, ModelFile) else model))
+    justification = None
+    if evidence is not None:
+        justification = excerpt(evidence, chosen, lambda: hash_model(parent, show_progress))
+
+    def record(parent_sha256: str | None, child_sha256: str | None) -> surgery_json.Record:
+        names = (
+            {"name": parent.path.name, "sha256": parent_sha256, **origin},
+            {"name": path.name, "sha256": child_sha256},
+        )
+        return make_record(planned, matrices, *names) | {
+            "evidence": justification,
+            "measurements": [],
+            "earlier": _earlier(history, parent_sha256),
+            "tool": f"gguf-surgery {version('gguf-surgery')}",
+        }
+
+    if dry_run:
+        return Removal(path, planned, record(None, None))
+    with whole_or_nothing(path, overwrite=False, sync=sync) as partial:
+        with _progress(f"Writing {path.name}", planned.size, show_progress) as advance:
+            parent_sha256, child_sha256 = stream.write(planned, partial, matrices, parent.known_sha256(), advance)
+        parent.check_unchanged()
+        hashing.remember(parent.fingerprint, parent_sha256)
+        if expected_sha256 not in (None, child_sha256):
+            raise SurgeryError(
+                f"the result has SHA-256 {child_sha256[:12]}, not the expected {str(expected_sha256)[:12]}. "
+                "Nothing was written."
+            )
+        # The record goes first: one without a model is harmless, but a model without one has lost its history.
+        check_target(path, overwrite=False)
+        stored = surgery_json.store(path, record(parent_sha256, child_sha256), sync=sync)
+    hashing.remember(hashing.fingerprint([path]), child_sha256)
+    return Removal(path, planned, stored)
+
+
+def default_output(parent: ModelFile, cuts: Sequence[Cut]) -> Path:
+    """`<stem>-attn48-removed.gguf` in the current folder; runs of blocks are written `block10-12`."""
+    runs = []
+    for kind in KINDS:
+        blocks = [cut.block for cut in cuts if cut.kind == kind]
+        for _, run in groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
+            first, *rest = (block for _, block in run)
+            runs.append(f"{kind}{first}-{rest[-1]}" if rest else f"{kind}{first}")
+    label = "-".join(runs)
+    if len(label) > MAX_LABEL_CHARACTERS:
+        label = f"{len(cuts)}cuts-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+    return Path(f"{parent.stem}-{label}-removed.gguf")
+
+
+def check_output(parent: ModelFile, path: Path, size: int) -> None:
+    """Refuse an output that is the input, exists, cannot be recorded or has no room for `size` bytes."""
+    if path.exists() and any(path.samefile(shard) for shard in parent.paths):
+        raise SurgeryError(f"the output {path} is the input, which is never changed. Choose another output.")
+    if path.name.lower() == surgery_json.FILE_NAME.lower():
+        raise SurgeryError(f"{path.name} is where the provenance goes. Give the model another name.")
+    check_target(path, overwrite=False)
+    surgery_json.records_to_extend(path.parent)
+    free = shutil.disk_usage(path.parent).free
+    if free < size + SPARE_BYTES:
+        raise SurgeryError(
+            f"there is not enough free space for {path}: it needs {console.human_bytes(size + SPARE_BYTES)} and the "
+            f"disk has {console.human_bytes(free)}. Free some space or choose an output on another disk."
+        )
+
+
+def hash_model(model: ModelFile, show_progress: bool) -> str:
+    if known := model.known_sha256():
+        return known
+    with _progress(f"Hashing {model.path.name}", model.size, show_progress) as advance:
+        return model.sha256(advance)
+
+
+def _progress(description: str, total: int, shown: bool) -> AbstractContextManager[Any]:
+    return console.progress(description, total) if shown else nullcontext(lambda _: None)
+
+
+def _quantized(block: int, matrix: ArrayLike, width: int) -> bytes:
+    values = np.asarray(matrix, np.float32)
+    if values.shape != (width, width):
+        raise SurgeryError(
+            f"the repair of block {block} has shape {list(values.shape)}; it must be [{width}, {width}]."
+        )
+    if not np.abs(values).max() <= 127 * float(np.finfo(np.float16).max):
+        raise SurgeryError(f"the repair of block {block} holds values that are not finite, or too large for Q8_0.")
+    return gguf.quants.quantize(values, gguf.GGMLQuantizationType.Q8_0).tobytes()
+
+
+def _origin(parent_source: str | None) -> dict[str, str | None]:
+    source, _, revision = (parent_source or "").strip().removeprefix("hf:").partition("@")
+    if parent_source and (not source or source.startswith(("/", "~")) or Path(source).is_absolute()):
+        raise SurgeryError(f"{parent_source!r} is not a published source. Write it as owner/repo@revision.")
+    return {"source": source or None, "revision": revision or None}
+
+
+def _earlier(history: list[surgery_json.Record], parent_sha256: str | None) -> list[surgery_json.Record]:
+    for record in history:
+        if record["child"]["sha256"] == parent_sha256:
+            return [*record.get("earlier", []), {key: value for key, value in record.items() if key != "earlier"}]
+    return []

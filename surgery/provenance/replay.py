@@ -1,0 +1,121 @@
+"""Make a cut model again from a recipe or a SURGERY.json, and prove it by its hash."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from surgery.model_file import ModelFile
+from surgery.provenance import surgery_json
+from surgery.provenance.removal import Removal, check_output, hash_model, remove
+from surgery.sources.locate import locate
+from surgery.support.errors import SurgeryError
+from surgery.support.json_files import read_json, validate, version_of
+
+Recipe = dict[str, Any]
+
+
+def replay(
+    recipe_path: str | Path,
+    model: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    child: str | None = None,
+    repairs: Mapping[int, ArrayLike] | None = None,
+    show_progress: bool = False,
+) -> Removal:
+    """Replay a recipe on `model`. From a SURGERY.json, `model` may be any ancestor of the chosen `child`.
+
+    A recipe does not hold the fitted matrices of a repair, so a repaired model needs them in `repairs`.
+    """
+    chains = _chains(Path(recipe_path), child)
+    parent = ModelFile.open(locate(model))
+    steps = _steps_from(chains, parent, hash_model(parent, show_progress), Path(recipe_path))
+    for step in steps:
+        needed = step.get("repaired", [])
+        if needed and (step is not steps[-1] or sorted(repairs or {}) != sorted(needed)):
+            raise SurgeryError(
+                f"this recipe repairs block {', '.join(map(str, needed))} with fitted matrices that it does not hold, "
+                "so it replays only with them (--matrices). Without them, run the search again or verify a copy."
+            )
+    named = steps[-1].get("child", {}).get("name")
+    # A recipe may come from anyone, so only the last part of its file name is used.
+    path = Path(output) if output is not None else Path(PureWindowsPath(named).name) if named else None
+    if path:
+        check_output(parent, path, 0)
+
+    def run(step: Recipe, source: ModelFile, target: Path | None) -> Removal:
+        published = step["parent"].get("source")
+        return remove(
+            source,
+            step["cuts"],
+            target,
+            form=step["form"],
+            parent_source=published and f"{published}@{step['parent'].get('revision') or ''}",
+            repairs=repairs if step.get("repaired") else None,
+            show_progress=show_progress,
+            expected_sha256=step.get("child", {}).get("sha256"),
+        )
+
+    if len(steps) == 1:
+        return run(steps[0], parent, path)
+    with tempfile.TemporaryDirectory(
+        prefix=".replay-", dir=path and path.parent, ignore_cleanup_errors=True
+    ) as scratch:
+        for number, step in enumerate(steps[:-1]):
+            folder = Path(scratch, str(number))
+            folder.mkdir()
+            parent = ModelFile.open(run(step, parent, folder / PureWindowsPath(step["child"]["name"]).name).path)
+        return run(steps[-1], parent, path)
+
+
+def read_matrices(path: Path) -> dict[int, ArrayLike]:
+    """Repair matrices from an .npz, as `numpy.savez(path, **{"3": matrix})` writes it."""
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as arrays:
+            return {int(block): np.asarray(arrays[block], np.float32) for block in arrays}
+    except (ValueError, BadZipFile) as error:
+        raise SurgeryError(f"{path} is not an .npz with a matrix under each repaired block's number.") from error
+
+
+def _chains(path: Path, child: str | None) -> list[list[Recipe]]:
+    """For each model that the file can make, the recipes that lead to it, oldest first."""
+    document = read_json(path, "a recipe or a SURGERY.json")
+    if version_of(document) == surgery_json.RECIPE_VERSION:
+        validate(document, "recipe", path)
+        return [[document]]
+    records = surgery_json.read_records(path)
+    if not records:
+        raise SurgeryError(f"{path} holds no recipe. Give a recipe or the SURGERY.json beside a cut model.")
+    chosen = [
+        r for r in records if child is None or child == r["child"]["name"] or r["child"]["sha256"].startswith(child)
+    ]
+    if not chosen:
+        raise SurgeryError(f"{path} has no record of {child}. It has {', '.join(r['child']['name'] for r in records)}.")
+    return [
+        [step["recipe"] | {"child": step["child"]} for step in (*record.get("earlier", []), record)]
+        for record in chosen
+    ]
+
+
+def _steps_from(chains: list[list[Recipe]], parent: ModelFile, sha256: str, path: Path) -> list[Recipe]:
+    found = {
+        chain[-1].get("child", {}).get("sha256"): chain[start:]
+        for chain in chains
+        for start, step in enumerate(chain)
+        if step["parent"]["sha256"] == sha256
+    }
+    if not found:
+        wanted = chains[0][0]["parent"]
+        raise SurgeryError(
+            f"{parent.path} (SHA-256 {sha256[:12]}) is not the parent that {path} starts from, which is "
+            f"{wanted['name']} ({wanted['sha256'][:12]}). Give that file with --model."
+        )
+    if len(found) > 1:
+        names = ", ".join(steps[-1]["child"]["name"] for steps in found.values())
+        raise SurgeryError(f"{path} records {len(found)} models made from this one: {names}. Choose one with --child.")
+    return next(iter(found.values()))

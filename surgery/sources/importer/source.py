@@ -1,0 +1,50 @@
+"""The files of a safetensors model."""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from surgery.support.errors import SurgeryError
+
+MAX_WEIGHT_BYTES = 8 << 30
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+REQUIRED = ("config.json", "tokenizer.json")
+OPTIONAL = ("tokenizer_config.json", "chat_template.jinja", WEIGHT_INDEX)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise SurgeryError(f"its {path.name} is not valid JSON ({error}).") from error
+    if not isinstance(document, dict):
+        raise SurgeryError(f"its {path.name} is not a JSON object.")
+    return document
+
+
+def require_files(present: Collection[str]) -> None:
+    for name in REQUIRED:
+        if name not in present:
+            raise SurgeryError(f"it has no {name}.")
+    if WEIGHTS not in present and WEIGHT_INDEX not in present:
+        raise SurgeryError(f"it has no {WEIGHTS}, and weights in other formats are not read.")
+
+
+def weight_files(folder: Path, present: Collection[str], size: Callable[[str], int]) -> list[str]:
+    """The names of the safetensors files, provided that all are there and they are within the limit."""
+    names = [WEIGHTS]
+    if WEIGHTS not in present:
+        weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise SurgeryError(f"its {WEIGHT_INDEX} has no weight_map.")
+        names = sorted(set(map(str, weight_map.values())))
+    total = 0
+    for name in names:
+        if name not in present:
+            raise SurgeryError(f"its index lists {name}, which is missing.")
+        total += size(name)
+        if total > MAX_WEIGHT_BYTES:
+            raise SurgeryError(f"its weights are over the importer's limit of {MAX_WEIGHT_BYTES >> 30} GiB.")
+    return names

@@ -1,0 +1,193 @@
+"""What the three commands share at the terminal: refusals, common options, safe text and progress.
+
+Nothing heavy is imported here, so that `--help` is instant.
+"""
+
+import errno
+import io
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from surgery.support.errors import SurgeryError
+
+PLAIN_PROGRESS_SECONDS = 10.0
+FORMS = ("declared", "stock", "zeroed")
+
+model_option = click.option(
+    "-m",
+    "--model",
+    metavar="MODEL",
+    help="A GGUF or its first shard, hf:owner/repo/file.gguf, or hf:owner/repo. [default: the only model here]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
+kv_ctx_option = click.option(
+    "--kv-ctx",
+    type=click.IntRange(1, 1 << 32),
+    metavar="N",
+    default=4096,
+    help="The context at which the f16 KV cache is counted. [default: 4096]",
+)
+_kv_cache_option = click.option(
+    "--kv-cache",
+    type=click.Choice(["full", "window"]),
+    default="full",
+    show_default=True,
+    help="Whether a sliding block caches the full context or only its window.",
+)
+
+
+def kv_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --kv-ctx and --kv-cache, passed as `kv_ctx` and `kv_cache`."""
+    return kv_ctx_option(_kv_cache_option(command))
+
+
+class Commands(click.Group):
+    """A group whose failures are one message and a non-zero exit, with no traceback: `@click.group(cls=Commands)`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.context_settings.setdefault("help_option_names", ["-h", "--help"])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every script
+        try:
+            with _termination_as_interrupt():
+                return super().invoke(ctx)
+        except SurgeryError as error:
+            raise click.ClickException(printable(str(error), keep="\n")) from error
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has gone
+        except OSError as error:
+            raise click.ClickException(printable(_describe(error))) from error
+        except MemoryError as error:
+            raise click.ClickException("there is not enough memory for this job.") from error
+        except KeyboardInterrupt:
+            say("Interrupted. No half-written file was left.")
+            ctx.exit(130)
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Untrusted text with control, direction and undecodable characters escaped, except those in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
+
+
+def say(message: str) -> None:
+    """A message for the user, on stderr."""
+    click.echo(printable(message, keep="\n"), file=sys.stderr)
+
+
+def show(text: str = "") -> None:
+    """A result, on stdout."""
+    click.echo(printable(text, keep="\n"))
+
+
+def show_json(document: Any) -> None:
+    from surgery.support.atomic import to_json
+
+    click.echo(to_json(document), nl=False)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
+    """Columns of plain text on stdout, never cut short. `right` lists the columns to align right."""
+    lines = [list(headings), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    numeric = set(right)
+    for line in lines:
+        cells = (cell.rjust(widths[i]) if i in numeric else cell.ljust(widths[i]) for i, cell in enumerate(line))
+        click.echo(click.style("  ".join(cells).rstrip(), bold=line is lines[0]))
+
+
+def human_bytes(count: float) -> str:
+    """A size in binary units: `512 B`, `70.9 MiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if abs(count) < 1023.95 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def human_duration(seconds: float) -> str:
+    """`42 s`, `3 min 05 s` or `1 h 12 min`."""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
+    """Show progress and the time remaining on stderr: `with progress("Mapping", n) as advance: advance(1)`.
+
+    A terminal gets a bar, which goes when the work ends. A log gets a plain line every ten seconds. Where the total
+    is only an estimate, `advance(amount, remaining)` revises it.
+    """
+    description = printable(description)
+    if not sys.stderr.isatty():
+        yield _PlainProgress(description, total).advance
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn()]
+    with bars.Progress(
+        *columns,
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("remaining"),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task(description, total=total)
+
+        def advance(amount: float, remaining: float | None = None) -> None:
+            revised = None if remaining is None else bar.tasks[0].completed + amount + remaining
+            bar.update(task, advance=amount, total=revised)
+
+        yield advance
+
+
+class _PlainProgress:
+    def __init__(self, description: str, total: float) -> None:
+        self.description, self.total = description, total
+        self.done = 0.0
+        self.started = self.printed = time.monotonic()
+
+    def advance(self, amount: float, remaining: float | None = None) -> None:
+        self.done += amount
+        if remaining is not None:
+            self.total = self.done + remaining
+        now = time.monotonic()
+        if now - self.printed >= PLAIN_PROGRESS_SECONDS and 0 < self.done < self.total:
+            self.printed = now
+            seconds = (now - self.started) * (self.total - self.done) / self.done
+            say(f"{self.description}: {self.done / self.total:.0%}, about {human_duration(seconds)} remaining")
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """Let `kill` unwind the stack as Ctrl-C does, so that partial files are deleted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _describe(error: OSError) -> str:
+    if error.errno == errno.ENOSPC:
+        return f"the disk is full, so {error.filename or 'the output'} was not written. Free some space and try again."
+    reason = error.strerror or str(error)
+    return f"{error.filename}: {reason}." if error.filename else f"{reason.rstrip('.')}."

@@ -1,0 +1,1 @@
+"""What `inspect` and `diff` find, and every result as text for people."""

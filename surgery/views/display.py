@@ -1,0 +1,155 @@
+"""The results of the `surgery` commands, as text for people."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from surgery.support.console import human_bytes, show, show_table
+from surgery.views.diff import ranges
+
+Document = dict[str, Any]
+MAX_VALUE_CHARACTERS = 70
+
+
+def show_removal(record: Document, path: str, dry_run: bool) -> None:
+    child, kv = record["child"], record["kv"]
+    verb = "Would write" if dry_run else "Wrote"
+    show(f"{verb} {path} ({human_bytes(child['bytes'])}, {record['recipe']['form']} form)")
+    for explanation, cuts in _grouped((method["explanation"], method["cut"]) for method in record["methods"]).items():
+        show(f"  {', '.join(cuts)}: {explanation}")
+    counts = {what: len(record[f"tensors_{what}"]) for what in ("removed", "added", "changed")}
+    tensors = [f"{count} {what}" for what, count in counts.items() if count]
+    show(f"Tensors     {', '.join([*tensors, str(record['tensors_unchanged'])])} kept byte for byte")
+    share = record["bytes_freed"] / record["parent"]["bytes"]
+    show(f"Freed       {_exact(record['bytes_freed'])} of weights, {share:.2%} of the file")
+    cache = "full-length" if kv["cache"] == "full" else "window-only"
+    show(
+        f"KV freed    {_exact(record['kv_bytes_freed'])} of {human_bytes(kv['parent_bytes'])} "
+        f"(f16, {cache} cache, context {kv['context']:,})"
+    )
+    _show_runtimes(record["runtimes"])
+    if not dry_run:
+        show(f"SHA-256     {child['sha256']}, recorded in SURGERY.json")
+
+
+def show_inspection(report: Document) -> None:
+    shards = f" in {report['shards']} shards" if report["shards"] > 1 else ""
+    show(f"{report['name']}: {_exact(report['bytes'])}{shards}, GGUF version {report['gguf_version']}")
+    show(f"Model       {', '.join(_shape(report))}")
+    types = ", ".join(f"{t['tensors']} {t['type']} ({human_bytes(t['bytes'])})" for t in report["types"])
+    show(f"Tensors     {report['tensors']}" + f": {types}" * bool(types))
+    if kv := report["kv"]:
+        show(
+            f"KV cache    {human_bytes(kv['full_bytes'])} full-length, {human_bytes(kv['window_bytes'])} window-only "
+            f"(f16, context {kv['context']:,})"
+        )
+        show(f"Removed     {', '.join(report['absent']) or 'nothing is declared absent'}")
+    _show_runtimes(report["runtimes"])
+    if report["blocks"]:
+        show()
+        rows = _grouped((_block_row(block), block["index"]) for block in report["blocks"])
+        headings = ["Blocks", "Attention", "Heads/KV x size", "MLP width", "Types", "Size"]
+        show_table(headings, ([ranges(blocks), *row] for row, blocks in rows.items()), right=[3, 5])
+    if report["cuts"]:
+        _show_costs(report)
+    for note in report["notes"]:
+        show(f"\n{note}")
+
+
+def show_diff(report: Document) -> None:
+    for label, file in (("A", report["a"]), ("B", report["b"])):
+        show(f"{label}  {file['name']}: {_exact(file['bytes'])}, {file['tensors']} tensors")
+    if report["tensors"]:
+        show()
+        show_table(["Tensor", "Difference", "Blocks"], map(_tensor_row, report["tensors"]))
+    if report["keys"]:
+        show()
+        show_table(["Key", "A", "B"], map(_key_row, report["keys"]))
+    alike = "the same, byte for byte" if report["bytes_compared"] else "of the same type and shape"
+    show(f"\n{'All ' * (not report['tensors'])}{report['same_tensors']} tensors are {alike}.")
+    if not report["keys"]:
+        show("The keys are the same.")
+
+
+def _shape(report: Document) -> list[str]:
+    parts = [report["architecture"] or "no architecture"]
+    if shape := report["shape"]:
+        recurrent = f" ({shape['recurrent_blocks']} recurrent)" if shape["recurrent_blocks"] else ""
+        prediction = f" and {shape['prediction_blocks']} for multi-token prediction" * bool(shape["prediction_blocks"])
+        parts += [f"{shape['blocks']} blocks{recurrent}{prediction}", f"width {shape['width']:,}"]
+        parts += [f"vocabulary {shape['vocabulary']:,}", f"context {shape['context_length']:,}"]
+        parts += [f"{shape['experts']} experts"] * bool(shape["experts"])
+    return parts
+
+
+def _block_row(block: Document) -> tuple[str, ...]:
+    kind = block["kind"] + (f" {block['window']:,}" if block["kind"] == "sliding" else "")
+    if block["kv_donor"] is not None and block["kind"] in ("sliding", "global"):
+        kind += f", KV of {block['kv_donor']}"
+    heads = f"{block['heads']}/{block['kv_heads']} x {block['head_size']}" if block["kv_heads"] else "-"
+    width = f"{block['mlp_width']:,}" + " (experts)" * block["experts"] if block["mlp_width"] else "none"
+    return kind, heads, width, " ".join(block["types"]), human_bytes(block["bytes"])
+
+
+def _show_costs(report: Document) -> None:
+    show(f"\nWhat each cut would free in the {report['form']} form:")
+    rows = []
+    for kind in ("attn", "mlp", "block"):
+        costs = [cost for cost in report["cuts"] if cost["cut"].startswith(kind) and not cost["refusal"]]
+        sizes = ("bytes_freed", "kv_bytes_freed", "kv_window_bytes_freed")
+        groups = _grouped(
+            ((*(human_bytes(cost[size]) for size in sizes), cost["method"]), int(cost["cut"].partition(":")[2]))
+            for cost in costs
+        )
+        rows += [[kind, *row, ranges(blocks)] for row, blocks in groups.items()]
+    show_table(["Cut", "Weights", "KV, full", "KV, window", "Method", "Blocks"], rows, right=[1, 2, 3])
+    for refusal, cuts in _grouped((cost["refusal"], cost["cut"]) for cost in report["cuts"] if cost["refusal"]).items():
+        show(f"Refused ({', '.join(cuts)}): {refusal}")
+
+
+def _show_runtimes(runtimes: list[Document]) -> None:
+    for number, runtime in enumerate(runtimes):
+        note = f" ({runtime['note']})" if runtime["note"] else ""
+        show(f"{'' if number else 'Loads in':12}{runtime['name']}: {runtime['loads']}{note}")
+
+
+def _tensor_row(group: Document) -> list[str]:
+    words = {"only_in_a": "only in A", "only_in_b": "only in B", "bytes": "other bytes"}
+    name = group["tensors"][0] if len(group["tensors"]) == 1 else group["name"]
+    if group["change"] == "moved":
+        return [group["name"], f"B's block N is A's N{group['shift']:+}", ranges(group["blocks"])]
+    return [name, words.get(group["change"]) or f"{group['a']} -> {group['b']}", ranges(group["blocks"])]
+
+
+def _key_row(change: Document) -> list[str]:
+    items = change["items"] if change["change"] == "value" else None
+    cells = [_value(change[side], items, typed=change["change"] == "type") for side in "ab"]
+    return [change["key"], *cells]
+
+
+def _value(shown: Document | None, items: Document | None, typed: bool) -> str:
+    if shown is None:
+        return "(absent)"
+    value = shown["value"]
+    if typed or value is None:
+        differing = (
+            f", {items['count']:,} differ, the first at {items['first'][0]:,}" if items and items["count"] else ""
+        )
+        return shown["type"] + differing
+    if isinstance(value, list) and items and items["count"]:
+        spots = _grouped((json.dumps(value[index], ensure_ascii=False), index) for index in items["first"])
+        text = "; ".join(f"{item} at {ranges(indices)}" for item, indices in spots.items())
+    else:
+        text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= MAX_VALUE_CHARACTERS else f"{text[: MAX_VALUE_CHARACTERS - 3]}..."
+
+
+def _exact(count: int) -> str:
+    return f"{human_bytes(count)} ({count:,} B)" if abs(count) >= 1024 else human_bytes(count)
+
+
+def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for key, member in pairs:
+        groups.setdefault(key, []).append(member)
+    return groups

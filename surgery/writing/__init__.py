@@ -1,0 +1,1 @@
+"""The bytes of a planned child, streamed out of its parent."""

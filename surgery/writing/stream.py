@@ -1,0 +1,172 @@
+"""Stream a planned child out of its parent, reading the parent once and hashing both on the way."""
+
+import hashlib
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surgery.model_file import ModelFile
+from surgery.model_file.header import aligned
+from surgery.plan import Plan
+from surgery.plan.draft import Content, Piece
+from surgery.support.errors import SurgeryError
+from surgery.support.hashing import Advance
+from surgery.writing.direct import DirectWriter
+
+CHUNK_BYTES = 2 << 20
+BUFFERS = 16  # how far the copy may run ahead of the hashes
+
+Chunk = bytes | memoryview
+
+
+class Hasher:
+    """SHA-256 on a thread of its own; hashlib releases the GIL."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+        self.seconds = 0.0  # spent hashing
+
+    def _absorb(self, chunk: Chunk) -> None:
+        started = time.perf_counter()
+        self._digest.update(chunk)
+        self.seconds += time.perf_counter() - started
+
+    def update(self, chunk: Chunk) -> None:
+        self._pending.append(self._thread.submit(self._absorb, chunk))
+        if len(self._pending) > BUFFERS:
+            self._pending.popleft().result()
+
+    def mark(self) -> Future[None] | None:
+        """Something to wait on, after which every chunk given so far may be overwritten."""
+        return self._pending[-1] if self._pending else None
+
+    def hexdigest(self) -> str:
+        return self._thread.submit(self._digest.hexdigest).result()
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+class Stream(ExitStack):
+    """The bytes of a planned child. A chunk is valid until the next is asked for, and for `child_hasher`.
+
+    Files are read, not mapped: mapped pages would count as this process's memory.
+    """
+
+    def __init__(self, plan: Plan, repairs: Mapping[int, bytes], *, hash_parent: bool) -> None:
+        super().__init__()
+        self.plan, self.repairs, self.hash_parent = plan, repairs, hash_parent
+        self.parent_hasher, self.child_hasher = Hasher(), Hasher()
+        self.callback(self.parent_hasher.close)
+        self.callback(self.child_hasher.close)
+        parent: ModelFile = plan.parent
+        self._files = [self.enter_context(path.open("rb", buffering=0)) for path in parent.paths]
+        self._starts = [0, *accumulate(parent.sizes)]
+        self._hashed = 0  # how much of the parent's shards, joined, has gone to its hasher
+        self._ring: deque[tuple[bytearray, list[Any]]] = deque((bytearray(), []) for _ in range(BUFFERS))
+
+    def chunks(self) -> Iterator[tuple[Piece | None, Chunk]]:
+        """Every byte of the child in order, with the tensor that it belongs to; None for the header and padding."""
+        plan, at = self.plan, len(self.plan.header)
+        yield None, plan.header
+        for piece in plan.pieces:
+            start = aligned(at, plan.parent.alignment)
+            if start > at:
+                yield None, bytes(start - at)
+            for chunk in self._content(piece):
+                yield piece, chunk
+            at = start + piece.info.nbytes
+        if plan.size > at:
+            yield None, bytes(plan.size - at)
+
+    def parent_sha256(self) -> str:
+        self._hash_until(self._starts[-1])
+        return self.parent_hasher.hexdigest()
+
+    def _content(self, piece: Piece) -> Iterator[Chunk]:
+        size = piece.info.nbytes
+        if piece.content is Content.ZEROS:
+            zeros = memoryview(bytes(min(size, CHUNK_BYTES)))
+            yield from (zeros[: size - at] for at in range(0, size, CHUNK_BYTES))
+        elif piece.content is Content.ONES:
+            yield np.ones(size // 4, "<f4").tobytes()
+        elif piece.repairs is not None:
+            yield self.repairs[piece.repairs]
+        elif piece.source is not None:
+            shard, offset = self.plan.parent.place(piece.source)
+            if piece.content is Content.COPY:
+                yield from self._read(shard, offset, size)
+            else:
+                yield from self._slice(piece, shard, offset, self.plan.parent.tensors[piece.source].nbytes)
+
+    def _slice(self, piece: Piece, shard: int, offset: int, size: int) -> Iterator[Chunk]:
+        kept = [block for block, _ in self.plan.origins]
+        cycle = size // (piece.info.nbytes // (piece.share_bytes * len(kept)))
+        if cycle > CHUNK_BYTES:
+            for start in range(offset, offset + size, cycle):
+                for block in kept:
+                    yield from self._read(shard, start + block * piece.share_bytes, piece.share_bytes)
+            return
+        for chunk in self._read(shard, offset, size, CHUNK_BYTES // cycle * cycle):
+            shares = np.frombuffer(chunk, np.uint8).reshape(-1, cycle // piece.share_bytes, piece.share_bytes)
+            yield shares.take(kept, axis=1).tobytes()
+
+    def _read(self, shard: int, offset: int, size: int, step: int = 0) -> Iterator[memoryview]:
+        """Part of a shard. Tensors nearly always come in the parent's order, and then one read serves both hashes."""
+        step = step or CHUNK_BYTES
+        for at in range(offset, offset + size, step):
+            position = self._starts[shard] + at
+            self._hash_until(position)
+            chunk = self._fill(shard, at, min(step, offset + size - at))
+            if self.hash_parent and position == self._hashed:
+                self.parent_hasher.update(chunk)
+                self._hashed += len(chunk)
+            yield chunk
+
+    def _hash_until(self, position: int) -> None:
+        while self.hash_parent and self._hashed < position:
+            shard = next(i for i, end in enumerate(self._starts[1:]) if self._hashed < end)
+            size = min(CHUNK_BYTES, position - self._hashed, self._starts[shard + 1] - self._hashed)
+            self.parent_hasher.update(self._fill(shard, self._hashed - self._starts[shard], size))
+            self._hashed += size
+
+    def _fill(self, shard: int, offset: int, size: int) -> memoryview:
+        # The buffer handed out last has by now been given to the hashers that want it.
+        self._ring[-1][1][:] = filter(None, (self.parent_hasher.mark(), self.child_hasher.mark()))
+        buffer, users = self._ring.popleft()
+        for user in users:
+            user.result()
+        if len(buffer) < size:
+            buffer = bytearray(size if size < CHUNK_BYTES // 16 else CHUNK_BYTES)
+        self._ring.append((buffer, []))
+        chunk, file = memoryview(buffer)[:size], self._files[shard]
+        file.seek(offset)
+        done = 0
+        while done < size:
+            if not (count := file.readinto(chunk[done:])):
+                raise SurgeryError(f"{file.name} got shorter while it was being read. Try again once it is complete.")
+            done += count
+        return chunk
+
+
+def write(
+    plan: Plan, target: Path, repairs: Mapping[int, bytes], parent_sha256: str | None, advance: Advance
+) -> tuple[str, str]:
+    """Write the child to `target`. Returns the parent's SHA-256, computed unless it is given, and the child's."""
+    with Stream(plan, repairs, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
+        writer = DirectWriter(file, lambda: stream.child_hasher.seconds)
+        for _, chunk in stream.chunks():
+            stream.child_hasher.update(chunk)
+            writer.write(chunk)
+            advance(len(chunk))
+        writer.finish()
+        return parent_sha256 or stream.parent_sha256(), stream.child_hasher.hexdigest()

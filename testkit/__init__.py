@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both need: made-up models, and llama.cpp as an oracle."""

@@ -1,0 +1,113 @@
+"""llama.cpp (conda-forge's CPU build 9222) as an outside oracle. Every function skips the test when it is absent."""
+
+import atexit
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+PREFIX = Path(os.environ.get("LLAMA_CPP_PREFIX") or Path(__file__).parents[1] / ".tools" / "llama.cpp")
+_MISSING = f"llama.cpp is not installed in {PREFIX}; set LLAMA_CPP_PREFIX to a conda environment with build 9222"
+
+
+class LlamaCppError(RuntimeError):
+    """llama.cpp refused a file or aborted on it. The message ends with its log."""
+
+
+def logits(path, ids, context=256):
+    """Float32 [len(ids), vocabulary], with an F32 cache and no flash attention.
+
+    With weights that are not F32, give at least 32 ids: llama.cpp rounds the activations of a shorter batch.
+    """
+    assert 0 < len(ids) <= context
+    data, _ = _worker.call("logits", path, [int(token) for token in ids], context)
+    return np.frombuffer(data, np.float32).reshape(len(ids), -1).copy()
+
+
+def kv_bytes(path, context):
+    """The exact size of llama.cpp's full-length f16 KV cache, with flash attention, for `context` positions."""
+    # The log rounds to 0.01 MiB. Over 8,192 positions that is under a byte each, and their size is even.
+    _, log = _worker.call("allocate_cache", path, 8192)
+    caches = re.findall(r"size = +([\d.]+) MiB \( *(\d+) cells", log)
+    assert caches, f"no KV cache in llama.cpp's log:\n{log}"
+    return context * sum(2 * round(float(size) * 2**20 / int(cells) / 2) for size, cells in caches)
+
+
+def tokenize(path, text, *, add_bos=True, parse_special=False):
+    """The ids of `text` (str or bytes). `add_bos` adds BOS and EOS where the file asks for them."""
+    ids, _ = _worker.call("tokenize", path, text.encode() if isinstance(text, str) else text, add_bos, parse_special)
+    return ids
+
+
+def quantize(source, target, type_name):
+    """Run `llama-quantize`, and return `target`."""
+    command = [program("llama-quantize"), str(source), str(target), type_name]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        raise LlamaCppError(f"llama-quantize failed on {source}:\n{result.stderr[-3000:]}")
+    return Path(target)
+
+
+def program(name):
+    """The path of one of llama.cpp's commands, such as "llama-gguf-split"."""
+    return Path(shutil.which(name, path=PREFIX / "bin") or pytest.skip(_MISSING))
+
+
+class _Worker:
+    """One long-lived process with the library loaded, started on first use and again after an abort."""
+
+    def __init__(self):
+        self.process = None
+
+    def call(self, name, path, *arguments):
+        """The call's result, and what llama.cpp logged during it."""
+        if self.process is None:
+            self._start()
+        self.log.truncate(0)
+        try:
+            pickle.dump((name, (str(Path(path).absolute()), *arguments)), self.process.stdin)
+            self.process.stdin.flush()
+            problem, result = pickle.load(self.process.stdout)
+        except EOFError:
+            problem, result = f"aborted with status {self.process.wait()}", None
+        except BaseException:
+            self.stop()  # or the next call would read this one's reply
+            raise
+        self.log.seek(0)
+        log = self.log.readall().decode(errors="replace")
+        if self.process.poll() is not None:
+            self.stop()
+        if problem:
+            raise LlamaCppError(f"llama.cpp {problem} ({path}):\n{log[-3000:]}")
+        return result, log
+
+    def _start(self):
+        libraries = [path for name in ("libllama.so", "libllama.dylib") if (path := PREFIX / "lib" / name).exists()]
+        if not libraries:
+            pytest.skip(_MISSING)
+        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
+        self.process = subprocess.Popen(
+            [sys.executable, "-I", Path(__file__).with_name("llama_cpp_worker.py"), libraries[0]],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env=os.environ | {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+        )
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.communicate()
+            self.log.close()
+            self.process = None
+
+
+_worker = _Worker()
+atexit.register(_worker.stop)
