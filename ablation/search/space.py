@@ -12,7 +12,7 @@ from ablation.sweep.sizing import flops
 from engine.network import Network, Variant
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.plan import Plan, plan
-from surgery.plan.draft import Content
+from surgery.plan.pieces import Content
 from surgery.support.errors import SurgeryError
 
 _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed"}

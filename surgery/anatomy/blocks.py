@@ -22,6 +22,7 @@ class BlockSpec:
     is_recurrent: bool = False
     is_prediction: bool = False  # a multi-token-prediction head, which the ordinary forward pass does not run
     tensors: dict[str, TensorInfo] = field(default_factory=dict, compare=False, repr=False)  # without `blk.N.`
+    expert_width: int = 0
 
     @property
     def has_attention(self) -> bool:

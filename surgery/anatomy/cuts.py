@@ -29,6 +29,10 @@ class Cut:
     def __str__(self) -> str:
         return f"{self.kind}:{self.block}"
 
+    def covers(self, sublayer: str) -> bool:
+        """Whether it takes away that part of its block, such as "attn" or "mlp"."""
+        return self.kind in (sublayer, "block")
+
     def __lt__(self, other: "Cut") -> bool:
         return (self.block, KINDS.index(self.kind)) < (other.block, KINDS.index(other.kind))
 

@@ -1,9 +1,10 @@
 """What each tensor of a block is for, and which ones each known architecture needs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
+from typing import Literal
 
 
 class Role(Enum):
@@ -55,7 +56,7 @@ def role_of(local_name: str) -> Role:
 
 @dataclass(frozen=True)
 class Family:
-    """How an architecture's blocks differ from llama's, as far as their tensors go."""
+    """How an architecture's blocks differ from llama's. Shared code asks for these traits, never for a name."""
 
     fused_qkv: bool = False
     qk_norm: bool = False
@@ -65,25 +66,34 @@ class Family:
     dense_beside_experts: bool = False
     alike_blocks: bool = True  # any attention and any MLP can form a block, at any number
     per_block_shapes: bool = False  # llama.cpp honours the head counts and the MLP width of each block
+    has_tail: bool = False  # a block may have tensors that belong to neither sublayer
+    experts_share_width: bool = False  # with no width of their own, the experts in use divide the MLP's among them
+    windows: Literal["none", "period", "array"] = "none"  # how llama.cpp reads sliding_window_pattern
+    width_scaled_at: int | None = None  # the block count at which attention is scaled by width over heads
+    idle_attention: Literal["zeroed", "stub", "dropped"] = "zeroed"  # the least that llama.cpp runs
+    uneven_twin: str | None = None  # the same mathematics, under a name that has per-block shapes
 
 
+_GEMMA = Family(qk_norm=True, sandwich_norms=True, alike_blocks=False)
 FAMILIES = {
-    "llama": Family(),
-    "deci": Family(per_block_shapes=True),
+    "llama": Family(uneven_twin="deci"),
+    "deci": Family(per_block_shapes=True, idle_attention="dropped"),
     "qwen2": Family(),
     "qwen3": Family(qk_norm=True),
-    "qwen3moe": Family(qk_norm=True),
-    "gemma3": Family(qk_norm=True, sandwich_norms=True, alike_blocks=False),
-    "gemma4": Family(
-        qk_norm=True,
-        sandwich_norms=True,
+    "qwen3moe": Family(qk_norm=True, experts_share_width=True),
+    "gemma3": replace(_GEMMA, windows="period", width_scaled_at=62),
+    "gemma4": replace(
+        _GEMMA,
         optional_v=True,
         dense_beside_experts=True,
-        alike_blocks=False,
         per_block_shapes=True,
+        has_tail=True,
+        windows="array",
+        idle_attention="stub",
     ),
     "apertus": Family(qk_norm=True, separate_gate=False),
     "phi3": Family(fused_qkv=True, separate_gate=False),
     "granite": Family(),
     "gpt2": Family(fused_qkv=True, separate_gate=False),
 }
+UNKNOWN = Family(alike_blocks=False)  # all that may be assumed of any other architecture

@@ -1,4 +1,4 @@
-"""A model's anatomy, stated once: the rewriter, the engine and the sweep all ask here."""
+"""Reads a header into blocks, and says which cuts they allow."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,10 @@ from weakref import WeakKeyDictionary
 
 from surgery.anatomy.blocks import BlockSpec
 from surgery.anatomy.cuts import KINDS, MAX_BLOCKS, Cut, parse_cuts
-from surgery.anatomy.families import FAMILIES, Role, role_of, split_name, stem_of
+from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, role_of, split_name, stem_of
 from surgery.model_file import ModelFile
 from surgery.model_file.header import Field, TensorInfo
 from surgery.support.errors import SurgeryError
-
-__all__ = ["Anatomy", "BlockSpec", "declared_blocks", "gemma3_slides", "survey"]
 
 _SURVEYED: WeakKeyDictionary[ModelFile, "Anatomy"] = WeakKeyDictionary()
 
@@ -30,6 +28,11 @@ class Anatomy:
     absent: tuple[Cut, ...]  # the cuts that the header declares
     faults: tuple[str, ...]  # ways in which the tensors contradict the header
     doubt: str | None  # why no cut can be written, if the tensors' roles are not certain
+    experts_used: int = 0  # by each token
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.architecture, UNKNOWN)
 
     @classmethod
     def of(cls, file: ModelFile) -> "Anatomy":
@@ -111,7 +114,7 @@ def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
 
 
 def gemma3_slides(pattern: object, count: int) -> list[bool]:
-    """Which of gemma3's blocks slide. llama.cpp takes the pattern as a period, and ignores an array."""
+    """Which blocks slide, where `Family.windows` is a period. llama.cpp then ignores an array."""
     period = pattern if isinstance(pattern, int) else 6
     return [period == 0 or index % period != period - 1 for index in range(count)]
 
@@ -121,7 +124,7 @@ class _Survey:
 
     def __init__(self, file: Contents, tensors: dict[str, TensorInfo]) -> None:
         self.file, self.architecture = file, file.architecture
-        self.family = FAMILIES.get(self.architecture)
+        self.family, self.known = FAMILIES.get(self.architecture, UNKNOWN), self.architecture in FAMILIES
         if not self.architecture:
             raise SurgeryError(f"{file.path} has no general.architecture, so it is not a model that can be cut or run.")
         self.count = self.whole("block_count")
@@ -129,6 +132,7 @@ class _Survey:
             raise SurgeryError(f"{file.path} claims {self.count:,} blocks; from 1 to {MAX_BLOCKS:,} are supported.")
         self.width = self.whole("embedding_length")
         self.experts = self.whole("expert_count", 0)
+        self.used = self.whole("expert_used_count", 0) if self.experts and self.known else 0
         self.per_layer_width = self.whole("embedding_length_per_layer_input", 0)
         self.tensors: list[dict[str, TensorInfo]] = [{} for _ in range(self.count)]
         self.strays = []
@@ -141,7 +145,7 @@ class _Survey:
     def anatomy(self) -> Anatomy:
         blocks = tuple(self.blocks())
         doubt = self.doubt(blocks)
-        if doubt and not self.family:
+        if doubt and not self.known:
             # Hybrids put 0 in the per-block arrays to mean "a block of the other kind", so only tensors can tell.
             blocks = tuple(map(_by_its_tensors, blocks))
         return Anatomy(
@@ -152,9 +156,10 @@ class _Survey:
             per_layer_width=self.per_layer_width,
             experts=self.experts,
             blocks=blocks,
-            absent=tuple(_declared(blocks)) if self.family or not doubt else (),
+            absent=tuple(_declared(blocks)) if self.known or not doubt else (),
             faults=tuple(self.faults(blocks)),
             doubt=doubt,
+            experts_used=self.used,
         )
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -174,7 +179,7 @@ class _Survey:
     def per_block(self, key: str, default: list[int] | None = None) -> list[int]:
         value = self.get(key, default)
         if not isinstance(value, list):
-            return [self.whole(key, None if self.family else 0)] * self.count
+            return [self.whole(key, None if self.known else 0)] * self.count
         if len(value) != self.count or not all(isinstance(item, int) and item >= 0 for item in value):
             raise SurgeryError(
                 f"{self.architecture}.{key} in {self.file.path} must hold one whole number for each of its "
@@ -193,13 +198,13 @@ class _Survey:
         key = "attention.sliding_window_pattern"
         pattern = self.get(key)
         sliding: Sequence[int]
-        if self.architecture == "gemma3":
+        if self.family.windows == "period":
             sliding = gemma3_slides(pattern, self.count)
-        elif self.architecture == "gemma4" or (not self.family and isinstance(pattern, list)):
+        elif self.family.windows == "array" or (not self.known and isinstance(pattern, list)):
             sliding = [int(pattern)] * self.count if isinstance(pattern, bool) else self.per_block(key)
         else:
             return [None] * self.count
-        window = self.whole("attention.sliding_window", None if self.architecture == "gemma4" else 0)
+        window = self.whole("attention.sliding_window", None if self.family.windows == "array" else 0)
         return [window if window and slides else None for slides in sliding]
 
     def blocks(self) -> Iterator[BlockSpec]:
@@ -209,6 +214,8 @@ class _Survey:
             mlp_widths = self.per_block("expert_feed_forward_length")
         else:
             mlp_widths = self.per_block("feed_forward_length")
+        expert_widths = self.per_block("expert_feed_forward_length", [0] * self.count)
+        sharing = self.used if self.family.experts_share_width and self.used else 1
         usual = self.width // next((count for count in heads if count), 1)
         key_size = self.whole("attention.key_length", usual)
         value_size = self.whole("attention.value_length", key_size)
@@ -236,19 +243,19 @@ class _Survey:
                 is_recurrent=Role.RECURRENT in roles,
                 is_prediction=index >= predictors or Role.PREDICTION in roles,
                 tensors=tensors,
+                expert_width=(expert_widths[index] or mlp_widths[index] // sharing) * bool(self.experts),
             )
 
     def doubt(self, blocks: tuple[BlockSpec, ...]) -> str | None:
         """Why the tensors' roles are not certain. An unknown architecture passes only if it is laid out like llama."""
-        known = self.family is not None
-        unknown = f"the architecture {self.architecture} is not supported"
+        known, unknown = self.known, f"the architecture {self.architecture} is not supported"
         if self.strays:
             return f"{self.strays[0]} lies beyond the model's {self.count} blocks"
         for block in blocks:
             if block.is_recurrent:
                 return f"block {block.index} of this {self.architecture} model is recurrent, which is not supported"
         for block in (block for block in blocks if not block.is_prediction):
-            for name in block.named(Role.UNKNOWN, *([] if self.architecture == "gemma4" else [Role.BLOCK])):
+            for name in block.named(Role.UNKNOWN, *([] if self.family.has_tail else [Role.BLOCK])):
                 return ("" if known else f"{unknown}, and ") + f"the role of blk.{block.index}.{name} is not known"
             stems = set(map(stem_of, block.tensors))
             plain = (
@@ -264,7 +271,7 @@ class _Survey:
         return None
 
     def faults(self, blocks: tuple[BlockSpec, ...]) -> Iterator[str]:
-        if not self.family:
+        if not self.known:
             return
         for block in (block for block in blocks if not block.is_prediction):
             for name in block.missing(self.family, self.experts > 0, self.per_layer_width > 0):

@@ -1,42 +1,20 @@
 """A child model on paper: its keys, and where each tensor's bytes will come from."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.families import Role, stem_of
+from surgery.anatomy.cuts import Cut
+from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, stem_of
 from surgery.model_file import ModelFile
 from surgery.model_file.header import Field, TensorInfo
+from surgery.plan.edits import REPAIR_TYPE
+from surgery.plan.pieces import Constant, Content, Copy, Fitted, Piece
 
 HEADS, KV_HEADS, MLP_WIDTH = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
-
-
-class Content(Enum):
-    COPY = "copy"
-    SLICE = "slice"  # the source's bytes without some blocks' shares
-    ZEROS = "zeros"  # zero bytes decode to zero in every tensor type
-    ONES = "ones"  # F32 only
-    REPAIR = "repair"  # a fitted matrix, supplied when the file is written
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One tensor of the child."""
-
-    info: TensorInfo
-    content: Content
-    source: str | None = None  # the parent's tensor that this one continues; None for a new tensor
-    share_bytes: int = 0  # SLICE: the source cycles through one share of this size for each block
-    repairs: int | None = None  # REPAIR: the parent's block whose attention the matrix stands in for
-
-    def renamed(self, name: str) -> "Piece":
-        info = TensorInfo(name, self.info.type, self.info.shape, self.info.nbytes)
-        return Piece(info, self.content, self.source, self.share_bytes, self.repairs)
 
 
 class Draft:
@@ -54,11 +32,15 @@ class Draft:
         }
         # For each block of the child, the parent's blocks that its attention and its MLP come from.
         self.origins = [(block.index, block.index) for block in anatomy.blocks]
-        self.methods: dict[tuple[str, int], tuple[str, str]] = {}  # (kind, block): (method, explanation)
+        self.methods: dict[Cut, tuple[str, str]] = {}  # a word for how each was done, and a clause for the user
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
         return {name: piece.info for name, piece in self.pieces.items()}
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.architecture, UNKNOWN)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fields[key].value if key in self.fields else default
@@ -91,19 +73,15 @@ class Draft:
         self, block: BlockSpec, stem: str, kind: GGMLQuantizationType, shape: tuple[int, ...], content: Content
     ) -> None:
         """Add a weight, in the place of the block's old one if that is still there."""
-        name = f"blk.{block.index}.{stem}.weight"
-        repairs = block.index if content is Content.REPAIR else None
-        self.pieces[name] = Piece(TensorInfo.of(name, kind, shape), content, repairs=repairs)
+        info = TensorInfo.of(f"blk.{block.index}.{stem}.weight", kind, shape)
+        fitted = content is Content.REPAIR
+        self.pieces[info.name] = Fitted(info, block.index) if fitted else Constant(info, None, content)
 
     def overwrite(self, block: BlockSpec, names: Iterable[str], content: Content = Content.ZEROS) -> None:
         """Keep these tensors' shapes and replace their values."""
-        for tensor in (block.tensors[name] for name in names):
-            info = (
-                TensorInfo.of(tensor.name, GGMLQuantizationType.F32, tensor.shape)
-                if content is Content.ONES
-                else tensor
-            )
-            self.pieces[tensor.name] = Piece(info, content, tensor.name)
+        for old in (block.tensors[name] for name in names):
+            kind = GGMLQuantizationType.F32 if content is Content.ONES else old.type
+            self.pieces[old.name] = Constant(TensorInfo.of(old.name, kind, old.shape), old.name, content)
 
     def zero_attention(self, block: BlockSpec) -> None:
         self.overwrite(block, _outputs(block, Role.ATTENTION, "attn_output"))
@@ -124,8 +102,9 @@ class Draft:
         self.set_heads(block, heads, 0)
 
     def repair(self, block: BlockSpec) -> None:
-        self.make_linear(block, GGMLQuantizationType.Q8_0, Content.REPAIR, block.heads)
-        self.methods["attn", block.index] = ("repaired", "replaced by a fitted square matrix, which needs no KV cache")
+        self.make_linear(block, REPAIR_TYPE, Content.REPAIR, block.heads)
+        explanation = "replaced by a fitted square matrix, which needs no KV cache"
+        self.methods[Cut("attn", block.index)] = ("repaired", explanation)
 
 
 _COPIES: WeakKeyDictionary[ModelFile, dict[str, Piece]] = WeakKeyDictionary()
@@ -134,7 +113,7 @@ _COPIES: WeakKeyDictionary[ModelFile, dict[str, Piece]] = WeakKeyDictionary()
 def _copies(parent: ModelFile) -> dict[str, Piece]:
     """Made once for each model, since a sweep plans hundreds of cuts."""
     if parent not in _COPIES:
-        _COPIES[parent] = {name: Piece(tensor, Content.COPY, name) for name, tensor in parent.tensors.items()}
+        _COPIES[parent] = {name: Copy(tensor, name) for name, tensor in parent.tensors.items()}
     return _COPIES[parent]
 
 

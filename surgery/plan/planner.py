@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import assert_never
 
 from surgery.anatomy import Anatomy, declared_blocks, survey
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import FAMILIES
+from surgery.anatomy.families import UNKNOWN
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import aligned, encode_header
 from surgery.plan.draft import Draft
+from surgery.plan.edits import Edit, Remove, Replace, Request, parse_edits
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
 from surgery.plan.forms.stock import make_stock
 from surgery.support.console import FORMS
@@ -20,24 +23,23 @@ _WRITERS = {"declared": declare, "stock": make_stock, "zeroed": zero}
 class Plan:
     """What `plan` decided. The savings are known at once; the rest is worked out when it is first asked for."""
 
-    def __init__(
-        self, draft: Draft, cuts: tuple[Cut, ...], form: str, repaired: tuple[int, ...], kv_ctx: int, kv_cache: str
-    ) -> None:
+    def __init__(self, draft: Draft, edits: tuple[Edit, ...], form: str, kv: KvCache) -> None:
         self._draft, self._child_blocks = draft, declared_blocks(draft)
-        self.parent, self.cuts, self.form, self.repaired = draft.parent, cuts, form, repaired
-        self.kv_ctx, self.kv_cache = kv_ctx, kv_cache
-        self.fields = draft.fields
+        self.parent, self.edits, self.form = draft.parent, edits, form
+        self.kv, self.kv_ctx, self.kv_cache = kv, kv.context, kv.cache
+        self.cuts = tuple(edit.cut for edit in edits)
+        self.repaired = tuple(edit.cut.block for edit in edits if edit.repaired)
+        self.fields, self.origins = draft.fields, tuple(draft.origins)
         self.pieces = tuple(draft.pieces.values())  # the child's tensors, in order
-        self.origins = tuple(draft.origins)
-        self.methods = {cut: draft.methods[cut.kind, cut.block] for cut in cuts}  # a word, and a clause for the user
+        self.methods = {cut: draft.methods[cut] for cut in self.cuts}
         before = sum([tensor.nbytes for tensor in self.parent.tensors.values()])
         self.bytes_freed = before - sum([piece.info.nbytes for piece in self.pieces])  # of tensors, net of any added
-        self.kv_bytes_freed = self.kv_freed(kv_ctx, kv_cache)
+        self.kv_bytes_freed = self.kv_freed(kv.context, kv.cache)
 
     def kv_freed(self, kv_ctx: int, kv_cache: str) -> int:
         """The f16 KV cache that the cuts free at any context, in either kind of cache."""
-        after = sum(block.kv_bytes(kv_ctx, kv_cache) for block in self._child_blocks)
-        return self._draft.anatomy.kv_bytes(kv_ctx, kv_cache) - after
+        kv = KvCache(kv_ctx, kv_cache)
+        return kv.size(self._draft.anatomy.blocks) - kv.size(self._child_blocks)
 
     @cached_property
     def child(self) -> Anatomy:
@@ -65,16 +67,17 @@ class Plan:
 
 def plan(
     model_file: ModelFile,
-    cuts: str | Iterable[str | Cut],
+    cuts: Request,
     form: str = "declared",
     kv_ctx: int = 4096,
     kv_cache: str = "full",
     *,
     repaired: Iterable[int] = (),
+    kv: KvCache | None = None,
 ) -> Plan:
-    """Plan the cuts, or raise SurgeryError with the reason why they cannot be written in this form.
+    """Plan the edits, or raise SurgeryError with the reason why they cannot be written in this form.
 
-    `repaired` lists blocks whose cut attention is replaced by a square matrix.
+    `repaired` lists blocks whose cut attention is replaced by a square matrix. `kv` is both KV options in one.
     """
     if form not in FORMS:
         raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
@@ -83,33 +86,38 @@ def plan(
         raise SurgeryError(
             f"cannot cut {model_file.path.name}: {anatomy.doubt}. It can still be inspected and compared."
         )
-    chosen, repairs = anatomy.check(cuts), tuple(sorted({int(block) for block in repaired}))
+    edits = parse_edits(cuts, dict.fromkeys(repaired))
+    chosen = anatomy.check(edit.cut for edit in edits)
     if not chosen:
         raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
     if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
         raise SurgeryError("these cuts remove every block. Keep at least one.")
-    for cut in chosen:
-        fused = "attn_qkv.weight" in anatomy.blocks[cut.block].tensors
-        if fused and cut.kind != "mlp" and form != "zeroed" and anatomy.kv_readers(cut.block):
-            raise SurgeryError(
-                f"cannot remove {cut}: its keys are shared, and fused with its queries. Use --form zeroed."
-            )
-    for block in repairs:
-        _check_repair(anatomy, block, chosen)
+    for edit in edits:
+        _check(anatomy, edit, chosen, form)
 
     draft = Draft(model_file, anatomy)
     if len(model_file.paths) > 1:
         for key in SPLIT_KEYS:
             draft.fields.pop(key, None)
-    _WRITERS[form](draft, chosen, repairs)
-    return Plan(draft, chosen, form, repairs, kv_ctx, kv_cache)
+    _WRITERS[form](draft, edits)
+    return Plan(draft, edits, form, kv or KvCache(kv_ctx, kv_cache))
+
+
+def _check(anatomy: Anatomy, edit: Edit, cuts: tuple[Cut, ...], form: str) -> None:
+    match edit:
+        case Remove(cut) | Replace(cut):
+            fused = "attn_qkv.weight" in anatomy.blocks[cut.block].tensors
+            if fused and cut.covers("attn") and form != "zeroed" and anatomy.kv_readers(cut.block):
+                raise SurgeryError(
+                    f"cannot remove {cut}: its keys are shared, and fused with its queries. Use --form zeroed."
+                )
+            if edit.repaired:
+                _check_repair(anatomy, cut.block, cuts)
+        case _:
+            assert_never(edit)
 
 
 def _check_repair(anatomy: Anatomy, block: int, cuts: tuple[Cut, ...]) -> None:
-    if Cut("attn", block) not in cuts:
-        raise SurgeryError(
-            f"cannot repair block {block}: a repair replaces a cut attention, and attn:{block} is not cut."
-        )
     if readers := surviving_readers(anatomy, block, cuts):
         raise SurgeryError(
             f"cannot repair attn:{block}: {reading(readers)} its keys and values. Cut it without a repair."
@@ -117,9 +125,7 @@ def _check_repair(anatomy: Anatomy, block: int, cuts: tuple[Cut, ...]) -> None:
     if anatomy.width % 32:
         raise SurgeryError(f"cannot repair attn:{block}: Q8_0 needs a width that 32 divides, not {anatomy.width}.")
     tensors = anatomy.blocks[block].tensors
-    if anatomy.architecture not in FAMILIES and (
-        "attn_norm.weight" not in tensors or "post_attention_norm.weight" in tensors
-    ):
+    if anatomy.family is UNKNOWN and ("attn_norm.weight" not in tensors or "post_attention_norm.weight" in tensors):
         raise SurgeryError(
             f"cannot repair attn:{block}: it is not certain where {anatomy.architecture} applies its norms."
         )

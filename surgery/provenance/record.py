@@ -9,9 +9,10 @@ import numpy as np
 from surgery.anatomy import Anatomy
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
-from surgery.plan.draft import Content, Piece
+from surgery.plan.pieces import Constant, Copy, Fitted, Piece
 from surgery.provenance.runtimes import runtimes
 from surgery.provenance.surgery_json import RECIPE_VERSION, Record
+from surgery.writing.stream import constant_chunks
 
 
 def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: dict[str, Any], child: dict[str, Any]) -> Record:
@@ -27,8 +28,8 @@ def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: dict[str, Any]
     }
     continued = {piece.source for piece in plan.pieces}
     removed = [tensor for name, tensor in plan.parent.tensors.items() if name not in continued]
-    added = [piece for piece in plan.pieces if piece.source is None]
-    changed = [piece for piece in plan.pieces if piece.source and piece.content is not Content.COPY]
+    added = [piece for piece in plan.pieces if isinstance(piece, Constant | Fitted) and not piece.source]
+    changed = [piece for piece in plan.pieces if piece.source and not isinstance(piece, Copy)]
     bytes_added = sum(piece.info.nbytes for piece in added)
     return {
         "parent": parent | _summary(before, plan.parent.size, len(plan.parent.tensors)),
@@ -51,10 +52,10 @@ def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: dict[str, Any]
         "kv_bytes_freed": plan.kv_bytes_freed,
         "kv": {
             "type": "f16",
-            "context": plan.kv_ctx,
-            "cache": plan.kv_cache,
-            "parent_bytes": before.kv_bytes(plan.kv_ctx, plan.kv_cache),
-            "child_bytes": plan.child.kv_bytes(plan.kv_ctx, plan.kv_cache),
+            "context": plan.kv.context,
+            "cache": plan.kv.cache,
+            "parent_bytes": plan.kv.size(before.blocks),
+            "child_bytes": plan.kv.size(plan.child.blocks),
         },
         "runtimes": runtimes(plan.child),
     }
@@ -96,10 +97,6 @@ def _describe_piece(piece: Piece) -> dict[str, Any]:
     return describe_tensor(piece.info) | {"content": piece.content.value}
 
 
-def _sha256(piece: Piece, repairs: Mapping[int, bytes]) -> str:
-    if piece.repairs is not None:
-        return hashlib.sha256(repairs[piece.repairs]).hexdigest()
-    size = piece.info.nbytes
-    return hashlib.sha256(
-        np.ones(size // 4, "<f4").tobytes() if piece.content is Content.ONES else bytes(size)
-    ).hexdigest()
+def _sha256(piece: Constant | Fitted, repairs: Mapping[int, bytes]) -> str:
+    content = repairs[piece.block] if isinstance(piece, Fitted) else b"".join(constant_chunks(piece))
+    return hashlib.sha256(content).hexdigest()

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,13 +10,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
 from numpy.typing import ArrayLike
 
-from surgery.anatomy.cuts import KINDS, Cut, parse_cuts
+from surgery.anatomy.cuts import KINDS, Cut
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
+from surgery.plan.edits import Replace, Request, pack_repair, parse_edits
 from surgery.provenance import surgery_json
 from surgery.provenance.evidence import Evidence, excerpt
 from surgery.provenance.record import make_record
@@ -43,7 +43,7 @@ class Removal:
 
 def remove(
     model: str | Path | ModelFile | None,
-    cuts: str | Iterable[str | Cut],
+    cuts: Request,
     output: str | Path | None = None,
     *,
     form: str = "declared",
@@ -52,6 +52,7 @@ def remove(
     repairs: Mapping[int, ArrayLike] | None = None,
     kv_ctx: int = 4096,
     kv_cache: str = "full",
+    kv: KvCache | None = None,
     dry_run: bool = False,
     sync: bool = False,
     show_progress: bool = False,
@@ -64,11 +65,11 @@ def remove(
     file is on the disk. A child whose hash is not `expected_sha256` is discarded. A dry run does not look at the
     output's folder; `check_output` does.
     """
-    chosen = parse_cuts(cuts)
+    edits = parse_edits(cuts, dict.fromkeys(repairs or ()))
     parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
-    planned = plan(parent, chosen, form, kv_ctx, kv_cache, repaired=repairs or ())
-    width = planned.child.width
-    matrices = {int(block): _quantized(block, matrix, width) for block, matrix in (repairs or {}).items()}
+    planned = plan(parent, edits, form, kv_ctx, kv_cache, kv=kv)
+    chosen, width = planned.cuts, planned.child.width
+    matrices = {edit.cut.block: _matrix(edit, repairs or {}, width) for edit in edits if isinstance(edit, Replace)}
     path = default_output(parent, chosen) if output is None else Path(output).expanduser()
     if not dry_run:
         discard_abandoned(path)
@@ -151,15 +152,9 @@ def _progress(description: str, total: int, shown: bool) -> AbstractContextManag
     return console.progress(description, total) if shown else nullcontext(lambda _: None)
 
 
-def _quantized(block: int, matrix: ArrayLike, width: int) -> bytes:
-    values = np.asarray(matrix, np.float32)
-    if values.shape != (width, width):
-        raise SurgeryError(
-            f"the repair of block {block} has shape {list(values.shape)}; it must be [{width}, {width}]."
-        )
-    if not np.abs(values).max() <= 127 * float(np.finfo(np.float16).max):
-        raise SurgeryError(f"the repair of block {block} holds values that are not finite, or too large for Q8_0.")
-    return gguf.quants.quantize(values, gguf.GGMLQuantizationType.Q8_0).tobytes()
+def _matrix(edit: Replace, given: Mapping[int, ArrayLike], width: int) -> bytes:
+    block = edit.cut.block
+    return (pack_repair(block, given.get(block, ()), width) if edit.packed is None else edit.packed).tobytes()
 
 
 def _origin(parent_source: str | None) -> dict[str, str | None]:

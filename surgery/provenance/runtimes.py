@@ -1,7 +1,7 @@
 """Which runtimes load a file, judged from its anatomy."""
 
 from surgery.anatomy import Anatomy
-from surgery.anatomy.families import FAMILIES, Role
+from surgery.anatomy.families import UNKNOWN, Role
 
 
 def runtimes(anatomy: Anatomy) -> list[dict[str, str]]:
@@ -13,17 +13,17 @@ def runtimes(anatomy: Anatomy) -> list[dict[str, str]]:
 
 
 def _engine(anatomy: Anatomy) -> tuple[str, str]:
-    if anatomy.architecture not in FAMILIES:
+    if anatomy.family is UNKNOWN:
         return "no", f"it does not know the architecture {anatomy.architecture}"
     return "yes", ""
 
 
 def _llama_cpp(anatomy: Anatomy) -> tuple[str, str]:
     refusal = "no", "it does not read declared cuts; write --form stock for it"
-    if anatomy.architecture != "deci":
+    if anatomy.family.idle_attention != "dropped":
         if anatomy.absent or any(block.is_linear for block in anatomy.blocks):
             return refusal
-        if anatomy.architecture not in FAMILIES:
+        if anatomy.family is UNKNOWN:
             return "untested", "it should, if it runs other models of this architecture"
         return "yes", ""
     for block in anatomy.blocks:
@@ -37,8 +37,8 @@ def _llama_cpp(anatomy: Anatomy) -> tuple[str, str]:
 
 
 def _runner(anatomy: Anatomy) -> tuple[str, str]:
-    if anatomy.architecture == "deci":
-        return "no", "it does not know the deci architecture"
+    if anatomy.family.idle_attention == "dropped":
+        return "no", f"it does not know the {anatomy.architecture} architecture"
     if any(block.is_linear for block in anatomy.blocks):
         return "no", "it refuses linear blocks"
     if len({block.heads for block in anatomy.blocks} - {0}) > 1:

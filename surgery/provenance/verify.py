@@ -10,7 +10,7 @@ import numpy as np
 
 from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
-from surgery.plan.draft import Content, Piece
+from surgery.plan.pieces import Copy, Fitted, Piece, Shares
 from surgery.provenance import surgery_json
 from surgery.provenance.record import make_record
 from surgery.support import hashing
@@ -106,7 +106,7 @@ def _differences(
         return
     yield from _header_differences(child, planned)
     # A fitted matrix cannot be rebuilt. It is taken from the child, and held to its recorded hash below.
-    repairs = {p.repairs: child.data(p.info.name).tobytes() for p in planned.pieces if p.repairs is not None}
+    repairs = {p.block: child.data(p.info.name).tobytes() for p in planned.pieces if isinstance(p, Fitted)}
     yield from _byte_differences(child, planned, repairs, advance)
 
     parent_names = {key: stated.get(key) for key in ("name", "sha256", "source", "revision")}
@@ -162,6 +162,5 @@ def _byte_differences(child: ModelFile, planned: Plan, repairs: dict[int, bytes]
 def _wrong_byte(child: ModelFile, piece: Piece | None, offset: int) -> str:
     if piece is None:
         return f"byte {offset:,}, in the header or the padding, is not what the recipe gives"
-    copied = piece.content in (Content.COPY, Content.SLICE)
-    source = f"the parent's {piece.source}" if copied else piece.content.value
+    source = f"the parent's {piece.source}" if isinstance(piece, Copy | Shares) else piece.content.value
     return f"tensor {piece.info.name} differs from {source} at its byte {offset - child.place(piece.info.name)[1]:,}"

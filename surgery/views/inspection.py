@@ -5,7 +5,7 @@ from typing import Any
 
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import FAMILIES, Role
+from surgery.anatomy.families import UNKNOWN, Role
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance.runtimes import runtimes
@@ -116,7 +116,7 @@ def _notes(anatomy: Anatomy) -> list[str]:
         notes.append(f"It has {len(anatomy.faults) - 5} more such faults.")
     if anatomy.doubt:
         notes.append(f"It cannot be cut: {anatomy.doubt}.")
-    if anatomy.architecture not in FAMILIES:
+    if anatomy.family is UNKNOWN:
         notes.append(
             f"The architecture {anatomy.architecture} is not one that is known here, so its KV figures are estimates "
             "from the head counts: windows, compressed caches and recurrent state are not counted."

@@ -6,16 +6,16 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
 from surgery.model_file import ModelFile
 from surgery.model_file.header import aligned
 from surgery.plan import Plan
-from surgery.plan.draft import Content, Piece
+from surgery.plan.pieces import Constant, Content, Copy, Fitted, Piece, Shares
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
 from surgery.writing.direct import DirectWriter
@@ -93,32 +93,28 @@ class Stream(ExitStack):
         return self.parent_hasher.hexdigest()
 
     def _content(self, piece: Piece) -> Iterator[Chunk]:
-        size = piece.info.nbytes
-        if piece.content is Content.ZEROS:
-            zeros = memoryview(bytes(min(size, CHUNK_BYTES)))
-            yield from (zeros[: size - at] for at in range(0, size, CHUNK_BYTES))
-        elif piece.content is Content.ONES:
-            yield np.ones(size // 4, "<f4").tobytes()
-        elif piece.repairs is not None:
-            yield self.repairs[piece.repairs]
-        elif piece.source is not None:
-            shard, offset = self.plan.parent.place(piece.source)
-            if piece.content is Content.COPY:
-                yield from self._read(shard, offset, size)
-            else:
-                yield from self._slice(piece, shard, offset, self.plan.parent.tensors[piece.source].nbytes)
+        match piece:
+            case Copy():
+                yield from self._read(*self.plan.parent.place(piece.source), piece.info.nbytes)
+            case Shares():
+                yield from self._shares(piece)
+            case Constant():
+                yield from constant_chunks(piece)
+            case Fitted():
+                yield self.repairs[piece.block]
+            case _:
+                assert_never(piece)
 
-    def _slice(self, piece: Piece, shard: int, offset: int, size: int) -> Iterator[Chunk]:
-        kept = [block for block, _ in self.plan.origins]
-        cycle = size // (piece.info.nbytes // (piece.share_bytes * len(kept)))
+    def _shares(self, piece: Shares) -> Iterator[Chunk]:
+        (shard, offset), size = self.plan.parent.place(piece.source), self.plan.parent.tensors[piece.source].nbytes
+        cycle = piece.count * piece.share_bytes
         if cycle > CHUNK_BYTES:
-            for start in range(offset, offset + size, cycle):
-                for block in kept:
-                    yield from self._read(shard, start + block * piece.share_bytes, piece.share_bytes)
+            for start, share in product(range(offset, offset + size, cycle), piece.kept):
+                yield from self._read(shard, start + share * piece.share_bytes, piece.share_bytes)
             return
         for chunk in self._read(shard, offset, size, CHUNK_BYTES // cycle * cycle):
-            shares = np.frombuffer(chunk, np.uint8).reshape(-1, cycle // piece.share_bytes, piece.share_bytes)
-            yield shares.take(kept, axis=1).tobytes()
+            shares = np.frombuffer(chunk, np.uint8).reshape(-1, piece.count, piece.share_bytes)
+            yield shares.take(piece.kept, axis=1).tobytes()
 
     def _read(self, shard: int, offset: int, size: int, step: int = 0) -> Iterator[memoryview]:
         """Part of a shard. Tensors nearly always come in the parent's order, and then one read serves both hashes."""
@@ -156,6 +152,12 @@ class Stream(ExitStack):
                 raise SurgeryError(f"{file.name} got shorter while it was being read. Try again once it is complete.")
             done += count
         return chunk
+
+
+def constant_chunks(piece: Constant) -> Iterator[Chunk]:
+    size = piece.info.nbytes
+    chunk = np.full(-(-min(size, CHUNK_BYTES) // 4), piece.content is Content.ONES, "<f4").view(np.uint8).data
+    return (chunk[: size - at] for at in range(0, size, len(chunk) or 1))
 
 
 def write(

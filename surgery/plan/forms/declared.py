@@ -1,65 +1,75 @@
 """The two forms that keep every block's number: `declared` drops tensors, `zeroed` keeps their shapes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import assert_never
 
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file import SPLIT_KEYS
 from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
+from surgery.plan.edits import Edit, Remove, Replace
 from surgery.support.errors import SurgeryError
 
 
-def declare(draft: Draft, cuts: Sequence[Cut], repaired: Collection[int]) -> None:
+def declare(draft: Draft, edits: Sequence[Edit]) -> None:
     """Drop the tensors and put 0 in the per-block arrays."""
-    for cut in cuts:
-        block = draft.anatomy.blocks[cut.block]
-        readers = surviving_readers(draft.anatomy, cut.block, cuts)
-        explanation = "tensors dropped, absence declared in the header"
-        if cut.kind == "block":
-            if readers:
-                raise SurgeryError(
-                    f"cannot remove {cut}: {reading(readers)} its keys and values. Remove their attention too, cut "
-                    f"attn:{cut.block},mlp:{cut.block} instead, or use --form stock."
-                )
-            draft.drop(block, block.tensors)
-            draft.set_heads(block, 0, 0)
-            draft.counts[MLP_WIDTH][cut.block] = 0
-        elif cut.kind == "mlp":
-            draft.drop(block, block.named(Role.MLP))
-            draft.counts[MLP_WIDTH][cut.block] = 0
-        elif cut.block in repaired:
-            draft.repair(block)
-            continue
-        else:
-            kept = KV_STEMS if readers else ()
-            draft.drop(block, [name for name in block.named(Role.ATTENTION) if stem_of(name) not in kept])
-            draft.set_heads(block, 0, block.kv_heads if readers else 0)
-            explanation += f"; K and V stay, since {reading(readers)} them" if readers else ""
-        draft.methods[cut.kind, cut.block] = ("declared", explanation)
-    _write_declaration(draft, {cut.kind for cut in cuts})
+    cuts = [edit.cut for edit in edits]
+    for edit in edits:
+        match edit:
+            case Remove(cut):
+                draft.methods[cut] = ("declared", _drop(draft, cut, surviving_readers(draft.anatomy, cut.block, cuts)))
+            case Replace(cut):
+                draft.repair(draft.anatomy.blocks[cut.block])
+            case _:
+                assert_never(edit)
+    _write_declaration(draft, cuts)
 
 
-def zero(draft: Draft, cuts: Sequence[Cut], repaired: Collection[int]) -> None:
+def _drop(draft: Draft, cut: Cut, readers: list[int]) -> str:
+    block, explanation = draft.anatomy.blocks[cut.block], "tensors dropped, absence declared in the header"
+    if cut.kind == "block":
+        if readers:
+            raise SurgeryError(
+                f"cannot remove {cut}: {reading(readers)} its keys and values. Remove their attention too, cut "
+                f"attn:{cut.block},mlp:{cut.block} instead, or use --form stock."
+            )
+        draft.drop(block, block.tensors)
+    if cut.covers("mlp"):
+        draft.drop(block, block.named(Role.MLP))
+        draft.counts[MLP_WIDTH][cut.block] = 0
+    if cut.covers("attn"):
+        kept = KV_STEMS if readers else ()
+        draft.drop(block, [name for name in block.named(Role.ATTENTION) if stem_of(name) not in kept])
+        draft.set_heads(block, 0, block.kv_heads if readers else 0)
+        explanation += f"; K and V stay, since {reading(readers)} them" if readers else ""
+    return explanation
+
+
+def zero(draft: Draft, edits: Sequence[Edit]) -> None:
     """Zero each cut's output matrix, so that it adds nothing to the stream."""
-    if repaired:
-        raise SurgeryError(
-            "the zeroed form keeps every shape, so it cannot hold a repair. Use --form declared or stock."
-        )
-    for cut in cuts:
-        block = draft.anatomy.blocks[cut.block]
-        if cut.kind != "mlp":
-            draft.zero_attention(block)
-        if cut.kind != "attn":
-            draft.zero_mlp(block)
-        if cut.kind == "block":
-            draft.neutralise_extras(block)
-        draft.methods[cut.kind, cut.block] = ("zeroed", "output zeroed; it keeps its size and its KV cache")
+    for edit in edits:
+        match edit:
+            case Remove(cut):
+                block = draft.anatomy.blocks[cut.block]
+                if cut.covers("attn"):
+                    draft.zero_attention(block)
+                if cut.covers("mlp"):
+                    draft.zero_mlp(block)
+                if cut.covers("tail"):
+                    draft.neutralise_extras(block)
+                draft.methods[cut] = ("zeroed", "output zeroed; it keeps its size and its KV cache")
+            case Replace():
+                raise SurgeryError(
+                    "the zeroed form keeps every shape, so it cannot hold a repair. Use --form declared or stock."
+                )
+            case _:
+                assert_never(edit)
 
 
 def surviving_readers(anatomy: Anatomy, donor: int, cuts: Sequence[Cut]) -> list[int]:
     """The blocks that still read a donor's keys and values after these cuts."""
-    silenced = {cut.block for cut in cuts if cut.kind != "mlp"}
+    silenced = {cut.block for cut in cuts if cut.covers("attn")}
     return [reader for reader in anatomy.kv_readers(donor) if reader not in silenced]
 
 
@@ -69,9 +79,10 @@ def reading(readers: Sequence[int]) -> str:
     return f"blocks {', '.join(map(str, others))} and {last} read" if others else f"block {last} reads"
 
 
-def _write_declaration(draft: Draft, kinds: set[str]) -> None:
+def _write_declaration(draft: Draft, cuts: Sequence[Cut]) -> None:
     # Other writers of this form put the changed keys last, in this order, and then general.file_type.
-    names = [HEADS, KV_HEADS] * (kinds != {"mlp"}) + [MLP_WIDTH] * (kinds != {"attn"})
+    sublayers = {HEADS: "attn", KV_HEADS: "attn", MLP_WIDTH: "mlp"}
+    names = [name for name, sublayer in sublayers.items() if any(cut.covers(sublayer) for cut in cuts)]
     if HEADS in names:
         draft.state_head_size()
     for key in (*SPLIT_KEYS, *map(draft.key, names)):

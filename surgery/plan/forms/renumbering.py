@@ -6,9 +6,10 @@ from dataclasses import replace
 from gguf import GGML_QUANT_SIZES
 
 from surgery.anatomy import gemma3_slides
-from surgery.anatomy.families import FAMILIES, Role, role_of, split_name
+from surgery.anatomy.families import UNKNOWN, Role, role_of, split_name
 from surgery.model_file.header import Field, TensorInfo
-from surgery.plan.draft import Content, Draft, Piece
+from surgery.plan.draft import Draft
+from surgery.plan.pieces import Shares
 from surgery.support.errors import SurgeryError
 
 # Gemma 4 tensors that hold one share for each block, and the NumPy axis along which the shares lie.
@@ -16,20 +17,22 @@ _PER_LAYER_AXES = {"per_layer_token_embd.weight": 1, "per_layer_model_proj.weigh
 # Arrays under the architecture's prefix whose length equals the block count only by chance.
 _NOT_PER_BLOCK = ("vision.", "audio.", "mm.", "classifier.", "rope.dimension_sections", "rope.mrope_section")
 _MLP_KEYS = ("feed_forward", "expert", "xielu.")
-_GEMMA3_27B_BLOCKS = 62
 
 
 def undeletable(draft: Draft, idle: Collection[int], attending: Collection[int]) -> dict[int, str]:
     """Those of the `idle` blocks that must stay for llama.cpp to run the others as before, each with the reason."""
-    if draft.architecture not in FAMILIES:
+    if draft.family is UNKNOWN:
         return dict.fromkeys(idle, f"blocks of {draft.architecture} may depend on their number")
-    if draft.architecture == "gemma3":
-        reason = "llama.cpp takes gemma3's windows and attention scale from block numbers, which deleting would change"
-        return dict.fromkeys(set(idle) - _gemma3_deletions(draft, idle, attending), reason)
-    return _gemma4_needs(draft, idle) if draft.architecture == "gemma4" else {}
+    if draft.family.windows == "period":
+        reason = (
+            f"llama.cpp takes {draft.architecture}'s windows and attention scale from block numbers, which deleting "
+            "would change"
+        )
+        return dict.fromkeys(set(idle) - _periodic_deletions(draft, idle, attending), reason)
+    return _needed_blocks(draft, idle) if draft.family.windows == "array" else {}
 
 
-def _gemma3_deletions(draft: Draft, idle: Collection[int], attending: Collection[int]) -> set[int]:
+def _periodic_deletions(draft: Draft, idle: Collection[int], attending: Collection[int]) -> set[int]:
     """The most blocks that can go while every live attention lands on a number of its own kind."""
     blocks = draft.anatomy.blocks
     slides = gemma3_slides(draft.get(draft.key("attention.sliding_window_pattern")), len(blocks))
@@ -43,13 +46,13 @@ def _gemma3_deletions(draft: Draft, idle: Collection[int], attending: Collection
         }
 
     def traits(count: int) -> tuple[bool, set[bool]]:
-        # The 27B's attention scale goes by its block count, and llama.cpp aborts when one kind of block runs out.
-        return count == _GEMMA3_27B_BLOCKS, set(slides[:count]) if windowed else set()
+        # The attention scale may go by the block count, and llama.cpp aborts when one kind of block runs out.
+        return count == draft.family.width_scaled_at, set(slides[:count]) if windowed else set()
 
     return ways[max(gone for gone in ways if traits(len(blocks) - gone) == traits(len(blocks)))]
 
 
-def _gemma4_needs(draft: Draft, idle: Collection[int]) -> dict[int, str]:
+def _needed_blocks(draft: Draft, idle: Collection[int]) -> dict[int, str]:
     anatomy = draft.anatomy
     for name, axis in _PER_LAYER_AXES.items() if anatomy.per_layer_width else ():
         table = draft.parent.tensors.get(name)
@@ -87,7 +90,7 @@ def renumber(draft: Draft) -> None:
             draft.fields[draft.key(name)] = Field.number(old.type, value)
     for name, axis in _PER_LAYER_AXES.items():
         if draft.anatomy.per_layer_width and name in draft.pieces:
-            draft.pieces[name] = _sliced(draft.pieces[name], axis, before, len(kept))
+            draft.pieces[name] = _sliced(draft.parent.tensors[name], axis, before, kept)
 
 
 def _rename_tensors(draft: Draft) -> None:
@@ -101,7 +104,7 @@ def _rename_tensors(draft: Draft) -> None:
         numbers = by_mlp if role_of(parts[1]) in (Role.MLP, Role.MLP_NORM) else by_attention
         if parts[0] in numbers:
             new_name = f"blk.{numbers[parts[0]]}.{parts[1]}"
-            pieces[new_name] = piece if new_name == name else piece.renamed(new_name)
+            pieces[new_name] = piece if new_name == name else replace(piece, info=replace(piece.info, name=new_name))
     draft.pieces = pieces
 
 
@@ -112,9 +115,7 @@ def _is_per_block(draft: Draft, key: str) -> bool:
     )
 
 
-def _sliced(piece: Piece, axis: int, before: int, after: int) -> Piece:
-    old = piece.info
-    shape = tuple(size // before * after if i == axis else size for i, size in enumerate(old.shape))
-    cycles = old.shape[0] if axis else 1
-    info = TensorInfo.of(old.name, old.type, shape)
-    return replace(piece, info=info, content=Content.SLICE, share_bytes=old.nbytes // cycles // before)
+def _sliced(old: TensorInfo, axis: int, count: int, kept: list[int]) -> Shares:
+    shape = tuple(size // count * len(kept) if i == axis else size for i, size in enumerate(old.shape))
+    share_bytes = old.nbytes // (old.shape[0] if axis else 1) // count
+    return Shares(TensorInfo.of(old.name, old.type, shape), old.name, share_bytes, count, tuple(kept))

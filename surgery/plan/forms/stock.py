@@ -4,34 +4,45 @@ In order of preference, a cut is deleted with its block, dropped under the `deci
 zeros, or zeroed in place.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import assert_never
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from surgery.anatomy import BlockSpec
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import FAMILIES, KV_STEMS, Role, stem_of
+from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file.header import Field
-from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Content, Draft
+from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
+from surgery.plan.edits import Edit, Remove, Replace
 from surgery.plan.forms.renumbering import renumber, undeletable
+from surgery.plan.pieces import Content
 from surgery.support.errors import SurgeryError
 
 STUB_MLP_WIDTH = 32  # one group of the simple quantised types
 
 
-def make_stock(draft: Draft, cuts: Sequence[Cut], repaired: Collection[int]) -> None:
-    _Stock(draft, cuts, repaired).write()
+def make_stock(draft: Draft, edits: Sequence[Edit]) -> None:
+    _Stock(draft, edits).write()
 
 
 class _Stock:
-    def __init__(self, draft: Draft, cuts: Sequence[Cut], repaired: Collection[int]) -> None:
-        self.draft, self.cuts, self.repaired = draft, cuts, repaired
-        self.blocks = draft.anatomy.blocks
-        gone = (*draft.anatomy.absent, *cuts)  # llama.cpp must also cope with what the parent only declares
-        self.no_block = {cut.block for cut in gone if cut.kind == "block"}
-        self.no_attention = {cut.block for cut in gone if cut.kind != "mlp"} - set(repaired)
-        self.no_mlp = {cut.block for cut in gone if cut.kind != "attn"}
+    def __init__(self, draft: Draft, edits: Sequence[Edit]) -> None:
+        self.draft, self.blocks = draft, draft.anatomy.blocks
+        self.cuts, self.repaired = list[Cut](), set[int]()
+        for edit in edits:
+            match edit:
+                case Remove(cut):
+                    self.cuts.append(cut)
+                case Replace(cut):
+                    self.repaired.add(cut.block)
+                case _:
+                    assert_never(edit)
+        gone = (*draft.anatomy.absent, *self.cuts)  # llama.cpp must also cope with what the parent only declares
+        self.no_block, self.no_attention, self.no_mlp = (
+            {cut.block for cut in gone if cut.covers(part)} for part in ("block", "attn", "mlp")
+        )
         self.ways: dict[tuple[str, int], tuple[str, str]] = {}  # as Draft.methods, for each sublayer
 
     def write(self) -> None:
@@ -74,8 +85,7 @@ class _Stock:
         for index in idle - stays.keys():
             self.ways["attn", index] = self.ways["mlp", index] = ("deleted", "block deleted, later blocks renumbered")
         origins = {index: (index, index) for index in kept}
-        family = FAMILIES.get(self.draft.architecture)
-        for first, second in pairwise(kept if family and family.alike_blocks else []):
+        for first, second in pairwise(kept if self.draft.family.alike_blocks else []):
             if first in self.no_mlp and second in self.no_attention:
                 origins[first] = (first, second)
                 del origins[second]
@@ -85,12 +95,12 @@ class _Stock:
         return stays
 
     def choose_architecture(self, uneven: bool, linear: list[int]) -> None:
-        """Relabel a dense llama as deci, the same model with per-block shapes, when its blocks no longer match."""
-        draft = self.draft
-        if draft.architecture == "deci":
+        """Relabel the model as its twin with per-block shapes, such as llama as deci, when its blocks differ."""
+        draft, twin = self.draft, self.draft.family.uneven_twin
+        if draft.family.idle_attention == "dropped":
             return
         obstacle = None
-        if draft.architecture != "llama":
+        if not twin:
             obstacle = f"this model is {draft.architecture}"
         elif draft.anatomy.experts:
             obstacle = "this model has experts"
@@ -101,24 +111,25 @@ class _Stock:
                 f"llama.cpp runs a repaired attention only in a dense llama model, and {obstacle}. "
                 "Use --form declared, or leave out the repair."
             )
-        if not obstacle and (uneven or linear):
-            own = {key: field for key, field in draft.fields.items() if not key.startswith("deci.")}
-            draft.fields = {f"deci.{key[6:]}" if key.startswith("llama.") else key: own[key] for key in own}
-            draft.fields["general.architecture"] = Field.string("deci")
-            draft.architecture = "deci"
+        if twin and not obstacle and (uneven or linear):
+            old = draft.key("")
+            own = {key: field for key, field in draft.fields.items() if not key.startswith(f"{twin}.")}
+            draft.fields = {f"{twin}.{key.removeprefix(old)}" if key.startswith(old) else key: own[key] for key in own}
+            draft.fields["general.architecture"] = Field.string(twin)
+            draft.architecture = twin
 
     def silence_attention(self, block: BlockSpec, first: bool) -> tuple[str, str]:
-        draft, width = self.draft, self.draft.anatomy.width
-        if draft.architecture == "deci" and first:  # llama.cpp takes the head size as 0 if block 0 has no heads
+        draft, width, way = self.draft, self.draft.anatomy.width, self.draft.family.idle_attention
+        if way == "dropped" and first:  # llama.cpp takes the head size as 0 if block 0 has no heads
             heads = block.heads or max(b.heads for b in self.blocks)
             draft.make_linear(block, _zero_type(block, "attn_output", width), Content.ZEROS, heads)
             self.supply_norms(block, {"attn_norm": width})
             return "deci", "under the deci architecture; a first block must keep one square matrix of zeros"
-        if draft.architecture == "deci":
+        if way == "dropped":
             draft.drop(block, block.named(Role.ATTENTION, Role.ATTENTION_NORM))
             draft.set_heads(block, 0, 0)
             return "deci", "dropped under the deci architecture, which is llama with per-block shapes"
-        if draft.architecture == "gemma4":
+        if way == "stub":
             return self.stub_attention(block)
         self.require_tensors(block, block.has_attention and not block.is_linear, "attn")
         draft.zero_attention(block)
@@ -143,9 +154,8 @@ class _Stock:
         )
 
     def silence_mlp(self, block: BlockSpec) -> tuple[str, str]:
-        draft, width = self.draft, self.draft.anatomy.width
-        family = FAMILIES.get(draft.architecture)
-        if not family or not family.per_block_shapes:
+        draft, width, family = self.draft, self.draft.anatomy.width, self.draft.family
+        if not family.per_block_shapes:
             self.require_tensors(block, block.has_mlp, "mlp")
             draft.zero_mlp(block)
             return self.zeroed("MLP")
@@ -156,9 +166,8 @@ class _Stock:
         draft.drop(block, [name for name in block.named(Role.MLP_NORM) if stem_of(name) not in norms])
         self.stub(block, Role.MLP, matrices, norms)
         draft.counts[MLP_WIDTH][block.index] = hidden
-        return "stub", f"shrunk to a stub of zeros {hidden} wide" + " under the deci architecture" * (
-            draft.architecture == "deci"
-        )
+        label = f" under the {draft.architecture} architecture" * (family.idle_attention == "dropped")
+        return "stub", f"shrunk to a stub of zeros {hidden} wide{label}"
 
     def stub(
         self,
@@ -207,13 +216,11 @@ class _Stock:
 
     def explain(self, stays: dict[int, str]) -> None:
         for cut in self.cuts:
-            if cut.kind == "attn" and cut.block in self.repaired:
-                continue
-            method, explanation = self.ways["mlp" if cut.kind == "mlp" else "attn", cut.block]
+            method, explanation = self.ways["attn" if cut.covers("attn") else "mlp", cut.block]
             if cut.kind == "block" and cut.block in stays:
                 how = "shrunk to stubs of zeros" if method == "stub" else "zeroed, which frees nothing"
                 explanation = f"{how}; it cannot be deleted, since {stays[cut.block]}"
-            self.draft.methods[cut.kind, cut.block] = (method, explanation)
+            self.draft.methods[cut] = (method, explanation)
 
 
 def _zero_type(block: BlockSpec, stem: str, row: int) -> GGMLQuantizationType:
