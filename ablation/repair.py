@@ -6,7 +6,7 @@ at a time, so each weight is read once and only one block's Gram matrices exist 
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -16,9 +16,12 @@ import scipy.linalg
 from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.store import window_key
 from ablation.windows import Window
-from engine.architectures.stream import Step, Stream
-from engine.backend import Matrix
+from engine.architectures.stream import Stream
+from engine.architectures.sublayer import Step, Tap
+from engine.backend import Array, Matrix
 from engine.network import Network, repair_matrix
+from surgery.anatomy.cuts import Cut
+from surgery.plan.edits import REPAIR_TYPE, Replace
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
@@ -30,12 +33,21 @@ _BATCH_ROWS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Repair:
-    matrix: Matrix  # Q8_0, mapped from its file
-    digest: str  # of those bytes
+    edit: Replace
+    matrix: Matrix  # the edit's, mapped from its file
+
+    @property
+    def digest(self) -> str:
+        return self.edit.digest
 
     def values(self) -> np.ndarray:
         """float32 [width, width]. Rounding them to Q8_0 again changes nothing."""
-        return gguf.dequantize(np.asarray(self.matrix.data), gguf.GGMLQuantizationType.Q8_0)
+        return gguf.dequantize(self.matrix.data, REPAIR_TYPE)
+
+
+class _Observer(Tap):
+    def sublayer(self, step: Step, inputs: Array, result: Array) -> None:
+        self.seen = inputs, result
 
 
 class Regression:
@@ -88,7 +100,7 @@ def fit_repairs(
     paths = {block: folder / f"{block}.npy" for block in sorted(blocks)}
     if missing := {block: path for block, path in paths.items() if not path.exists()}:
         _fit(network, windows, ctx, missing)
-    return {block: _load(path, network.anatomy.width) for block, path in paths.items()}
+    return {block: _load(path, block, network.anatomy.width) for block, path in paths.items()}
 
 
 def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int, Path]) -> None:
@@ -113,8 +125,8 @@ def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
     regression = Regression(network.anatomy.width)
     middle, done = sum(sum(stream.batch.lengths) for stream in streams) // 2, 0
     for index, stream in enumerate(streams):
-        streams[index], inputs, targets = _observe(network, step, stream)
-        after = network.ops.download(streams[index].x)
+        streams[index] = network.advance(stream, step, UNCUT, tap=(tap := _Observer()))
+        inputs, targets, after = map(network.ops.download, (*tap.seen, streams[index].x))
         if not np.isfinite(after).all():
             raise SurgeryError(
                 f"{network.file.path.name} gives values that are not finite by block {step.block}, so no repair can "
@@ -132,19 +144,11 @@ def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
     return regression.solve()
 
 
-def _observe(network: Network, step: Step, stream: Stream) -> tuple[Stream, np.ndarray, np.ndarray]:
-    """The stream after the step, and on the host the step's normed input and its result."""
-    inputs = step.norm(network.ops, stream.x)
-    result = step.compute(network.ops, inputs, stream)
-    after = network.advance(stream, replace(step, compute=lambda *_: result), UNCUT)
-    return after, network.ops.download(inputs), network.ops.download(result)
-
-
-def _load(path: Path, width: int) -> Repair:
+def _load(path: Path, block: int, width: int) -> Repair:
     try:
         data = np.asarray(np.load(path, mmap_mode="r"))
     except (ValueError, EOFError):
         data = None
     if data is None or data.dtype != np.uint8 or data.shape != (width, width // 32 * 34):
         raise SurgeryError(f"{path} is damaged. Delete it, and it will be fitted again.")
-    return Repair(Matrix("Q8_0", width, data), hashlib.sha256(data.data).hexdigest()[:12])
+    return Repair(Replace(Cut("attn", block), data), Matrix(REPAIR_TYPE.name, width, data))

@@ -1,41 +1,31 @@
 """The one forward pass. Prefill, decode and a sweep all take a stream through the same steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gguf
 import numpy as np
 
 from engine.architectures import ARCHITECTURES
-from engine.architectures.stream import Step, Stream
+from engine.architectures.stream import Stream
+from engine.architectures.sublayer import NO_TAP, Step, Sublayer, Tap
 from engine.architectures.transformer import Branch, identity
 from engine.architectures.weights import Weights
 from engine.backend import Backend, Batch, Matrix, Past
+from engine.variant import Variant
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file import ModelFile
+from surgery.plan.edits import REPAIR_TYPE
 from surgery.support.errors import SurgeryError
 
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """A model changed in memory: some cuts, and for some cut attentions a square matrix that stands in."""
-
-    cuts: frozenset[Cut] = frozenset()
-    repairs: Mapping[int, Matrix] = field(default_factory=dict)  # by block
-
-    def alters(self, step: Step) -> bool:
-        """A donor's keys and values outlive any cut, since later blocks read them."""
-        return step.kind != "kv" and any(
-            cut.block == step.block and cut.kind in ("block", step.kind) for cut in self.cuts
-        )
+__all__ = ["Network", "Variant", "repair_matrix"]
 
 
 def repair_matrix(values: np.ndarray) -> Matrix:
     """A float32 [width, width] matrix, rounded to Q8_0 as `surgery` stores it."""
-    return Matrix("Q8_0", values.shape[1], gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
+    return Matrix(REPAIR_TYPE.name, values.shape[1], gguf.quantize(values, REPAIR_TYPE))
 
 
 class Network:
@@ -52,14 +42,11 @@ class Network:
         self._architecture = architecture = ARCHITECTURES[file.architecture](ops, weights, self.anatomy)
         self._residual_scale = architecture.residual_scale()
         self.context_length = architecture.context_length()
-        self._embed = architecture.embedding()
+        self.embedding = Sublayer(**weights.gather(architecture.embedding))
         self.steps = [step for block in self.anatomy.blocks for step in self._steps_of(block)]
-        self.head, self.head_flops = self._counting_flops(architecture.head)
+        self.head = Sublayer(**weights.gather(architecture.head))
+        self.head_flops = self.head.flops
         weights.check_nothing_is_left()
-
-    def _counting_flops(self, build: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
-        self._weights.multiplied.clear()
-        return build(*arguments), 2 * self._weights.multiplied.total()
 
     def _steps_of(self, block: BlockSpec) -> Iterator[Step]:
         """A sublayer that the file declares absent has no step, just as a masked one's is skipped."""
@@ -86,15 +73,15 @@ class Network:
         if block.has_attention or is_donor:
             norm = architecture.norm(prefix + "attn_norm")
             if is_donor:
-                yield Step(block.index, "kv", norm, *self._counting_flops(architecture.keys_and_values, block))
+                yield Step(block.index, "kv", norm, **weights.gather(architecture.keys_and_values, block))
             if block.has_attention:
-                yield Step(block.index, "attn", norm, *self._counting_flops(attention, block))
+                kv = None if block.is_linear else block.kv_owner
+                yield Step(block.index, "attn", norm, kv, **weights.gather(attention, block))
         if block.has_mlp:
             norm = architecture.norm(prefix + "ffn_norm")
-            yield Step(block.index, "mlp", norm, *self._counting_flops(architecture.mlp, block))
-        tail, flops = self._counting_flops(architecture.tail, block)
-        if tail:
-            yield Step(block.index, "tail", identity, tail, flops)
+            yield Step(block.index, "mlp", norm, **weights.gather(architecture.mlp, block))
+        if (tail := weights.gather(architecture.tail, block))["function"]:
+            yield Step(block.index, "tail", identity, **tail)
 
     def check_length(self, tokens: int, what: str = "the text") -> None:
         if tokens > self.context_length:
@@ -123,34 +110,35 @@ class Network:
             self.ops.upload(ids.astype(np.int32)), self.ops.upload(positions.astype(np.int32)), lengths, context
         )
 
-    def start(self, batch: Batch, ops: Backend | None = None) -> Stream:
-        return Stream(self._embed(ops or self.ops, batch), batch)
+    def start(self, batch: Batch, ops: Backend | None = None, tap: Tap = NO_TAP) -> Stream:
+        return Stream(self.embedding(ops or self.ops, batch, tap=tap), batch)
 
-    def advance(self, stream: Stream, step: Step, variant: Variant, ops: Backend | None = None) -> Stream:
+    def advance(
+        self, stream: Stream, step: Step, variant: Variant, ops: Backend | None = None, tap: Tap = NO_TAP
+    ) -> Stream:
         """The stream after one step."""
         ops = ops or self.ops
-        if variant.alters(step):
-            if step.kind != "attn" or step.block not in variant.repairs:
-                return stream
-            result = ops.matmul(step.norm(ops, stream.x), variant.repairs[step.block])
-        else:
-            result = step.compute(ops, step.norm(ops, stream.x), stream)
+        if (edited := variant.edited(step)) is None:
+            return stream
+        inputs = edited.norm(ops, stream.x)
+        result = edited(ops, inputs, stream, tap=tap)
+        tap.sublayer(step, inputs, result)
         if step.kind == "kv":
             return replace(stream, shared_kv={**stream.shared_kv, step.block: result})
         return replace(stream, x=result if step.kind == "tail" else ops.add(stream.x, result, self._residual_scale))
 
-    def forward(self, batch: Batch, variant: Variant, cache: Mapping[int, Past], ops: Backend | None = None) -> Stream:
+    def forward(
+        self, batch: Batch, variant: Variant, cache: Mapping[int, Past], ops: Backend | None = None, tap: Tap = NO_TAP
+    ) -> Stream:
         """The stream after every step. The batch's keys and values go into the cache, for the blocks that it has."""
-        stream = replace(self.start(batch, ops), cache=cache)
+        stream = replace(self.start(batch, ops, tap), cache=cache)
         for step in self.steps:
-            stream = self.advance(stream, step, variant, ops)
+            stream = self.advance(stream, step, variant, ops, tap)
         for donor in stream.shared_kv.keys() & cache.keys():  # only now, since the last reader needed the old window
             (ops or self.ops).remember(cache[donor], *stream.shared_kv[donor], batch)
         return stream
 
     def cached_blocks(self, variant: Variant) -> list[BlockSpec]:
         """The blocks whose keys and values a live attention reads."""
-        blocks = self.anatomy.blocks
-        live = [blocks[step.block] for step in self.steps if step.kind == "attn" and not variant.alters(step)]
-        owners = {block.index if block.kv_donor is None else block.kv_donor for block in live if not block.is_linear}
-        return [blocks[index] for index in sorted(owners)]
+        owners = {step.kv for step in filter(None, map(variant.edited, self.steps))}
+        return [block for block in self.anatomy.blocks if block.index in owners]

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from ablation.search.forecast import forecast
-from ablation.search.space import CutSet, Move, Space, extended, repaired_blocks
+from ablation.search.space import CutSet, Space, extended, repaired_blocks
 from ablation.search.trials import Trials
+from surgery.plan.edits import Remove, Replace
 from surgery.support.console import say
 
 DEFAULT_SHORTLIST = 6
@@ -112,7 +113,7 @@ class Explorer:
     def _neighbours(self, cuts: CutSet, singles: list[CutSet]) -> Iterator[CutSet]:
         others = [single for single in singles if single[0] not in cuts]
         pool = [move for (move,) in self._cheapest(others, _POOL_PER_PLACE * self._shortlist)]
-        toggled = (Move(move.cut, not move.repaired) for move in cuts)
+        toggled = ((Remove if move.repaired else Replace)(move.cut) for move in cuts)
         pool += [move for move in toggled if (move,) in singles]
         may_grow = self._meets_goal(cuts) == (self._target is None)
         for base in [cuts] * may_grow + list(_without_one(cuts)):

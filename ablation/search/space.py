@@ -12,6 +12,7 @@ from ablation.sweep.sizing import flops
 from engine.network import Network, Variant
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.plan import Plan, plan
+from surgery.plan.edits import Edit, Remove, Replace
 from surgery.plan.pieces import Content
 from surgery.support.errors import SurgeryError
 
@@ -19,16 +20,15 @@ _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed
 _NAMES = {"kv": "KV cache", "bytes": "bytes", "flops": "FLOPs"}
 
 
-@dataclass(frozen=True, order=True)
-class Move:
-    cut: Cut
-    repaired: bool = False
+CutSet = tuple[Edit, ...]  # sorted; a `Replace` gets its matrix only when it is measured
 
 
-CutSet = tuple[Move, ...]  # sorted
+def Move(cut: Cut, repaired: bool = False) -> Edit:
+    """The name under which the first release made a search's edits."""
+    return Replace(cut) if repaired else Remove(cut)
 
 
-def extended(cuts: CutSet, move: Move) -> CutSet:
+def extended(cuts: CutSet, move: Edit) -> CutSet:
     """With the move, in place of any that cut the same sublayer."""
 
     def overlaps(other: Cut) -> bool:
@@ -75,9 +75,9 @@ class Space:
         cuts = [cut for cut in anatomy.possible_cuts() if blocks is None or cut.block in blocks]
         # An attention that is already a matrix has nothing to gain from another.
         attentions = [cut for cut in cuts if cut.kind == "attn" and not anatomy.blocks[cut.block].is_linear]
-        self.moves = self._useful([Move(cut) for cut in cuts], "cut")
+        self.moves = self._useful([Remove(cut) for cut in cuts], "cut")
         if objective.repair == "linear":
-            self.moves += self._useful([Move(cut, True) for cut in attentions], "repaired attention")
+            self.moves += self._useful([Replace(cut) for cut in attentions], "repaired attention")
         self.target = None if objective.saving is None else self._amount(str(objective.saving))
 
     def _amount(self, typed: str) -> int:
@@ -95,11 +95,11 @@ class Space:
             )
         return amount
 
-    def _useful(self, moves: list[Move], what: str) -> list[Move]:
+    def _useful(self, moves: list[Edit], what: str) -> list[Edit]:
         """Those that save something. A whole block must save more than its attention does."""
 
-        def floor(move: Move) -> int:
-            attention = Move(Cut("attn", move.cut.block))
+        def floor(move: Edit) -> int:
+            attention = Remove(Cut("attn", move.cut.block))
             return max(0, self.saving((attention,))) if move.cut.kind == "block" and attention in moves else 0
 
         if useful := [move for move in moves if self.saving((move,)) > floor(move)]:
@@ -132,13 +132,12 @@ class Space:
 
     def plan(self, cuts: CutSet) -> Plan:
         goal = self.objective
-        chosen = [move.cut for move in cuts]
-        return plan(self.network.file, chosen, goal.form, goal.kv_ctx, goal.kv_cache, repaired=repaired_blocks(cuts))
+        return plan(self.network.file, cuts, goal.form, goal.kv_ctx, goal.kv_cache)
 
     def _flops_freed(self, planned: Plan) -> int:
         """For one token, averaged over a full context. A runtime still computes what is zeroed, stubs and repairs."""
         network, ctx = self.network, self.objective.kv_ctx
-        gone = Variant(frozenset(cut for cut, (method, _) in planned.methods.items() if method != "zeroed"))
+        gone = Variant(cut for cut, (method, _) in planned.methods.items() if method != "zeroed")
         added = sum(
             2 * prod(piece.info.shape)
             for piece in planned.pieces
@@ -156,14 +155,6 @@ class Space:
 
 
 def named_variants(sets: Iterable[CutSet], repairs: Mapping[int, Repair]) -> dict[str, Variant]:
-    """In order. A name holds the digest of each matrix, so that a store never mistakes one fit for another."""
-
-    def name(move: Move) -> str:
-        return f"{move.cut}~{repairs[move.cut.block].digest}" if move.repaired else str(move.cut)
-
-    return {
-        ",".join(map(name, cuts)): Variant(
-            frozenset(move.cut for move in cuts), {block: repairs[block].matrix for block in repaired_blocks(cuts)}
-        )
-        for cuts in sets
-    }
+    """In order, under the names by which a store knows them."""
+    fitted = ([repairs[edit.cut.block].edit if edit.repaired else edit for edit in cuts] for cuts in sets)
+    return {",".join(map(str, edits)): Variant(edits) for edits in fitted}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ablation.sweep.metrics import Tally, position_values, tally
-from engine.architectures.stream import Step, Stream
+from engine.architectures.stream import Stream
+from engine.architectures.sublayer import Step
 from engine.backend import Array
 from engine.network import Network, Variant
 from surgery.support.errors import SurgeryError
@@ -46,8 +47,7 @@ def final_states(network: Network, stream: Stream, steps: Sequence[Step], varian
             stream, members = live.pop(0)
             alike = defaultdict(list)
             for member in members:
-                variant = variants[member]
-                alike[(variant.repairs.get(step.block),) if variant.alters(step) else ()].append(member)
+                alike[variants[member].edited(step)].append(member)
             live += [(network.advance(stream, step, variants[group[0]]), group) for group in alike.values()]
     finals = {member: stream.x for stream, members in live for member in members}
     return [finals[member] for member in range(len(variants))]

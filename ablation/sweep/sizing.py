@@ -29,13 +29,10 @@ def default_memory(network: Network) -> int:
 def flops(network: Network, variant: Variant, ctx: int, first_step: int = 0) -> float:
     """Of one position of a window of `ctx`, from that step to the logits."""
     total = float(network.head_flops)
-    for step in network.steps[first_step:]:
+    for step in filter(None, map(variant.edited, network.steps[first_step:])):
         block = network.anatomy.blocks[step.block]
-        if not variant.alters(step):
-            keys = min(ctx / 2, block.window or ctx) * (step.kind == "attn" and not block.is_linear)
-            total += step.flops + 4 * keys * block.heads * block.head_size
-        elif step.kind == "attn" and step.block in variant.repairs:
-            total += 2 * network.anatomy.width**2
+        keys = 0 if step.kv is None else min(ctx / 2, block.window or ctx)
+        total += step.flops + 4 * keys * block.heads * block.head_size
     return total
 
 
@@ -127,14 +124,7 @@ def _row_bytes(network: Network) -> tuple[int, int]:
     anatomy, blocks = network.anatomy, network.anatomy.blocks
     shared_kv = sum(2 * block.kv_heads * block.head_size for block in blocks if anatomy.kv_readers(block.index))
     per_layer = 5 * len(blocks) * anatomy.per_layer_width
-    used = network.file.get(f"{anatomy.architecture}.expert_used_count", 0)
-    inner = network.file.get(f"{anatomy.architecture}.expert_feed_forward_length", 0)
-    widest = max(
-        max(
-            6 * block.heads * block.head_size,
-            3 * block.mlp_width,
-            used * (3 * (inner or block.mlp_width) + 2 * anatomy.width),
-        )
-        for block in blocks
-    )
+    attention = max(6 * block.heads * block.head_size for block in blocks)
+    experts = anatomy.experts_used * (3 * max(block.expert_width for block in blocks) + 2 * anatomy.width)
+    widest = max(attention, experts, *(3 * block.mlp_width for block in blocks))
     return 4 * (anatomy.width + shared_kv), 4 * (widest + 4 * anatomy.width + per_layer)

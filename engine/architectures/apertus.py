@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from engine.architectures.stream import Layer
+from engine.architectures.sublayer import Layer
 from engine.architectures.transformer import Transformer
 from surgery.anatomy import BlockSpec
 
 
 class Apertus(Transformer):
-    qk_norm = True
-
     def head(self) -> Layer:
         if not self.weights.has("output"):
             raise self.weights.refuse("the tensor output.weight is missing, and Apertus never ties it to the embedding")

@@ -3,13 +3,11 @@
 import math
 
 from engine.architectures import rope
-from engine.architectures.stream import Layer
+from engine.architectures.sublayer import Layer
 from engine.architectures.transformer import Rotate, Transformer
 
 
 class Gemma(Transformer):
-    qk_norm = True
-    sandwich_norms = True
     activation = "gelu"
     default_softcap = 0.0
     sliding_size_suffix = ""  # of the key that says how much of a sliding block's head is turned

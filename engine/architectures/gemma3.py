@@ -1,9 +1,6 @@
 """Gemma 3. Which blocks slide follows from their index, and the 27B model's attention scale from their number."""
 
 from engine.architectures.gemma import Gemma
-from surgery.anatomy import BlockSpec
-
-_BLOCKS_OF_27B = 62
 
 
 class Gemma3(Gemma):
@@ -12,8 +9,3 @@ class Gemma3(Gemma):
         if isinstance(pattern, list) and pattern != [block.window is not None for block in self.anatomy.blocks]:
             raise self.weights.refuse("its sliding_window_pattern is an array, where gemma3 defines only a period")
         return super().context_length()
-
-    def attention_scale(self, block: BlockSpec) -> float:
-        if len(self.anatomy.blocks) == _BLOCKS_OF_27B:
-            return (self.width / block.heads) ** -0.5
-        return super().attention_scale(block)

@@ -4,8 +4,9 @@ import math
 
 from engine.architectures.gemma import Gemma
 from engine.architectures.stream import Stream
+from engine.architectures.sublayer import Scope
 from engine.architectures.transformer import Branch, Embedding, Rotate, identity
-from engine.backend import Array, Backend, Batch
+from engine.backend import Array, Batch
 from surgery.anatomy import BlockSpec
 
 _PER_LAYER_INPUTS = "per-layer inputs"
@@ -34,7 +35,7 @@ class Gemma4(Gemma):
         project = self.weights.matrix("per_layer_model_proj", all_blocks, self.width)
         norm = self.norm("per_layer_proj_norm", size)
 
-        def embed_with_inputs(ops: Backend, batch: Batch) -> Array:
+        def embed_with_inputs(ops: Scope, batch: Batch) -> Array:
             x = embed(ops, batch)
             projected = norm(ops, ops.scale(ops.matmul(x, project), self.width**-0.5))
             inputs = ops.add(projected, ops.embed(table, batch.ids), math.sqrt(size))
@@ -48,7 +49,7 @@ class Gemma4(Gemma):
         key, position = self.projection(block, "k"), self.positioned(block, "k")
         value = self.projection(block, "v") if self.weights.has(f"blk.{block.index}.attn_v") else None
 
-        def project(ops: Backend, h: Array, stream: Stream) -> tuple[Array, Array]:
+        def project(ops: Scope, h: Array, stream: Stream) -> tuple[Array, Array]:
             k = ops.matmul(h, key)
             v = ops.matmul(h, value) if value else k
             return position(ops, k, stream.batch), ops.norm(v, block.head_size, self.eps, None)
@@ -70,7 +71,7 @@ class Gemma4(Gemma):
             self.norm(prefix + name) for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
         )
 
-        def both(ops: Backend, h: Array, stream: Stream) -> Array:
+        def both(ops: Scope, h: Array, stream: Stream) -> Array:
             scores = ops.matmul(ops.norm(stream.x, self.width, self.eps, router_norm), router)
             mixed = experts(ops, before(ops, stream.x), ops.route(scores, used, expert_scales))
             return finish(ops, ops.add(after_dense(ops, dense(ops, h)), after_experts(ops, mixed)))
@@ -89,7 +90,7 @@ class Gemma4(Gemma):
         gate = self.weights.matrix(prefix + "inp_gate", size, self.width)
         project, norm = self.weights.matrix(prefix + "proj", self.width, size), self.norm(prefix + "post_norm")
 
-        def add_input(ops: Backend, x: Array, stream: Stream) -> Array:
+        def add_input(ops: Scope, x: Array, stream: Stream) -> Array:
             inputs = ops.columns(stream.batch.memo[_PER_LAYER_INPUTS], block.index * size, size)
             return ops.add(x, norm(ops, ops.matmul(ops.activate("gelu", ops.matmul(x, gate), inputs), project)))
 

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, layer norms, fused QKV and an MLP with no gate."""
 
-from engine.architectures.stream import Layer
+from engine.architectures.sublayer import Layer
 from engine.architectures.transformer import Embedding, Rotate, Transformer, identity
 from surgery.anatomy import BlockSpec
 
@@ -13,10 +13,8 @@ class Gpt2(Transformer):
         return lambda ops, x: ops.norm(x, self.width, self.eps, weight, bias)
 
     def embedding(self) -> Embedding:
-        tokens, positions = (
-            super().embedding(),
-            self.weights.table("position_embd", self.anatomy.context_length, self.width),
-        )
+        tokens = super().embedding()
+        positions = self.weights.table("position_embd", self.anatomy.context_length, self.width)
         return lambda ops, batch: ops.add(tokens(ops, batch), ops.embed(positions, batch.positions))
 
     def rope(self, head_size: int, sliding: bool) -> Rotate:

@@ -1,7 +1,7 @@
 """Granite: Llama with four scale factors, for which 0 means absent."""
 
 from engine.architectures.llama import Llama
-from engine.architectures.stream import Layer
+from engine.architectures.sublayer import Layer
 from engine.architectures.transformer import Rotate, identity
 from surgery.anatomy import BlockSpec
 

@@ -1,13 +1,13 @@
 """Phi-3 and Phi-4: fused QKV, a gate fused with the up matrix, and two sets of RoPE factors."""
 
 from engine.architectures import rope
+from engine.architectures.sublayer import Slot
 from engine.architectures.transformer import Rotate, Transformer
-from engine.backend import Matrix
 from surgery.anatomy import BlockSpec
 
 
 class Phi3(Transformer):
-    def mlp_matrix(self, block: BlockSpec, part: str) -> Matrix:
+    def mlp_matrix(self, block: BlockSpec, part: str) -> Slot:
         if part == "down":
             return super().mlp_matrix(block, part)
         fused = self.weights.matrix(f"blk.{block.index}.ffn_up", 2 * block.mlp_width, self.width)

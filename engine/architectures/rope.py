@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from engine.architectures.sublayer import Scope
 from engine.architectures.weights import Weights
-from engine.backend import Array, Backend, Batch
+from engine.backend import Array, Batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +16,7 @@ class Rope:
     magnitude: float
     adjacent: bool
 
-    def __call__(self, ops: Backend, x: Array, head_size: int, batch: Batch) -> Array:
+    def __call__(self, ops: Scope, x: Array, head_size: int, batch: Batch) -> Array:
         if self not in batch.memo:
             batch.memo[self] = ops.rotation(batch.positions, self.frequencies, self.magnitude)
         return ops.rope(x, head_size, batch.memo[self], self.adjacent)

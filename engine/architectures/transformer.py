@@ -1,6 +1,7 @@
 """The base model: pre-norm attention and a gated MLP. An architecture overrides the parts in which it differs.
 
-Each method reads its tensors once, at load, and returns a function of the operations and the activations.
+Each method asks for its tensors once, at load, and returns a function of the operations and the activations. That
+function holds only the names of its matrices; the `Sublayer` that it becomes holds the weights.
 """
 
 from collections.abc import Callable
@@ -8,30 +9,29 @@ from functools import cache
 from typing import Any
 
 from engine.architectures import rope
-from engine.architectures.stream import Layer, Stream
+from engine.architectures.stream import Stream
+from engine.architectures.sublayer import Layer, Scope, Slot
 from engine.architectures.weights import Weights
-from engine.backend import MAX_HEAD_SIZE, MAX_HEADS_PER_KV, Activation, Array, Backend, Batch, Heads, Matrix, Routing
+from engine.backend import MAX_HEAD_SIZE, MAX_HEADS_PER_KV, Activation, Array, Backend, Batch, Heads, Routing
 from surgery.anatomy import Anatomy, BlockSpec
 
-Branch = Callable[[Backend, Array, Stream], Any]
-Embedding = Callable[[Backend, Batch], Array]
-Rotate = Callable[[Backend, Array, int, Batch], Array]
+Branch = Callable[[Scope, Array, Stream], Any]
+Embedding = Callable[[Scope, Batch], Array]
+Rotate = Callable[[Scope, Array, int, Batch], Array]
 
 
-def identity(ops: Backend, x: Array, *context: Any) -> Array:
+def identity(ops: Any, x: Array, *context: Any) -> Array:
     return x
 
 
 class Transformer:
     adjacent_rope = False
-    qk_norm = False
-    sandwich_norms = False  # a norm on each sublayer's result too
     activation: Activation = "silu"
     eps_key = "attention.layer_norm_rms_epsilon"
 
     def __init__(self, ops: Backend, weights: Weights, anatomy: Anatomy) -> None:
         self.ops, self.weights, self.anatomy, self.width = ops, weights, anatomy, anatomy.width
-        self.eps = weights.number(self.eps_key)
+        self.family, self.eps = anatomy.family, weights.number(self.eps_key)
         self.rope_of_kind = cache(self.rope)  # blocks of one kind then share a batch's sines and cosines
 
     def context_length(self) -> int:
@@ -44,10 +44,8 @@ class Transformer:
         return lambda ops, x: ops.norm(x, size, self.eps, weight)
 
     def embedding(self) -> Embedding:
-        table, factor = (
-            self.weights.table("token_embd", self.anatomy.vocabulary_size, self.width),
-            self.embedding_scale(),
-        )
+        table = self.weights.table("token_embd", self.anatomy.vocabulary_size, self.width)
+        factor = self.embedding_scale()
         if factor == 1:
             return lambda ops, batch: ops.embed(table, batch.ids)
         return lambda ops, batch: ops.scale(ops.embed(table, batch.ids), factor)
@@ -68,9 +66,10 @@ class Transformer:
         return rope.Rope(self.ops.upload(frequencies), magnitude, self.adjacent_rope)
 
     def attention_scale(self, block: BlockSpec) -> float:
-        return block.head_size**-0.5
+        by_width = len(self.anatomy.blocks) == self.family.width_scaled_at
+        return (self.width / block.heads if by_width else block.head_size) ** -0.5
 
-    def projection(self, block: BlockSpec, part: str) -> Matrix:
+    def projection(self, block: BlockSpec, part: str) -> Slot:
         """The matrix for "q", "k" or "v", which may be rows of a fused one."""
         q_rows, kv_rows = block.heads * block.head_size, block.kv_heads * block.head_size
         start, rows = {"q": (0, q_rows), "k": (q_rows, kv_rows), "v": (q_rows + kv_rows, kv_rows)}[part]
@@ -78,9 +77,9 @@ class Transformer:
             return self.weights.matrix(fused, q_rows + 2 * kv_rows, self.width).part(start, rows)
         return self.weights.matrix(f"blk.{block.index}.attn_{part}", rows, self.width)
 
-    def positioned(self, block: BlockSpec, part: str) -> Callable[[Backend, Array, Batch], Array]:
+    def positioned(self, block: BlockSpec, part: str) -> Callable[[Scope, Array, Batch], Array]:
         """What happens to q or k after its projection."""
-        norm = self.norm(f"blk.{block.index}.attn_{part}_norm", block.head_size) if self.qk_norm else identity
+        norm = self.norm(f"blk.{block.index}.attn_{part}_norm", block.head_size) if self.family.qk_norm else identity
         rotate = self.rope_of_kind(block.head_size, block.window is not None)
         return lambda ops, x, batch: rotate(ops, norm(ops, x), block.head_size, batch)
 
@@ -90,7 +89,7 @@ class Transformer:
 
     def attention(self, block: BlockSpec, own_kv: Branch | None) -> Branch:
         """`own_kv` is None where the keys and values are shared, and so are in the stream already."""
-        owner = self.anatomy.blocks[block.index if block.kv_donor is None else block.kv_donor]
+        owner = self.anatomy.blocks[block.kv_owner]
         heads = Heads(block.heads, owner.kv_heads, block.head_size, self.attention_scale(block), block.window)
         if heads.count % heads.kv_count or heads.count > MAX_HEADS_PER_KV * heads.kv_count:
             raise self.weights.refuse(
@@ -104,9 +103,9 @@ class Transformer:
             )
         query, position = self.projection(block, "q"), self.positioned(block, "q")
         output = self.weights.matrix(f"blk.{block.index}.attn_output", self.width, heads.count * heads.size)
-        finish = self.norm(f"blk.{block.index}.post_attention_norm") if self.sandwich_norms else identity
+        finish = self.norm(f"blk.{block.index}.post_attention_norm") if self.family.sandwich_norms else identity
 
-        def attend(ops: Backend, h: Array, stream: Stream) -> Array:
+        def attend(ops: Scope, h: Array, stream: Stream) -> Array:
             q, past = position(ops, ops.matmul(h, query), stream.batch), stream.cache.get(owner.index)
             k, v = own_kv(ops, h, stream) if own_kv else stream.shared_kv[owner.index]
             mixed = ops.attend(q, k, v, stream.batch, heads, past)
@@ -117,16 +116,15 @@ class Transformer:
         return attend
 
     def linear_attention(self, block: BlockSpec) -> Branch:
-        matrix = self.weights.table(f"blk.{block.index}.attn_output", self.width, self.width)
-        self.weights.multiplied[f"blk.{block.index}.attn_output"] = self.width**2
+        matrix = self.weights.matrix(f"blk.{block.index}.attn_output", self.width, self.width, biased=False)
         return lambda ops, h, stream: ops.matmul(h, matrix)
 
     def mlp(self, block: BlockSpec) -> Branch:
         body = self.routed_mlp(block) if self.anatomy.experts else self.dense_mlp(block)
-        finish = self.norm(f"blk.{block.index}.post_ffw_norm") if self.sandwich_norms else identity
+        finish = self.norm(f"blk.{block.index}.post_ffw_norm") if self.family.sandwich_norms else identity
         return lambda ops, h, stream: finish(ops, body(ops, h))
 
-    def mlp_matrix(self, block: BlockSpec, part: str) -> Matrix:
+    def mlp_matrix(self, block: BlockSpec, part: str) -> Slot:
         """The matrix for "gate", "up" or "down"."""
         shape = (self.width, block.mlp_width) if part == "down" else (block.mlp_width, self.width)
         return self.weights.matrix(f"blk.{block.index}.ffn_{part}", *shape)
@@ -141,20 +139,18 @@ class Transformer:
         return lambda ops, h: experts(ops, h, ops.route(ops.matmul(h, router), used, None))
 
     def experts_used(self) -> int:
-        count, used = self.weights.number("expert_count"), int(self.weights.number("expert_used_count"))
+        self.weights.accept_keys("expert_count", "expert_used_count")  # in the anatomy
+        count, used = self.anatomy.experts, self.anatomy.experts_used
         if not 0 < used <= count:
             raise self.weights.refuse(f"each token would use {used} of {count} experts")
         return used
 
-    def expert_width(self, block: BlockSpec) -> int:
-        return self.weights.number("expert_feed_forward_length", 0) or block.mlp_width
-
-    def experts(self, block: BlockSpec) -> Callable[[Backend, Array, Routing], Array]:
-        def stack(part: str, rows: int, columns: int) -> Matrix:
+    def experts(self, block: BlockSpec) -> Callable[[Scope, Array, Routing], Array]:
+        def stack(part: str, rows: int, columns: int) -> Slot:
             name = f"blk.{block.index}.ffn_{part}_exps"
             return self.weights.experts(name, self.anatomy.experts, self.experts_used(), rows, columns)
 
-        inner = self.expert_width(block)
+        inner = block.expert_width
         if self.weights.has(f"blk.{block.index}.ffn_gate_up_exps"):
             fused = stack("gate_up", 2 * inner, self.width)
             gate, up = fused.part(0, inner), fused.part(inner, inner)
@@ -162,7 +158,7 @@ class Transformer:
             gate, up = stack("gate", inner, self.width), stack("up", inner, self.width)
         down = stack("down", self.width, inner)
 
-        def mix(ops: Backend, h: Array, routing: Routing) -> Array:
+        def mix(ops: Scope, h: Array, routing: Routing) -> Array:
             h = ops.dispatch(h, routing)
             h = ops.activate(self.activation, ops.matmul(h, gate, routing), ops.matmul(h, up, routing))
             return ops.combine(ops.matmul(h, down, routing), routing)

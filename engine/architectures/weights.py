@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import gguf
 import numpy as np
 
+from engine.architectures.sublayer import Slot
 from engine.backend import MAX_COLUMNS, Array, Backend, Matrix
 from engine.tensor_types import DECODERS
 from surgery.model_file import ModelFile
@@ -44,6 +46,7 @@ class Weights:
     def __init__(self, file: ModelFile, ops: Backend) -> None:
         self.file, self._ops = file, ops
         self._used_keys, self._used_tensors = set(_ACCOUNTED_KEYS.split()), set[str]()
+        self._matrices: dict[str, Matrix] = {}  # of the sublayer being built
         self.multiplied: Counter[str] = Counter()  # by tensor, the weights that one token is multiplied by
 
     def refuse(self, reason: str) -> SurgeryError:
@@ -74,18 +77,24 @@ class Weights:
         """Accept these tensors and their biases, where present, as having no part in the result."""
         self._used_tensors.update(f"{name}.{suffix}" for name in names for suffix in ("weight", "bias"))
 
-    def table(self, name: str, *shape: int) -> Matrix:
+    def table(self, name: str, *shape: int, bias: Array | None = None) -> Slot:
         data = self._data(f"{name}.weight", shape).reshape(*shape[:-1], -1)
-        return Matrix(self.file.tensors[f"{name}.weight"].type.name, shape[-1], data)
+        self._matrices[name] = Matrix(self.file.tensors[f"{name}.weight"].type.name, shape[-1], data, bias)
+        return Slot(name)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def matrix(self, name: str, rows: int, columns: int, *, biased: bool = True) -> Slot:
         """With its bias, if the file has one."""
-        table, self.multiplied[name] = self.table(name, rows, columns), rows * columns
-        return Matrix(table.type_name, columns, table.data, self.optional_vector(name, rows, "bias"))
+        self.multiplied[name] = rows * columns
+        return self.table(name, rows, columns, bias=self.optional_vector(name, rows, "bias") if biased else None)
 
-    def experts(self, name: str, count: int, used: int, rows: int, columns: int) -> Matrix:
+    def experts(self, name: str, count: int, used: int, rows: int, columns: int) -> Slot:
         self.multiplied[name] = used * rows * columns
         return self.table(name, count, rows, columns)
+
+    def gather(self, build: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        """The fields of a `Sublayer`: the function that `build` returns, and the matrices that it asked for."""
+        self._matrices, self.multiplied = {}, Counter()
+        return {"function": build(*arguments), "matrices": self._matrices, "flops": 2 * self.multiplied.total()}
 
     def values(self, name: str, size: int, suffix: str = "weight") -> np.ndarray:
         """A small tensor, as float32 on the host."""

@@ -92,4 +92,4 @@ def load(
             )
         say(("Warning: " if envelope.problem else "") + envelope.summary())
     network = Network(file, open_backend(device, device_memory, precision))
-    return Model(network, Variant(frozenset(network.anatomy.check(without))))
+    return Model(network, Variant(network.anatomy.check(without)))

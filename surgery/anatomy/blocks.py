@@ -48,6 +48,10 @@ class BlockSpec:
         """Whether the block computes and caches keys and values, for itself or for its readers."""
         return self.kv_heads > 0 and self.kv_donor is None and not self.is_prediction
 
+    @property
+    def kv_owner(self) -> int:
+        return self.index if self.kv_donor is None else self.kv_donor
+
     def named(self, *roles: Role) -> list[str]:
         """The names, without `blk.N.`, of the block's tensors that have one of these roles."""
         return [name for name in self.tensors if role_of(name) in roles]

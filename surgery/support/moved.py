@@ -14,13 +14,12 @@ _INTO = {
     "surgery.sources": "hub locate importer importer.cached importer.config importer.convert importer.source "
     "importer.vocabulary",
     "surgery.anatomy": "blocks families",
-    "surgery.plan": "draft",
     "surgery.plan.forms": "renumbering stock",
     "surgery.writing": "direct",
     "surgery.provenance": "envelope evidence record removal replay runtimes verify",
     "surgery.views": "diff display inspection",
     "engine.tensor_types": "staging",
-    "engine.architectures": "rope stream weights",
+    "engine.architectures": "rope weights",
     "engine.generation": "bench chat model sampling session",
     "ablation.windows": "fingerprints",
     "ablation.sweep": "cluster lockstep metrics racing runner sizing store",
@@ -31,6 +30,8 @@ _INTO = {
 HOMES = {
     **{f"{stage.split('.')[0]}.{name}": f"{stage}.{name}" for stage, names in _INTO.items() for name in names.split()},
     "surgery.cuts": "surgery.anatomy.cuts surgery.support.console",
+    "surgery.draft": "surgery.plan.draft surgery.plan.pieces",
+    "engine.stream": "engine.architectures.stream engine.architectures.sublayer",
     "surgery.documents": "surgery.support.json_files",
     "surgery.forms": "surgery.plan.forms.declared",
     "surgery.rewrite": "surgery.writing.stream",

@@ -69,10 +69,30 @@ class _Settings:
             raise SurgeryError(f"its config.json sets {name} to {value}, which the importer cannot carry over.")
 
 
+@dataclass(frozen=True)
+class _Dialect:
+    """How a model type's config and weights differ from the plainest of their kind."""
+
+    context: int = 32768
+    head: int | None = None  # None: the width over the heads
+    bias: Literal["flags", "qkv", "none"] = "none"
+    interleaved: bool = False  # its GGUF rotates adjacent pairs, where the source rotates the two halves of a head
+    qk_norm: bool = False
+    whole_heads: bool = False  # llama.cpp holds its heads to the model's width
+    scalings: tuple[str, ...] = ("default", "linear", "yarn")
+
+
+_DIALECTS = {
+    "llama": _Dialect(2048, bias="flags", interleaved=True, scalings=(*_Dialect.scalings, "llama3")),
+    "qwen2": _Dialect(bias="qkv", whole_heads=True),
+    "qwen3": _Dialect(head=128, qk_norm=True),
+}
+
+
 def layout_of(config: dict[str, Any]) -> Layout:
     settings, model_type = _Settings(config), config.get("model_type")
-    if model_type not in ("llama", "qwen2", "qwen3", "gpt2"):
-        raise SurgeryError(f"its model_type is {model_type}, and the importer takes llama, qwen2, qwen3 and gpt2.")
+    if model_type not in (*_DIALECTS, "gpt2"):
+        raise SurgeryError(f"its model_type is {model_type}, and the importer takes {', '.join(_DIALECTS)} and gpt2.")
     settings.only("quantization_config")
     settings.only("auto_map", {})  # the model's own code could compute anything
     settings.only("is_causal", True)
@@ -80,26 +100,26 @@ def layout_of(config: dict[str, Any]) -> Layout:
 
 
 def _llama_like(settings: _Settings, architecture: str) -> Layout:
-    is_llama = architecture == "llama"
+    dialect = _DIALECTS[architecture]
     blocks = settings.count("num_hidden_layers", most=_MAX_BLOCKS)
     width, hidden = settings.count("hidden_size"), settings.count("intermediate_size")
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)
-    head = settings.count("head_dim", 128 if architecture == "qwen3" else width // heads, most=1 << 16)
+    head = settings.count("head_dim", dialect.head or width // heads, most=1 << 16)
     if heads % kv_heads or head % 2:
         raise SurgeryError(f"its {heads} heads of size {head} over {kv_heads} KV heads do not form an attention.")
     settings.only("hidden_act", "silu", "swish")
     settings.only("rope_interleaved", False)
     settings.only("use_sliding_window", False)
     settings.only("layer_types", ["full_attention"] * blocks)
-    if architecture == "qwen3":
+    if dialect.bias == "none":
         settings.only("attention_bias", False)
-    if architecture == "qwen2" and heads * head != width:
-        settings.only("head_dim")  # llama.cpp holds qwen2's heads to the model's width
+    if dialect.whole_heads and heads * head != width:
+        settings.only("head_dim")
 
     keys: dict[str, int | float | str] = {
         "block_count": blocks,
-        "context_length": settings.count("max_position_embeddings", 2048 if is_llama else 32768),
+        "context_length": settings.count("max_position_embeddings", dialect.context),
         "embedding_length": width,
         "feed_forward_length": hidden,
         "attention.head_count": heads,
@@ -112,11 +132,10 @@ def _llama_like(settings: _Settings, architecture: str) -> Layout:
     layout = Layout(architecture, keys, settings.count("vocab_size"), settings.flag("tie_word_embeddings"))
     _add_rope(layout, settings, head)
 
-    attention_bias = is_llama and settings.flag("attention_bias")
-    qkv_bias = attention_bias or architecture == "qwen2"
-    mlp_bias = is_llama and settings.flag("mlp_bias")
-    # A llama GGUF rotates adjacent pairs, where the source rotates the two halves of a head.
-    rotated: Literal["none", "interleave"] = "interleave" if is_llama else "none"
+    attention_bias = dialect.bias == "flags" and settings.flag("attention_bias")
+    qkv_bias = attention_bias or dialect.bias == "qkv"
+    mlp_bias = dialect.bias == "flags" and settings.flag("mlp_bias")
+    rotated: Literal["none", "interleave"] = "interleave" if dialect.interleaved else "none"
     layout.add("token_embd", Source("embed_tokens", (layout.vocabulary, width)))
     for index in range(blocks):
         block, attn, mlp = f"blk.{index}", f"layers.{index}.self_attn", f"layers.{index}.mlp"
@@ -125,7 +144,7 @@ def _llama_like(settings: _Settings, architecture: str) -> Layout:
         layout.add(f"{block}.attn_k", Source(f"{attn}.k_proj", (kv_heads * head, width), rotated), bias=qkv_bias)
         layout.add(f"{block}.attn_v", Source(f"{attn}.v_proj", (kv_heads * head, width)), bias=qkv_bias)
         layout.add(f"{block}.attn_output", Source(f"{attn}.o_proj", (width, heads * head)), bias=attention_bias)
-        if architecture == "qwen3":
+        if dialect.qk_norm:
             layout.add(f"{block}.attn_q_norm", Source(f"{attn}.q_norm", (head,)))
             layout.add(f"{block}.attn_k_norm", Source(f"{attn}.k_norm", (head,)))
         layout.add(f"{block}.ffn_norm", Source(f"layers.{index}.post_attention_layernorm", (width,)))
@@ -149,7 +168,7 @@ def _add_rope(layout: Layout, settings: _Settings, head: int) -> None:
     original = rope.count("original_max_position_embeddings", int(layout.keys["context_length"]))
 
     type_key = "rope_type" if "rope_type" in rope.values else "type"
-    rope.only(type_key, "default", "linear", "yarn", *(["llama3"] if layout.architecture == "llama" else []))
+    rope.only(type_key, *_DIALECTS[layout.architecture].scalings)
     kind = rope.values.get(type_key)
     if kind in ("linear", "yarn"):
         layout.keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
