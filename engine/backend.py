@@ -2,7 +2,7 @@
 
 An `Array` lives on the back end's device and is contiguous. Activations are float32 [rows, width], and no operation
 changes its inputs, so streams can branch without copying. A row's result depends on nothing but its own sequence:
-not on the other rows of the batch, and not on the number of threads.
+not on the other rows of the batch, and not on the number of threads. `engine.reference` has each one's formula.
 """
 
 from collections.abc import Callable
@@ -68,6 +68,10 @@ class Heads:
     scale: float
     window: int | None  # counts the token itself
 
+    @property
+    def reach(self) -> int:
+        return self.window or 1 << 30
+
 
 @dataclass(frozen=True, eq=False)
 class Routing:
@@ -91,7 +95,7 @@ class Comparison:
 
 
 class Backend(Protocol):
-    name: str  # "cpu" or "cuda"
+    name: str  # "cpu", "cuda" or "reference"
 
     def describe(self) -> dict[str, str]:
         """What bit identity depends on: `backend`, `instruction_set` and `precision`."""
@@ -147,5 +151,6 @@ class Backend(Protocol):
     def capture(self, step: Callable[["Backend"], Array], activations: str) -> Callable[[], np.ndarray]:
         """Record what `step` does for one token, and return a function that does it again and gives its result.
 
-        The step's operations may sum in another order than a batch's. `activations` is "float32" or "int16".
+        The step's operations may sum in another order than a batch's, and `attend` may round the token's own key and
+        value as the cache does. `activations` is "float32" or "int16".
         """

@@ -3,13 +3,12 @@
 import ctypes
 import os
 import sys
-from functools import cache
 from importlib.util import find_spec
 
 from engine.backend import Backend
+from engine.compiling import say_once
 from engine.cpu.backend import CpuBackend
 from engine.options import DEVICES, PRECISIONS
-from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 _INSTALL = 'pip install ".[cuda]"'
@@ -39,13 +38,8 @@ def open_backend(device: str = "auto", device_memory: int | None = None, precisi
         missing = str(error).partition(". ")[0].removesuffix(".")  # its advice is to use the CPU
     if device == "cuda":
         raise SurgeryError(f"cannot use --device cuda: {missing}. --device cpu works without.")
-    _say_once(f"Using the CPU{'' if precision == 'float32' else ', in float32'}: {missing}.")
+    say_once(f"Using the CPU{'' if precision == 'float32' else ', in float32'}: {missing}.")
     return CpuBackend()
-
-
-@cache
-def _say_once(message: str) -> None:
-    say(message)
 
 
 def _missing(may_simulate: bool) -> str:

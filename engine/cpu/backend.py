@@ -1,12 +1,13 @@
 """The engine's operations on the CPU: each works out its shapes and tasks, and launches a kernel."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
 import numpy as np
 
+from engine import shapes
 from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
 from engine.cpu import attention, decode, launch, matmul, matvec, memory, ranking, rowwise
 from engine.cpu.target import INSTRUCTION_SET
@@ -15,7 +16,6 @@ from engine.tensor_types import block_shape, is_quantised
 Array = np.ndarray
 _VALUES_A_TASK = 16384  # enough that claiming a task costs little beside it
 _BYTES_A_TASK = 1 << 18
-_NO_WINDOW = 1 << 30
 
 
 @cache
@@ -62,14 +62,14 @@ class CpuBackend:
         return memory.empty(shape, dtype)
 
     def embed(self, table: Matrix, ids: Array) -> Array:
-        out = self.empty((len(ids), table.columns))
+        out = self.empty(shapes.embed(table, ids))
         self._launch(
             decode.embed_row, len(ids), table.data, ids, out, _decoder(table), table.columns, table.data.shape[1]
         )
         return out
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        depth, width, out = matrix.columns, matrix.rows, self.empty((len(x), matrix.rows))
+        depth, width, out = matrix.columns, matrix.rows, self.empty(shapes.matmul(x, matrix, routing))
         weights, size = block_shape(matrix.type_name)
         step = matmul.block_depth(depth, weights)
         starts, columns = matmul.split_work(len(x), width, step, numba.get_num_threads())
@@ -83,91 +83,85 @@ class CpuBackend:
         return out
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
-        out = self.empty(x.shape)
+        out = self.empty(shapes.norm(x, size, weight, bias))
         self._launch_over(rowwise.norm, x.size // size, size, x, weight, bias, out, size, float(eps))
         return out
 
     def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
-        pairs, out = len(frequencies), self.empty((len(positions), 2 * len(frequencies)))
+        pairs, out = len(frequencies), self.empty(shapes.rotation(positions, frequencies))
         self._launch_over(rowwise.rotation, len(out), 16 * pairs, positions, frequencies, out, pairs, float(magnitude))
         return out
 
     def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
-        out, width, pairs = self.empty(x.shape), x.shape[1], rotation.shape[1] // 2
+        out, width, pairs = self.empty(shapes.rope(x, head_size, rotation)), x.shape[1], rotation.shape[1] // 2
         self._launch_over(rowwise.rope, len(x), width, x, rotation, out, width, head_size, pairs, adjacent)
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
-        out, chunks = self.empty(q.shape), attention.query_chunks(batch.lengths, heads.count // heads.kv_count)
+        out = self.empty(shapes.attend(q, k, v, batch, heads, past))
+        chunks = attention.query_chunks(batch.lengths, heads.count // heads.kv_count)
         cached, capacity = ((k, v), 1) if past is None else ((past.keys, past.values), past.keys.shape[1])
         self._launch(
             attention.attend_batch,
             len(chunks) * heads.kv_count,
             *(q, k, v, *cached, batch.positions, chunks, out),
-            *(heads.count, heads.kv_count, heads.size, heads.window or _NO_WINDOW, capacity, float(heads.scale)),
+            *(heads.count, heads.kv_count, heads.size, heads.reach, capacity, float(heads.scale)),
         )
         return out
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
         kv_heads, capacity, size = past.keys.shape
+        shapes.keys_and_values(k, v, batch, kv_heads, size, past)
         self._launch(
             attention.remember, 1, k, v, past.keys, past.values, batch.positions, len(k), kv_heads, size, capacity
         )
 
-    def _apply(self, function: Any, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
-        out = self.empty(x.shape)
-        self._launch_over(rowwise.apply, x.size, 1, function, np.array(parameters, np.float32), x, times, plus, out)
+    def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
+        out = self.empty(shapes.elementwise(function, parameters, x, times, plus))
+        formula = getattr(rowwise, function), np.array(parameters, np.float32)
+        self._launch_over(rowwise.apply, x.size, 1, *formula, x, times, plus, out)
         return out
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
-        return self._apply(getattr(rowwise, kind), parameters, x, times, None)
+        return self._apply(kind, parameters, x, times, None)
 
     def add(self, x: Array, y: Array, y_scale: float = 1.0) -> Array:
-        return self._apply(rowwise.scaled, (y_scale,), y, None, x)
+        return self._apply("scaled", (y_scale,), y, None, x)
 
     def scale(self, x: Array, factor: float) -> Array:
-        return self._apply(rowwise.scaled, (factor,), x, None, None)
+        return self._apply("scaled", (factor,), x, None, None)
 
     def columns(self, x: Array, start: int, count: int) -> Array:
-        out = self.empty((len(x), count))
+        out = self.empty(shapes.columns(x, start, count))
         self._launch_over(rowwise.gather, len(x), count, x[:, start:], None, out, x.shape[1], count)
         return out
 
     def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        rows, count = scores.shape
-        slots, weights = self.empty((rows, used), np.int32), self.empty((rows, used))
-        sources, experts, starts = (self.empty((n,), np.int32) for n in (rows * used, rows * used, count + 1))
-        self._launch(
-            ranking.route, 1, scores, expert_scales, slots, weights, sources, experts, starts, rows, count, used
-        )
-        return Routing(slots, weights, sources, experts, starts)
+        routing = shapes.empty_routing(self, scores, used, expert_scales)
+        self._launch(ranking.route, 1, scores, expert_scales, *vars(routing).values(), *scores.shape, used)
+        return routing
 
     def dispatch(self, x: Array, routing: Routing) -> Array:
-        width, out = x.shape[1], self.empty((len(routing.sources), x.shape[1]))
+        width, out = x.shape[1], self.empty(shapes.dispatch(x, routing))
         self._launch_over(rowwise.gather, len(out), width, x, routing.sources, out, width, width)
         return out
 
     def combine(self, y: Array, routing: Routing) -> Array:
         (rows, used), width = routing.slots.shape, y.shape[1]
-        out = self.empty((rows, width))
+        out = self.empty(shapes.combine(y, routing))
         self._launch_over(rowwise.combine, rows, used * width, y, routing.slots, routing.weights, out, used, width)
         return out
 
     def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
-        rows, vocabulary = parent.shape
-        parts = (
-            np.empty(rows),
-            np.empty((rows, 2, TOP_TOKENS), np.int32),
-            np.empty((rows, 2, 2, TOP_TOKENS)),
-            np.empty((rows, 2)),
-        )
-        self._launch(ranking.compare, rows, parent, variant, targets, *parts, vocabulary)
-        return Comparison(*parts)
+        rows, vocabulary = shapes.compare(parent, variant, targets)
+        top_ids, top_logprobs = np.empty((rows, 2, TOP_TOKENS), np.int32), np.empty((rows, 2, 2, TOP_TOKENS))
+        comparison = Comparison(np.empty(rows), top_ids, top_logprobs, np.empty((rows, 2)))
+        self._launch(ranking.compare, rows, parent, variant, targets, *vars(comparison).values(), vocabulary)
+        return comparison
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
         recorder = _Recorder(activations)
-        recorder.finish(step(recorder))
-        return recorder.replay
+        return partial(recorder.replay, step(recorder))
 
 
 class _Recorder(CpuBackend):
@@ -179,12 +173,9 @@ class _Recorder(CpuBackend):
         self._arguments: list[Any] = []  # the tape holds only their addresses
         self._derived: dict[tuple[str, int], Any] = {}  # by the input's identity, for matrices that share an input
 
-    def finish(self, result: Array) -> None:
-        self._result = result
-
-    def replay(self) -> np.ndarray:
+    def replay(self, result: Array) -> np.ndarray:
         launch.run(self._tape)
-        return self._result
+        return result
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
         self._tape += launch.record(kernel, tasks, *arguments)
@@ -201,7 +192,7 @@ class _Recorder(CpuBackend):
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         if matrix.columns % block_shape(matrix.type_name)[0]:
             return super().matmul(x, matrix, routing)
-        out, ones = self.empty((len(x), matrix.rows)), np.ones(len(x), np.float32)
+        out, ones = self.empty(shapes.matmul(x, matrix, routing)), np.ones(len(x), np.float32)
         inputs = self._arranged(x) if is_quantised(matrix.type_name) else (x, ones, ones)
         experts, expert_bytes = (
             (_zeros(len(x), np.int32), 0) if routing is None else (routing.experts, matrix.data.strides[0])
@@ -218,26 +209,15 @@ class _Recorder(CpuBackend):
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         assert past is not None
+        out, capacity = self.empty(shapes.attend(q, k, v, batch, heads, past)), past.keys.shape[1]
+        shapes.require(len(q) == 1 and capacity <= heads.reach, "one token, and a cache no longer than its window")
         if ("remembered", id(past)) not in self._derived:
             self._derived["remembered", id(past)] = past
             super().remember(past, k, v, batch)
-        out, group = self.empty(q.shape), heads.count // heads.kv_count
-        self._launch(
-            attention.attend_token,
-            heads.count,
-            *(
-                q,
-                past.keys,
-                past.values,
-                batch.positions,
-                out,
-                group,
-                heads.size,
-                past.keys.shape[1],
-                float(heads.scale),
-            ),
-        )
+        sizes = heads.count // heads.kv_count, heads.size, capacity, float(heads.scale)
+        self._launch(attention.attend_token, heads.count, q, past.keys, past.values, batch.positions, out, *sizes)
         return out
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
         """Already done by `attend`: one token replaces only an entry that has left its window."""
+        shapes.keys_and_values(k, v, batch, past.keys.shape[0], past.keys.shape[2], past)

@@ -7,29 +7,10 @@ from numba.core import cgutils
 
 from engine.cpu.launch import call_kernel
 from engine.cpu.target import FEATURES, LANES
-from engine.cpu.vector import (
-    FLOATS,
-    Pointer,
-    address_of,
-    at,
-    call_llvm,
-    emit_fma,
-    emit_halves_to_singles,
-    instructions,
-)
+from engine.cpu.vector import FLOATS, Pointer, address_of, at, call_llvm, emit_fma, emit_halves_to_singles, instructions
 from engine.tensor_types import DECODERS, block_shape
 from engine.tensor_types.decoder import Value
-from engine.tensor_types.staging import (
-    BYTE,
-    WORD,
-    Staged,
-    StagedBlock,
-    emit,
-    lanes_of,
-    shaped_like,
-    shuffle,
-    spread,
-)
+from engine.tensor_types.staging import BYTE, WORD, Staged, StagedBlock, emit, lanes_of, shaped_like, shuffle, spread
 
 
 class CpuBlock(StagedBlock):

@@ -1,30 +1,24 @@
 """Keeps compiled kernels between runs, in numba's cache."""
 
-import hashlib
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
+from engine.compiling import cache_key
 from surgery.support.cache import cache_dir
 
-
-@cache
-def source_fingerprint() -> str:
-    """Part of every kernel's name, because numba's cache does not notice a change in a callee's file."""
-    package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("cpu/*.py"), *package.glob("tensor_types/*.py")])
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+source_fingerprint = partial(cache_key, "cpu")
 
 
 class KernelCache(FunctionCache):
     """Set as the `_cache` of a numba function, in place of the one that `cache=True` gives it."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], *particulars: str) -> None:
+        function.__qualname__ += "_" + source_fingerprint(*particulars)  # numba's cache goes by name
         # numba would write beside the source, which may be read-only. NUMBA_CACHE_DIR still comes first.
         settings = vars(numba.config)
         chosen = settings["CACHE_DIR"]

@@ -3,9 +3,12 @@
 A kernel is a plain function `(task, scratch, *arguments)`. It is compiled for the kinds of its arguments: an array
 arrives as a pointer, and a string, a compiled function or None is a constant. Every kernel then has one C signature,
 with the arguments in a record, so a whole decode step can be a list of records that runs without Python.
+
+A kernel whose first parameter is a `range` is recorded with `step, count` before its arguments, and in place of its
+task's number gets that task's `step` consecutive items of the `count`.
 """
 
-import hashlib
+import inspect
 import struct
 import threading
 from collections.abc import Callable
@@ -19,15 +22,16 @@ from llvmlite import ir
 from numba import njit, prange, types
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from engine.backend import MAX_COLUMNS
+from engine.compiling import plain, say_once
 from engine.cpu import memory
-from engine.cpu.kernel_cache import KernelCache, source_fingerprint
+from engine.cpu.kernel_cache import KernelCache
 from engine.cpu.target import IS_X86
 from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
 from engine.tensor_types.staging import BYTE, SINGLE
-from surgery.support.console import say
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
 SCRATCH_FLOATS = 2 * MAX_COLUMNS  # for each thread; pages that are never touched cost nothing
@@ -38,15 +42,14 @@ _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(typ
 _launching = threading.Lock()  # the scratch is shared, and numba's fallback thread pool is not re-entrant
 
 
-@cache
-def _announce_compiling() -> None:
-    say("Compiling the kernels that this model needs. They are kept, so the next run starts at once.")
-
-
 def _kind(argument: Any) -> Any:
     if isinstance(argument, np.ndarray):
         return argument.dtype
-    return type(argument) if isinstance(argument, _NUMBERS) else argument
+    if argument is None or isinstance(argument, str | Dispatcher):
+        return argument
+    if not isinstance(argument, _NUMBERS):
+        raise TypeError(f"a kernel cannot take a {type(argument).__name__}")
+    return float if isinstance(argument, float) else int
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -54,7 +57,11 @@ def _numba_type(kind: Any) -> types.Type:
         return types.CPointer(HALF if kind == np.float16 else numba.from_dtype(kind))
     if isinstance(kind, str):
         return types.literal(kind)
-    return {int: types.int64, bool: types.int64, float: types.float32}.get(kind) or numba.typeof(kind)
+    return {int: types.int64, float: types.float32}.get(kind) or numba.typeof(kind)
+
+
+def _share(task: int, step: int, count: int) -> range:
+    return range(task * step, min(task * step + step, count))
 
 
 def _entry_template(arguments: Pointer, task: int, scratch: Pointer) -> None:
@@ -66,25 +73,30 @@ def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     @intrinsic
     def invoke(typing_context: Any, arguments: Any, task: Any, scratch: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-            _announce_compiling()
-            unpacked, argument_types = list(values[1:]), [_numba_type(kind) for kind in kinds]
+            say_once("Compiling the kernels that this model needs. They are kept, so the next run starts at once.")
+            unpacked, argument_types = [], [_numba_type(kind) for kind in kinds]
             for slot, kind in enumerate(argument_types):
                 if isinstance(kind, types.CPointer | types.Number):
                     unpacked.append(builder.load(address_of(builder, values[0], slot, context.get_value_type(kind))))
                 else:
                     unpacked.append(context.get_constant_null(kind))
-            body = compiled(function).get_compile_result(types.void(task, scratch, *argument_types))
+            work, work_type = values[1], task
+            if next(iter(inspect.signature(function).parameters.values())).annotation is range:
+                work_type = types.range_state64_type
+                work = context.compile_internal(builder, _share, work_type(task, task, task), [work, *unpacked[:2]])
+                del unpacked[:2], argument_types[:2]
+            body = compiled(function).get_compile_result(types.void(work_type, scratch, *argument_types))
             context.add_linking_libs([body.library])
-            context.call_internal(builder, body.fndesc, body.signature, unpacked)
+            context.call_internal(builder, body.fndesc, body.signature, [work, values[2], *unpacked])
 
         return types.void(arguments, task, scratch), emit
 
-    # numba's cache goes by name and cannot key on a closure, so each kernel gets a renamed copy of the template.
+    # numba's cache cannot key on a closure, so each kernel gets a renamed copy of the template.
     entry = FunctionType(_entry_template.__code__, {"__name__": __name__, "invoke": invoke})
-    variant = source_fingerprint() + " ".join(getattr(kind, "__name__", None) or str(kind) for kind in kinds)
-    entry.__qualname__ = f"{function.__name__}_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
+    entry.__qualname__ = function.__name__
+    cached = KernelCache(entry, function.__module__, *(getattr(kind, "__name__", None) or str(kind) for kind in kinds))
     kernel: Any = CFunc(entry, (_ENTRY.args, _ENTRY.return_type), locals={}, options={})
-    kernel._cache = KernelCache(entry)
+    kernel._cache = cached
     kernel.compile()
     return kernel
 
@@ -96,6 +108,7 @@ def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
 
 def record(function: Callable[..., None], tasks: int, *arguments: Any) -> bytes:
     """One line of a tape. The caller keeps the arrays alive until it has run."""
+    arguments = tuple(map(plain, arguments))
     kinds = tuple(map(_kind, arguments))
     values = [a.ctypes.data if isinstance(a, np.ndarray) else a if isinstance(a, _NUMBERS) else 0 for a in arguments]
     return _layout(kinds).pack(_compile(function, kinds).address, tasks, *values)

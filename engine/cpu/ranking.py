@@ -6,20 +6,7 @@ import numpy as np
 
 from engine.backend import TOP_TOKENS
 from engine.cpu.target import LANES
-from engine.cpu.vector import (
-    Pointer,
-    at,
-    compiled,
-    exp,
-    if_less,
-    lane_numbers,
-    largest,
-    load,
-    splat,
-    total,
-    wide_total,
-    widen,
-)
+from engine.cpu.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, splat, total, widen
 
 
 @compiled
@@ -98,16 +85,14 @@ def compare(
         a, b = load(p, i, left) - p_peak, load(q, i, left) - q_peak
         gap, p_weight, q_weight = a - b, exp(a), exp(b)
         if left < LANES:
-            p_weight, q_weight = (
-                if_less(lane_numbers(), left, p_weight, 0.0),
-                if_less(lane_numbers(), left, q_weight, 0.0),
-            )
+            p_weight = if_less(lane_numbers(), left, p_weight, 0.0)
+            q_weight = if_less(lane_numbers(), left, q_weight, 0.0)
         poison += gap * 0.0
         p_mass += widen(p_weight)
         q_mass += widen(q_weight)
         weighted_gap += widen(p_weight * gap)
-    p_log, q_log = math.log(wide_total(p_mass)), math.log(wide_total(q_mass))
-    kld[row] = wide_total(weighted_gap) / wide_total(p_mass) + (q_log - p_log) + total(poison)
+    p_log, q_log = math.log(total(p_mass)), math.log(total(q_mass))
+    kld[row] = total(weighted_gap) / total(p_mass) + (q_log - p_log) + total(poison)
     p_log, q_log = p_log + np.float64(p_peak), q_log + np.float64(q_peak)
     target_logprobs[2 * row], target_logprobs[2 * row + 1] = p[targets[row]] - p_log, q[targets[row]] - q_log
     for side in range(2):

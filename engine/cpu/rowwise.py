@@ -1,4 +1,4 @@
-"""Kernels that pass over activations once. A task takes `step` consecutive items of `count`."""
+"""Kernels that pass over activations once."""
 
 import math
 from collections.abc import Callable
@@ -26,24 +26,10 @@ from engine.cpu.vector import (
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
-@inlined
-def _share(task: int, step: int, count: int, stride: int) -> range:
-    return range(task * step, min(task * step + step, count), stride)
-
-
 def norm(
-    task: int,
-    scratch: Pointer,
-    step: int,
-    count: int,
-    x: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    out: Pointer,
-    size: int,
-    eps: float,
+    runs: range, scratch: Pointer, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer, size: int, eps: float
 ) -> None:
-    for run in _share(task, step, count, 1):
+    for run in runs:
         source, mean, squares = at(x, run * size), splat(0), splat(0)
         if bias is not None:
             for i in range(0, size, LANES):
@@ -65,17 +51,9 @@ def norm(
 
 
 def rotation(
-    task: int,
-    scratch: Pointer,
-    step: int,
-    count: int,
-    positions: Pointer,
-    frequencies: Pointer,
-    out: Pointer,
-    pairs: int,
-    magnitude: float,
+    rows: range, scratch: Pointer, positions: Pointer, frequencies: Pointer, out: Pointer, pairs: int, magnitude: float
 ) -> None:
-    for row in _share(task, step, count, 1):
+    for row in rows:
         for j in range(pairs):
             angle = positions[row] * frequencies[j]
             out[2 * row * pairs + j] = magnitude * math.cos(angle)
@@ -83,10 +61,8 @@ def rotation(
 
 
 def rope(
-    task: int,
+    rows: range,
     scratch: Pointer,
-    step: int,
-    count: int,
     x: Pointer,
     turns: Pointer,
     out: Pointer,
@@ -96,7 +72,7 @@ def rope(
     adjacent: bool,
 ) -> None:
     turned = 2 * pairs
-    for row in _share(task, step, count, 1):
+    for row in rows:
         cos, sin = at(turns, row * turned), at(turns, row * turned + pairs)
         if adjacent:  # a factor for each element, and one for its partner
             for j in range(pairs):
@@ -106,9 +82,8 @@ def rope(
             if adjacent:
                 for i in range(0, turned, LANES):
                     a = load(x, head + i, turned - i)
-                    store(
-                        out, head + i, fma(a, load(scratch, i), swap_pairs(a) * load(scratch, turned + i)), turned - i
-                    )
+                    partners = swap_pairs(a) * load(scratch, turned + i)
+                    store(out, head + i, fma(a, load(scratch, i), partners), turned - i)
             else:
                 for i in range(0, pairs, LANES):
                     a, b = load(x, head + i, pairs - i), load(x, head + pairs + i, pairs - i)
@@ -149,10 +124,8 @@ def scaled(x: Vector, parameters: Pointer) -> Vector:
 
 
 def apply(
-    task: int,
+    values: range,
     scratch: Pointer,
-    step: int,
-    count: int,
     function: Callable[[Vector, Pointer], Vector],
     parameters: Pointer,
     x: Pointer,
@@ -161,28 +134,19 @@ def apply(
     out: Pointer,
 ) -> None:
     """out = function(x) * times + plus, where the last two may be None."""
-    for i in _share(task, step, count, LANES):
-        value = function(load(x, i, count - i), parameters)
+    for i in range(values.start, values.stop, LANES):
+        left = values.stop - i
+        value = function(load(x, i, left), parameters)
         if times is not None:
-            value *= load(times, i, count - i)
+            value *= load(times, i, left)
         if plus is not None:
-            value += load(plus, i, count - i)
-        store(out, i, value, count - i)
+            value += load(plus, i, left)
+        store(out, i, value, left)
 
 
-def gather(
-    task: int,
-    scratch: Pointer,
-    step: int,
-    count: int,
-    x: Pointer,
-    sources: Pointer,
-    out: Pointer,
-    stride: int,
-    width: int,
-) -> None:
+def gather(rows: range, scratch: Pointer, x: Pointer, sources: Pointer, out: Pointer, stride: int, width: int) -> None:
     """Row i of `out` is the first `width` values of row i of x, or of row `sources[i]`."""
-    for row in _share(task, step, count, 1):
+    for row in rows:
         source = row
         if sources is not None:
             source = sources[row]
@@ -190,18 +154,9 @@ def gather(
 
 
 def combine(
-    task: int,
-    scratch: Pointer,
-    step: int,
-    count: int,
-    y: Pointer,
-    slots: Pointer,
-    weights: Pointer,
-    out: Pointer,
-    used: int,
-    width: int,
+    rows: range, scratch: Pointer, y: Pointer, slots: Pointer, weights: Pointer, out: Pointer, used: int, width: int
 ) -> None:
-    for row in _share(task, step, count, 1):
+    for row in rows:
         for i in range(0, width, LANES):
             running = splat(0)
             for choice in range(row * used, (row + 1) * used):

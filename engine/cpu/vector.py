@@ -64,8 +64,8 @@ HALF = HalfType("half")
 SINGLES, DOUBLES = VectorType(types.float32), VectorType(types.float64)
 
 
-def instructions(returns: types.Type | None) -> Callable[[Callable[..., Any]], Any]:
-    """Make `emit(builder, *values)` callable from kernels; it returns its first argument's type if `returns` is None.
+def instructions(returns: types.Type | Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from kernels; `returns` is a type, or finds it from the arguments'.
 
     String arguments are compile-time constants and arrive as Python strings.
     """
@@ -83,7 +83,7 @@ def instructions(returns: types.Type | None) -> Callable[[Callable[..., Any]], A
 
             def generic(self, arguments: Any, keywords: Any) -> Any:
                 kinds = [kind if isinstance(kind, types.StringLiteral) else types.unliteral(kind) for kind in arguments]
-                return (kinds[0] if returns is None else returns)(*kinds)
+                return (returns if isinstance(returns, types.Type) else returns(*kinds))(*kinds)
 
         templates.infer_global(stub, types.Function(Template))
         lower_builtin(stub, types.VarArg(types.Any))(lower)
@@ -153,7 +153,7 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
     _define_operator(getattr(operator, "i" + _name), _instruction)
 
 
-@instructions(None)
+@instructions(lambda pointer, index: pointer)
 def at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
     """A pointer to `pointer[index]`."""
     return builder.gep(pointer, [index])
@@ -181,7 +181,7 @@ def _emit_access(
 
 @instructions(SINGLES)
 def load(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, count: ir.Value | None = None) -> ir.Value:
-    """A vector from float32, float16 or int16 memory. With `count`, no more are read and the other lanes are 0."""
+    """A vector from float32 or float16 memory. With `count`, no more are read and the other lanes are 0."""
     element = SINGLE if pointer.type.pointee == SINGLE else WORD
     stored = ir.VectorType(element, LANES)
     start, result = address_of(builder, pointer, index, element), cgutils.alloca_once(builder, stored)
@@ -194,19 +194,14 @@ def load(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, count: ir.Va
         builder.store(builder.insert_element(builder.load(result), builder.load(builder.gep(start, [i])), i), result)
 
     _emit_access(builder, count, whole, lane)
-    if pointer.type.pointee == WORD:
-        return builder.sitofp(builder.load(result), FLOATS)
     return builder.load(result) if element == SINGLE else emit_halves_to_singles(builder, builder.load(result))
 
 
 @instructions(types.void)
 def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value, count: Any = None) -> None:
-    """Write a vector to float32, float16 or int16 memory; with `count`, no more than that many lanes."""
+    """Write a vector to float32 or float16 memory; with `count`, no more than that many lanes."""
     value = as_singles(builder, value)
-    if pointer.type.pointee == WORD:  # adding 1.5 * 2**23 leaves the nearest integer in the low bits
-        bits = builder.bitcast(builder.fadd(value, FLOATS([1.5 * 2**23] * LANES)), INTEGERS)
-        value = builder.trunc(bits, ir.VectorType(WORD, LANES))
-    elif pointer.type.pointee != SINGLE:
+    if pointer.type.pointee != SINGLE:
         value = _emit_singles_to_halves(builder, value)
     start = address_of(builder, pointer, index, value.type.element)
     _emit_access(
@@ -254,13 +249,8 @@ def _emit_fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[..., ir.Va
     return builder.extract_element(value, INTEGER(0))
 
 
-@instructions(types.float32)
+@instructions(lambda vector: vector.dtype)
 def total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return _emit_fold(builder, value, builder.fadd)
-
-
-@instructions(types.float64)
-def wide_total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return _emit_fold(builder, value, builder.fadd)
 
 

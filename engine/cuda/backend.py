@@ -1,19 +1,25 @@
 """The engine's operations on a GPU: each works out its shapes, and queues kernels."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from engine import shapes
 from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
+from engine.compiling import plain
 from engine.cuda.device import ALIGNMENT, Constant, Device, Launch
 from engine.cuda.device import DeviceArray as Array
+from engine.cuda.graph import dependencies
 from engine.cuda.kernels import attention, ranking, rowwise, weights
 from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, Panel
+from surgery.support.console import human_bytes, say
 
-_NO_WINDOW = 1 << 30
+_MOST_PARTS = 256  # that one head's keys are dealt into
 _WEIGHTS_ROOM = 2 << 30  # an expanded panel, a sublayer, and a large head
 _VALUES_A_THREAD = 8  # where a block takes one row
 
@@ -40,7 +46,9 @@ class CudaBackend:
         self.device.launch(launch)
 
     def _launch(self, kernel: Callable[..., None], blocks: int, threads: int, *arguments: Any) -> None:
-        self._queue(Launch(kernel, max(1, min(blocks, MAX_BLOCKS)), threads, arguments))
+        if any(isinstance(argument, np.ndarray) for argument in arguments):
+            raise TypeError("a kernel cannot take an array that is in host memory")
+        self._queue(Launch(kernel, int(max(1, min(blocks, MAX_BLOCKS))), int(threads), tuple(map(plain, arguments))))
 
     def _launch_threads(self, kernel: Callable[..., None], count: int, *arguments: Any) -> None:
         self._launch(kernel, -(-count // THREADS), THREADS, *arguments)
@@ -64,12 +72,13 @@ class CudaBackend:
 
     def embed(self, table: Matrix, ids: Array) -> Array:
         """Only the rows wanted cross the bus: a table can take gigabytes."""
-        rows, panel = self.empty((len(ids), table.data.shape[1]), np.uint8), Panel(table, 0, table.rows)
+        count, width = shapes.embed(table, ids)
+        rows, panel = self.empty((count, table.data.shape[1]), np.uint8), Panel(table, 0, table.rows)
         self._fill_rows(rows, table, ids)
-        tiles = self.empty((round_up(len(ids), TILE), panel.shape[2]), np.uint8)
+        tiles = self.empty((round_up(count, TILE), panel.shape[2]), np.uint8)
         self._queue(panel.interleaving(tiles, rows))
-        out = self._expanded(panel, tiles, len(ids), np.float32)
-        return out if panel.depth == table.columns else self.columns(out, 0, table.columns)
+        out = self._expanded(panel, tiles, count, np.float32)
+        return out if panel.depth == width else self.columns(out, 0, width)
 
     def _expanded(self, panel: Panel, tiles: Array, rows: int, dtype: Any) -> Array:
         out, shape = self.empty((rows, panel.depth), dtype), (panel.blocks, panel.block_bytes, panel.block_weights)
@@ -83,18 +92,17 @@ class CudaBackend:
         if x.shape == (rows, width) and x.dtype == dtype and x.address % ALIGNMENT == 0:
             return x
         out = self.empty((rows, width), dtype)
-        self._launch(
-            rowwise.copy_rows, rows, _threads_for(width), x, None, None, out, *x.shape, x.shape[1], width, rows, width
-        )
+        self._copy_rows(x, None, None, out, x.shape, x.shape[1], width, padded=out.shape)
         return out
 
-    def _copy_rows(self, x: Array, sources: Any, bias: Any, out: Array, shape: tuple[int, int], *strides: int) -> None:
-        self._launch(
-            rowwise.copy_rows, shape[0], _threads_for(shape[1]), x, sources, bias, out, *shape, *strides, *shape
-        )
+    def _copy_rows(
+        self, x: Array, sources: Any, bias: Any, out: Array, shape: tuple[int, ...], *strides: int, padded: Any = None
+    ) -> None:
+        rows, width = padded or shape
+        self._launch(rowwise.copy_rows, rows, _threads_for(width), x, sources, bias, out, *shape, *strides, rows, width)
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        out = self.empty((len(x), matrix.rows))
+        out = self.empty(shapes.matmul(x, matrix, routing))
         starts = [0, len(x)] if routing is None else self.download(routing.starts).tolist()
         step = self.device.product_rows if routing is None else self.device.expert_rows
         for panel in self.memory.panels(matrix):
@@ -119,24 +127,23 @@ class CudaBackend:
                 self._copy_rows(product, None, bias, target.flat(panel.first), shape, panel.rows, out.shape[1])
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
-        out, runs = self.empty(x.shape), x.size // size
+        out, runs = self.empty(shapes.norm(x, size, weight, bias)), x.size // size
         self._launch(rowwise.norm, runs, _threads_for(size), x, weight, bias, out, runs, size, float(eps))
         return out
 
     def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
-        rows, pairs = len(positions), len(frequencies)
-        out = self.empty((rows, 2 * pairs))
+        out, rows, pairs = self.empty(shapes.rotation(positions, frequencies)), len(positions), len(frequencies)
         self._launch_threads(rowwise.rotation, rows * pairs, positions, frequencies, out, rows, pairs, float(magnitude))
         return out
 
     def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
-        out, count, pairs = self.empty(x.shape), x.size // head_size, rotation.shape[1] // 2
+        out, count, pairs = self.empty(shapes.rope(x, head_size, rotation)), x.size // head_size, rotation.shape[1] // 2
         threads = min(THREADS, round_up(pairs, WARP))
         self._launch(rowwise.rope, count, threads, x, rotation, out, count, count // len(x), head_size, pairs, adjacent)
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
-        out = self.empty(q.shape)
+        out = self.empty(shapes.attend(q, k, v, batch, heads, past))
         self._attend(q, k, v, batch, heads, past or Past(k, v), out, None, 1)
         return out
 
@@ -147,22 +154,22 @@ class CudaBackend:
             attention.attend,
             len(q) * heads.count * parts * WARP,
             *(q, k, v, past.keys, past.values, batch.positions, out, states),
-            *(len(q), heads.count, heads.kv_count, heads.window or _NO_WINDOW, past.keys.shape[1], parts),
+            *(len(q), heads.count, heads.kv_count, heads.reach, past.keys.shape[1], parts),
             *(float(heads.scale), Constant(heads.size), Constant(-(-heads.size // WARP))),
         )
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
         kv_heads, capacity, size = past.keys.shape
+        shapes.keys_and_values(k, v, batch, kv_heads, size, past)
         k, v, positions = k[-capacity:], v[-capacity:], batch.positions[-capacity:]
         self._launch_threads(
             attention.remember, k.size, k, v, past.keys, past.values, positions, len(k), kv_heads, size, capacity
         )
 
     def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
-        out, four = self.empty(x.shape), [*map(float, parameters), 0.0, 0.0, 0.0, 0.0][:4]
-        self._launch_threads(
-            rowwise.apply, x.size, rowwise.FUNCTIONS.index(function), x, times, plus, out, x.size, *four
-        )
+        out = self.empty(shapes.elementwise(function, parameters, x, times, plus))
+        index, four = rowwise.FUNCTIONS.index(function), [*map(float, parameters), 0.0, 0.0, 0.0, 0.0][:4]
+        self._launch_threads(rowwise.apply, x.size, index, x, times, plus, out, x.size, *four)
         return out
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
@@ -175,37 +182,32 @@ class CudaBackend:
         return self._apply("scaled", (factor,), x, None, None)
 
     def columns(self, x: Array, start: int, count: int) -> Array:
-        out = self.empty((len(x), count))
-        self._copy_rows(x.flat(start), None, None, out, (len(x), count), x.shape[1], count)
+        out = self.empty(shapes.columns(x, start, count))
+        self._copy_rows(x.flat(start), None, None, out, out.shape, x.shape[1], count)
         return out
 
     def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        rows, count = scores.shape
-        chosen, slots, shares = (self.empty((rows, used), dtype) for dtype in (np.int32, np.int32, np.float32))
-        sources, experts, starts = (self.empty((n,), np.int32) for n in (rows * used, rows * used, count + 1))
+        routing, (rows, count) = shapes.empty_routing(self, scores, used, expert_scales), scores.shape
+        chosen, lists = self.empty((rows, used), np.int32), (routing.sources, routing.experts, routing.starts)
         self._launch_threads(
-            ranking.choose_experts, rows * WARP, scores, expert_scales, chosen, shares, rows, count, used
+            ranking.choose_experts, rows * WARP, scores, expert_scales, chosen, routing.weights, rows, count, used
         )
         threads = _threads_for(rows * used)
-        self._launch(
-            ranking.assign_slots, count + 1, threads, chosen, slots, sources, experts, starts, rows * used, count, used
-        )
-        return Routing(slots, shares, sources, experts, starts)
+        self._launch(ranking.assign_slots, count + 1, threads, chosen, routing.slots, *lists, rows * used, count, used)
+        return routing
 
     def dispatch(self, x: Array, routing: Routing) -> Array:
-        shape = len(routing.sources), x.shape[1]
-        out = self.empty(shape)
-        self._copy_rows(x, routing.sources, None, out, shape, shape[1], shape[1])
+        out = self.empty(shapes.dispatch(x, routing))
+        self._copy_rows(x, routing.sources, None, out, out.shape, x.shape[1], x.shape[1])
         return out
 
     def combine(self, y: Array, routing: Routing) -> Array:
-        (rows, used), width = routing.slots.shape, y.shape[1]
-        out = self.empty((rows, width))
-        self._launch_threads(rowwise.combine, out.size, y, routing.slots, routing.weights, out, rows, used, width)
+        out, (rows, used) = self.empty(shapes.combine(y, routing)), routing.slots.shape
+        self._launch_threads(rowwise.combine, out.size, y, routing.slots, routing.weights, out, rows, used, y.shape[1])
         return out
 
     def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
-        rows, vocabulary = parent.shape
+        rows, vocabulary = shapes.compare(parent, variant, targets)
         ids, results = self.empty((rows, 2, TOP_TOKENS), np.int32), self.empty((rows, 3 + 4 * TOP_TOKENS), np.float64)
         self._launch(
             ranking.compare, rows, _threads_for(vocabulary), parent, variant, targets, ids, results, rows, vocabulary
@@ -215,6 +217,83 @@ class CudaBackend:
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
         """Activations stay float32 even if int16 is allowed: memory, not arithmetic, bounds a token here."""
-        from engine.cuda.single_token import capture  # which builds on this module
-
         return capture(self, step)
+
+
+def capture(ops: CudaBackend, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
+    """A graph needs every weight at a fixed address. Where they do not fit, each token is queued anew."""
+    try:
+        return _Recorder(ops).record(step)
+    except MemoryError:
+        pass  # left before going on, so that the exception lets go of the recorder and of what it holds
+    say(
+        f"The model does not fit in {human_bytes(ops.memory.budget)} of GPU memory. Its first blocks stay there and "
+        "the rest are sent again for every token, so --device cpu may be faster."
+    )
+    single = _SingleRow(ops.device, ops.memory)
+    return lambda: single.download(step(single))
+
+
+class _SingleRow(CudaBackend):
+    """With the kernels that suit one token."""
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        out, panels = self.empty(shapes.matmul(x, matrix, routing)), self.memory.panels(matrix)
+        x = self._padded(x, len(x), panels[0].depth)
+        for panel in panels:
+            bias = None if matrix.bias is None else matrix.bias[panel.first :]
+            rounds = -(-panel.blocks // (MAX_THREADS // TILE))  # as few slices as finish in this many leave none idle
+            with self.memory.using(panel) as tiles:
+                self._launch(
+                    weights.multiply_vector,
+                    len(x) * -(-panel.rows // TILE),
+                    round_up(-(-panel.blocks // rounds) * TILE, WARP),
+                    *(panel.type_name, tiles, x, routing and routing.experts, bias, out.flat(panel.first)),
+                    *(len(x), panel.rows, matrix.rows, panel.blocks, panel.block_bytes, panel.block_weights),
+                )
+                self._keep(panel.holders)
+        return out
+
+    def _keep(self, holders: Any) -> None:
+        """Nothing outlasts the token."""
+
+    def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        """One row has too few heads to fill a GPU, so each head's keys are dealt out too."""
+        assert past is not None
+        out = self.empty(shapes.attend(q, k, v, batch, heads, past))
+        shapes.require(len(q) == 1, "one token")
+        parts = min(_MOST_PARTS, math.isqrt(2 * past.keys.shape[1]))
+        sums, states = self.empty((heads.count, parts, heads.size)), self.empty((heads.count, parts, 2))
+        self._attend(q, k, v, batch, heads, past, sums, states, parts)
+        self._launch_threads(attention.merge, out.size, sums, states, out, heads.count, parts, heads.size)
+        return out
+
+
+class _Recorder(_SingleRow):
+    """Keeps launches instead of queueing them. Their arrays and weights stay in place for as long as it lives."""
+
+    def __init__(self, ops: CudaBackend) -> None:
+        super().__init__(ops.device, ops.memory)
+        self._launches: list[Launch] = []
+        self._lookups: list[Callable[[], None]] = []
+
+    def _queue(self, launch: Launch) -> None:
+        self._launches.append(launch)
+
+    def _keep(self, holders: Any) -> None:
+        holders.add(self)
+
+    def _fill_rows(self, rows: Array, table: Matrix, ids: Array) -> None:
+        self._lookups.append(partial(CudaBackend(self.device, self.memory)._fill_rows, rows, table, ids))
+
+    def record(self, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
+        result = step(self)
+        queue_all = self.device.graph(self._launches, dependencies(self._launches))
+
+        def replay() -> np.ndarray:
+            for look_up in self._lookups:
+                look_up()
+            queue_all()
+            return self.download(result)
+
+        return replay

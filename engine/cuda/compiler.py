@@ -1,11 +1,8 @@
 """Compiles a kernel for the kinds of its arguments, to PTX and then to machine code, and keeps it between runs."""
 
-import hashlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +12,13 @@ from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import types
 
+from engine.compiling import cache_key, say_once
 from engine.cuda.device import Constant, DeviceArray
 from engine.cuda.kernels.intrinsics import BFLOAT, HALF
 from engine.cuda.layout import MAX_THREADS
 from engine.tensor_types import block_shape
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.cache import cache_dir
-from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 ENTRY = "kernel"
@@ -73,28 +70,8 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
     return bytes(code), log.decode()
 
 
-@cache
-def _fingerprint() -> bytes:
-    package = Path(__file__).parents[1]
-    patterns = (
-        "cuda/kernels/*.py",
-        "cuda/layout.py",
-        "cuda/compiler.py",
-        "tensor_types/*.py",
-        "backend.py",
-    )
-    sources = sorted(source for pattern in patterns for source in package.glob(pattern))
-    tools = f"{version('numba-cuda')} {version('gguf')} {nvjitlink.version()}"
-    return hashlib.sha256(b"".join([tools.encode(), *(source.read_bytes() for source in sources)])).digest()
-
-
-@cache
-def _announce_compiling() -> None:
-    say("Compiling the GPU kernels that this model needs. They are kept, so the next run starts at once.")
-
-
 def cache_path(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> Path:
-    digest = hashlib.sha256(_fingerprint() + repr((kinds, capability)).encode()).hexdigest()[:24]
+    digest = cache_key("cuda", kernel.__module__, kinds, capability, nvjitlink.version())
     return cache_dir() / "cuda" / f"{kernel.__name__}-{digest}.cubin"
 
 
@@ -102,7 +79,7 @@ def machine_code(kernel: Callable[..., None], kinds: tuple[Any, ...], capability
     path = cache_path(kernel, kinds, capability)
     if path.exists():
         return path.read_bytes()
-    _announce_compiling()
+    say_once("Compiling the GPU kernels that this model needs. They are kept, so the next run starts at once.")
     code, _ = assemble(to_ptx(kernel, kinds, capability), capability)
     with suppress(OSError, SurgeryError):  # a cache that cannot be written only costs time
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,15 +1,14 @@
-"""Checks a GPU against the CPU on a tiny input, once for each GPU, precision and version of this code."""
+"""Checks a GPU against the reference on a tiny input, once for each GPU, precision and version of this code."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import gguf
 import numpy as np
 
 from engine.backend import Array, Backend, Batch, Heads, Matrix, Past
-from engine.cpu.backend import CpuBackend
+from engine.compiling import cache_key
+from engine.reference.backend import ReferenceBackend
 from surgery.support.cache import cache_dir
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
@@ -65,7 +64,7 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
 
 def check(ops: Backend) -> None:
     tolerance = _TOLERANCE[ops.describe()["precision"]]
-    for (name, found), (_, expected) in zip(_results(ops), _results(CpuBackend()), strict=True):
+    for (name, found), (_, expected) in zip(_results(ops), _results(ReferenceBackend()), strict=True):
         error = np.abs(found.astype(np.float64) - expected).max()
         if not error <= tolerance:
             raise SelfCheckError(
@@ -74,9 +73,7 @@ def check(ops: Backend) -> None:
 
 
 def check_once(ops: Backend) -> None:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    digest = hashlib.sha256(b"".join([repr(ops.describe()).encode(), *(source.read_bytes() for source in sources)]))
-    passed = cache_dir() / "cuda" / f"checked-{digest.hexdigest()[:24]}"
+    passed = cache_dir() / "cuda" / f"checked-{cache_key('cuda', ops.describe())}"
     if passed.exists():
         return
     say("Checking this GPU against the CPU, once.")

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 # An integer or float, one per lane. Decoders use only arithmetic, comparisons and bit operators on it, so that the
-# same function runs on NumPy arrays and, traced by `engine.staging`, becomes machine code.
+# same function runs on NumPy arrays and, traced by `staging`, becomes machine code.
 Value = Any
 
 

@@ -35,6 +35,7 @@ HOMES = {
     "surgery.documents": "surgery.support.json_files",
     "surgery.forms": "surgery.plan.forms.declared",
     "surgery.rewrite": "surgery.writing.stream",
+    "engine.cuda.single_token": "engine.cuda.backend engine.cuda.graph",
     "ablation.documents": "ablation.corpus.files",
 }
 

@@ -23,9 +23,9 @@ def python(cache, *arguments, **environment):
 
 def operations_pass(cache, preparation, **environment):
     code = f"import sys, pytest; {preparation}; sys.exit(pytest.main(sys.argv[1:]))"
-    selection = "not (test_decoding or test_one_token) or Q5_1 or Q4_K or Q6_K or IQ4_NL or (F16 and not BF16)"
+    selection = "on_cpu and (not each_type or Q5_1 or Q4_K or Q6_K or IQ4_NL or (F16 and not BF16))"
     return " passed" in python(
-        cache, "-c", code, "-q", "tests/engine/test_cpu_operations.py", "-k", selection, **environment
+        cache, "-c", code, "-q", "tests/engine/test_operations.py", "-k", selection, **environment
     )
 
 

@@ -23,9 +23,16 @@ VARIANTS = (
 _BLOCKS = {"deci": 6, "gemma3": 7, "gemma3-62": 62, "gemma4": 6, "gemma4-moe": 6, "gemma4-e": 9, "gemma4-e-full": 9}
 
 
+def uses_gelu(variant):
+    return variant.startswith(("gemma", "gpt2"))
+
+
 def tolerance(variant):
-    """The largest logit difference to allow against llama.cpp, which takes GELU from a half-precision table."""
-    return 5e-2 if variant.startswith(("gemma", "gpt2")) else 2e-4
+    """The largest difference to allow between exact logits and llama.cpp's, whose GELU is a half-precision table.
+
+    The table alone moves them by up to 6.2e-3. `test_architectures.py` takes it into account, and allows far less.
+    """
+    return 2e-2 if uses_gelu(variant) else 2e-4
 
 
 def tiny_model(

@@ -17,7 +17,7 @@ def machine(monkeypatch):
         monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
         monkeypatch.setattr(devices, "_count_gpus", lambda: int(gpu))
         monkeypatch.setattr(devices, "find_spec", lambda name: extra)
-        devices._say_once.cache_clear()
+        devices.say_once.cache_clear()
 
     return having
 

@@ -1,4 +1,4 @@
-"""Runs `parity.py` without a GPU. Each way needs a process of its own, since numba and the loader choose once."""
+"""Runs CUDA's tests without a GPU. Each way needs a process of its own, since numba and the loader choose once."""
 
 import os
 import platform
@@ -14,7 +14,8 @@ pytestmark = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the c
 
 
 def run_parity(*options, **environment):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("parity.py")]
+    files = "tests/engine/test_operations.py", "tests/engine/cuda/parity.py"
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", *files]
     result = subprocess.run(
         [*command, *options],
         cwd=Path(__file__).parents[3],
@@ -23,11 +24,15 @@ def run_parity(*options, **environment):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
+    return result.stdout
 
 
-@pytest.mark.parametrize("selection", ["not test_model", "test_model"], ids=["operations", "models"])
-def test_in_the_simulator(selection):
-    run_parity("-k", selection, NUMBA_ENABLE_CUDASIM="1")
+def test_operations_in_the_simulator():
+    assert "[on_cuda-" in run_parity("-k", "cuda and not test_model", NUMBA_ENABLE_CUDASIM="1")
+
+
+def test_models_in_the_simulator():
+    run_parity("-k", "test_model", NUMBA_ENABLE_CUDASIM="1")
 
 
 @pytest.mark.optional
@@ -36,4 +41,4 @@ def test_in_the_simulator(selection):
 )
 @pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
 def test_compiled_kernels_on_an_emulated_driver():
-    run_parity("-p", "tests.engine.cuda.emulator", "--capture=sys")
+    assert "[on_cuda-" in run_parity("-k", "cuda", "-p", "tests.engine.cuda.emulator", "--capture=sys")

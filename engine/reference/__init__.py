@@ -1,0 +1,1 @@
+"""The NumPy back end: what each operation computes, written to be read. The other back ends are tested against it."""

@@ -1,0 +1,166 @@
+"""Each operation as its formula: worked out in float64, and rounded once to float32. Speed and memory do not count."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import gguf
+import numpy as np
+
+from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
+from engine.reference.activations import ACTIVATIONS, gelu_from_table
+
+Array = np.ndarray
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(np.float64)
+
+
+def _rounded(x: Array) -> Array:
+    return np.ascontiguousarray(x, np.float32)
+
+
+def _decoded(matrix: Matrix, index: Any = ...) -> Array:
+    return gguf.dequantize(matrix.data[index], gguf.GGMLQuantizationType[matrix.type_name])
+
+
+def _log_softmax(x: Array) -> Array:
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _best(scores: Array, count: int) -> Array:
+    """The indices of the largest scores: best first, and the lower on a tie."""
+    return np.argsort(-scores, kind="stable")[..., :count]
+
+
+def _attention(q: Array, k: Array, v: Array, heads: Heads) -> Array:
+    """Of one sequence, in [rows, heads, head size]. The queries are those of the last rows of k and v."""
+    k, v = (np.repeat(x, heads.count // heads.kv_count, axis=1) for x in (k, v))
+    age = np.subtract.outer(np.arange(len(k) - len(q), len(k)), np.arange(len(k)))
+    scores = np.einsum("qhd,khd->hqk", q, k, optimize=True) * heads.scale
+    weights = np.exp(_log_softmax(np.where((age >= 0) & (age < heads.reach), scores, -np.inf)))
+    return np.einsum("hqk,khd->qhd", weights, v, optimize=True)
+
+
+class ReferenceBackend:
+    """With `gelu_table`, GELU is rounded as llama.cpp rounds it, for comparing the two."""
+
+    name = "reference"
+
+    def __init__(self, gelu_table: bool = False) -> None:
+        self._activations = ACTIVATIONS | {"gelu": gelu_from_table} if gelu_table else ACTIVATIONS
+
+    def describe(self) -> dict[str, str]:
+        return {"backend": self.name, "instruction_set": f"NumPy {np.__version__}", "precision": "float32"}
+
+    def memory_limit(self) -> int | None:
+        return None
+
+    def upload(self, values: np.ndarray) -> Array:
+        return values.copy()
+
+    def download(self, array: Array) -> np.ndarray:
+        return array
+
+    def write(self, array: Array, values: np.ndarray) -> None:
+        array[...] = values
+
+    def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+        return np.zeros(shape, dtype)
+
+    def embed(self, table: Matrix, ids: Array) -> Array:
+        return _decoded(table, ids)
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        if routing is None:
+            product = _wide(x) @ _decoded(matrix).T
+        else:
+            by_expert = np.split(_wide(x), routing.starts[1:-1])
+            product = np.concatenate([rows @ _decoded(matrix, expert).T for expert, rows in enumerate(by_expert)])
+        return _rounded(product if matrix.bias is None else product + matrix.bias)
+
+    def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
+        runs = _wide(x).reshape(-1, size)
+        if bias is not None:
+            runs -= runs.mean(1, keepdims=True)
+        runs /= np.sqrt((runs * runs).mean(1, keepdims=True) + eps)
+        return _rounded(runs * (1 if weight is None else weight) + (0 if bias is None else bias)).reshape(x.shape)
+
+    def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
+        angles = np.outer(positions, frequencies)
+        return _rounded(magnitude * np.hstack([np.cos(angles), np.sin(angles)]))
+
+    def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
+        heads, (cos, sin) = _wide(x).reshape(len(x), -1, head_size), np.split(rotation[:, None], 2, axis=-1)
+        j = np.arange(cos.shape[-1])
+        first, second = (2 * j, 2 * j + 1) if adjacent else (j, j + len(j))
+        a, b = heads[..., first], heads[..., second]
+        heads[..., first], heads[..., second] = a * cos - b * sin, a * sin + b * cos
+        return _rounded(heads).reshape(x.shape)
+
+    def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        q, k, v = (_wide(x).reshape(len(x), -1, heads.size) for x in (q, k, v))
+        mixed = np.empty_like(q)
+        for start, stop in pairwise(np.cumsum([0, *batch.lengths])):
+            keys, values = k[start:stop], v[start:stop]
+            if past is not None:
+                first = int(batch.positions[start])
+                places = np.arange(max(0, first - heads.reach + 1), first) % past.keys.shape[1]
+                keys = np.concatenate([past.keys[:, places].swapaxes(0, 1), keys])
+                values = np.concatenate([past.values[:, places].swapaxes(0, 1), values])
+            mixed[start:stop] = _attention(q[start:stop], keys, values, heads)
+        return _rounded(mixed).reshape(len(q), -1)
+
+    def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
+        kv_heads, capacity, size = past.keys.shape
+        for position, key, value in zip(batch.positions, k, v, strict=True):
+            past.keys[:, position % capacity] = key.reshape(kv_heads, size)
+            past.values[:, position % capacity] = value.reshape(kv_heads, size)
+
+    def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
+        return _rounded(self._activations[kind](_wide(x), *parameters) * (1 if times is None else times))
+
+    def add(self, x: Array, y: Array, y_scale: float = 1.0) -> Array:
+        return _rounded(x + _wide(y) * y_scale)
+
+    def scale(self, x: Array, factor: float) -> Array:
+        return _rounded(_wide(x) * factor)
+
+    def columns(self, x: Array, start: int, count: int) -> Array:
+        return x[:, start : start + count].copy()
+
+    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
+        chosen = _best(scores, used)
+        weights = np.exp(_log_softmax(_wide(np.take_along_axis(scores, chosen, 1))))
+        choice_in_slot = np.argsort(chosen.ravel(), kind="stable")
+        experts = chosen.ravel()[choice_in_slot]
+        return Routing(
+            slots=np.argsort(choice_in_slot).reshape(chosen.shape).astype(np.int32),
+            weights=_rounded(weights if expert_scales is None else weights * expert_scales[chosen]),
+            sources=(choice_in_slot // used).astype(np.int32),
+            experts=experts.astype(np.int32),
+            starts=np.searchsorted(experts, np.arange(scores.shape[1] + 1)).astype(np.int32),
+        )
+
+    def dispatch(self, x: Array, routing: Routing) -> Array:
+        return x[routing.sources]
+
+    def combine(self, y: Array, routing: Routing) -> Array:
+        return _rounded((_wide(y)[routing.slots] * routing.weights[..., None]).sum(1))
+
+    def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
+        logits = _wide(np.stack([parent, variant], axis=1))  # [rows, side, vocabulary]
+        with np.errstate(invalid="ignore"):
+            logprobs, top = _log_softmax(logits), _best(logits, TOP_TOKENS)
+            kld = (np.exp(logprobs[:, 0]) * (logprobs[:, 0] - logprobs[:, 1])).sum(1)
+        return Comparison(
+            kld=np.where(np.isfinite(logits).all((1, 2)), kld, np.nan),
+            top_ids=top.astype(np.int32),
+            top_logprobs=np.take_along_axis(logprobs[:, None], top[:, :, None], -1),
+            target_logprobs=logprobs[np.arange(len(logits)), :, targets],
+        )
+
+    def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
+        return lambda: step(self)

@@ -1,0 +1,120 @@
+"""The shape of each operation's result, once its arguments are found to be what the kernels trust them to be.
+
+A kernel sees only addresses, so it would turn a wrong shape, type or stride into wrong numbers. Token ids and
+positions are values, not shapes: `Network.batch` checks those.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from engine import backend
+from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, Routing
+from engine.tensor_types import block_shape, is_quantised
+
+Shape = tuple[int, ...]
+_INDICES = (np.int32, np.int64)
+_PARAMETERS = {"silu": 0, "gelu": 0, "xielu": 4, "softcap": 1, "scaled": 1}
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        raise ValueError(f"the operation needs {what}")
+
+
+def _expect(shape: Shape, types: tuple[Any, ...] = (np.float32,), **arrays: Array | None) -> Shape:
+    """A vector may have more axes of length 1, as it may in a file."""
+    for name, x in arrays.items():
+        if x is not None and (x.dtype not in types or shape not in (x.shape, (x.size,))):
+            raise ValueError(f"{name} is {x.dtype} {x.shape}, where {np.dtype(types[0])} {shape} is needed")
+        require(not isinstance(x, np.ndarray) or x.flags.c_contiguous, f"{name} to be contiguous")
+    return shape
+
+
+def _rows(x: Array) -> Shape:
+    return _expect((len(x), x.shape[-1]), x=x)
+
+
+def _stored(matrix: Matrix, *experts: int) -> None:
+    """Experts may lie any distance apart, as those of `Matrix.part` do."""
+    weights, size = block_shape(matrix.type_name)
+    require(matrix.columns <= backend.MAX_COLUMNS, "shorter rows")
+    require(not is_quantised(matrix.type_name) or matrix.columns % weights == 0, "rows of whole blocks")
+    require(matrix.data.shape[:-2] == experts, "a matrix for each expert of a routing, or one without")
+    first = matrix.data[0] if experts else matrix.data
+    _expect((matrix.rows, matrix.columns * size // weights), (np.uint8,), matrix=first)
+
+
+def embed(table: Matrix, ids: Array) -> Shape:
+    _stored(table)
+    return *_expect((len(ids),), _INDICES, ids=ids), table.columns
+
+
+def matmul(x: Array, matrix: Matrix, routing: Routing | None) -> Shape:
+    _stored(matrix, *([len(routing.starts) - 1] if routing else []))
+    _expect((len(routing.experts if routing else x), matrix.columns), x=x)
+    return len(x), *_expect((matrix.rows,), bias=matrix.bias)
+
+
+def norm(x: Array, size: int, weight: Array | None, bias: Array | None) -> Shape:
+    require(size > 0 and x.shape[-1] % size == 0, f"rows that divide into runs of {size}")
+    _expect((size,), weight=weight, bias=bias)
+    return _expect(x.shape, x=x)
+
+
+def rotation(positions: Array, frequencies: Array) -> Shape:
+    _expect((len(frequencies),), (np.float64,), frequencies=frequencies)
+    return *_expect((len(positions),), _INDICES, positions=positions), 2 * len(frequencies)
+
+
+def rope(x: Array, head_size: int, rotation: Array) -> Shape:
+    require(rotation.shape[-1] <= head_size and x.shape[-1] % head_size == 0, "whole heads that the rotation fits")
+    _expect((len(x), rotation.shape[-1] // 2 * 2), rotation=rotation)
+    return _rows(x)
+
+
+def attend(q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Shape:
+    group, rest = divmod(heads.count, heads.kv_count)
+    require(not rest and group <= backend.MAX_HEADS_PER_KV, "as many heads on each KV head, up to the limit")
+    require(heads.size <= backend.MAX_HEAD_SIZE, "smaller heads")
+    keys_and_values(k, v, batch, heads.kv_count, heads.size, past)
+    return _expect((len(k), heads.count * heads.size), q=q)
+
+
+def keys_and_values(k: Array, v: Array, batch: Batch, kv_heads: int, size: int, past: Past | None) -> None:
+    (rows,) = _expect((sum(batch.lengths),), _INDICES, positions=batch.positions)
+    _expect((rows, kv_heads * size), k=k, v=v)
+    if past is not None:
+        _expect((kv_heads, past.keys.shape[1], size), (np.float32, np.float16), keys=past.keys, values=past.values)
+
+
+def elementwise(function: str, parameters: tuple[float, ...], x: Array, times: Array, plus: Array) -> Shape:
+    require(len(parameters) == _PARAMETERS[function], f"{_PARAMETERS[function]} parameters for {function}")
+    return _expect(x.shape, x=x, times=times, plus=plus)
+
+
+def columns(x: Array, start: int, count: int) -> Shape:
+    require(0 <= start < start + count <= _rows(x)[1], f"columns within the {x.shape[-1]} that there are")
+    return len(x), count
+
+
+def empty_routing(ops: Backend, scores: Array, used: int, expert_scales: Array | None) -> Routing:
+    rows, count = _rows(scores)
+    require(0 < used <= count, f"1 to {count} experts for a row")
+    _expect((count,), expert_scales=expert_scales)
+    lists = (ops.empty((length,), np.int32) for length in (rows * used, rows * used, count + 1))
+    return Routing(ops.empty((rows, used), np.int32), ops.empty((rows, used)), *lists)
+
+
+def dispatch(x: Array, routing: Routing) -> Shape:
+    return len(routing.sources), _expect((len(routing.slots), x.shape[-1]), x=x)[1]
+
+
+def combine(y: Array, routing: Routing) -> Shape:
+    return len(routing.slots), _expect((len(routing.sources), y.shape[-1]), y=y)[1]
+
+
+def compare(parent: Array, variant: Array, targets: Array) -> Shape:
+    """Of the logits."""
+    _expect((len(parent),), _INDICES, targets=targets)
+    return _expect(_rows(parent), variant=variant)

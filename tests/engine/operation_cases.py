@@ -1,0 +1,274 @@
+"""The cases of `test_operations.py`, on shapes that do not divide into registers, tiles or blocks.
+
+A case runs on any back end and yields host arrays, which must be those that it yields on the reference.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import gguf
+import numba
+import numpy as np
+
+from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past
+from engine.tensor_types import DECODERS
+from testkit.random_weights import random_blocks
+
+Type = gguf.GGMLQuantizationType
+
+
+@dataclass
+class Case:
+    name: str
+    run: Callable
+    atol: float = 1e-5
+    rtol: float = 0
+
+
+def machine(device):
+    """What runs the kernels, and so how large a case can be."""
+    if device == "cpu":
+        return "cpu"
+    if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
+        return "simulator"
+    return "emulator" if "EMULATED_GPU" in os.environ else "gpu"
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def random_matrix(type_name, *shape, bias=None):
+    return Matrix(type_name, shape[-1], random_blocks(Type[type_name], shape, np.random.default_rng(0)), bias)
+
+
+def batch_of(ops, *lengths, first=0):
+    positions = ops.upload(np.concatenate([first + np.arange(length, dtype=np.int32) for length in lengths]))
+    return Batch(positions, positions, lengths, 1000)
+
+
+def uploaded(ops, value):
+    if isinstance(value, Matrix):
+        return replace(value, bias=uploaded(ops, value.bias))
+    return ops.upload(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+@contextmanager
+def one_thread():
+    threads = numba.get_num_threads()
+    numba.set_num_threads(1)
+    try:
+        yield
+    finally:
+        numba.set_num_threads(threads)
+
+
+def in_a_batch(step, rows, constants, ops):
+    """The later rows, alone and on one thread, must also keep their bits."""
+    rows, constants = ([uploaded(ops, value) for value in values] for values in (rows, constants))
+    whole, first = ops.download(step(ops, *rows, *constants)), len(rows[0]) * 2 // 3
+    yield whole
+    if ops.name != "reference":
+        with one_thread():
+            later = step(ops, *(x[first:] for x in rows), *constants)
+        np.testing.assert_array_equal(ops.download(later), whole[first:])
+
+
+def as_a_token(step, rows, constants, ops, activations="float32"):
+    """Captured with the first row, and replayed with the last."""
+    inputs = [uploaded(ops, value) for value in (*(x[:1] for x in rows), *constants)]
+    replay = ops.capture(lambda ops: step(ops, *inputs), activations)
+    for array, values in zip(inputs, rows, strict=False):
+        ops.write(array, values[-1:])
+    yield replay()
+
+
+def both_paths(name, step, rows, *constants, **tolerance):
+    """For `step(ops, *rows, *constants)`, where each array in `rows` has a row for each token."""
+    yield Case(f"{name}-batch", partial(in_a_batch, step, rows, constants), **tolerance)
+    yield Case(f"{name}-token", partial(as_a_token, step, rows, constants), **tolerance)
+
+
+def operation(name):
+    return lambda ops, *arguments: getattr(ops, name)(*arguments)
+
+
+def decoded_bits(type_name, rows, ops):
+    """Of random bytes, and so of scales of every size."""
+    weights, size = gguf.GGML_QUANT_SIZES[Type[type_name]]
+    data = np.random.default_rng(1).integers(0, 256, (rows, 512 // weights * size), np.uint8)
+    with np.errstate(all="ignore"):
+        values = ops.download(
+            ops.embed(Matrix(type_name, 512, data), ops.upload(np.arange(rows, dtype=np.int32)[::-1]))
+        )
+    assert np.isfinite(values).mean() > 0.7
+    yield np.where(np.isfinite(values), values.view(np.uint32), np.nan)
+
+
+def tensor_types(on):
+    rows, width, depth = (9, 5, 768) if on == "simulator" else (70, 37, 1280)
+    for name in DECODERS:
+        yield Case(f"each_type-{name}-bits", partial(decoded_bits, name, rows), atol=0)
+        matrix = random_matrix(name, width, depth, bias=normal(width) if on == "cpu" else None)
+        product = partial(as_a_token, operation("matmul"), [normal(2, depth)], [matrix])
+        yield Case(f"each_type-{name}-token", product)
+        if on == "cpu":  # a GPU ignores the option
+            yield Case(f"each_type-{name}-int16", partial(product, activations="int16"), atol=5e-4)
+
+
+def products(on):
+    shapes = [("F32", 1, 1, 1), ("F16", 7, 45, 19)]  # rows, depth, width
+    if on == "simulator":
+        shapes += [("BF16", 13, 67, 70), ("Q4_0", 19, 96, 64)]
+    elif on == "cpu":
+        shapes += [("BF16", 13, 803, 70), ("Q4_0", 200, 1568, 333), ("Q6_K", 5, 1792, 65)]
+    else:
+        shapes += [("BF16", 13, 67, 70), ("Q4_0", 1100, 160, 320)]
+    if on == "gpu":  # cuBLAS picks its algorithm by shape: these are Gemma 4's
+        shapes += [("Q4_0", 700, 21504, 5376), ("Q4_0", 700, 5376, 21504)]
+        shapes += [("Q8_0", 700, 2560, 512), ("Q6_K", 520, 2560, 65536)]
+    for type_name, rows, depth, width in shapes:
+        name, matrix = f"{type_name}-{rows}x{depth}x{width}", random_matrix(type_name, width, depth)
+        x, atol = normal(rows, depth), 1e-4 if on == "gpu" else 2e-5
+        yield from both_paths(f"matmul-{name}", operation("matmul"), [x], matrix, atol=atol)
+        biased = replace(matrix, bias=normal(width))
+        yield from both_paths(f"matmul-{name}-bias", operation("matmul"), [x], biased, atol=atol)
+        ids = np.array([0, width - 1], np.int32)
+        yield from both_paths(f"embed-{name}", lambda ops, ids, table: ops.embed(table, ids), [ids], matrix, atol=0)
+
+
+def qkv(ops, heads, rows, held_by=np.float32):
+    counts = heads.count, heads.kv_count, heads.kv_count
+    values = (normal(rows, count * heads.size, seed=i).astype(held_by) for i, count in enumerate(counts))
+    return [ops.upload(x.astype(np.float32)) for x in values]
+
+
+def separate_sequences(heads, lengths, ops):
+    inputs, last = qkv(ops, heads, sum(lengths)), slice(-lengths[-1], None)
+    mixed = ops.download(ops.attend(*inputs, batch_of(ops, *lengths), heads, None))
+    yield mixed
+    if ops.name != "reference":
+        alone = ops.attend(*(x[last] for x in inputs), batch_of(ops, lengths[-1]), heads, None)
+        np.testing.assert_array_equal(ops.download(alone), mixed[last])
+
+
+def through_a_cache(heads, cache_type, length, ops):
+    """Of one window: two batches, and then a token. All must give what one batch gives without a cache."""
+    q, k, v = qkv(ops, heads, length, cache_type)
+    shape = heads.kv_count, heads.window or length, heads.size
+    past = Past(*(ops.upload(np.full(shape, np.nan, cache_type)) for _ in "kv"))
+
+    def step(rows, batch, ops):
+        mixed = ops.attend(q[rows], k[rows], v[rows], batch, heads, past)
+        ops.remember(past, k[rows], v[rows], batch)
+        return mixed
+
+    middle = length * 2 // 3
+    parts = [
+        ops.download(step(rows, batch_of(ops, rows.stop - rows.start, first=rows.start), ops))
+        for rows in (slice(0, middle), slice(middle, length - 1))
+    ]
+    token = ops.capture(partial(step, slice(-1, None), batch_of(ops, 1, first=length - 1)), "float32")()
+    yield from (*parts, token, ops.download(past.keys), ops.download(past.values))
+    whole = ops.download(ops.attend(q, k, v, batch_of(ops, length), heads, None))
+    np.testing.assert_allclose(np.concatenate(parts), whole[:-1], rtol=0, atol=1e-6 * (ops.name == "reference"))
+    np.testing.assert_allclose(token, whole[-1:], rtol=0, atol=1e-5)
+
+
+def rounded_by_a_half_precision_cache(ops):
+    values = np.concatenate([normal(2000) * np.geomspace(1e-9, 1e6, 2000), [0, 65520, -np.inf]])
+    row, past = ops.upload(values.astype(np.float32)[None]), Past(*(ops.empty((1, 1, 2003), np.float16) for _ in "kv"))
+    with np.errstate(over="ignore"):
+        ops.remember(past, row, row, batch_of(ops, 1))
+    yield ops.download(past.keys).view(np.uint16)
+
+
+def attention(on):
+    kinds, lengths = [Heads(6, 2, 256, 0.06, None), Heads(3, 1, 80, 0.3, 9)], (40, 1, 6)
+    if on == "simulator":
+        kinds, lengths = [Heads(4, 2, 6, 0.4, None), Heads(2, 1, 5, 1.0, 4)], (9, 1, 6)
+    elif on != "emulator":
+        kinds += [Heads(6, 2, 64, 0.125, None), Heads(3, 3, 20, 0.3, 150), Heads(7, 1, 6, 1.0, 5)]
+        kinds, lengths = [*kinds, Heads(2, 1, MAX_HEAD_SIZE, 0.03, None)], (300, 1, 77)
+    for heads in kinds:
+        name = f"attend-{heads.count}x{heads.size}"
+        yield Case(f"{name}-sequences", partial(separate_sequences, heads, lengths))
+        for cache_type in (np.float32, np.float16):
+            yield Case(f"{name}-{cache_type.__name__}", partial(through_a_cache, heads, cache_type, lengths[0]))
+    yield Case("remember-float16", rounded_by_a_half_precision_cache, atol=0)
+
+
+def rowwise(on):
+    for size, atol in ((21, 1e-6), (5376, 1e-5)):
+        x, weight, bias = normal(3, 2 * size) + 2, normal(size), normal(size, seed=1)
+        for name, vectors in {"bare": [None], "rms": [weight], "layer": [weight, bias]}.items():
+            yield from both_paths(
+                f"norm-{size}-{name}", operation("norm"), [x], size, 0.1, *vectors, atol=atol, rtol=1e-6
+            )
+
+    def turn(ops, x, positions, frequencies, adjacent):
+        return ops.rope(x, 80, ops.rotation(positions, frequencies, 1.25), adjacent)
+
+    rows = normal(3, 240), np.array([0, 7, 262_143], np.int32)
+    for name, adjacent in {"halves": False, "adjacent": True}.items():
+        yield from both_paths(f"rope-{name}", turn, rows, np.geomspace(1, 1e-6, 35), adjacent)
+
+    def activate(ops, x, times, kind, *parameters):
+        return ops.activate(kind, x, times, *parameters)
+
+    x = np.concatenate([np.linspace(-12, 12, 995), [-1e4, -100, 100, 1e4]]).astype(np.float32).reshape(3, 333)
+    y = normal(3, 333)
+    for function in [("silu",), ("gelu",), ("xielu", 0.8, 1.1, 0.5, -1e-6), ("softcap", 5.0)]:
+        yield from both_paths(f"activate-{function[0]}", activate, [x], None, *function, atol=2e-6, rtol=1e-6)
+        yield from both_paths(f"activate-{function[0]}-times", activate, [x, y], *function, rtol=1e-6)
+    yield from both_paths("add", operation("add"), [x, y], 0.3, rtol=1e-6)
+    yield from both_paths("scale", operation("scale"), [x], 2, atol=0)
+    yield from both_paths("columns", operation("columns"), [x], 7, 50, atol=0)
+
+    def with_numpy_numbers(ops, x):
+        x = ops.norm(ops.columns(x, np.int64(7), np.int32(50)), np.int64(25), np.float32(0.1), None)
+        turns = ops.columns(x, np.uint8(1), np.int64(4))
+        return ops.scale(ops.rope(x, np.int64(10), turns, np.True_), np.float64(0.5))
+
+    yield from both_paths("numpy_numbers", with_numpy_numbers, [y])
+
+
+def experts(on):
+    rows, count = (9, 5) if on == "simulator" else (300, 40)
+    scores = np.round(normal(rows, count), 1)  # with ties
+    scores[:, 2] -= 9  # an expert that nothing uses
+
+    def mix(ops, x, scores, scales, matrix):
+        routing = ops.route(scores, 3, scales)
+        return ops.combine(ops.matmul(ops.dispatch(x, routing), matrix, routing), routing)
+
+    def fields(ops):
+        yield from map(ops.download, vars(ops.route(ops.upload(scores), 3, None)).values())
+
+    matrix = random_matrix("Q8_0", count, 24, 64).part(4, 19)
+    yield from both_paths("experts", mix, [normal(rows, 64), scores], normal(count), matrix)
+    yield Case("route", fields, atol=1e-6)
+
+
+def comparisons(on):
+    def compare(vocabulary, offset, ops):
+        parent = np.round(normal(rows, vocabulary) * 4, 1) + offset  # with ties
+        variant, targets = parent + normal(rows, vocabulary, seed=1), np.arange(rows, dtype=np.int32)
+        variant[0], variant[-2, -1], variant[-1, 7] = parent[0], np.nan, -np.inf
+        found = ops.compare(*map(ops.upload, (parent, variant, targets)))
+        assert found.kld[0] == 0
+        assert np.isnan(found.kld[-2:]).all()
+        assert ((found.top_ids >= 0) & (found.top_ids < vocabulary)).all()
+        yield from (values[:-2] for values in vars(found).values())
+
+    rows = 4 if on == "simulator" else 6
+    vocabulary, offset = {"simulator": (103, -3), "gpu": (262_147, -3), "emulator": (1003, -3), "cpu": (1003, -30)}[on]
+    yield Case("compare", partial(compare, vocabulary, offset), atol=1e-6)
+
+
+def cases(device):
+    groups = tensor_types, products, attention, rowwise, experts, comparisons
+    return [case for group in groups for case in group(machine(device))]
