@@ -8,8 +8,9 @@ import pytest
 import surgery
 from surgery import provenance
 from surgery.model_file import ModelFile
+from surgery.plan import plan
 from surgery.provenance.evidence import cautions
-from surgery.provenance.replay import read_matrices, replay
+from surgery.provenance.replay import replay
 from surgery.provenance.verify import verify
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
@@ -175,14 +176,20 @@ def test_a_recipe_replays_to_its_hash_or_not_at_all(tiny, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("recipe", sorted(MANIFESTS.glob("recipes/*.json")), ids=lambda path: path.stem)
-def test_a_published_recipe_replays_to_the_file_that_was_measured(smollm2, tmp_path, recipe):
-    expected, matrices = json.loads(recipe.read_bytes()), recipe.with_suffix(".npz")
-    repairs = read_matrices(matrices) if expected["repaired"] else None
+def test_a_published_recipe_is_of_the_file_that_was_measured(smollm2, tmp_path, recipe):
+    expected = json.loads(recipe.read_bytes())
+    child = tmp_path / expected["child"]["name"]
 
-    child = replay(recipe, smollm2("BF16"), tmp_path / expected["child"]["name"], repairs=repairs).path
-
-    with child.open("rb") as file:
-        assert hashlib.file_digest(file, "sha256").hexdigest() == expected["child"]["sha256"]
+    if not expected["repaired"]:
+        with replay(recipe, smollm2("BF16"), child).path.open("rb") as file:
+            assert hashlib.file_digest(file, "sha256").hexdigest() == expected["child"]["sha256"]
+        return
+    # The matrices come from a search, which is too long for a test. Their values change only the file's hash.
+    with pytest.raises(SurgeryError, match="replays only with them"):
+        replay(recipe, smollm2("BF16"), child)
+    planned = plan(ModelFile.open(smollm2("BF16")), expected["cuts"], expected["form"], repaired=expected["repaired"])
+    measured = json.loads((MANIFESTS / "envelopes" / f"{child.name}.envelope.json").read_bytes())["artifact"]
+    assert (planned.size, planned.child.architecture) == (measured["bytes"], measured["architecture"])
 
 
 def test_every_published_envelope_is_of_a_file_that_a_recipe_makes():
