@@ -17,7 +17,8 @@ ROOT = Path(__file__).resolve().parent
 PROGRAMS = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = ["--positions", "1024", "--ctx", "128"]
-TEST_EXTRAS = "[test,cluster,cuda-check]" if sys.platform != "darwin" else "[test,cluster]"
+SIDE_BY_SIDE = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
+TEST_EXTRAS = "[test,lint,cluster,cuda-check]" if sys.platform != "darwin" else "[test,lint,cluster]"
 
 
 def run(folder: Path, program: str, *arguments: str) -> None:
@@ -60,19 +61,7 @@ def main(command: str = "", *arguments: str) -> None:
         quick_look()
     elif command == "test":
         install(TEST_EXTRAS)
-        run(
-            ROOT,
-            "python",
-            "-m",
-            "pytest",
-            "--numprocesses",
-            "auto",
-            "--maxprocesses",
-            "4",
-            "--dist",
-            "worksteal",
-            *arguments,
-        )
+        run(ROOT, "python", "-m", "pytest", *SIDE_BY_SIDE, *arguments)
     else:
         sys.exit(__doc__)
 

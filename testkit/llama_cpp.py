@@ -1,4 +1,4 @@
-"""llama.cpp (conda-forge's CPU build 9222) as an outside oracle. Every function skips the test when it is absent."""
+"""llama.cpp (conda-forge's CPU build 9222) as an outside oracle. Without it, every function raises `NotInstalled`."""
 
 import atexit
 import os
@@ -11,10 +11,15 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 PREFIX = Path(os.environ.get("LLAMA_CPP_PREFIX") or Path(__file__).parents[1] / ".tools" / "llama.cpp")
-_MISSING = f"llama.cpp is not installed in {PREFIX}; set LLAMA_CPP_PREFIX to a conda environment with build 9222"
+
+
+class NotInstalled(Exception):
+    """A test that meets this is skipped."""
+
+    def __str__(self):
+        return f"llama.cpp is not installed in {PREFIX}; set LLAMA_CPP_PREFIX to a conda environment with build 9222"
 
 
 class LlamaCppError(RuntimeError):
@@ -46,9 +51,9 @@ def tokenize(path, text, *, add_bos=True, parse_special=False):
     return ids
 
 
-def quantize(source, target, type_name):
+def quantize(source, target, type_name, *options):
     """Run `llama-quantize`, and return `target`."""
-    command = [program("llama-quantize"), str(source), str(target), type_name]
+    command = [program("llama-quantize"), *options, str(source), str(target), type_name]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         raise LlamaCppError(f"llama-quantize failed on {source}:\n{result.stderr[-3000:]}")
@@ -57,7 +62,9 @@ def quantize(source, target, type_name):
 
 def program(name):
     """The path of one of llama.cpp's commands, such as "llama-gguf-split"."""
-    return Path(shutil.which(name, path=PREFIX / "bin") or pytest.skip(_MISSING))
+    if not (found := shutil.which(name, path=PREFIX / "bin")):
+        raise NotInstalled
+    return Path(found)
 
 
 class _Worker:
@@ -91,7 +98,7 @@ class _Worker:
     def _start(self):
         libraries = [path for name in ("libllama.so", "libllama.dylib") if (path := PREFIX / "lib" / name).exists()]
         if not libraries:
-            pytest.skip(_MISSING)
+            raise NotInstalled
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self.process = subprocess.Popen(
             [sys.executable, "-I", Path(__file__).with_name("llama_cpp_worker.py"), libraries[0]],

@@ -1,7 +1,14 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
+# Tests run side by side, and a thread that spins while it waits would take the core of the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # read when NumPy is imported
+
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from testkit import llama_cpp
@@ -11,11 +18,23 @@ pytest_plugins = ["tests.support.schemas"]
 
 SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Compiled kernels and converted models outlive a run, and stay out of the user's own cache.
-os.environ.setdefault("GGUF_SURGERY_CACHE", str(Path(__file__).parents[1] / ".tools" / "cache"))
+TESTS = Path(__file__).parent
 
-# Tests run side by side, and a thread that spins while it waits would take the core of the one that it waits for.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# These are long, and compile in caches of their own. One worker starts with them while another fills the shared cache,
+# so no kernel is compiled twice and the run ends on short tests, which the workers can share out evenly.
+FIRST = (
+    "engine/cuda/test_devices_agree.py",
+    "engine/test_processors.py",
+    "test_install.py",
+    "engine/test_kernel_cache.py",
+    "engine/cuda/test_compilation.py",
+)
+
+# Compiled kernels and converted models outlive a run, and stay out of the user's own cache.
+os.environ.setdefault("GGUF_SURGERY_CACHE", str(TESTS.parent / ".tools" / "cache"))
+
+# numba's compiler makes objects by the million, and by default Python would search them all for cycles again and again.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "quick", max_examples=50, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -41,11 +60,22 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--install"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("install")])
         items[:] = [item for item in items if not item.get_closest_marker("install")]
+    places = {TESTS / name: place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path, len(FIRST)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Waking a thread takes longer than a tiny model's product, so only the engine's own tests use every core."""
+    if numba := sys.modules.get("numba"):
+        numba.set_num_threads(numba.config.NUMBA_NUM_THREADS if item.path.is_relative_to(TESTS / "engine") else 1)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
+    if call.excinfo and call.excinfo.errisinstance(llama_cpp.NotInstalled):
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1] + 1, str(call.excinfo.value))
     if not hasattr(report, "wasxfail") and not item.get_closest_marker("optional"):
         _fail_if_skipped(report, item.config)
     return report
@@ -94,9 +124,12 @@ def smollm2():
         if type_name == "BF16":
             return imported
         target = imported.parent / "quantised" / f"smollm2-{type_name}.gguf"
-        if not target.exists():
-            target.parent.mkdir(exist_ok=True)
-            llama_cpp.quantize(imported, target.with_suffix(f".{os.getpid()}.part"), type_name).replace(target)
+        target.parent.mkdir(exist_ok=True)
+        # Choosing IQ4 codes takes a second a block, so only every fifth block gets them.
+        options = ["--tensor-type", r"blk\.\d*[1-46-9]\.=q8_0"] * type_name.startswith("IQ")
+        with FileLock(target.with_suffix(".lock")):
+            if not target.exists():
+                llama_cpp.quantize(imported, target.with_suffix(".part"), type_name, *options).replace(target)
         return target
 
     return model

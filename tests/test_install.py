@@ -92,14 +92,32 @@ def test_the_wheel_holds_every_file_of_the_three_packages_and_nothing_else(repos
     assert {f"{package}/py.typed" for package in ("surgery", "engine", "ablation")} <= set(sources)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_read_only_install_does_the_main_job(source, repository, wheel, tmp_path, pytestconfig):
-    home, work = tmp_path / "environment", tmp_path / "work"
+def install(source, home, *options, linked=False):
+    """Into a new environment, whose folders are returned."""
     venv.create(home, symlinks=os.name != "nt")
     paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
-    if pytestconfig.getoption("--install") == "linked":
+    if linked:
         link_dependencies(Path(paths["purelib"]))
-    run(*PIP, "--python", home, "install", wheel if source == "wheel" else f"git+{repository.as_uri()}")
+    run(*PIP, "--python", home, "install", *options, source)
+    return paths
+
+
+def test_an_install_from_git_is_the_wheel_file_for_file(repository, wheel, tmp_path):
+    """So what the next test shows of one holds for both."""
+    paths = install(f"git+{repository.as_uri()}", tmp_path / "environment", "--no-deps", "--no-compile")
+
+    site_packages = Path(paths["purelib"])
+    files = {path.relative_to(site_packages).as_posix(): path for path in site_packages.rglob("*") if path.is_file()}
+    with zipfile.ZipFile(wheel) as archive:
+        expected = {name: archive.read(name) for name in archive.namelist() if not name.endswith("/RECORD")}
+    assert {name: files.pop(name).read_bytes() for name in expected} == expected
+    assert all(".dist-info/" in name for name in files)
+    assert all(shutil.which(command.split()[0], path=paths["scripts"]) for command in MAIN_JOB)
+
+
+def test_a_read_only_install_does_the_main_job(wheel, tmp_path, pytestconfig):
+    home, work = tmp_path / "environment", tmp_path / "work"
+    paths = install(wheel, home, linked=pytestconfig.getoption("--install") == "linked")
     for path in own_paths(home):
         path.chmod(path.stat().st_mode & ~(stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH))
     before = {path: path.stat().st_mtime_ns for path in own_paths(home)}

@@ -6,16 +6,12 @@ from pathlib import Path
 
 import click
 import pytest
-from click.testing import CliRunner
 
-import ablation.cli
-import engine.cli
-import surgery.cli
+from tests.support.commands import PROGRAMS, run
 from tests.support.sweeps import corpus_file, graded_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = {"surgery": surgery.cli.main, "gguf-engine": engine.cli.main, "ablate": ablation.cli.main}
+PAGES = [ROOT / "README.md", ROOT / "manifests/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHAT = {"tokenizer.chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
 
 
@@ -26,14 +22,6 @@ def code(page, language):
 def command_lines(page):
     lines = "".join(code(page, "sh")).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True) for line in lines if line.startswith((*PROGRAMS, "mkdir "))]
-
-
-def run(program, *arguments):
-    if program == "mkdir":
-        return Path(*arguments).mkdir()
-    result = CliRunner().invoke(PROGRAMS[program], arguments, catch_exceptions=False)
-    assert result.exit_code == 0, (arguments, result.output)
-    return result.stdout
 
 
 @pytest.fixture
@@ -47,7 +35,10 @@ def downloads(tmp_path, monkeypatch):
 
 def test_the_walk_ends_with_the_folder_that_it_describes(downloads):
     for words in command_lines("walk.md") + command_lines("reports.md"):
-        run(*words)
+        if words[0] == "mkdir":
+            Path(words[1]).mkdir()
+        else:
+            run(*words)
 
     promised = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/walk.md").read_text("utf-8"), re.M)
     assert sorted(path.name for path in (downloads / "publish").iterdir()) == sorted(promised)
@@ -75,7 +66,7 @@ def test_every_help_has_an_example_of_its_own_command_that_runs(downloads):
         run(*words)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_a_pages_commands_have_real_options(page):
     for program, name, *arguments in (words for words in command_lines(page) if words[0] in PROGRAMS):
         if not name.startswith("-") and "--help" not in arguments:
@@ -110,17 +101,25 @@ def test_the_commands_page_lists_every_option_with_its_default_and_choices(progr
         assert all(f"`{choice}`" in meaning for choice in getattr(option.type, "choices", ())), key
 
 
-def test_every_link_between_pages_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+def broken_links(page):
+    def prose(path):
+        return re.sub(r"^ *```.*?^ *```", "", path.read_text("utf-8"), flags=re.M | re.S)
+
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", prose(path), re.M)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
-    broken = {
-        f"{page.name}: {name}{anchor}"
-        for page in PAGES
-        for name, anchor in re.findall(r"\]\(([^):#]*)(#[^)]*)?\)", page.read_text("utf-8"))
+    return [
+        name + anchor
+        for name, anchor in re.findall(r"\]\(([^):#]*)(#[^)]*)?\)", prose(page))
         if not (target := page.parent / name if name else page).exists()
         or (anchor and anchor[1:] not in anchors(target))
-    }
+    ]
 
-    assert not broken
+
+def test_every_relative_link_and_anchor_resolves(tmp_path):
+    sample = tmp_path / "page.md"
+    sample.write_text("# A `b`\n```sh\n# c\n```\n[1](#a-b) [2](page.md#a-b) [3](#c) ![4](gone.png)")
+
+    assert broken_links(sample) == ["#c", "gone.png"]
+    assert {page: links for page in PAGES if (links := broken_links(page))} == {}

@@ -20,7 +20,7 @@ from tests.support.tiny import tiny_model
 @pytest.fixture(scope="module")
 def arguments(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    model, corpus = graded_model(folder / "graded.gguf"), corpus_file(folder / "text.txt", 14_000)
+    model, corpus = graded_model(folder / "graded.gguf"), corpus_file(folder / "text.txt", 8000)
     return ["-m", model, "--corpus", corpus, "--ctx", 64, "--memory", "700K", "--device", "cpu"]
 
 

@@ -1,5 +1,6 @@
 import json
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,12 +51,13 @@ def metrics_by_definition(parent, variant, windows):
     targets = np.concatenate([np.append(ids[1:], -1) for ids in windows])
 
     def top20(row):
-        union = sorted({*top_p[row], *top_q[row]})
+        union = np.union1d(top_p[row], top_q[row])
         a, b = (
-            log_softmax([side[row, t] if t in top[row] else side[row, top[row, -1]] - 1 for t in union])
+            np.exp(np.where(np.isin(union, top[row]), side[row, union], side[row, top[row, -1]] - 1))
             for side, top in ((p, top_p), (q, top_q))
         )
-        return (np.exp(a) * (a - b)).sum()
+        a, b = a / a.sum(), b / b.sum()
+        return (a * np.log(a / b)).sum()
 
     return {
         "kld": (np.exp(p) * (p - q)).sum(1).mean(),
@@ -109,8 +111,9 @@ def test_racing_keeps_the_passing_rows_and_their_values(model, common, tmp_path)
     assert (raced["mlp:0"]["status"], raced["mlp:0"]["positions"]) == ("stopped", 96)
 
 
-def test_memory_and_time_limits_change_no_number(model, common, tmp_path, monkeypatch):
+def test_memory_time_and_threads_change_no_number(model, common, tmp_path, monkeypatch):
     roomy = run_map("-m", model, *common)
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)  # each test here starts with one
     tight = run_map("-m", model, *common, "--memory", "500K", "--out", tmp_path / "tight")
     monkeypatch.setattr(sizing, "SECONDS_BETWEEN_SAVES", 1e-9)
     hurried = run_map("-m", model, *common, "--out", tmp_path / "hurried")

@@ -1,6 +1,7 @@
 """Tiny models and a corpus on which some cuts pass the bar and others are stopped early."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -67,6 +68,5 @@ def wait_for(condition, process, seconds=120):
 
 
 def start_map(*arguments):
-    return subprocess.Popen(
-        [*ABLATE, "map", *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
+    command, environment = [*ABLATE, "map", *map(str, arguments)], os.environ | {"NUMBA_NUM_THREADS": "1"}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)

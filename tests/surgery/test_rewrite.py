@@ -35,7 +35,7 @@ def sha256(path):
 
 @pytest.fixture(scope="module")
 def small(tiny):
-    return tiny("gemma4-e", tensor_type="Q4_0", keys={"tokenizer.ggml.merges": None})
+    return tiny("gemma4-e", tensor_type="Q4_0", width=32, keys={"tokenizer.ggml.merges": None})
 
 
 @settings(max_examples=25)

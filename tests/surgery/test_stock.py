@@ -1,6 +1,7 @@
 """llama.cpp must run each stock file, and give exactly the logits of the zeroed form."""
 
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,6 +15,11 @@ from tests.support import raw_gguf as raw
 from tests.support.tiny import TOKENS, VARIANTS
 
 
+@cache
+def uncut_logits(parent):
+    return llama_cpp.logits(parent, TOKENS)
+
+
 def stock(parent, cuts, folder, source=None, rest=None):
     """Write the stock form (of `rest`, from `source`, if given) and hold it to the zeroed form and to its claims."""
     folder.mkdir(exist_ok=True)
@@ -22,7 +28,7 @@ def stock(parent, cuts, folder, source=None, rest=None):
 
     logits = llama_cpp.logits(result.path, TOKENS)
     np.testing.assert_array_equal(logits, llama_cpp.logits(zeroed.path, TOKENS))
-    assert np.abs(logits - llama_cpp.logits(parent, TOKENS)).max() > 0.01, "the cut did nothing"
+    assert np.abs(logits - uncut_logits(parent)).max() > 0.01, "the cut did nothing"
     assert result.record["kv"]["child_bytes"] == llama_cpp.kv_bytes(result.path, 256)
     assert result.record["kv"]["parent_bytes"] - result.record["kv"]["child_bytes"] == result.plan.kv_bytes_freed
     assert {"name": "llama.cpp", "loads": "yes", "note": ""} in result.record["runtimes"]
