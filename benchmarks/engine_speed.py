@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import click
@@ -28,7 +29,7 @@ from engine.generation.bench import watching_memory
 from engine.generation.session import ACTIVATIONS
 from surgery.support.console import human_bytes, say, show, show_table
 
-FILES = [(family, kind) for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
+FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
 
 
@@ -75,11 +76,11 @@ def alternate(rounds: int, *contenders: Callable[[], float]) -> np.ndarray:
     return np.array([[contender() for contender in contenders] for _ in range(rounds)]).T
 
 
-def each_file(rounds: int) -> None:
+def each_file(rounds: int, files: Sequence[str]) -> None:
     bandwidth, prefills, decodes, ratios = memory_bandwidth(), [], [], []
-    for family, kind in FILES:
-        say(f"{family} {kind}")
-        with closing(Contest(model_file(family, kind))) as c:
+    for name in files:
+        say(name)
+        with closing(Contest(model_file(*name.split("-")))) as c:
             network = c.model.network
             shape = PREFILL, network.anatomy.width, network.anatomy.blocks[0].mlp_width
             ours, theirs, blas = alternate(
@@ -187,11 +188,13 @@ PARTS = {"files": each_file, "long": long_prefill, "scaling": scaling, "rounding
 
 @click.command()
 @click.option("--rounds", default=3, show_default=True)
+@click.option("--file", "files", multiple=True, type=click.Choice(FILES), help="For the part `files`. [default: all]")
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(rounds: int, parts: tuple[str, ...]) -> None:
+def main(rounds: int, files: tuple[str, ...], parts: tuple[str, ...]) -> None:
     show(f"{machine()}; {peer.describe()}")
+    chosen = PARTS | {"files": partial(each_file, files=files or FILES)}
     for part in parts or PARTS:
-        PARTS[part](rounds)
+        chosen[part](rounds)
 
 
 if __name__ == "__main__":

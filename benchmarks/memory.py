@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import click
 import psutil
 
 from surgery.support.console import human_bytes, show
@@ -43,35 +44,28 @@ def report(what: str, model: Path, limit: int, peak: int) -> None:
     )
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        model, limit = apertus_8b(Path(name, "apertus.gguf")), 1_500_000_000
-        arguments: list[str | Path] = ["run", "-m", model, "-p", "~" * 512, "-n", "8"]  # one token a character
-        report(
-            "Apertus-8B Q4_K_S, a prompt of 512 tokens and 8 more",
-            model,
-            limit,
-            peak_memory("engine", arguments, limit),
-        )
-        model.unlink()
+def generate(folder: Path) -> None:
+    model, limit = apertus_8b(folder / "apertus.gguf"), 1_500_000_000
+    peak = peak_memory("engine", ["run", "-m", model, "-p", "~" * 512, "-n", "8"], limit)  # one token a character
+    report("Apertus-8B Q4_K_S, a prompt of 512 tokens and 8 more", model, limit, peak)
 
-        model, limit = gemma4_31b(Path(name, "gemma.gguf"), blocks=6), 1_200_000_000
-        arguments = [
-            "map",
-            "-m",
-            model,
-            "--out",
-            Path(name, "map"),
-            "--memory",
-            "256M",
-            "--ctx",
-            "64",
-            "--positions",
-            "128",
-        ]
-        report(
-            "A map of 6 blocks of Gemma 4 31B, --memory 256M", model, limit, peak_memory("ablation", arguments, limit)
-        )
+
+def small_map(folder: Path) -> None:
+    model, limit = gemma4_31b(folder / "gemma.gguf", blocks=6), 1_200_000_000
+    options = ["--memory", "256M", "--ctx", "64", "--positions", "128"]
+    peak = peak_memory("ablation", ["map", "-m", model, "--out", folder / "map", *options], limit)
+    report("A map of 6 blocks of Gemma 4 31B, --memory 256M", model, limit, peak)
+
+
+PARTS = {"run": generate, "map": small_map}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(parts: tuple[str, ...]) -> None:
+    for part in parts or PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[part](Path(folder))
 
 
 if __name__ == "__main__":

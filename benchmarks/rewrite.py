@@ -64,14 +64,19 @@ def time_rewrite(parent: Path, scratch: Path, repeats: int) -> None:
         click.echo(f"{label:30}{seconds[label]:9.2f}{seconds[label] / peer:15.2f}{peak / 1e6:9.0f}")
 
 
-def time_inspect(scratch: Path, repeats: int) -> None:
+def large_header(path: Path) -> Path:
+    """A sparse Gemma 4 31B, with as many tokens and merges as the real one."""
     vocabulary = {
         "tokenizer.ggml.tokens": [f"token{number}" for number in range(262_144)],
         "tokenizer.ggml.scores": [0.0] * 262_144,
         "tokenizer.ggml.token_type": [1] * 262_144,
         "tokenizer.ggml.merges": [f"to ken{number}" for number in range(514_906)],
     }
-    model = sparse.gemma4_31b(scratch / "31b.gguf", keys=vocabulary)
+    return sparse.gemma4_31b(path, keys=vocabulary)
+
+
+def time_inspect(scratch: Path, repeats: int) -> None:
+    model = large_header(scratch / "31b.gguf")
     runs = [measure([*SURGERY, "inspect", model], scratch) for _ in range(repeats)]
     seconds, peak = statistics.median(elapsed for elapsed, _ in runs), max(memory for _, memory in runs)
     click.echo(f"\ninspect, 60 blocks and 262,144 tokens: {seconds:.2f} s, {peak / 1e6:.0f} MB")

@@ -30,7 +30,8 @@ ORDERS = 2000
 
 
 class Contest:
-    def __init__(self, corpus: Path, folder: Path) -> None:
+    def __init__(self, corpus: Path, folder: Path, positions: int, exhaustive_positions: int) -> None:
+        self.positions, self.exhaustive_positions = positions, exhaustive_positions
         self.model, self.corpus, self.folder = model_file("smollm2", "Q8_0"), corpus, folder
         self.study = Study(self.model, None, Settings(corpus=corpus, device="cpu"))
         self.map("warm-up", 1, "--blocks", "29")  # compiles the kernels
@@ -92,25 +93,26 @@ def passing(document: dict[str, Any]) -> list[str]:
 
 
 def exhaustive(contest: Contest) -> None:
-    contest.race_the_loop("exhaustive", 4096, "--exhaustive")
+    contest.race_the_loop("exhaustive", contest.exhaustive_positions, "--exhaustive")
 
 
 def default(contest: Contest) -> None:
-    contest.race_the_loop("default", 32768)
+    contest.race_the_loop("default", contest.positions)
 
 
 def proof(contest: Contest) -> None:
     """Go on until every other row has spent the whole allowance of the bar: then it fails in an exhaustive run too."""
     show(
         "rows that pass when none is stopped by chance: "
-        f"{' '.join(passing(contest.map('default', 32768, '--error-rate', '0')[1]))}"
+        f"{' '.join(passing(contest.map('default', contest.positions, '--error-rate', '0')[1]))}"
     )
 
 
 def error_rate(contest: Contest) -> None:
     """Race real rows in random orders, each scaled to sit exactly on the bar, where a wrong stop is likeliest."""
-    windows, bar, random = contest.study.windows.take(32768), contest.study.bar, np.random.default_rng(0)
-    race, document = Race(bar, len(windows), windows.positions, DEFAULT_ERROR_RATE), contest.map("default", 32768)[1]
+    windows, bar, random = contest.study.windows.take(contest.positions), contest.study.bar, np.random.default_rng(0)
+    race = Race(bar, len(windows), windows.positions, DEFAULT_ERROR_RATE)
+    _, document = contest.map("default", contest.positions)
     with open_store(contest.folder / "default", {}) as store:
         stored = ([store.tally(row["cut"], window_key(window.ids)) for window in windows] for row in document["rows"])
         rows = [[tally.sums for tally in tallies if tally] for tallies in stored if all(tallies)]
@@ -161,10 +163,12 @@ PARTS = {"exhaustive": exhaustive, "default": default, "growth": growth, "proof"
     type=click.Path(path_type=Path),
     help="Keep the sweeps here, for the untimed parts to resume. [default: temporary]",
 )
-def main(corpus: Path, parts: tuple[str, ...], folder: Path | None) -> None:
+@click.option("--positions", default=32768, show_default=True, help="Of the default map.")
+@click.option("--exhaustive-positions", default=4096, show_default=True)
+def main(corpus: Path, parts: tuple[str, ...], folder: Path | None, **sizes: int) -> None:
     show(f"{machine()}; {peer.describe()}")
     with tempfile.TemporaryDirectory() as temporary:
-        contest = Contest(corpus, folder or Path(temporary))
+        contest = Contest(corpus, folder or Path(temporary), **sizes)
         for part in parts or PARTS:
             PARTS[part](contest)
 
