@@ -1,18 +1,21 @@
 """The `ablate` command."""
 
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from ablation.commands.options import error_rate_option, settings_options
-from ablation.report import commands
-from surgery.support.console import FORMS, Commands, json_option, kv_options, model_option, say, show_json
+from ablation.commands.options import (
+    blocks_option,
+    error_rate_option,
+    kinds_option,
+    recall_option,
+    settings_options,
+    task_option,
+)
+from ablation.settings import Settings
+from surgery.support.console import FORMS, Commands, json_option, kv_options, model_option, show, show_json
 from surgery.support.errors import SurgeryError
-
-if TYPE_CHECKING:
-    from ablation.study import Settings
 
 
 @click.group(cls=Commands)
@@ -26,36 +29,6 @@ def main() -> None:
     """
 
 
-main.add_command(commands.report)
-main.add_command(commands.card)
-
-
-def _words(values: tuple[str, ...]) -> list[str]:
-    return ",".join(values).lower().replace(",", " ").split()
-
-
-def _block_numbers(values: tuple[str, ...]) -> set[int] | None:
-    from surgery.anatomy.cuts import parse_cuts
-
-    try:
-        return {cut.block for word in _words(values) for cut in parse_cuts(f"block:{word}")} if values else None
-    except SurgeryError:
-        raise SurgeryError(
-            f"--blocks takes numbers and rising ranges such as 3,10-12, not {','.join(values)[:60]}."
-        ) from None
-
-
-_task_option = click.option(
-    "--task", metavar="FILE", help="Also compare the models on these multiple-choice questions, in JSON Lines."
-)
-_recall_option = click.option(
-    "--recall-ctx",
-    type=click.IntRange(0),
-    metavar="N",
-    help="Tokens in a sequence of the recall probe; 0 leaves it out. [default: four windows, up to 4096]",
-)
-
-
 @main.command("map")
 @model_option
 @click.option(
@@ -66,21 +39,14 @@ _recall_option = click.option(
     metavar="MODEL",
     help="Score against this parent, such as a BF16 file, and add the uncut model as a row.",
 )
-@click.option("--kinds", multiple=True, metavar="LIST", help="Any of attn,mlp,block. [default: all]")
-@click.option("--blocks", multiple=True, metavar="LIST", help="Such as 3,10-12. [default: all]")
+@kinds_option
+@blocks_option("Such as 3,10-12.")
 @click.option("--exhaustive", is_flag=True, help="Measure every row in full, instead of stopping those that fail.")
 @error_rate_option
 @settings_options
 @kv_options
 @json_option
-def map_command(
-    model: str | None,
-    settings: "Settings",
-    kinds: tuple[str, ...],
-    blocks: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
+def map_command(model: str | None, settings: Settings, as_json: bool, **options: Any) -> None:
     """Score every attention, MLP and block cut against the parent. The same command resumes.
 
     \b
@@ -88,12 +54,9 @@ def map_command(
       ablate map -m model.gguf --corpus my-text.txt --kinds attn
     """
     from ablation.commands.display import show_map
-    from ablation.report.runs import map_and_report
-    from surgery.anatomy.cuts import KINDS
+    from ablation.commands.jobs import map_and_report
 
-    folder, document = map_and_report(
-        model, settings, kinds=_words(kinds) or KINDS, blocks=_block_numbers(blocks), **options
-    )
+    folder, document = map_and_report(model, settings, **options)
     if as_json:
         show_json(document)
     else:
@@ -105,11 +68,11 @@ def map_command(
     "-m", "--model", required=True, metavar="MODEL", help="The model to measure; its envelope is written beside it."
 )
 @click.option("--reference", required=True, metavar="MODEL", help="Its parent, or any model with the same vocabulary.")
-@_task_option
-@_recall_option
+@task_option
+@recall_option
 @settings_options
 @json_option
-def score_command(model: str, reference: str, settings: "Settings", as_json: bool, **options: Any) -> None:
+def score_command(model: str, reference: str, settings: Settings, as_json: bool, **options: Any) -> None:
     """Compare a model with its parent, on text that the cut was not chosen on, and write its envelope.
 
     \b
@@ -117,11 +80,10 @@ def score_command(model: str, reference: str, settings: "Settings", as_json: boo
       ablate score -m model-attn3-removed.gguf --reference model.gguf --corpus my-text.txt
     """
     from ablation.commands.display import show_envelope
-    from ablation.report.page import write_report
-    from ablation.scoring import score
+    from ablation.commands.jobs import announce, score_and_report
 
-    path, document = score(model, reference, settings, **options)
-    say(f"The report is {write_report(path)}.")
+    path, document, page = score_and_report(model, reference, settings, **options)
+    announce(page)
     if as_json:
         show_json(document)
     else:
@@ -149,7 +111,7 @@ def score_command(model: str, reference: str, settings: "Settings", as_json: boo
 @click.option(
     "--form", type=click.Choice(FORMS), default="declared", show_default=True, help="stock runs in llama.cpp."
 )
-@click.option("--blocks", multiple=True, metavar="LIST", help="Cut only in these, such as 3,10-12. [default: all]")
+@blocks_option("Cut only in these, such as 3,10-12.")
 @click.option(
     "--shortlist",
     type=click.IntRange(1, 1000),
@@ -163,15 +125,13 @@ def score_command(model: str, reference: str, settings: "Settings", as_json: boo
 )
 @click.option("--fit-positions", type=click.IntRange(1), metavar="N", help="To fit on. [default: --positions]")
 @click.option("--held-out-positions", type=click.IntRange(1), metavar="N", help="To prove on. [default: --positions]")
-@_task_option
-@_recall_option
+@task_option
+@recall_option
 @error_rate_option
 @settings_options
 @kv_options
 @json_option
-def search_command(
-    model: str | None, out: str, settings: "Settings", blocks: tuple[str, ...], as_json: bool, **options: Any
-) -> None:
+def search_command(model: str | None, out: str, settings: Settings, as_json: bool, **options: Any) -> None:
     """Find the most that can be removed under the bar, write it, and score it on held-out text.
 
     The same command resumes. If no set of cuts passes, no model is written and the exit status is 1.
@@ -181,16 +141,48 @@ def search_command(
       ablate search -m model.gguf -o smaller.gguf --repair linear --form stock --corpus my-text.txt
     """
     from ablation.commands.display import show_search
-    from ablation.report.page import write_report
-    from ablation.search.run import search, shortfall
-    from ablation.search.space import Objective
+    from ablation.commands.jobs import announce, search_and_report
+    from ablation.search.run import shortfall
 
-    objective = Objective(**{field.name: options.pop(field.name) for field in fields(Objective)})
-    folder, document = search(model, out, settings, objective, blocks=_block_numbers(blocks), **options)
-    say(f"The report is {write_report(folder / 'search.json', model=model)}.")
+    folder, document, page = search_and_report(model, out, settings, **options)
+    announce(page)
     if as_json:
         show_json(document)
     else:
         show_search(document, folder, Path(out))
     if not document["choice"]:
         raise SurgeryError(shortfall(document))
+
+
+@main.command()
+@click.argument("results")
+@click.option("-o", "--output", metavar="FILE", help="[default: report.html or MODEL.report.html, beside the results]")
+def report(results: str, output: str | None) -> None:
+    """Draw a report again from stored results, without running a model.
+
+    RESULTS is the folder of a map, finished or not, or of a search; or a scored model; or the JSON file of any of them.
+
+    \b
+    Example:
+      ablate report model-map
+    """
+    from ablation.report.page import write_report
+
+    show(f"The report is {write_report(results, output)}.")
+
+
+@main.command()
+@click.argument("model")
+@click.option("-o", "--output", metavar="FILE", help="[default: README.md beside the model]")
+@click.option("--license", "licence", metavar="ID", help="The parent's licence, such as apache-2.0.")
+@click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+def card(model: str, output: str | None, licence: str | None, overwrite: bool) -> None:
+    """Write a Hugging Face model card from a cut model's SURGERY.json and envelope.
+
+    \b
+    Example:
+      ablate card model-attn3-removed.gguf --license apache-2.0
+    """
+    from ablation.report.card import write_card
+
+    show(f"The card is {write_card(model, output, licence=licence, overwrite=overwrite)}.")

@@ -2,25 +2,19 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 
 from ablation.probes.recall import recall_warning
-from surgery.provenance.envelope import sidecar_path
+from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
+from ablation.report.stored import best_cut
+from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
+from surgery.provenance.results import Measurement, PairedAccuracy, Row
 from surgery.support.console import human_bytes, show, show_table
 
 _FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
 
 
-def best_cut(document: dict[str, Any]) -> dict[str, Any] | None:
-    """A map's first row that `surgery` can write, whether it passes or not."""
-    usable = (
-        row for row in document["rows"] if row["cut"] != UNCUT_ROW and row["kld"] is not None and "reason" not in row
-    )
-    return next(usable, None)
-
-
-def show_map(document: dict[str, Any], folder: Path, model: str) -> None:
+def show_map(document: MapDocument, folder: Path, model: str) -> None:
     """`model` is how the user named it, for the command to run next."""
     rows, bar, protocol = document["rows"], document["bar"], document["protocol"]
     headings = ["cut", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "positions", "frees", "KV freed", "bar"]
@@ -44,11 +38,11 @@ def show_map(document: dict[str, Any], folder: Path, model: str) -> None:
         )
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
+def _cells(row: Row) -> list[str]:
     numbers = ["-"] * 5
     if row["kld"] is not None:
         numbers = [f"{row['kld']:.4f}", f"{row['kld_low']:.4f} - {row['kld_high']:.4f}"]
-        numbers += [f"{row[name]:.1%}" for name in ("margin_top1", "top1", "top8_overlap")]
+        numbers += [f"{rate:.1%}" for rate in (row["margin_top1"], row["top1"], row["top8_overlap"])]
     outcome = {"stopped": "fail, stopped early", "partial": "unfinished", "failed": f"fail: {row.get('failure')}"}
     return [
         *(
@@ -62,12 +56,12 @@ def _cells(row: dict[str, Any]) -> list[str]:
     ]
 
 
-def show_envelope(document: dict[str, Any], path: Path) -> None:
+def show_envelope(document: EnvelopeDocument, path: Path) -> None:
     _show_measurement(document["artifact"]["path"], document["measurements"][0])
     show(f"{document['limits']} The envelope is {path}.")
 
 
-def _show_measurement(name: str, m: dict[str, Any]) -> None:
+def _show_measurement(name: str, m: Measurement) -> None:
     held_out = "held-out" if m["held_out"] else "not held-out"
     show(
         f"{name} against {m['reference']['name']}, on {m['positions']:,} {held_out} positions of {m['corpus']['name']}"
@@ -85,7 +79,7 @@ def _show_measurement(name: str, m: dict[str, Any]) -> None:
             lines.append(["next-token accuracy", f"{m['accuracy']:.2%}; parent {m['parent_accuracy']:.2%}"])
         lines += [
             [f"recall at {part['distance']:,} tokens", _paired(part, part["trials"])]
-            for part in m.get("recall", {}).get("by_distance", [])
+            for part in (m["recall"]["by_distance"] if "recall" in m else [])
         ]
         if task := m.get("task"):
             lines.append([task["name"], _paired(task, task["questions"])])
@@ -97,15 +91,15 @@ def _show_measurement(name: str, m: dict[str, Any]) -> None:
         show(f"Not certified, because {'; '.join(m['not_certified_because'])}.")
 
 
-def _paired(result: dict[str, Any], count: int) -> str:
-    ours, theirs = (round(result[name] * count) for name in ("accuracy", "parent_accuracy"))
+def _paired(result: PairedAccuracy, count: int) -> str:
+    ours, theirs = round(result["accuracy"] * count), round(result["parent_accuracy"] * count)
     return f"{ours:,} of {count:,}; parent {theirs:,}; p = {result['p_value']:.2g}"
 
 
-def show_search(document: dict[str, Any], folder: Path, out: Path) -> None:
+def show_search(document: SearchDocument, folder: Path, out: Path) -> None:
     choice, protocol, objective = document["choice"], document["protocol"], document["objective"]
 
-    def cells(point: dict[str, Any]) -> list[str]:
+    def cells(point: FrontierPoint) -> list[str]:
         chosen = point["repair"] == objective["repair"] and choice and choice.items() <= point.items()
         outcome = "pass" if point["passes"] else "fail, stopped early" if point["status"] == "stopped" else "fail"
         return [
@@ -127,7 +121,7 @@ def show_search(document: dict[str, Any], folder: Path, out: Path) -> None:
         + f"Savings are net, in the {objective['form']} form. KV is f16, at a context of {protocol['kv_ctx']:,} with "
         f"a {protocol['kv_cache']} cache. The search is in {folder}."
     )
-    if not choice:
+    if not choice or not document["held_out"]:
         return
     show(
         f"\nWrote {out} without {_set_name(choice)}. It frees {human_bytes(choice['kv_bytes_freed'])} of KV cache "
@@ -142,11 +136,11 @@ def show_search(document: dict[str, Any], folder: Path, out: Path) -> None:
     show(f"{document['limits']} The envelope is {sidecar_path(out)}.")
 
 
-def _set_name(point: dict[str, Any]) -> str:
+def _set_name(point: Point) -> str:
     repaired = {f"attn:{block}" for block in point["repaired"]}
     return ",".join(cut + "*" * (cut in repaired) for cut in point["cuts"])
 
 
-def _saving(point: dict[str, Any], objective: dict[str, Any]) -> str:
+def _saving(point: Point, objective: ObjectiveRecord) -> str:
     amount = f"{point['saving'] / 1e6:,.1f} M" if objective["maximize"] == "flops" else human_bytes(point["saving"])
     return f"{amount} ({point['saving'] / objective['total']:.1%})"

@@ -1,13 +1,17 @@
 """The options that the `ablate` commands share. Nothing heavy is imported here."""
 
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from inspect import signature
+from typing import Any, TypeVar
 
 import click
 
+from ablation.settings import Settings
 from engine.options import ByteSize, device_options
+from surgery.support.errors import SurgeryError
+
+_Record = TypeVar("_Record")
 
 error_rate_option = click.option(
     "--error-rate",
@@ -53,12 +57,59 @@ def settings_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_settings(device: dict[str, Any], **arguments: Any) -> Any:
-        from ablation.study import Settings
-
-        chosen = {field.name: arguments.pop(field.name) for field in fields(Settings) if field.name in arguments}
-        return command(settings=Settings(device=device.pop("device"), device_options=device, **chosen), **arguments)
+        arguments |= {"device": device.pop("device"), "device_options": device}
+        settings = take(Settings, arguments)
+        return command(settings=settings, **arguments)
 
     decorated = device_options(with_settings)
     for option in reversed(_SETTINGS):
         decorated = option(decorated)
     return decorated
+
+
+def take(kind: type[_Record], options: dict[str, Any]) -> _Record:
+    """Move the keywords that are fields of the dataclass `kind` out of `options`."""
+    return kind(**{name: options.pop(name) for name in signature(kind).parameters if name in options})
+
+
+def _words(values: tuple[str, ...]) -> list[str]:
+    return ",".join(values).lower().replace(",", " ").split()
+
+
+def _kinds(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Sequence[str]:
+    from surgery.anatomy.cuts import KINDS
+
+    return _words(values) or KINDS
+
+
+def _block_numbers(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> set[int] | None:
+    from surgery.anatomy.cuts import parse_cuts
+
+    try:
+        return {cut.block for word in _words(values) for cut in parse_cuts(f"block:{word}")} if values else None
+    except SurgeryError:
+        raise SurgeryError(
+            f"--blocks takes numbers and rising ranges such as 3,10-12, not {','.join(values)[:60]}."
+        ) from None
+
+
+kinds_option = click.option(
+    "--kinds", multiple=True, metavar="LIST", callback=_kinds, help="Any of attn,mlp,block. [default: all]"
+)
+
+
+def blocks_option(meaning: str) -> Callable[..., Any]:
+    return click.option(
+        "--blocks", multiple=True, metavar="LIST", callback=_block_numbers, help=f"{meaning} [default: all]"
+    )
+
+
+task_option = click.option(
+    "--task", metavar="FILE", help="Also compare the models on these multiple-choice questions, in JSON Lines."
+)
+recall_option = click.option(
+    "--recall-ctx",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Tokens in a sequence of the recall probe; 0 leaves it out. [default: four windows, up to 4096]",
+)

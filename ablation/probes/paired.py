@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import bdtr
 
 from engine.network import Network, Variant
+from surgery.provenance.results import PairedAccuracy
 from surgery.support.console import progress
 
 _BATCH_ROWS = 1024
@@ -75,7 +75,7 @@ def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int
     ]
 
 
-def paired_accuracy(right: np.ndarray) -> dict[str, Any]:
+def paired_accuracy(right: np.ndarray) -> PairedAccuracy:
     """From bool [trials, 2], the parent first. The p-value is McNemar's exact one, two-sided."""
     parent, child = right.T
     only_parent, only_child = int((parent & ~child).sum()), int((child & ~parent).sum())

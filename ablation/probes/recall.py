@@ -6,7 +6,6 @@ distance later. A model recalls one if, the second time, every token of the code
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from ablation.probes.paired import Prompt, paired_accuracy, rate
 from ablation.windows import Windows
 from engine.network import Network
 from engine.tokenizer import Tokenizer
+from surgery.provenance.results import Measurement, Recall, RecallAtDistance
 
 _COLOURS = ("red", "blue", "green", "black", "white", "yellow", "brown", "silver")
 _THINGS = ("otter", "tower", "piano", "river", "lemon", "wagon", "candle", "garden", "mirror", "island")
@@ -35,19 +35,19 @@ def probe_length(networks: Sequence[Network], ctx: int, asked: int | None) -> in
     return min(wanted, *(network.context_length for network in networks))
 
 
-def probe(parent: Network, child: Network, tokenizer: Tokenizer, windows: Windows, ctx: int) -> dict[str, Any] | None:
-    """An envelope's `recall`, or None if no fact fits twice in `ctx` tokens."""
+def probe(parent: Network, child: Network, tokenizer: Tokenizer, windows: Windows, ctx: int) -> Recall | None:
+    """None if no fact fits twice in `ctx` tokens."""
     prompts, distances = generate(tokenizer, windows, ctx)
     if not prompts:
         return None
     ratings = rate(parent, child, prompts, ctx, "Probing recall")
     logprobs, right = np.array([r.logprobs for r in ratings]), np.array([r.greedy for r in ratings])
 
-    def at(distance: int) -> dict[str, Any]:
+    def at(distance: int) -> RecallAtDistance:
         chosen = np.equal(distances, distance)
         means = [float(mean) if np.isfinite(mean) else None for mean in logprobs[chosen].mean(0)]
-        summary = {"distance": distance, "trials": int(chosen.sum()), **paired_accuracy(right[chosen])}
-        return summary | {"logprob": means[1], "parent_logprob": means[0]}
+        trials, paired = int(chosen.sum()), paired_accuracy(right[chosen])
+        return {"distance": distance, "trials": trials, **paired, "logprob": means[1], "parent_logprob": means[0]}
 
     return {"ctx": ctx, "sequences": len(prompts), "by_distance": [at(distance) for distance in sorted(set(distances))]}
 
@@ -95,11 +95,11 @@ def _plant(
             yield range(earlier + distance + code.start, earlier + distance + code.stop), distance
 
 
-def recall_warning(measurement: dict[str, Any]) -> str | None:
+def recall_warning(measurement: Measurement) -> str | None:
     """A sentence, if the child is worse than its parent at some distance by more than chance."""
     lost = [
         f"{part['distance']:,}"
-        for part in measurement.get("recall", {}).get("by_distance", [])
+        for part in (measurement["recall"]["by_distance"] if "recall" in measurement else [])
         if part["p_value"] < _SIGNIFICANT and part["accuracy"] < part["parent_accuracy"]
     ]
     if not lost:

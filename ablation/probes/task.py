@@ -18,6 +18,7 @@ from ablation.corpus.files import json_records
 from ablation.probes.paired import Prompt, paired_accuracy, rate
 from engine.network import Network
 from engine.tokenizer import Tokenizer
+from surgery.provenance.results import TaskResult
 from surgery.support.errors import SurgeryError
 
 _EXAMPLE = '{"question": "2 + 2 =", "choices": ["3", "4"], "answer": 1}'
@@ -49,8 +50,7 @@ class Task:
         if not self._questions:
             raise SurgeryError(f"the task {path} has no questions. Give JSON Lines such as {_EXAMPLE}.")
 
-    def run(self, parent: Network, child: Network) -> dict[str, Any]:
-        """An envelope's `task`."""
+    def run(self, parent: Network, child: Network) -> TaskResult:
         longest = max(len(prompt.ids) for prompt in self._prompts)
         ratings = iter(rate(parent, child, self._prompts, longest, "Answering questions"))
         right = []

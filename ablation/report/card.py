@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from markupsafe import Markup
@@ -13,6 +12,7 @@ from ablation.report.templating import command, environment, local
 from surgery import provenance
 from surgery.model_file import ModelFile
 from surgery.provenance.removal import hash_model
+from surgery.provenance.results import Measurement
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import printable, say
@@ -37,9 +37,10 @@ def write_card(
             f"no {provenance.FILE_NAME} beside {file.path} has a record of it. A card describes a model that "
             "`surgery remove` or `ablate search` wrote; keep the two files together."
         )
-    envelope = envelope_of(file.path)
+    results = envelope_of(file.path)
+    envelope = results.envelope if results else None
     record["child"]["name"] = file.path.name  # it may have been renamed for publishing
-    text = _render(record, envelope.document["measurements"] if envelope else [], licence)
+    text = _render(record, envelope["measurements"] if envelope else [], licence)
     with whole_or_nothing(path, overwrite=overwrite, sync=False) as partial:
         partial.write_bytes(text.encode())
     if not envelope:
@@ -47,7 +48,7 @@ def write_card(
     return path
 
 
-def _render(record: provenance.Record, measurements: list[dict[str, Any]], licence: str | None) -> str:
+def _render(record: provenance.Record, measurements: list[Measurement], licence: str | None) -> str:
     steps = [*record.get("earlier", []), record]
     front_matter = {
         "license": licence,

@@ -15,9 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from ablation.records import Point, SearchDocument
 from surgery.anatomy.cuts import parse_cuts
-
-Row = dict[str, Any]
+from surgery.provenance.results import Metrics, PositionRange, RecallAtDistance, Row
 
 BLUE, RED, GREY, INK = "#1766ab", "#c2452d", "#858c96", "#1c2330"
 SMALLEST_KLD = 1e-6  # a logarithmic axis has no place for 0
@@ -53,9 +53,13 @@ def _panel(draw: Callable[..., None]) -> Callable[..., Markup]:
     return as_svg
 
 
+def _on_axis(kld: float | None) -> float:
+    return max(kld or 0, SMALLEST_KLD)
+
+
 def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
     """A logarithmic axis that holds the values and the bar."""
-    shown = [max(value, SMALLEST_KLD) for value in (*values, max_kld)]
+    shown = [_on_axis(value) for value in (*values, max_kld)]
     low, high = min(shown) / 1.6, max(shown) * 1.6
     axes.set(yscale="log", ylim=(low, high), ylabel="KLD, nats")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=12))
@@ -64,19 +68,19 @@ def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
     axes.axhline(shown[-1], color=INK, linewidth=0.9, linestyle="--")
 
 
-def _estimates(axes: Axes, places: Sequence[float], rows: Sequence[Row], colour: str, **marker: Any) -> None:
-    low, kld, high = ([max(row[key], SMALLEST_KLD) for row in rows] for key in ("kld_low", "kld", "kld_high"))
+def _estimates(axes: Axes, places: Sequence[float], rows: Sequence[Metrics], colour: str, **marker: Any) -> None:
+    low, kld, high = ([_on_axis(row[key]) for row in rows] for key in ("kld_low", "kld", "kld_high"))
     axes.vlines(places, low, high, color=colour, linewidth=1)
     axes.plot(places, kld, "o", color=colour, **marker)
 
 
-def _extent(rows: Sequence[Row]) -> list[float]:
+def _extent(rows: Sequence[Metrics]) -> list[float]:
     """What an axis must hold. An interval from two windows may span many decades, and is cut short."""
     return [
         value
         for row in rows
         if row["kld"] is not None
-        for value in (max(row["kld_low"], row["kld"] / 2), min(row["kld_high"], row["kld"] * 2))
+        for value in (max(row["kld_low"] or 0, row["kld"] / 2), min(row["kld_high"] or 0, row["kld"] * 2))
     ]
 
 
@@ -99,8 +103,8 @@ def depth(axes: Axes, kind: str, rows: Sequence[Row], blocks: int, max_kld: floa
 
 
 @_panel
-def by_position(axes: Axes, ranges: Sequence[Row], max_kld: float) -> None:
-    klds = [max(part["kld"], SMALLEST_KLD) for part in ranges]
+def by_position(axes: Axes, ranges: Sequence[PositionRange], max_kld: float) -> None:
+    klds = [_on_axis(part["kld"]) for part in ranges]
     _kld_axis(axes, klds, max_kld)
     axes.plot(klds, color=BLUE, marker="o")
     _label_steps(axes, [part["first"] for part in ranges], "position in the window, from")
@@ -114,7 +118,7 @@ def _label_steps(axes: Axes, steps: Sequence[int], label: str) -> None:
 
 
 @_panel
-def recall(axes: Axes, by_distance: Sequence[Row]) -> None:
+def recall(axes: Axes, by_distance: Sequence[RecallAtDistance]) -> None:
     parent, child = ([100 * part[key] for part in by_distance] for key in ("parent_accuracy", "accuracy"))
     axes.plot(parent, "o-", color="#c3c8d0", linewidth=5, markersize=9, label="parent")  # shows where they coincide
     axes.plot(child, "o-", color=BLUE, label="cut model")
@@ -124,17 +128,17 @@ def recall(axes: Axes, by_distance: Sequence[Row]) -> None:
 
 
 @_panel
-def frontier(axes: Axes, search: dict[str, Any]) -> None:
+def frontier(axes: Axes, search: SearchDocument) -> None:
     """Saving against KLD, with a ring round the choice. A hollow point misses the bar."""
     points, total = [point for point in search["frontier"] if point["kld"] is not None], search["objective"]["total"]
 
-    def shares(points: Sequence[Row]) -> list[float]:
+    def shares(points: Sequence[Point]) -> list[float]:
         return [100 * point["saving"] / max(total, 1) for point in points]
 
     _kld_axis(axes, _extent(points), search["bar"]["max_kld"])
     for repair, label, colour in (("none", "without repair", GREY), ("linear", "with repair", BLUE)):
         if line := [point for point in points if point["repair"] == repair]:
-            axes.plot(shares(line), [max(point["kld"], SMALLEST_KLD) for point in line], color=colour, label=label)
+            axes.plot(shares(line), [_on_axis(point["kld"]) for point in line], color=colour, label=label)
             for passes, face in ((True, colour), (False, "white")):
                 alike = [point for point in line if point["passes"] == passes]
                 _estimates(axes, shares(alike), alike, colour, markerfacecolor=face)

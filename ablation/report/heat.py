@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
+from ablation.records import MapDocument
 from ablation.report.charts import SMALLEST_KLD
 from surgery.anatomy.cuts import KINDS
 
@@ -23,7 +23,7 @@ class Strip:
     kinds: list[str]
 
 
-def strips(document: dict[str, Any]) -> list[Strip]:
+def strips(document: MapDocument) -> list[Strip]:
     """Runs of blocks, with the kinds of cut that the map holds. A run with no cut in the map is left out."""
     cuts = {row["cut"] for row in document["rows"]} | set(document["unmeasured"])
     kinds = [kind for kind in KINDS if any(cut.startswith(f"{kind}:") for cut in cuts)]

@@ -5,13 +5,11 @@ import hashlib
 import os
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
-from ablation.commands.display import best_cut
-from ablation.report.stored import Results, read_results
+from ablation.report.stored import Results, best_cut, read_results
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.support.atomic import whole_or_nothing
@@ -44,17 +42,16 @@ def _default_path(results: Results) -> Path:
 def _render(results: Results, model: str | Path | None) -> str:
     from ablation.report import charts, heat  # matplotlib, which a sweep should neither wait for nor hold in memory
 
-    document = results.document
     script = resources.files("ablation.report").joinpath("templates", "sort.js").read_text("utf-8")
-    values: dict[str, Any] = {
-        results.kind: document,
+    values: dict[str, object] = {
+        results.kind: results.document,
         "charts": charts,
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
-    if results.kind != "envelope":
-        values["model"] = _publishable(model or local(document["model"]["name"]))
-    if results.kind == "map":
+    if of_parent := results.map or results.search:
+        values["model"] = _publishable(model or local(of_parent["model"]["name"]))
+    if document := results.map:
         cuts = {row["cut"]: row for row in document["rows"]}
         values |= {
             "uncut": cuts.pop(UNCUT_ROW, None),

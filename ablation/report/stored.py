@@ -2,23 +2,37 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from surgery.provenance.envelope import SCHEMA_VERSION, read_envelope, sidecar_path
-from surgery.provenance.evidence import MAP_VERSION
+from ablation.records import SEARCH_VERSION, MapDocument, SearchDocument
+from surgery.provenance.envelope import SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
+from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
+from surgery.provenance.results import Row
 from surgery.sources.locate import locate
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
-_KINDS = {"gguf-surgery.search.v1": "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
+_KINDS = {SEARCH_VERSION: "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
 
 
 @dataclass(frozen=True)
 class Results:
     kind: str  # map, search or envelope: the name of its schema and of its template
     path: Path
-    document: dict[str, Any]
+    document: MapDocument | SearchDocument | EnvelopeDocument
+
+    @property
+    def map(self) -> MapDocument | None:
+        return cast(MapDocument, self.document) if self.kind == "map" else None
+
+    @property
+    def search(self) -> SearchDocument | None:
+        return cast(SearchDocument, self.document) if self.kind == "search" else None
+
+    @property
+    def envelope(self) -> EnvelopeDocument | None:
+        return cast(EnvelopeDocument, self.document) if self.kind == "envelope" else None
 
 
 def read_results(target: str | Path) -> Results:
@@ -50,6 +64,14 @@ def envelope_of(model: Path) -> Results | None:
     if envelope and envelope.problem:
         raise SurgeryError(f"{envelope.problem}.")
     return _checked(sidecar_path(model), envelope.document) if envelope else None
+
+
+def best_cut(document: MapDocument) -> Row | None:
+    """A map's first row that `surgery` can write, whether it passes or not."""
+    usable = (
+        row for row in document["rows"] if row["cut"] != UNCUT_ROW and row["kld"] is not None and "reason" not in row
+    )
+    return next(usable, None)
 
 
 def _checked(path: Path, document: Any) -> Results:

@@ -1,31 +1,30 @@
 """A whole search: fit, select, write the chosen model, and measure that file once on the held-out text."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ablation.measuring.scoring import Probes, measure, write_envelope
+from ablation.records import SEARCH_VERSION, ChosenRow, Point, SearchDocument, SetResult
 from ablation.repair import Repair, fit_repairs
-from ablation.scoring import Probes, measure, write_envelope
 from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
 from ablation.search.space import CutSet, Objective, Space, repaired_blocks
 from ablation.search.trials import Trials
-from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
+from ablation.settings import Settings
+from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from ablation.windows import Windows
 from surgery import provenance
 from surgery.model_file import ModelFile
-from surgery.provenance.evidence import MAP_VERSION
+from surgery.provenance.evidence import Grounds
 from surgery.provenance.removal import check_output, hash_model, remove
+from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
-from surgery.support.atomic import to_json, whole_or_nothing, write_json
+from surgery.support.atomic import whole_or_nothing, write_json
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
-
-SEARCH_VERSION = "gguf-surgery.search.v1"
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def search(
     held_out_positions: int | None = None,
     task: str | Path | None = None,
     recall_ctx: int | None = None,
-) -> tuple[Path, dict[str, Any]]:
+) -> tuple[Path, SearchDocument]:
     """Search, or resume. Returns the folder and its search.json, whose `choice` is None if no model was written."""
     study, out = Study(model, None, settings), Path(out).expanduser()
     space, probes = Space(study.network, objective, blocks), Probes(study, task, recall_ctx)
@@ -74,26 +73,27 @@ def search(
         trials = Trials(bench, parts.select, repairs, error_rate)
         explorer = Explorer(space, trials, shortlist)
         explorer.explore()
-        context = {"model": describe_model(study.network), **study.describe(parts.select, bench.store)}
+        conditions = study.describe(parts.select, bench.store)
         if repairs:
-            context["corpus"]["fingerprint"] += parts.fit.fingerprint()
-        context["protocol"] |= {
+            conditions["corpus"]["fingerprint"] += parts.fit.fingerprint()
+        conditions["protocol"] |= {
             "fit_positions": parts.fit.positions if repairs else 0,
             "held_out_positions": parts.held_out.positions,
             "error_rate": error_rate,
             "shortlist": shortlist,
-            "kv_ctx": objective.kv_ctx,
-            "kv_cache": objective.kv_cache,
+            "kv_ctx": objective.kv.context,
+            "kv_cache": objective.kv.cache,
         }
-        document = {"schema_version": SEARCH_VERSION, **context, **_findings(study, space, trials, explorer)}
+        document = _findings(study, conditions, space, trials, explorer)
         for warning in document["warnings"]:
             say(f"Warning: {warning}")
         write_json(folder / "search.json", document)
         if not (choice := explorer.choice(bool(repairs))):
             return folder, document
 
-        evidence = _evidence(context, document["choice"])
-        if unproved and unproved["evidence"]["map_sha256"] == hashlib.sha256(to_json(evidence).encode()).hexdigest():
+        row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
+        evidence = Grounds.of_choice(document["model"], conditions, row)
+        if unproved and unproved["evidence"] and unproved["evidence"]["map_sha256"] == evidence.sha256:
             sha256 = unproved["child"]["sha256"]
         else:
             sha256 = _write(model, space, choice, repairs, evidence, out, folder)
@@ -106,7 +106,7 @@ def search(
     return folder, document
 
 
-def shortfall(document: Mapping[str, Any]) -> str:
+def shortfall(document: SearchDocument) -> str:
     """Why a search wrote no model."""
     miss, objective = document["nearest_miss"], document["objective"]
     if not miss:
@@ -135,14 +135,32 @@ def _unproved_record(out: Path, folder: Path) -> provenance.Record | None:
     return record if record and searched and not record["measurements"] else None
 
 
-def _findings(study: Study, space: Space, trials: Trials, explorer: Explorer) -> dict[str, Any]:
-    def point(cuts: CutSet) -> dict[str, Any]:
-        named = {"cuts": [str(move.cut) for move in cuts], "repaired": repaired_blocks(cuts)}
-        return {**named, "saving": space.saving(cuts), **space.savings(cuts), **trials.known[cuts].row}
+def _names(cuts: CutSet) -> list[str]:
+    return [str(move.cut) for move in cuts]
+
+
+def _result(space: Space, trials: Trials, cuts: CutSet) -> SetResult:
+    freed = space.savings(cuts)
+    return {
+        "repaired": repaired_blocks(cuts),
+        "saving": space.saving(cuts),
+        "bytes_freed": freed["bytes_freed"],
+        "kv_bytes_freed": freed["kv_bytes_freed"],
+        "flops_freed": freed["flops_freed"],
+        **trials.known[cuts].row,
+    }
+
+
+def _findings(study: Study, conditions: Conditions, space: Space, trials: Trials, explorer: Explorer) -> SearchDocument:
+    def point(cuts: CutSet) -> Point:
+        return {"cuts": _names(cuts), **_result(space, trials, cuts)}
 
     objective, repairs = space.objective, space.objective.repair == "linear"
     choice, miss = explorer.choice(repairs), explorer.nearest_miss(repairs)
     return {
+        "schema_version": SEARCH_VERSION,
+        "model": describe_model(study.network),
+        **conditions,
         "objective": {
             "maximize": objective.maximize,
             "target": space.target,
@@ -153,8 +171,8 @@ def _findings(study: Study, space: Space, trials: Trials, explorer: Explorer) ->
         "warnings": _warnings(study, choice or ()),
         "limits": LIMITS,
         "sets_measured": len(trials.known),
-        "choice": choice and point(choice),
-        "nearest_miss": miss and point(miss),
+        "choice": point(choice) if choice else None,
+        "nearest_miss": point(miss) if miss else None,
         "frontier": [
             {"repair": "linear" if lane else "none", **point(cuts)}
             for lane in explorer.lanes
@@ -176,18 +194,12 @@ def _warnings(study: Study, choice: CutSet) -> list[str]:
     ]
 
 
-def _evidence(context: dict[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
-    """For provenance: a map whose one row is the chosen set."""
-    row = {"cut": ",".join(choice["cuts"])} | {name: value for name, value in choice.items() if name != "cuts"}
-    return {"schema_version": MAP_VERSION, **context, "rows": [row]}
-
-
 def _write(
     model: str | Path | None,
     space: Space,
     choice: CutSet,
     repairs: Mapping[int, Repair],
-    evidence: dict[str, Any],
+    evidence: Grounds,
     out: Path,
     folder: Path,
 ) -> str:
@@ -206,8 +218,7 @@ def _write(
         evidence=evidence,
         parent_source=source_of(model),
         repairs=matrices,
-        kv_ctx=objective.kv_ctx,
-        kv_cache=objective.kv_cache,
+        kv=objective.kv,
         sync=True,
         show_progress=True,
     ).sha256

@@ -7,10 +7,12 @@ from fractions import Fraction
 from math import ceil, prod
 
 from ablation.repair import Repair
+from ablation.study.models import cuts_in
 from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.sizing import flops
 from engine.network import Network, Variant
 from surgery.anatomy.cuts import KINDS, Cut
+from surgery.anatomy.kv import KvCache
 from surgery.plan import Plan, plan
 from surgery.plan.edits import Edit, Remove, Replace
 from surgery.plan.pieces import Content
@@ -56,6 +58,10 @@ class Objective:
         if self.repair not in ("none", "linear"):
             raise SurgeryError(f"{self.repair!r} is not a kind of repair. Choose none or linear.")
 
+    @property
+    def kv(self) -> KvCache:
+        return KvCache(self.kv_ctx, self.kv_cache)
+
 
 class Space:
     """Making one refuses an objective that no cut can serve. It reads no tensor."""
@@ -64,15 +70,12 @@ class Space:
         self.network, self.objective = network, objective
         self._savings: dict[CutSet, dict[str, int] | SurgeryError] = {}
         anatomy = network.anatomy
-        for block in blocks or ():
-            if not 0 <= block < (count := len(anatomy.blocks)):
-                raise SurgeryError(f"block {block} is out of range. The model has blocks 0 to {count - 1}.")
+        cuts = cuts_in(anatomy, blocks)
         self.total = {
-            "kv": anatomy.kv_bytes(objective.kv_ctx, objective.kv_cache),
+            "kv": objective.kv.size(anatomy.blocks),
             "bytes": sum(tensor.nbytes for tensor in network.file.tensors.values()),
-            "flops": int(flops(network, UNCUT, objective.kv_ctx)),
+            "flops": int(flops(network, UNCUT, objective.kv.context)),
         }[objective.maximize]
-        cuts = [cut for cut in anatomy.possible_cuts() if blocks is None or cut.block in blocks]
         # An attention that is already a matrix has nothing to gain from another.
         attentions = [cut for cut in cuts if cut.kind == "attn" and not anatomy.blocks[cut.block].is_linear]
         self.moves = self._useful([Remove(cut) for cut in cuts], "cut")
@@ -131,12 +134,11 @@ class Space:
         return {} if isinstance(found, SurgeryError) else found
 
     def plan(self, cuts: CutSet) -> Plan:
-        goal = self.objective
-        return plan(self.network.file, cuts, goal.form, goal.kv_ctx, goal.kv_cache)
+        return plan(self.network.file, cuts, self.objective.form, kv=self.objective.kv)
 
     def _flops_freed(self, planned: Plan) -> int:
         """For one token, averaged over a full context. A runtime still computes what is zeroed, stubs and repairs."""
-        network, ctx = self.network, self.objective.kv_ctx
+        network, ctx = self.network, self.objective.kv.context
         gone = Variant(cut for cut, (method, _) in planned.methods.items() if method != "zeroed")
         added = sum(
             2 * prod(piece.info.shape)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ablation.study import Bench
 from ablation.sweep.metrics import Tally
 from ablation.sweep.racing import Race
 from ablation.windows import Windows
+from surgery.provenance.results import Metrics
 
 _RUN = 32  # positions that count as one draw when two sets are compared
 
@@ -23,7 +23,7 @@ class Trial:
 
     tallies: Sequence[Tally]
     runs: np.ndarray  # the KLD, summed over each run of positions
-    row: dict[str, Any]
+    row: Metrics
 
     @property
     def failed(self) -> bool:
@@ -79,7 +79,8 @@ class Trials:
     def kld(self, cuts: CutSet) -> float:
         """On all the windows: exact if it has seen them all, and otherwise an estimate."""
         trial = self.known[cuts]
-        return math.inf if trial.failed else float(trial.row["kld"] / self._difficulty[len(trial.tallies) - 1])
+        kld = trial.row["kld"]
+        return math.inf if kld is None else float(kld / self._difficulty[len(trial.tallies) - 1])
 
     def passes(self, cuts: CutSet) -> bool:
         return self.known[cuts].row["passes"]

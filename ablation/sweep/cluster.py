@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ablation.study import Settings
+from ablation.settings import Settings
 from ablation.sweep.lockstep import Job, Outcome
 from ablation.sweep.runner import Finished, LocalRunner
 from engine.devices import open_backend

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp, ndtri, stdtrit
 
+from ablation.settings import Bar
 from engine.backend import Comparison
-from surgery.support.errors import SurgeryError
+from surgery.provenance.results import Estimates
 
 MARGIN_NATS = 0.5
 _RESAMPLES = 2000
@@ -21,23 +21,6 @@ SUMS = (
     *("positions", "kld", "top20_kld", "top1", "margin_top1", "top8_overlap", "decisive", "decisive_top1"),
     *("targets", "parent_nll", "nll", "parent_correct", "correct"),
 )
-
-
-@dataclass(frozen=True)
-class Bar:
-    max_kld: float = 0.05
-    min_margin_top1: float = 0.97
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.max_kld < math.inf:
-            raise SurgeryError(f"--max-kld is in nats and must be 0 or more, not {self.max_kld}.")
-        if not 0 <= self.min_margin_top1 <= 1:
-            raise SurgeryError(
-                f"--min-margin-top1 is a fraction from 0 to 1, such as 0.97, not {self.min_margin_top1}."
-            )
-
-    def checks(self, kld: float, margin_top1: float) -> dict[str, bool]:
-        return {"kld": kld <= self.max_kld, "margin_top1": margin_top1 >= self.min_margin_top1}
 
 
 @dataclass(frozen=True)
@@ -100,12 +83,21 @@ def tally(values: dict[str, np.ndarray]) -> Tally:
     return Tally(sums, (worst, float(kld[worst]), parent_token, variant_token))
 
 
-def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.ndarray, bar: Bar) -> dict[str, Any]:
+def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.ndarray, bar: Bar) -> Estimates:
     """A row's metrics. `documents` says where each window starts, and `first_kld` is the first one's, by position."""
     positions = int(sum(tally.sums["positions"] for tally in tallies))
     if any(tally.failed for tally in tallies):
-        empty = dict.fromkeys(("kld", "kld_low", "kld_high", "margin_top1", "top1", "top8_overlap"))
-        return empty | {"positions": positions, "passes": False, "failure": "its logits are not finite"}
+        return {
+            "kld": None,
+            "kld_low": None,
+            "kld_high": None,
+            "margin_top1": None,
+            "top1": None,
+            "top8_overlap": None,
+            "positions": positions,
+            "passes": False,
+            "failure": "its logits are not finite",
+        }
     columns = {name: np.array([tally.sums[name] for tally in tallies]) for name in SUMS}
     total = {name: math.fsum(values) for name, values in columns.items()}
 

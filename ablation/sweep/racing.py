@@ -11,7 +11,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ablation.sweep.metrics import Bar, Tally
+from ablation.settings import Bar
+from ablation.sweep.metrics import Tally
 from surgery.support.errors import SurgeryError
 
 DEFAULT_ERROR_RATE = 0.05

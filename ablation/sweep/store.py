@@ -62,7 +62,7 @@ class Store:
     def kld(self, row: str, window: str) -> np.ndarray:
         return np.frombuffer(self._select("kld", row, window)[0], "<f4")
 
-    def runtimes(self) -> list[dict[str, Any]]:
+    def runtimes(self) -> list[dict[str, str]]:
         """Every back end that has contributed, the first one first."""
         return [
             json.loads(text) for (text,) in self._database.execute("SELECT description FROM runtimes ORDER BY rowid")

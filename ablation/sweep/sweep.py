@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
+from ablation.settings import Bar
 from ablation.sweep.lockstep import Job
-from ablation.sweep.metrics import Bar, Tally, summarise
+from ablation.sweep.metrics import Tally, summarise
 from ablation.sweep.racing import Race, looks
 from ablation.sweep.runner import Runner
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import Store, window_key
 from ablation.windows import Window
 from engine.network import Variant
+from surgery.provenance.results import Metrics
 from surgery.support.console import human_bytes, progress, say
 
 
@@ -83,17 +84,17 @@ class Sweep:
         """For each window that counts."""
         return (self.store.kld(name, key) for key in self._keys[: self._seen[name]])
 
-    def row(self, name: str) -> dict[str, Any] | None:
+    def row(self, name: str) -> Metrics | None:
         """The row's metrics and `status`: complete, stopped (early), failed or partial. None if it has no results."""
         if not (tallies := self.tallies(name)):
             return None
         documents = [window.document for window in self.windows[: len(tallies)]]
         metrics = summarise(tallies, documents, next(self.kld_by_position(name)), self.bar)
         if tallies[-1].failed:
-            return metrics | {"status": "failed"}
+            return {**metrics, "status": "failed"}
         if len(tallies) == len(self.windows):
-            return metrics | {"status": "complete"}
-        return metrics | {"status": "partial" if name in self._unfinished else "stopped", "passes": False}
+            return {**metrics, "status": "complete"}
+        return {**metrics, "status": "partial" if name in self._unfinished else "stopped", "passes": False}
 
     def _catch_up(self, names: Iterable[str]) -> None:
         """Take each row through the stored windows in order, as far as the first gap or its end."""

@@ -5,17 +5,45 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast, get_args
 
 from surgery.model_file import ModelFile
+from surgery.provenance.results import BarRecord, Measurement, RuntimeRecord, Verdict
 from surgery.support.console import printable
 from surgery.support.hashing import Advance
 
-__all__ = ["SCHEMA_VERSION", "Envelope", "read_envelope", "sidecar_path"]
+__all__ = ["SCHEMA_VERSION", "Envelope", "EnvelopeDocument", "read_envelope", "sidecar_path"]
 
 SCHEMA_VERSION = "xyntetik.runner.envelope.v1"
 MAX_BYTES = 1 << 20
-_VERDICTS = ("certified", "experimental", "outside-envelope")
+_VERDICTS = get_args(Verdict)
+
+
+class Artifact(TypedDict):
+    path: str
+    sha256: str
+    bytes: int
+    architecture: str
+    blocks: int
+    reference: str
+
+
+class Quality(TypedDict):
+    gate: BarRecord
+    checks: dict[str, str]  # by name: pass or fail
+
+
+class EnvelopeDocument(TypedDict):
+    """The sidecar as we write it. Another runtime's has other fields."""
+
+    schema_version: str
+    verdict: Verdict
+    artifact: Artifact
+    runtime: RuntimeRecord
+    quality: Quality
+    measured: dict[str, str]
+    limits: str
+    measurements: list[Measurement]  # the latest first
 
 
 @dataclass(frozen=True)
@@ -26,12 +54,17 @@ class Envelope:
     bar_met: bool | None = None  # None when no check failed, but not all are known to have passed
     failed_checks: tuple[str, ...] = ()
     problem: str | None = None  # why the sidecar is void or damaged
-    document: dict[str, Any] = field(default_factory=dict, repr=False)
+    document: dict[str, Any] = field(default_factory=dict, repr=False)  # any runtime's JSON, so of no one shape
 
     @property
     def blocks_load(self) -> bool:
         """Whether a runtime should refuse the model unless the user forces it."""
         return self.verdict == "outside-envelope"
+
+    def written_by(self, runtime: str) -> EnvelopeDocument | None:
+        """The document, if it is this file's and the runtime of that name wrote it."""
+        matches = not self.problem and self.document.get("runtime", {}).get("name") == runtime
+        return cast(EnvelopeDocument, self.document) if matches else None
 
     def summary(self) -> str:
         """One line that is safe to print."""

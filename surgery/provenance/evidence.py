@@ -1,25 +1,62 @@
-"""The part of a map that justifies a set of cuts."""
+"""The measurements that justify a set of cuts, from a map or from a search, and what provenance keeps of them."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from surgery.anatomy.cuts import Cut, parse_cuts
+from surgery.provenance.results import Conditions, ModelRecord, Row
 from surgery.support.atomic import to_json
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, version_of
 
 MAP_VERSION = "gguf-surgery.map.v1"
 UNCUT_ROW = "none"  # the model itself, in a map scored against another reference
-_CONTEXT = ("corpus", "protocol", "runtime", "bar")
-
-Evidence = str | Path | Mapping[str, Any]
 
 
-def excerpt(evidence: Evidence, cuts: Sequence[Cut], model_sha256: Callable[[], str]) -> dict[str, Any]:
-    """What provenance keeps of a map: its hash, its text and protocol, and the rows of these cuts."""
+class Excerpt(Conditions):
+    """A record's `evidence`."""
+
+    map_sha256: str
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """Cuts of one model, measured under one set of conditions."""
+
+    name: str  # of their source, for messages
+    sha256: str
+    model: ModelRecord
+    conditions: Conditions
+    rows: Sequence[Row]
+
+    @classmethod
+    def of_choice(cls, model: ModelRecord, conditions: Conditions, row: Row) -> "Grounds":
+        """For a set that was chosen without a map. Stored records hold the hash of just this JSON, so it is fixed."""
+        hashed = to_json({"schema_version": MAP_VERSION, "model": model, **conditions, "rows": [row]})
+        return cls("the evidence", hashlib.sha256(hashed.encode()).hexdigest(), model, conditions, [row])
+
+
+Evidence = str | Path | Mapping[str, Any] | Grounds  # a map's folder, file or contents, or what a search found
+
+
+def excerpt(evidence: Evidence, cuts: Sequence[Cut], model_sha256: Callable[[], str]) -> Excerpt:
+    """What provenance keeps of the evidence: its hash, its conditions, and the rows of these cuts."""
+    grounds = evidence if isinstance(evidence, Grounds) else _read_map(evidence)
+    if (measured := grounds.model.get("sha256")) != model_sha256():
+        raise SurgeryError(
+            f"{grounds.name} measures another model, {grounds.model.get('name')} (SHA-256 {str(measured)[:12]}); this "
+            f"one's is {model_sha256()[:12]}. Map this model, or leave out --evidence."
+        )
+    rows = [row for row in grounds.rows if row["cut"] != UNCUT_ROW and set(parse_cuts(row["cut"])) <= set(cuts)]
+    return {"map_sha256": grounds.sha256, **grounds.conditions, "rows": rows}
+
+
+def _read_map(evidence: str | Path | Mapping[str, Any]) -> Grounds:
     if isinstance(evidence, Mapping):
         try:
             name, raw = "the evidence", to_json(dict(evidence)).encode()
@@ -34,19 +71,11 @@ def excerpt(evidence: Evidence, cuts: Sequence[Cut], model_sha256: Callable[[], 
     model, rows = document.get("model"), document.get("rows")
     if not isinstance(model, dict) or not isinstance(rows, list) or not all(map(_names_a_cut, rows)):
         raise SurgeryError(f"{name} is damaged: it lacks its model or its rows. Run `ablate map` again.")
-    if model.get("sha256") != model_sha256():
-        raise SurgeryError(
-            f"{name} measures another model, {model.get('name')} (SHA-256 {str(model.get('sha256'))[:12]}); this "
-            f"one's is {model_sha256()[:12]}. Map this model, or leave out --evidence."
-        )
-    return {
-        "map_sha256": hashlib.sha256(raw).hexdigest(),
-        **{key: document.get(key) for key in _CONTEXT},
-        "rows": [row for row in rows if row["cut"] != UNCUT_ROW and set(parse_cuts(row["cut"])) <= set(cuts)],
-    }
+    conditions = cast(Conditions, {key: document.get(key) for key in Conditions.__annotations__})
+    return Grounds(name, hashlib.sha256(raw).hexdigest(), cast(ModelRecord, model), conditions, rows)
 
 
-def cautions(evidence: Mapping[str, Any], cuts: Sequence[Cut]) -> list[str]:
+def cautions(evidence: Excerpt, cuts: Sequence[Cut]) -> list[str]:
     """Where an excerpt falls short of justifying the cuts."""
     rows = {parse_cuts(row["cut"]): row for row in evidence["rows"]}
     if whole := rows.get(tuple(cuts)):
@@ -57,7 +86,7 @@ def cautions(evidence: Mapping[str, Any], cuts: Sequence[Cut]) -> list[str]:
     return notes + ["Cuts interact, and the map did not measure these together: run `ablate score`."] * (len(cuts) > 1)
 
 
-def _shortfall(row: Mapping[str, Any]) -> str:
+def _shortfall(row: Row) -> str:
     unfinished = row.get("status") == "partial"
     return f"The map has not finished {row['cut']}." if unfinished else f"{row['cut']} does not pass the map's bar."
 

@@ -24,6 +24,7 @@ _INTO = {
     "ablation.windows": "fingerprints",
     "ablation.sweep": "cluster lockstep metrics racing runner sizing store",
     "ablation.probes": "paired recall task",
+    "ablation.measuring": "mapping scoring",
     "ablation.commands": "display notebook options",
 }
 # By old path, the modules that now hold its names.
@@ -36,6 +37,8 @@ HOMES = {
     "surgery.forms": "surgery.plan.forms.declared",
     "surgery.rewrite": "surgery.writing.stream",
     "engine.cuda.single_token": "engine.cuda.backend engine.cuda.graph",
+    "ablation.report.commands": "ablation.cli",
+    "ablation.report.runs": "ablation.commands.jobs",
     "ablation.documents": "ablation.corpus.files",
 }
 

@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from scipy.special import log_softmax
 
 import engine
-from ablation import scoring
 from ablation.cli import main
-from ablation.mapping import make_map
-from ablation.scoring import score
+from ablation.measuring import scoring
+from ablation.measuring.mapping import make_map
+from ablation.measuring.scoring import score
 from ablation.study import Settings, Study
 from surgery.provenance import find_record
 from surgery.provenance.envelope import read_envelope, sidecar_path

@@ -5,19 +5,20 @@ import json
 import shutil
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ablation.probes import recall
 from ablation.probes.task import Task
-from ablation.study import LIMITS, Settings, Study, describe_model, unexercised_blocks
+from ablation.settings import Settings
+from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
 from ablation.windows import Windows
 from engine.network import Network
 from surgery import provenance
-from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, read_envelope, sidecar_path
+from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
+from surgery.provenance.results import Details, Measurement, Metrics, Verdict
 from surgery.support.atomic import check_target, to_json, write_json
 from surgery.support.cache import cache_dir
 from surgery.support.console import say
@@ -34,14 +35,14 @@ class Probes:
         self._recall_ctx = recall.probe_length(study.networks, study.ctx, recall_ctx)
         self._task = None if task is None else Task(Path(task), study.tokenizer, study.networks)
 
-    def run(self, study: Study, windows: Windows) -> dict[str, Any]:
+    def run(self, study: Study, windows: Windows) -> Details:
         assert study.reference
-        models = study.reference, study.network
-        results = {
-            "recall": recall.probe(*models, study.tokenizer, windows, self._recall_ctx),
-            "task": self._task and self._task.run(*models),
-        }
-        return {name: result for name, result in results.items() if result}
+        results: Details = {}
+        if recalled := recall.probe(study.reference, study.network, study.tokenizer, windows, self._recall_ctx):
+            results["recall"] = recalled
+        if self._task:
+            results["task"] = self._task.run(study.reference, study.network)
+        return results
 
 
 def score(
@@ -51,7 +52,7 @@ def score(
     *,
     task: str | Path | None = None,
     recall_ctx: int | None = None,
-) -> tuple[Path, dict[str, Any]]:
+) -> tuple[Path, EnvelopeDocument]:
     """Measure `model` against `reference` and write its envelope. Returns the sidecar's path and its contents."""
     study = Study(model, reference, settings)
     probes = Probes(study, task, recall_ctx)
@@ -82,7 +83,7 @@ def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Window
     return unseen.take(positions), None if all(used) else "no record says which text the cuts were chosen on"
 
 
-def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Probes) -> dict[str, Any]:
+def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Probes) -> Measurement:
     """One entry of an envelope's `measurements`. An interrupted one resumes from the cache."""
     assert study.reference
     folder = cache_dir() / "scores" / hashlib.sha256(json.dumps(study.identity()).encode()).hexdigest()[:16]
@@ -92,7 +93,7 @@ def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Pr
         row, described = sweep.row(_ROW), study.describe(windows, bench.store)
         assert row
         del described["corpus"]["fingerprint"]  # a score chooses nothing, so its text stays unused
-        details = {}
+        details: Details = {}
         if row["status"] != "failed":
             details = _distribution(sweep) | probes.run(study, windows) | {"passages": study.passages(sweep, _ROW)}
     shutil.rmtree(folder, ignore_errors=True)
@@ -108,7 +109,7 @@ def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Pr
     }
 
 
-def _distribution(sweep: Sweep) -> dict[str, Any]:
+def _distribution(sweep: Sweep) -> Details:
     """Quantiles over all positions, and the mean in ranges of position that double."""
     by_window = list(sweep.kld_by_position(_ROW))
     kld = np.concatenate(by_window)
@@ -132,8 +133,8 @@ def _distribution(sweep: Sweep) -> dict[str, Any]:
     }
 
 
-def _verdict(study: Study, row: dict[str, Any], not_held_out: str | None) -> tuple[str, list[str]]:
-    if row["status"] == "failed":
+def _verdict(study: Study, row: Metrics, not_held_out: str | None) -> tuple[Verdict, list[str]]:
+    if row["kld_high"] is None:
         return "outside-envelope", [row["failure"]]
     reasons = [f"the text is not held out: {not_held_out}"] if not_held_out else []
     if not row["passes"]:
@@ -165,29 +166,32 @@ def _lost_unexercised_attention(study: Study) -> bool:
     return live(study.network) < live(study.reference)
 
 
-def write_envelope(study: Study, measurement: dict[str, Any]) -> dict[str, Any]:
+def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
     """Write the sidecar. This measurement gives the verdict; those on other references, text or protocols are kept."""
 
-    def subject(entry: dict[str, Any]) -> tuple[Any, ...]:
+    def subject(entry: Measurement) -> tuple[object, ...]:
         return entry["reference"]["sha256"], entry["corpus"]["sha256"], entry["protocol"]
 
-    path, artifact = sidecar_path(study.network.file.path), describe_model(study.network)
+    path, model = sidecar_path(study.network.file.path), describe_model(study.network)
     earlier = read_envelope(study.network.file.path)
     kept = []
-    if (
-        earlier
-        and not earlier.problem
-        and earlier.document.get("runtime", {}).get("name") == measurement["runtime"]["name"]
-    ):
-        kept = [entry for entry in earlier.document["measurements"] if subject(entry) != subject(measurement)]
+    if earlier and (ours := earlier.written_by(measurement["runtime"]["name"])):
+        kept = [entry for entry in ours["measurements"] if subject(entry) != subject(measurement)]
     elif earlier:
         say(f"{path.name} was not ours or not for this file. It is kept as {_set_aside(path).name}.")
-    runs = measurement["status"] != "failed"
-    checks = study.bar.checks(measurement["kld"], measurement["margin_top1"]) if runs else {"finite_logits": False}
-    document = {
+    kld, margin = measurement["kld"], measurement["margin_top1"]
+    checks = {"finite_logits": False} if kld is None or margin is None else study.bar.checks(kld, margin)
+    document: EnvelopeDocument = {
         "schema_version": SCHEMA_VERSION,
         "verdict": measurement["verdict"],
-        "artifact": {"path": artifact.pop("name"), **artifact, "reference": measurement["reference"]["name"]},
+        "artifact": {
+            "path": model["name"],
+            "sha256": model["sha256"],
+            "bytes": model["bytes"],
+            "architecture": model["architecture"],
+            "blocks": model["blocks"],
+            "reference": measurement["reference"]["name"],
+        },
         "runtime": measurement["runtime"],
         "quality": {
             "gate": measurement["bar"],

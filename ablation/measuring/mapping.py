@@ -1,0 +1,161 @@
+"""The map: every single cut of a model, measured against the parent."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from ablation.records import MapDocument
+from ablation.settings import Settings
+from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
+from ablation.study.models import cuts_in
+from ablation.sweep import Sweep
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.racing import DEFAULT_ERROR_RATE
+from engine.network import Variant
+from surgery.anatomy.cuts import KINDS, Cut
+from surgery.anatomy.kv import KvCache
+from surgery.plan import plan
+from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
+from surgery.provenance.results import Row, Savings
+from surgery.support.atomic import whole_or_nothing, write_json
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
+
+_SECONDS_BETWEEN_PARTIAL_MAPS = 60
+_ROWS_WITH_PASSAGES = 5
+_FIRST_COLUMNS = "cut kld kld_low kld_high margin_top1 top1 top8_overlap positions passes bytes_freed kv_bytes_freed"
+
+
+@dataclass(frozen=True)
+class MapOptions:
+    out: str | Path | None = None
+    reference: str | Path | None = None
+    kinds: Collection[str] = KINDS
+    blocks: Collection[int] | None = None
+    exhaustive: bool = False
+    error_rate: float = DEFAULT_ERROR_RATE
+    kv: KvCache = field(default_factory=KvCache)
+
+
+class Mapper:
+    """Making one checks all the input, and writes nothing."""
+
+    def __init__(self, model: str | Path | None, settings: Settings, options: MapOptions) -> None:
+        study = Study(model, options.reference, settings)
+        cuts = _chosen_cuts(study, options)
+        self.folder = Path(options.out or f"{study.network.file.stem}-map")
+        self._study, self._options, self._windows = study, options, study.windows.take(settings.positions)
+        self._error_rate = None if options.exhaustive else options.error_rate
+        self._variants = {UNCUT_ROW: UNCUT} if study.reference else {}
+        self._variants |= {str(cut): Variant([cut]) for cut in cuts}
+        self._savings = {str(cut): _savings(study, cut, options.kv) for cut in cuts}
+        self._savings[UNCUT_ROW] = {"bytes_freed": 0, "kv_bytes_freed": 0}
+        self._warnings = _warnings(study, cuts)
+        self._written_at = -float("inf")
+
+    def run(self) -> MapDocument:
+        """Sweep, or resume, and write map.json and map.csv."""
+        for warning in self._warnings:
+            say(f"Warning: {warning}")
+        with self._study.bench(self.folder) as bench:
+            sweep = bench.sweep(self._variants, self._windows, self._error_rate)
+            try:
+                sweep.run(bench.runner, "Mapping", lambda: self._write_now_and_then(sweep))
+            except KeyboardInterrupt:
+                self._write(sweep)
+                say(f"{self.folder / 'map.json'} holds a partial map. The same command goes on from there.")
+                raise
+            return self._write(sweep)
+
+    def _write_now_and_then(self, sweep: Sweep) -> None:
+        if not sweep.is_finished and time.monotonic() - self._written_at > _SECONDS_BETWEEN_PARTIAL_MAPS:
+            self._write(sweep)
+            self._written_at = time.monotonic()
+
+    def _write(self, sweep: Sweep) -> MapDocument:
+        study, options = self._study, self._options
+        conditions = study.describe(self._windows, sweep.store)
+        conditions["protocol"] |= {
+            "exhaustive": options.exhaustive,
+            "error_rate": self._error_rate,
+            "kv_ctx": options.kv.context,
+            "kv_cache": options.kv.cache,
+        }
+        measured = {name: sweep.row(name) for name in sweep.variants}
+        rows: list[Row] = [{"cut": name, **row, **self._savings[name]} for name, row in measured.items() if row]
+        rows.sort(key=lambda row: (row["kld"] is None, not row["passes"], row["kld"] or 0))
+        best = [row["cut"] for row in rows if row["cut"] != UNCUT_ROW][:_ROWS_WITH_PASSAGES]
+        document: MapDocument = {
+            "schema_version": MAP_VERSION,
+            "partial": not sweep.is_finished,
+            "model": describe_model(study.network),
+            "reference": describe_model(study.reference) if study.reference else None,
+            **conditions,
+            "warnings": self._warnings,
+            "limits": LIMITS,
+            "rows": rows,
+            "unmeasured": [name for name, row in measured.items() if not row],
+            "passages": {name: study.passages(sweep, name) for name in best},
+        }
+        write_json(self.folder / "map.json", document)
+        with whole_or_nothing(self.folder / "map.csv") as partial:
+            as_frame(document).to_csv(partial, index=False)
+        return document
+
+
+def make_map(
+    model: str | Path | None,
+    settings: Settings,
+    *,
+    out: str | Path | None = None,
+    reference: str | Path | None = None,
+    kinds: Collection[str] = KINDS,
+    blocks: Collection[int] | None = None,
+    exhaustive: bool = False,
+    error_rate: float = DEFAULT_ERROR_RATE,
+    kv_ctx: int = 4096,
+    kv_cache: str = "full",
+) -> tuple[Path, MapDocument]:
+    """Run a `Mapper`, with its options as keywords. Returns the folder and the map."""
+    options = MapOptions(out, reference, kinds, blocks, exhaustive, error_rate, KvCache(kv_ctx, kv_cache))
+    mapper = Mapper(model, settings, options)
+    return mapper.folder, mapper.run()
+
+
+def as_frame(document: MapDocument) -> pd.DataFrame:
+    """A map's rows, best first."""
+    frame, first = pd.DataFrame(document["rows"]), _FIRST_COLUMNS.split()
+    frame = frame.reindex(columns=[*first, *(column for column in frame if column not in first)])
+    return frame.astype({"bytes_freed": "int64", "kv_bytes_freed": "int64"})
+
+
+def _chosen_cuts(study: Study, options: MapOptions) -> list[Cut]:
+    for kind in options.kinds:
+        Cut(kind, 0)  # refuses a kind that does not exist
+    cuts = [cut for cut in cuts_in(study.network.anatomy, options.blocks) if cut.kind in options.kinds]
+    if not cuts:
+        raise SurgeryError("no cut is left to measure among those kinds and blocks. Widen --kinds or --blocks.")
+    return cuts
+
+
+def _savings(study: Study, cut: Cut, kv: KvCache) -> Savings:
+    try:
+        planned = plan(study.network.file, [cut], "declared", kv=kv)
+    except SurgeryError as refusal:
+        return {"bytes_freed": 0, "kv_bytes_freed": 0, "reason": str(refusal)}
+    return {"bytes_freed": planned.bytes_freed, "kv_bytes_freed": planned.kv_bytes_freed}
+
+
+def _warnings(study: Study, cuts: list[Cut]) -> list[str]:
+    unexercised = unexercised_blocks(study.network, study.ctx)
+    blocks = sorted({cut.block for cut in cuts if cut.kind != "mlp" and cut.block in unexercised})
+    if not blocks:
+        return []
+    return [
+        f"windows of {study.ctx} tokens lie within the model's sliding window, so the reach of its global attention "
+        f"(blocks {', '.join(map(str, blocks))}) is not exercised and those cuts may look better than they are. "
+        "Raise --ctx."
+    ]

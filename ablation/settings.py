@@ -1,0 +1,48 @@
+"""What the user asks of any job. Nothing heavy is imported here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from surgery.support.errors import SurgeryError
+
+
+@dataclass(frozen=True)
+class Bar:
+    max_kld: float = 0.05
+    min_margin_top1: float = 0.97
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_kld < math.inf:
+            raise SurgeryError(f"--max-kld is in nats and must be 0 or more, not {self.max_kld}.")
+        if not 0 <= self.min_margin_top1 <= 1:
+            raise SurgeryError(
+                f"--min-margin-top1 is a fraction from 0 to 1, such as 0.97, not {self.min_margin_top1}."
+            )
+
+    def checks(self, kld: float, margin_top1: float) -> dict[str, bool]:
+        return {"kld": kld <= self.max_kld, "margin_top1": margin_top1 >= self.min_margin_top1}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that the `ablate` commands share, under the same names."""
+
+    corpus: str | Path | Sequence[str | Path] = ()
+    text_field: str | None = None
+    positions: int | None = None
+    ctx: int | None = None  # None: 512, or the model's context if that is shorter
+    seed: int = 0
+    max_kld: float = Bar.max_kld
+    min_margin_top1: float = Bar.min_margin_top1
+    passages: int = 5  # quoted from the corpus, for each row that gets any
+    memory: int | None = None  # bytes
+    scheduler: str | None = None
+    device: str = "auto"
+    device_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def bar(self) -> Bar:
+        return Bar(self.max_kld, self.min_margin_top1)

@@ -1,0 +1,59 @@
+"""Opens the models of a job, and checks that they can be compared."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ablation.settings import Settings
+from engine.backend import TOP_TOKENS
+from engine.devices import open_backend
+from engine.network import Network
+from engine.tokenizer import Tokenizer
+from surgery.anatomy import Anatomy
+from surgery.anatomy.cuts import Cut
+from surgery.model_file import ModelFile
+from surgery.sources.locate import locate
+from surgery.support.errors import SurgeryError
+
+DEFAULT_CTX = 512
+
+
+def open_networks(models: Sequence[str | Path | None], settings: Settings) -> list[Network]:
+    """All on one back end."""
+    files = [ModelFile.open(locate(model)) for model in models]
+    # With a cluster, the device is the workers'. Here the models are only checked and measured up.
+    ops = open_backend("cpu") if settings.scheduler else open_backend(settings.device, **settings.device_options)
+    return [Network(file, ops) for file in files]
+
+
+def shared_tokenizer(first: Network, *others: Network) -> Tokenizer:
+    name, tokenizer = first.file.path.name, Tokenizer.of(first.file)
+    for other in others:
+        if Tokenizer.of(other.file).fingerprint != tokenizer.fingerprint:
+            raise SurgeryError(
+                f"{name} and {other.file.path.name} have different vocabularies, so their logits cannot be compared."
+            )
+    if first.anatomy.vocabulary_size < TOP_TOKENS:
+        raise SurgeryError(f"{name} has fewer than {TOP_TOKENS} tokens, too few for the top-token metrics.")
+    return tokenizer
+
+
+def window_length(networks: Sequence[Network], asked: int | None) -> int:
+    ctx = asked or min(DEFAULT_CTX, *(network.context_length for network in networks))
+    for network in networks:
+        network.check_length(ctx, "a window of --ctx")
+    return ctx
+
+
+def cuts_in(anatomy: Anatomy, blocks: Collection[int] | None) -> list[Cut]:
+    """Every possible cut of these blocks, or for None of all."""
+    for block in blocks or ():
+        if not 0 <= block < len(anatomy.blocks):
+            raise SurgeryError(f"block {block} is out of range. The model has blocks 0 to {len(anatomy.blocks) - 1}.")
+    return [cut for cut in anatomy.possible_cuts() if blocks is None or cut.block in blocks]
+
+
+def unexercised_blocks(network: Network, ctx: int) -> list[int]:
+    """The global blocks of a model with sliding ones, if windows of `ctx` never reach past the sliding window."""
+    blocks = network.anatomy.blocks
+    reach = max(block.window or 0 for block in blocks)
+    return [block.index for block in blocks if block.window is None] if ctx <= reach else []

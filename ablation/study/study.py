@@ -1,0 +1,48 @@
+"""One model, any reference, and the text on which they are compared."""
+
+from contextlib import AbstractContextManager
+from copy import copy
+from pathlib import Path
+
+from ablation.settings import Settings
+from ablation.study.bench import Bench, open_bench, store_identity
+from ablation.study.models import open_networks, shared_tokenizer, window_length
+from ablation.study.text import cut_text, open_corpus
+from ablation.study.wording import describe_conditions, worst_passages
+from ablation.sweep import Sweep
+from ablation.sweep.store import Identity, Store
+from ablation.windows import Windows
+from engine.network import Network
+from surgery.model_file import ModelFile
+from surgery.provenance.results import Conditions, Passage
+
+
+class Study:
+    """Opening one checks all the input, and writes nothing."""
+
+    def __init__(self, model: str | Path | None, reference: str | Path | None, settings: Settings) -> None:
+        self.settings, self.bar, self.corpus = settings, settings.bar, open_corpus(settings)
+        self.networks = open_networks([model] if reference is None else [model, reference], settings)
+        self.network, self.reference = self.networks[0], None if reference is None else self.networks[1]
+        self.tokenizer, self.ctx = shared_tokenizer(*self.networks), window_length(self.networks, settings.ctx)
+        self.text = cut_text(self.corpus, self.tokenizer, self.ctx, settings.seed, self.network.file)
+        self.windows = self.text.windows
+
+    def of_child(self, path: Path) -> "Study":
+        """The same text and protocol, for a model cut from this one, which becomes its reference."""
+        study = copy(self)
+        study.network, study.reference = Network(ModelFile.open(path), self.network.ops), self.network
+        study.networks = [study.network, study.reference]
+        return study
+
+    def bench(self, folder: Path) -> AbstractContextManager[Bench]:
+        return open_bench(folder, self.network, self.reference, self.text, self.settings)
+
+    def identity(self) -> Identity:
+        return store_identity(self.network, self.reference, self.text, self.settings)
+
+    def describe(self, windows: Windows, store: Store) -> Conditions:
+        return describe_conditions(self.text, windows, self.bar, store.runtimes() or [self.network.ops.describe()])
+
+    def passages(self, sweep: Sweep, name: str) -> list[Passage]:
+        return worst_passages(sweep, name, self.tokenizer, self.settings.passages)

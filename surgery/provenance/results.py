@@ -1,0 +1,161 @@
+"""The parts that maps, searches, envelopes and SURGERY.json share. docs/formats.md says what each field means."""
+
+from typing import Literal, NotRequired, TypedDict
+
+Verdict = Literal["certified", "experimental", "outside-envelope"]
+
+
+class Hashed(TypedDict):
+    name: str
+    sha256: str
+
+
+class ModelRecord(Hashed):
+    bytes: int
+    architecture: str
+    blocks: int
+
+
+class CorpusRecord(Hashed):
+    model_written: bool
+    tokens: int
+    repeated_windows_dropped: int
+    repeated_documents_dropped: int
+    fingerprint: NotRequired[str]  # of the text that a fit or a choice has seen
+
+
+class ProtocolRecord(TypedDict):
+    ctx: int
+    seed: int
+    positions: int
+    windows: int
+    margin_nats: float
+    error_rate: NotRequired[float | None]  # these three in a map or a search
+    kv_ctx: NotRequired[int]
+    kv_cache: NotRequired[str]
+    exhaustive: NotRequired[bool]  # in a map
+    fit_positions: NotRequired[int]  # these three in a search
+    held_out_positions: NotRequired[int]
+    shortlist: NotRequired[int]
+
+
+class RuntimeRecord(TypedDict):
+    name: str
+    version: str
+    kernel_set: dict[str, str]
+    other_kernel_sets: NotRequired[list[dict[str, str]]]
+
+
+class BarRecord(TypedDict):
+    max_kld: float
+    min_margin_top1: float
+
+
+class Conditions(TypedDict):
+    """What a result was measured on, and judged by."""
+
+    corpus: CorpusRecord
+    protocol: ProtocolRecord
+    runtime: RuntimeRecord
+    bar: BarRecord
+
+
+class _FinerFigures(TypedDict, total=False):
+    margin_top1_low: float
+    margin_top1_high: float
+    strict_top1: float | None
+    top20_kld: float | None
+    perplexity: float | None
+    parent_perplexity: float | None
+    accuracy: float | None
+    parent_accuracy: float | None
+
+
+class Estimates(_FinerFigures):
+    """If a logit was not finite there is a `failure`, these figures are None, and the finer ones are absent."""
+
+    kld: float | None
+    kld_low: float | None
+    kld_high: float | None
+    margin_top1: float | None
+    top1: float | None
+    top8_overlap: float | None
+    positions: int
+    passes: bool
+    failure: NotRequired[str]
+
+
+class Metrics(Estimates):
+    status: Literal["complete", "stopped", "partial", "failed"]
+
+
+class Savings(TypedDict):
+    bytes_freed: int
+    kv_bytes_freed: int
+    reason: NotRequired[str]  # why `surgery` cannot write the cut
+
+
+class Row(Metrics, Savings):
+    cut: str  # or several with commas between, measured together
+
+
+class Passage(TypedDict):
+    kld: float
+    position: int
+    context: str
+    actual: str
+    parent_choice: str
+    choice: str
+
+
+class PositionRange(TypedDict):
+    first: int
+    last: int
+    kld: float
+    positions: int
+
+
+class PairedAccuracy(TypedDict):
+    accuracy: float
+    parent_accuracy: float
+    only_parent_right: int
+    only_child_right: int
+    p_value: float
+
+
+class RecallAtDistance(PairedAccuracy):
+    distance: int
+    trials: int
+    logprob: float | None
+    parent_logprob: float | None
+
+
+class Recall(TypedDict):
+    ctx: int
+    sequences: int
+    by_distance: list[RecallAtDistance]
+
+
+class TaskResult(Hashed, PairedAccuracy):
+    questions: int
+
+
+class Details(TypedDict, total=False):
+    """Of a model that runs."""
+
+    kld_median: float
+    kld_p99: float
+    kld_max: float
+    kld_by_position: list[PositionRange]
+    recall: Recall
+    task: TaskResult
+    passages: list[Passage]
+
+
+class Measurement(Conditions, Metrics, Details):
+    """One written model against a reference."""
+
+    reference: ModelRecord
+    held_out: bool
+    verdict: Verdict
+    not_certified_because: list[str]
