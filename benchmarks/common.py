@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
@@ -47,7 +48,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def command_seconds(command: Sequence[str | Path], **options: object) -> float:
+def command_seconds(command: Sequence[str | Path], **options: Any) -> float:
     return seconds(lambda: subprocess.run(command, check=True, capture_output=True, **options))
 
 

@@ -85,9 +85,9 @@ def each_file(rounds: int, files: Sequence[str]) -> None:
             shape = PREFILL, network.anatomy.width, network.anatomy.blocks[0].mlp_width
             ours, theirs, blas = alternate(
                 rounds,
-                lambda c=c: c.prefill(PREFILL),
-                lambda c=c: c.peer_prefill(PREFILL),
-                lambda s=shape: blas_flops(*s),
+                partial(c.prefill, PREFILL),
+                partial(c.peer_prefill, PREFILL),
+                partial(blas_flops, *shape),
             )
             rate = PREFILL * flops(network, UNCUT, PREFILL) / ours
             ratios.append(np.median(theirs / ours))
@@ -96,7 +96,7 @@ def each_file(rounds: int, files: Sequence[str]) -> None:
                 [c.name, *speeds, spread(theirs / ours), f"{np.median(blas) / 1e9:.0f}", spread(rate / blas)]
             )
             exact, rounded, theirs = alternate(
-                rounds, lambda c=c: c.decode("float32"), lambda c=c: c.decode("int16"), c.peer_decode
+                rounds, partial(c.decode, "float32"), partial(c.decode, "int16"), c.peer_decode
             )
             speeds = (f"{1 / np.median(side):.1f}" for side in (exact, rounded, theirs))
             share = c.bytes_a_token() / np.median(rounded) / bandwidth
@@ -119,7 +119,7 @@ def long_prefill(rounds: int) -> None:
             with watching_memory() as peak:
                 before = peak[0]
                 c.prefill(length)
-            ours, theirs = alternate(rounds, lambda n=length: c.prefill(n), lambda n=length: c.peer_prefill(n))
+            ours, theirs = alternate(rounds, partial(c.prefill, length), partial(c.peer_prefill, length))
             speeds = (f"{length / np.median(side):.0f}" for side in (ours, theirs))
             lines.append([length, *speeds, spread(theirs / ours), human_bytes(peak[0] - before)])
     show("\nLonger prefill, smollm2-Q8_0")
@@ -138,12 +138,12 @@ def scaling(rounds: int) -> None:
     for family, kind in (("smollm2", "Q8_0"), ("wide", "Q4_0")):
         with closing(Contest(model_file(family, kind))) as c:
             jobs = (
-                lambda c=c: c.prefill(PREFILL),
-                lambda c=c: c.peer_prefill(PREFILL),
-                lambda c=c: c.decode("int16"),
+                partial(c.prefill, PREFILL),
+                partial(c.peer_prefill, PREFILL),
+                partial(c.decode, "int16"),
                 c.peer_decode,
             )
-            lines.append([c.name, *map(spread, alternate(rounds, *(lambda job=job: speed_up(job) for job in jobs)))])
+            lines.append([c.name, *map(spread, alternate(rounds, *(partial(speed_up, job) for job in jobs)))])
     show(f"\nSpeed-up of {threads} threads over one")
     show_table(["file", "prefill", "llama.cpp", "int16 decode", "llama.cpp"], lines, range(1, 5))
 
@@ -162,11 +162,12 @@ def rounding(rounds: int) -> None:
 
 def start_up(rounds: int) -> None:
     command = [sys.executable, "-c", "from engine.cli import main; main()", "run", "-p", "The river", "-n", "2"]
-    command += ["--device", "cpu", "-m", model_file("smollm2", "Q4_K_M")]
+    command += ["--device", "cpu", "-m", str(model_file("smollm2", "Q4_K_M"))]
 
     def until_token_and_exit(environment: dict[str, str]) -> tuple[float, float]:
         started = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
+            assert process.stdout
             process.stdout.read(1)
             first_token = time.perf_counter() - started
             process.stdout.read()
@@ -183,7 +184,13 @@ def start_up(rounds: int) -> None:
     show(f"Later runs print a token after {to_token} s, and exit after {to_exit} s")
 
 
-PARTS = {"files": each_file, "long": long_prefill, "scaling": scaling, "rounding": rounding, "start": start_up}
+PARTS: dict[str, Callable[..., None]] = {
+    "files": each_file,
+    "long": long_prefill,
+    "scaling": scaling,
+    "rounding": rounding,
+    "start": start_up,
+}
 
 
 @click.command()

@@ -31,7 +31,7 @@ def compare(type_name: str, rows: int, depth: int, width: int) -> list[str]:
         type_name,
         f"{rows} x {depth} x {width}",
         *(f"{np.median(found):.0f}" for found in rates),
-        spread(np.divide(*rates).tolist()),
+        spread(np.divide(rates[0], rates[1]).tolist()),
     ]
 
 

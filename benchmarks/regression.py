@@ -57,6 +57,7 @@ class Contender:
     def seconds(self, job: str, middle: int) -> float:
         settle()
         if job in IN_PROCESS:
+            assert self.worker.stdout
             print(job, file=self.worker.stdin, flush=True)
             return float(self.worker.stdout.readline() or sys.exit(f"{job} failed."))
         package, *arguments = COMMANDS[job].format(middle=middle).split()
@@ -79,8 +80,8 @@ def contender(tree: Path, scratch: Path) -> Iterator[Contender]:
         "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
         "PYTHONDONTWRITEBYTECODE": "",
     }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", WORKER, tree], cwd=scratch, env=environment, **pipes) as worker:
+    command, pipe = [sys.executable, "-c", WORKER, str(tree)], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=scratch, env=environment) as worker:
         yield Contender(worker, environment, scratch)
 
 

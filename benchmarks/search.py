@@ -5,6 +5,7 @@ each way's set of each size on the held-out text, with and without repair, and h
 """
 
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -53,7 +54,7 @@ def main(model, corpus, out, ctx, positions, rank_positions, compare_positions, 
         proof = Trials(bench, windows, repairs, 0)
         proof.measure(list({cuts for ways in sets.values() for cuts in ways.values()}), len(windows), "Comparing")
         show(f"KLD on {windows.positions:,} held-out positions. The lead is the search's, in standard errors.")
-        lines = [line(proof, *size, way, ways) for size, ways in sets.items() for way in ways]
+        lines = [line(proof, repair, size, way, ways) for (repair, size), ways in sets.items() for way in ways]
         show_table(["repair", "cuts", "chosen by", "KLD", "margin top-1", "lead", "blocks"], lines, right=(3, 4, 5))
 
         windows = parts.held_out.take(llama_positions or parts.held_out.positions)
@@ -95,7 +96,7 @@ def chosen_sets(found, selection, alike):
 
 def most_alike(study, windows):
     """Blocks, by falling mean cosine similarity between the stream before and after their attention."""
-    network, sums = study.network, {}
+    network, sums = study.network, defaultdict[int, float](float)
     for window in windows:
         stream = network.start(network.batch([window.ids], study.ctx))
         for step in network.steps:
@@ -103,8 +104,8 @@ def most_alike(study, windows):
             if step.kind == "attn":
                 x, y = (network.ops.download(side.x).astype(np.float64) for side in (before, stream))
                 cosines = (x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
-                sums[step.block] = sums.get(step.block, 0) + cosines.sum()
-    return sorted(sums, key=sums.get, reverse=True)
+                sums[step.block] += cosines.sum()
+    return sorted(sums, key=sums.__getitem__, reverse=True)
 
 
 def line(proof, repair, size, way, ways):

@@ -8,6 +8,7 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -143,8 +144,9 @@ def error_rate(contest: Contest) -> None:
 def growth(contest: Contest) -> None:
     found = []
     for positions in (1024, 10240):
-        arguments, peak = contest.arguments(f"growth-{positions}", positions, "--exhaustive", "--blocks", "25"), []
-        found.append((seconds(lambda a=arguments, p=peak: p.append(peak_memory("ablation", a))), *peak))
+        arguments = contest.arguments(f"growth-{positions}", positions, "--exhaustive", "--blocks", "25")
+        started, peak = time.perf_counter(), peak_memory("ablation", arguments)
+        found.append((time.perf_counter() - started, peak))
     (short, less), (long, more) = found
     show(
         f"three rows at 1,024 and 10,240 positions: {short:.1f} s and {long:.1f} s ({long / short:.1f}x); "
