@@ -10,31 +10,23 @@ from surgery.anatomy import Anatomy
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
 from surgery.plan.pieces import Constant, Copy, Fitted, Piece
+from surgery.provenance.documents import FileName, FileRecord, PlanRecord, TensorRecord, make_recipe
 from surgery.provenance.runtimes import runtimes
-from surgery.provenance.surgery_json import RECIPE_VERSION, Record
 from surgery.writing.stream import constant_chunks
 
 
-def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: dict[str, Any], child: dict[str, Any]) -> Record:
+def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: FileName, child: FileName) -> PlanRecord:
     """`parent` and `child` hold each file's name and hash. Evidence and history are left for the caller to add."""
     before = Anatomy.of(plan.parent)
-    recipe = {
-        "schema_version": RECIPE_VERSION,
-        "parent": parent,
-        "cuts": [str(cut) for cut in plan.cuts],
-        "form": plan.form,
-        "repaired": list(plan.repaired),
-        "child": child,
-    }
     continued = {piece.source for piece in plan.pieces}
     removed = [tensor for name, tensor in plan.parent.tensors.items() if name not in continued]
     added = [piece for piece in plan.pieces if isinstance(piece, Constant | Fitted) and not piece.source]
     changed = [piece for piece in plan.pieces if piece.source and not isinstance(piece, Copy)]
     bytes_added = sum(piece.info.nbytes for piece in added)
     return {
-        "parent": parent | _summary(before, plan.parent.size, len(plan.parent.tensors)),
-        "child": child | _summary(plan.child, plan.size, len(plan.pieces)),
-        "recipe": recipe,
+        "parent": _summary(parent, before, plan.parent.size, len(plan.parent.tensors)),
+        "child": _summary(child, plan.child, plan.size, len(plan.pieces)),
+        "recipe": make_recipe(plan.edits, plan.form, parent, child),
         "methods": [
             {"cut": str(cut), "method": method, "explanation": explanation}
             for cut, (method, explanation) in plan.methods.items()
@@ -61,7 +53,7 @@ def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: dict[str, Any]
     }
 
 
-def describe_tensor(tensor: TensorInfo) -> dict[str, Any]:
+def describe_tensor(tensor: TensorInfo) -> TensorRecord:
     return {"name": tensor.name, "type": tensor.type.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
 
 
@@ -79,8 +71,9 @@ def json_value(field: Field) -> Any:
     return plain(field.value)
 
 
-def _summary(anatomy: Anatomy, size: int, tensors: int) -> dict[str, Any]:
-    return {"bytes": size, "architecture": anatomy.architecture, "blocks": len(anatomy.blocks), "tensors": tensors}
+def _summary(file: FileName, anatomy: Anatomy, size: int, tensors: int) -> FileRecord:
+    blocks = len(anatomy.blocks)
+    return {**file, "bytes": size, "architecture": anatomy.architecture, "blocks": blocks, "tensors": tensors}
 
 
 def _declaration(plan: Plan) -> dict[str, Any]:
@@ -93,7 +86,7 @@ def _declaration(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _describe_piece(piece: Piece) -> dict[str, Any]:
+def _describe_piece(piece: Piece) -> TensorRecord:
     return describe_tensor(piece.info) | {"content": piece.content.value}
 
 

@@ -18,6 +18,7 @@ from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
 from surgery.plan.edits import Replace, Request, pack_repair, parse_edits
 from surgery.provenance import surgery_json
+from surgery.provenance.documents import FileName, Record
 from surgery.provenance.evidence import Evidence, excerpt
 from surgery.provenance.record import make_record
 from surgery.sources.locate import locate, source_of
@@ -34,7 +35,7 @@ MAX_LABEL_CHARACTERS = 60
 class Removal:
     path: Path
     plan: Plan
-    record: surgery_json.Record  # after a dry run, the hashes are None
+    record: Record  # after a dry run, the hashes are None
 
     @property
     def sha256(self) -> str:
@@ -75,17 +76,15 @@ def remove(
         discard_abandoned(path)
         check_output(parent, path, planned.size)
     history = surgery_json.records_beside(parent.path)
-    origin = _origin(parent_source or source_of(parent.path if isinstance(model, ModelFile) else model))
+    source, revision = _origin(parent_source or source_of(parent.path if isinstance(model, ModelFile) else model))
     justification = None
     if evidence is not None:
         justification = excerpt(evidence, chosen, lambda: hash_model(parent, show_progress))
 
-    def record(parent_sha256: str | None, child_sha256: str | None) -> surgery_json.Record:
-        names = (
-            {"name": parent.path.name, "sha256": parent_sha256, **origin},
-            {"name": path.name, "sha256": child_sha256},
-        )
-        return make_record(planned, matrices, *names) | {
+    def record(parent_sha256: Any, child_sha256: Any) -> Record:
+        names = FileName(name=parent.path.name, sha256=parent_sha256, source=source, revision=revision)
+        return {
+            **make_record(planned, matrices, names, FileName(name=path.name, sha256=child_sha256)),
             "evidence": justification,
             "measurements": [],
             "earlier": _earlier(history, parent_sha256),
@@ -157,15 +156,16 @@ def _matrix(edit: Replace, given: Mapping[int, ArrayLike], width: int) -> bytes:
     return (pack_repair(block, given.get(block, ()), width) if edit.packed is None else edit.packed).tobytes()
 
 
-def _origin(parent_source: str | None) -> dict[str, str | None]:
+def _origin(parent_source: str | None) -> tuple[str | None, str | None]:
     source, _, revision = (parent_source or "").strip().removeprefix("hf:").partition("@")
     if parent_source and (not source or source.startswith(("/", "~")) or Path(source).is_absolute()):
         raise SurgeryError(f"{parent_source!r} is not a published source. Write it as owner/repo@revision.")
-    return {"source": source or None, "revision": revision or None}
+    return source or None, revision or None
 
 
-def _earlier(history: list[surgery_json.Record], parent_sha256: str | None) -> list[surgery_json.Record]:
+def _earlier(history: list[Record], parent_sha256: str | None) -> list[Record]:
     for record in history:
         if record["child"]["sha256"] == parent_sha256:
-            return [*record.get("earlier", []), {key: value for key, value in record.items() if key != "earlier"}]
+            step = record.copy()
+            return [*step.pop("earlier", []), step]
     return []

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -11,12 +10,11 @@ from numpy.typing import ArrayLike
 
 from surgery.model_file import ModelFile
 from surgery.provenance import surgery_json
+from surgery.provenance.documents import RECIPE_VERSION, Recipe, edits_of
 from surgery.provenance.removal import Removal, check_output, hash_model, remove
 from surgery.sources.locate import locate
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
-
-Recipe = dict[str, Any]
 
 
 def replay(
@@ -52,7 +50,7 @@ def replay(
         published = step["parent"].get("source")
         return remove(
             source,
-            step["cuts"],
+            edits_of(step),
             target,
             form=step["form"],
             parent_source=published and f"{published}@{step['parent'].get('revision') or ''}",
@@ -85,7 +83,7 @@ def read_matrices(path: Path) -> dict[int, ArrayLike]:
 def _chains(path: Path, child: str | None) -> list[list[Recipe]]:
     """For each model that the file can make, the recipes that lead to it, oldest first."""
     document = read_json(path, "a recipe or a SURGERY.json")
-    if version_of(document) == surgery_json.RECIPE_VERSION:
+    if version_of(document) == RECIPE_VERSION:
         validate(document, "recipe", path)
         return [[document]]
     records = surgery_json.read_records(path)

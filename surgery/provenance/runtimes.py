@@ -1,15 +1,20 @@
 """Which runtimes load a file, judged from its anatomy."""
 
+from typing import TypedDict
+
 from surgery.anatomy import Anatomy
 from surgery.anatomy.families import UNKNOWN, Role
 
 
-def runtimes(anatomy: Anatomy) -> list[dict[str, str]]:
-    """For each runtime: `name`, `loads` (yes, no or untested) and a `note`."""
-    verdicts = {"gguf-engine": _engine, "llama.cpp": _llama_cpp, "xyntetik-runner": _runner}
-    return [
-        dict(zip(("name", "loads", "note"), (name, *judge(anatomy)), strict=True)) for name, judge in verdicts.items()
-    ]
+class Runtime(TypedDict):
+    name: str
+    loads: str  # yes, no or untested
+    note: str
+
+
+def runtimes(anatomy: Anatomy) -> list[Runtime]:
+    verdicts = {"gguf-engine": _engine(anatomy), "llama.cpp": _llama_cpp(anatomy), "xyntetik-runner": _runner(anatomy)}
+    return [Runtime(name=name, loads=loads, note=note) for name, (loads, note) in verdicts.items()]
 
 
 def _engine(anatomy: Anatomy) -> tuple[str, str]:

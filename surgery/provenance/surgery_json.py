@@ -2,20 +2,17 @@
 
 import hashlib
 import tempfile
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
+from surgery.provenance.documents import Record
+from surgery.provenance.results import Measurement
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
 FILE_NAME = "SURGERY.json"
 SCHEMA_VERSION = "gguf-surgery.surgery.v1"
-RECIPE_VERSION = "gguf-surgery.recipe.v1"
-
-Record = dict[str, Any]
 
 
 def find_record(model_path: str | Path, sha256: str) -> Record | None:
@@ -69,14 +66,14 @@ def store(model_path: Path, record: Record, *, sync: bool) -> Record:
     return record
 
 
-def add_measurement(model_path: str | Path, sha256: str, measurement: Mapping[str, Any]) -> None:
+def add_measurement(model_path: str | Path, sha256: str, measurement: Measurement) -> None:
     """Append to the `measurements` of a model's record."""
     for path in _files_beside(Path(model_path)):
         with _lock(path.parent):
             records = read_records(path) or []
             if record := _pick(records, Path(model_path), sha256):
                 if measurement not in record["measurements"]:
-                    record["measurements"].append(dict(measurement))
+                    record["measurements"].append(measurement)
                     _write(path, records, sync=True)
                 return
     raise SurgeryError(f"no {FILE_NAME} beside {model_path} has a record of it, so the measurement has nowhere to go.")

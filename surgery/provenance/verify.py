@@ -12,6 +12,7 @@ from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
 from surgery.plan.pieces import Copy, Fitted, Piece, Shares
 from surgery.provenance import surgery_json
+from surgery.provenance.documents import FileName, Record, edits_of
 from surgery.provenance.record import make_record
 from surgery.support import hashing
 from surgery.support.errors import SurgeryError
@@ -26,7 +27,7 @@ _ADVICE = ("runtimes", "methods")
 class Verification:
     child_sha256: str
     parent_sha256: str
-    record: surgery_json.Record
+    record: Record
     difference: str | None  # the first one found; None if the child is what the record says
 
     @property
@@ -62,10 +63,10 @@ def _check_not(stop: list[bool]) -> None:
         raise InterruptedError
 
 
-def _record_of(records: list[surgery_json.Record], path: Path, sha256: str, parent_sha256: str) -> surgery_json.Record:
+def _record_of(records: list[Record], path: Path, sha256: str, parent_sha256: str) -> Record:
     """By hash; or by name, since a damaged child has lost its hash and its damage is still worth naming."""
 
-    def fit(record: surgery_json.Record) -> tuple[bool, bool, bool]:
+    def fit(record: Record) -> tuple[bool, bool, bool]:
         return (
             record["child"]["sha256"] == sha256,
             record["parent"]["sha256"] == parent_sha256,
@@ -81,7 +82,7 @@ def _record_of(records: list[surgery_json.Record], path: Path, sha256: str, pare
 def _differences(
     child: ModelFile,
     parent: ModelFile,
-    record: surgery_json.Record,
+    record: Record,
     child_sha256: str,
     parent_sha256: str,
     advance: Advance,
@@ -93,14 +94,7 @@ def _differences(
             f"{stated['name']} ({stated['sha256'][:12]})"
         )
     try:
-        planned = plan(
-            parent,
-            recipe["cuts"],
-            recipe["form"],
-            record["kv"]["context"],
-            record["kv"]["cache"],
-            repaired=recipe.get("repaired", ()),
-        )
+        planned = plan(parent, edits_of(recipe), recipe["form"], record["kv"]["context"], record["kv"]["cache"])
     except SurgeryError as error:
         yield f"the recorded recipe does not apply to the parent: {str(error).rstrip('.')}"
         return
@@ -109,7 +103,9 @@ def _differences(
     repairs = {p.block: child.data(p.info.name).tobytes() for p in planned.pieces if isinstance(p, Fitted)}
     yield from _byte_differences(child, planned, repairs, advance)
 
-    parent_names = {key: stated.get(key) for key in ("name", "sha256", "source", "revision")}
+    parent_names = FileName(
+        name=stated["name"], sha256=stated["sha256"], source=stated.get("source"), revision=stated.get("revision")
+    )
     rebuilt = make_record(planned, repairs, parent_names, {"name": record["child"]["name"], "sha256": child_sha256})
     for found, recorded in zip(rebuilt["tensors_added"], record["tensors_added"], strict=False):
         if found["name"] == recorded["name"] and found["sha256"] != recorded.get("sha256"):

@@ -12,15 +12,14 @@ from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import Field
 from surgery.provenance.record import json_value
 from surgery.support.hashing import CHUNK_BYTES, Advance
+from surgery.views.documents import Diff, Items, KeyChange, TensorChange, Value
 
 MAX_SHOWN_ITEMS = 256
 MAX_SHOWN_BYTES = 4096
 LIKENESS_BYTES = 1024
 
 
-def diff(
-    a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Advance = lambda _: None
-) -> dict[str, Any]:
+def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Advance = lambda _: None) -> Diff:
     """The differences as JSON. One that repeats across blocks is listed once, with its `blocks`.
 
     A `moved` tensor of `b` has the bytes that `a` holds `shift` blocks further on.
@@ -39,16 +38,11 @@ def diff(
         block, pattern = _folded(name)
         groups[change[0], pattern, *change[1:]].append((block, name))
     order = ("only_in_a", "only_in_b", "moved", "shape", "type", "bytes")
-    tensors = [
-        {
-            "change": change,
-            "name": pattern,
-            "blocks": sorted(block for block, _ in members if block is not None),
-            **({"shift": in_a} if change == "moved" else {"a": in_a, "b": in_b}),
-            "tensors": [name for _, name in members],
-        }
-        for (change, pattern, in_a, in_b), members in sorted(groups.items(), key=lambda item: order.index(item[0][0]))
-    ]
+    tensors = []
+    for (kind, pattern, in_a, in_b), members in sorted(groups.items(), key=lambda item: order.index(item[0][0])):
+        blocks = sorted(block for block, _ in members if block is not None)
+        group = TensorChange(change=kind, name=pattern, blocks=blocks, tensors=[name for _, name in members])
+        tensors.append(group | {"shift": in_a} if kind == "moved" else group | {"a": in_a, "b": in_b})
     keys = list(_key_changes(a, b))
     return {
         "schema_version": "gguf-surgery.diff.v1",
@@ -125,7 +119,7 @@ def _chunks(model: ModelFile, name: str, step: int = CHUNK_BYTES) -> Iterator[by
             yield file.read(min(step, size - at))
 
 
-def _key_changes(a: ModelFile, b: ModelFile) -> Iterator[dict[str, Any]]:
+def _key_changes(a: ModelFile, b: ModelFile) -> Iterator[KeyChange]:
     # A relabelled architecture renames every key under it; those are matched up, so that only real changes show.
     old, new = f"{a.architecture}.", f"{b.architecture}."
     partners = {key: key for key in a.fields if key in b}
@@ -150,14 +144,14 @@ def _value_change(first: Field, second: Field) -> str:
     return "type" if first.type_name != second.type_name and first.value == second.value else "value"
 
 
-def _shown(field: Field | None) -> dict[str, Any] | None:
+def _shown(field: Field | None) -> Value | None:
     if field is None:
         return None
     small = (field.count or 0) <= MAX_SHOWN_ITEMS and len(field.raw) <= MAX_SHOWN_BYTES
     return {"type": field.type_name, "value": json_value(field) if small else None}
 
 
-def _items(first: Field | None, second: Field | None) -> dict[str, Any] | None:
+def _items(first: Field | None, second: Field | None) -> Items | None:
     """Where two arrays of one length differ. A single number counts as repeated, as per-block keys do."""
     if not first or not second or len(counts := {first.count, second.count} - {None}) != 1:
         return None

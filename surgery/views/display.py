@@ -4,21 +4,25 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from surgery.provenance.documents import Record
+from surgery.provenance.runtimes import Runtime
 from surgery.support.console import human_bytes, show, show_table
 from surgery.views.diff import ranges
+from surgery.views.documents import BlockRow, Cost, Diff, Inspection, Items, KeyChange, TensorChange, Value
 
-Document = dict[str, Any]
 MAX_VALUE_CHARACTERS = 70
 
 
-def show_removal(record: Document, path: str, dry_run: bool) -> None:
+def show_removal(record: Record, path: str, dry_run: bool) -> None:
     child, kv = record["child"], record["kv"]
     verb = "Would write" if dry_run else "Wrote"
     show(f"{verb} {path} ({human_bytes(child['bytes'])}, {record['recipe']['form']} form)")
     for explanation, cuts in _grouped((method["explanation"], method["cut"]) for method in record["methods"]).items():
         show(f"  {', '.join(cuts)}: {explanation}")
-    counts = {what: len(record[f"tensors_{what}"]) for what in ("removed", "added", "changed")}
-    tensors = [f"{count} {what}" for what, count in counts.items() if count]
+    groups = record["tensors_removed"], record["tensors_added"], record["tensors_changed"]
+    tensors = [
+        f"{len(group)} {what}" for what, group in zip(("removed", "added", "changed"), groups, strict=True) if group
+    ]
     show(f"Tensors     {', '.join([*tensors, str(record['tensors_unchanged'])])} kept byte for byte")
     share = record["bytes_freed"] / record["parent"]["bytes"]
     show(f"Freed       {_exact(record['bytes_freed'])} of weights, {share:.2%} of the file")
@@ -32,7 +36,7 @@ def show_removal(record: Document, path: str, dry_run: bool) -> None:
         show(f"SHA-256     {child['sha256']}, recorded in SURGERY.json")
 
 
-def show_inspection(report: Document) -> None:
+def show_inspection(report: Inspection) -> None:
     shards = f" in {report['shards']} shards" if report["shards"] > 1 else ""
     show(f"{report['name']}: {_exact(report['bytes'])}{shards}, GGUF version {report['gguf_version']}")
     show(f"Model       {', '.join(_shape(report))}")
@@ -56,7 +60,7 @@ def show_inspection(report: Document) -> None:
         show(f"\n{note}")
 
 
-def show_diff(report: Document) -> None:
+def show_diff(report: Diff) -> None:
     for label, file in (("A", report["a"]), ("B", report["b"])):
         show(f"{label}  {file['name']}: {_exact(file['bytes'])}, {file['tensors']} tensors")
     if report["tensors"]:
@@ -71,7 +75,7 @@ def show_diff(report: Document) -> None:
         show("The keys are the same.")
 
 
-def _shape(report: Document) -> list[str]:
+def _shape(report: Inspection) -> list[str]:
     parts = [report["architecture"] or "no architecture"]
     if shape := report["shape"]:
         recurrent = f" ({shape['recurrent_blocks']} recurrent)" if shape["recurrent_blocks"] else ""
@@ -82,7 +86,7 @@ def _shape(report: Document) -> list[str]:
     return parts
 
 
-def _block_row(block: Document) -> tuple[str, ...]:
+def _block_row(block: BlockRow) -> tuple[str, ...]:
     kind = block["kind"] + (f" {block['window']:,}" if block["kind"] == "sliding" else "")
     if block["kv_donor"] is not None and block["kind"] in ("sliding", "global"):
         kind += f", KV of {block['kv_donor']}"
@@ -91,29 +95,30 @@ def _block_row(block: Document) -> tuple[str, ...]:
     return kind, heads, width, " ".join(block["types"]), human_bytes(block["bytes"])
 
 
-def _show_costs(report: Document) -> None:
+def _cost_row(cost: Cost) -> tuple[str | None, ...]:
+    sizes = cost["bytes_freed"], cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]
+    return *(human_bytes(size or 0) for size in sizes), cost["method"]
+
+
+def _show_costs(report: Inspection) -> None:
     show(f"\nWhat each cut would free in the {report['form']} form:")
     rows = []
     for kind in ("attn", "mlp", "block"):
         costs = [cost for cost in report["cuts"] if cost["cut"].startswith(kind) and not cost["refusal"]]
-        sizes = ("bytes_freed", "kv_bytes_freed", "kv_window_bytes_freed")
-        groups = _grouped(
-            ((*(human_bytes(cost[size]) for size in sizes), cost["method"]), int(cost["cut"].partition(":")[2]))
-            for cost in costs
-        )
+        groups = _grouped((_cost_row(cost), int(cost["cut"].partition(":")[2])) for cost in costs)
         rows += [[kind, *row, ranges(blocks)] for row, blocks in groups.items()]
     show_table(["Cut", "Weights", "KV, full", "KV, window", "Method", "Blocks"], rows, right=[1, 2, 3])
     for refusal, cuts in _grouped((cost["refusal"], cost["cut"]) for cost in report["cuts"] if cost["refusal"]).items():
         show(f"Refused ({', '.join(cuts)}): {refusal}")
 
 
-def _show_runtimes(runtimes: list[Document]) -> None:
+def _show_runtimes(runtimes: list[Runtime]) -> None:
     for number, runtime in enumerate(runtimes):
         note = f" ({runtime['note']})" if runtime["note"] else ""
         show(f"{'' if number else 'Loads in':12}{runtime['name']}: {runtime['loads']}{note}")
 
 
-def _tensor_row(group: Document) -> list[str]:
+def _tensor_row(group: TensorChange) -> list[str]:
     words = {"only_in_a": "only in A", "only_in_b": "only in B", "bytes": "other bytes"}
     name = group["tensors"][0] if len(group["tensors"]) == 1 else group["name"]
     if group["change"] == "moved":
@@ -121,13 +126,13 @@ def _tensor_row(group: Document) -> list[str]:
     return [name, words.get(group["change"]) or f"{group['a']} -> {group['b']}", ranges(group["blocks"])]
 
 
-def _key_row(change: Document) -> list[str]:
+def _key_row(change: KeyChange) -> list[str]:
     items = change["items"] if change["change"] == "value" else None
-    cells = [_value(change[side], items, typed=change["change"] == "type") for side in "ab"]
+    cells = [_value(side, items, typed=change["change"] == "type") for side in (change["a"], change["b"])]
     return [change["key"], *cells]
 
 
-def _value(shown: Document | None, items: Document | None, typed: bool) -> str:
+def _value(shown: Value | None, items: Items | None, typed: bool) -> str:
     if shown is None:
         return "(absent)"
     value = shown["value"]

@@ -1,7 +1,6 @@
 """A model's anatomy, and what each cut would free, as JSON."""
 
 from collections import Counter
-from typing import Any
 
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.cuts import Cut
@@ -10,15 +9,16 @@ from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance.runtimes import runtimes
 from surgery.support.errors import SurgeryError
+from surgery.views.documents import BlockRow, Cost, Inspection, KvSizes
 
 
-def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> dict[str, Any]:
+def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> Inspection:
     """Works on any GGUF: what cannot be known of an unusual one is left empty, with the reason in `notes`."""
     counts, sizes = Counter[str](), Counter[str]()
     for tensor in model.tensors.values():
         counts[tensor.type.name] += 1
         sizes[tensor.type.name] += tensor.nbytes
-    report = {
+    report: Inspection = {
         "schema_version": "gguf-surgery.inspect.v1",
         "name": model.path.name,
         "bytes": model.size,
@@ -36,6 +36,7 @@ def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> dic
         "blocks": [],
         "cuts": [],
         "runtimes": [],
+        "notes": [],
     }
     try:
         anatomy = Anatomy.survey(model)
@@ -63,11 +64,11 @@ def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> dic
     }
 
 
-def _kv(part: Anatomy | BlockSpec, kv_ctx: int) -> dict[str, int]:
+def _kv(part: Anatomy | BlockSpec, kv_ctx: int) -> KvSizes:
     return {"full_bytes": part.kv_bytes(kv_ctx, "full"), "window_bytes": part.kv_bytes(kv_ctx, "window")}
 
 
-def _block(block: BlockSpec, kv_ctx: int) -> dict[str, Any]:
+def _block(block: BlockSpec, kv_ctx: int) -> BlockRow:
     return {
         "index": block.index,
         "kind": _kind(block),
@@ -94,12 +95,18 @@ def _kind(block: BlockSpec) -> str:
     return "linear" if block.is_linear else "sliding" if block.window else "global"
 
 
-def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> dict[str, Any]:
+def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> Cost:
     try:
         planned = plan(model, [cut], form, kv_ctx)
     except SurgeryError as error:
-        unknown = dict.fromkeys(("method", "bytes_freed", "kv_bytes_freed", "kv_window_bytes_freed"))
-        return {"cut": str(cut), **unknown, "refusal": str(error)}
+        return Cost(
+            cut=str(cut),
+            method=None,
+            bytes_freed=None,
+            kv_bytes_freed=None,
+            kv_window_bytes_freed=None,
+            refusal=str(error),
+        )
     return {
         "cut": str(cut),
         "method": planned.methods[cut][0],

@@ -1,0 +1,99 @@
+"""A recipe, and a model's record in SURGERY.json. The schemas say what each field means."""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict, assert_never
+
+from surgery.plan.edits import Edit, Remove, Replace, parse_edits
+from surgery.provenance.evidence import Excerpt
+from surgery.provenance.results import Measurement
+from surgery.provenance.runtimes import Runtime
+
+RECIPE_VERSION = "gguf-surgery.recipe.v1"
+
+
+class FileName(TypedDict):
+    name: str
+    sha256: str  # None after a dry run
+    source: NotRequired[str | None]
+    revision: NotRequired[str | None]
+
+
+class FileRecord(FileName):
+    bytes: int
+    architecture: str
+    blocks: int
+    tensors: int
+
+
+class Recipe(TypedDict):
+    schema_version: str
+    parent: FileName
+    cuts: list[str]
+    form: str
+    repaired: NotRequired[list[int]]
+    child: NotRequired[FileName]
+
+
+class TensorRecord(TypedDict):
+    name: str
+    type: str
+    shape: list[int]
+    bytes: int
+    content: NotRequired[str]
+    sha256: NotRequired[str]
+
+
+class KvRecord(TypedDict):
+    type: str
+    context: int
+    cache: str
+    parent_bytes: int
+    child_bytes: int
+
+
+class PlanRecord(TypedDict):
+    """The part of a record that follows from the parent and the recipe."""
+
+    parent: FileRecord
+    child: FileRecord
+    recipe: Recipe
+    methods: list[dict[str, str]]
+    declaration: dict[str, Any]
+    block_origins: list[list[int]] | None
+    tensors_removed: list[TensorRecord]
+    tensors_added: list[TensorRecord]
+    tensors_changed: list[TensorRecord]
+    tensors_unchanged: int
+    bytes_removed: int
+    bytes_added: int
+    bytes_freed: int
+    file_bytes_freed: int
+    kv_bytes_freed: int
+    kv: KvRecord
+    runtimes: list[Runtime]
+
+
+class Record(PlanRecord):
+    evidence: Excerpt | None
+    measurements: list[Measurement]
+    earlier: NotRequired[list["Record"]]
+    tool: str
+
+
+def make_recipe(edits: Sequence[Edit], form: str, parent: FileName, child: FileName) -> Recipe:
+    recipe = Recipe(schema_version=RECIPE_VERSION, parent=parent, cuts=[], form=form, repaired=[], child=child)
+    for edit in edits:
+        match edit:
+            case Remove(cut):
+                recipe["cuts"].append(str(cut))
+            case Replace(cut):
+                recipe["cuts"].append(str(cut))
+                recipe["repaired"].append(cut.block)
+            case _:
+                assert_never(edit)
+    return recipe
+
+
+def edits_of(recipe: Recipe) -> tuple[Edit, ...]:
+    """A recipe does not hold a fitted matrix, so its `Replace` has none."""
+    return parse_edits(recipe["cuts"], dict.fromkeys(recipe.get("repaired", ())))
