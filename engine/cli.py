@@ -153,8 +153,8 @@ def bench(
         [
             [
                 *(result["name"], result["runtime"]["backend"], result["prompt_tokens"]),
-                *(f"{result[f'{phase}_tokens_per_second']:.1f}" for phase in ("prefill", "decode")),
-                *(human_bytes(result[f"{part}_bytes"]) for part in ("file", "memory", "kv")),
+                *(f"{result['prefill_tokens_per_second']:.1f}", f"{result['decode_tokens_per_second']:.1f}"),
+                *map(human_bytes, (result["file_bytes"], result["memory_bytes"], result["kv_bytes"])),
             ]
             for result in results
         ],

@@ -73,7 +73,7 @@ def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Window
     """The windows to score, and why they are not held out, if they are not."""
     positions = study.settings.positions
     evidence = [step["evidence"] for step in (record, *record["earlier"])] if record else [None]
-    used = [(item or {}).get("corpus", {}).get("fingerprint") for item in evidence]
+    used = [item["corpus"].get("fingerprint") if item and item["corpus"] else None for item in evidence]
     unseen = study.windows.without(*filter(None, used))
     if not unseen:
         return study.windows.take(positions), "all of the corpus was used to choose the cuts"

@@ -131,7 +131,7 @@ def _unproved_record(out: Path, folder: Path) -> provenance.Record | None:
     if not any(record["child"]["name"] == out.name for record in provenance.records_beside(out)):
         return None
     record = provenance.find_record(out, hash_model(ModelFile.open(out), show_progress=True))
-    searched = record and "shortlist" in ((record["evidence"] or {}).get("protocol") or {})
+    searched = record and record["evidence"] and "shortlist" in (record["evidence"]["protocol"] or ())
     return record if record and searched and not record["measurements"] else None
 
 

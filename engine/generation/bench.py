@@ -7,12 +7,24 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import psutil
 
 import engine
+
+
+class Speeds(TypedDict):
+    name: str
+    runtime: dict[str, str]
+    prompt_tokens: int
+    tokens: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    file_bytes: int
+    memory_bytes: int
+    kv_bytes: int
 
 
 def private_memory() -> int:
@@ -49,7 +61,7 @@ def measure(
     kv_type: str,
     activations: str,
     force: bool,
-) -> dict[str, Any]:
+) -> Speeds:
     """A prompt that the model's context cannot hold beside the decoded tokens is shortened."""
     model = engine.load(path, force=force, **device)
     network = model.network
@@ -83,7 +95,7 @@ def measure(
     }
 
 
-def measure_apart(path: str | None, device: dict[str, Any], **settings: Any) -> dict[str, Any]:
+def measure_apart(path: str | None, device: dict[str, Any], **settings: Any) -> Speeds:
     """`measure` in a process of its own, so that one model's memory is not counted against the next."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, path, device, **settings).result()
