@@ -9,8 +9,8 @@ import pandas as pd
 
 from ablation.records import MapDocument
 from ablation.settings import Settings
-from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
-from ablation.study.models import cuts_in
+from ablation.study import LIMITS, Study, describe_model
+from ablation.study.models import cuts_in, unexercised_cuts
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
@@ -150,8 +150,7 @@ def _savings(study: Study, cut: Cut, kv: KvCache) -> Savings:
 
 
 def _warnings(study: Study, cuts: list[Cut]) -> list[str]:
-    unexercised = unexercised_blocks(study.network, study.ctx)
-    blocks = sorted({cut.block for cut in cuts if cut.kind != "mlp" and cut.block in unexercised})
+    blocks = sorted({cut.block for cut in unexercised_cuts(study.network, study.ctx, cuts)})
     if not blocks:
         return []
     return [

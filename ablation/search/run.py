@@ -13,7 +13,8 @@ from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
 from ablation.search.space import CutSet, Objective, Space, repaired_blocks
 from ablation.search.trials import Trials
 from ablation.settings import Settings
-from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
+from ablation.study import LIMITS, Study, describe_model
+from ablation.study.models import unexercised_cuts
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from ablation.windows import Windows
 from surgery import provenance
@@ -185,12 +186,10 @@ def _findings(study: Study, conditions: Conditions, space: Space, trials: Trials
 
 
 def _warnings(study: Study, choice: CutSet) -> list[str]:
-    unexercised = unexercised_blocks(study.network, study.ctx)
     return [
-        f"{move.cut} removes a global attention, whose reach is not exercised by windows of {study.ctx} tokens, which "
+        f"{cut} removes a global attention, whose reach is not exercised by windows of {study.ctx} tokens, which "
         "lie within the model's sliding window. Look at the recall probe, or raise --ctx."
-        for move in choice
-        if move.cut.kind != "mlp" and move.cut.block in unexercised
+        for cut in unexercised_cuts(study.network, study.ctx, (edit.cut for edit in choice))
     ]
 
 

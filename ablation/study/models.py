@@ -1,6 +1,6 @@
 """Opens the models of a job, and checks that they can be compared."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from ablation.settings import Settings
@@ -57,3 +57,9 @@ def unexercised_blocks(network: Network, ctx: int) -> list[int]:
     blocks = network.anatomy.blocks
     reach = max(block.window or 0 for block in blocks)
     return [block.index for block in blocks if block.window is None] if ctx <= reach else []
+
+
+def unexercised_cuts(network: Network, ctx: int, cuts: Iterable[Cut]) -> list[Cut]:
+    """Those that take the attention of such a block, and so may look better than they are."""
+    blocks = unexercised_blocks(network, ctx)
+    return [cut for cut in cuts if cut.covers("attn") and cut.block in blocks]

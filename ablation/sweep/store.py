@@ -40,7 +40,7 @@ class Store:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def save(self, results: Iterable[tuple[str, str, Tally, np.ndarray]], runtime: Mapping[str, Any]) -> None:
+    def save(self, results: Iterable[tuple[str, str, Tally, np.ndarray]], runtime: Mapping[str, str]) -> None:
         """Each result is a row's name, a window's key, their tally and the KLD by position. All are kept, or none."""
         lines = [
             (row, window, json.dumps(tally.sums), json.dumps(tally.worst), kld.astype("<f4").tobytes())
