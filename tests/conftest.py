@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 from pathlib import Path
@@ -32,9 +31,6 @@ FIRST = (
 
 # Compiled kernels and converted models outlive a run, and stay out of the user's own cache.
 os.environ.setdefault("GGUF_SURGERY_CACHE", str(TESTS.parent / ".tools" / "cache"))
-
-# numba's compiler makes objects by the million, and by default Python would search them all for cycles again and again.
-gc.set_threshold(50_000)
 
 settings.register_profile(
     "quick", max_examples=50, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
