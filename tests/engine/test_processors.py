@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from surgery.support.cache import cache_dir
+
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 host")
 
@@ -21,7 +23,8 @@ def python(cache, *arguments, **environment):
     return result.stdout
 
 
-def operations_pass(cache, preparation, **environment):
+def operations_pass(name, preparation, **environment):
+    cache = cache_dir() / "processors" / name  # kept, since its key changes with the kernels
     code = f"import sys, pytest; {preparation}; sys.exit(pytest.main(sys.argv[1:]))"
     selection = "on_cpu and (not each_type or Q5_1 or Q4_K or Q6_K or IQ4_NL or (F16 and not BF16))"
     return " passed" in python(
@@ -29,20 +32,20 @@ def operations_pass(cache, preparation, **environment):
     )
 
 
-def test_correct_with_no_instruction_set_extensions(tmp_path):
+def test_correct_with_no_instruction_set_extensions():
     check = "from engine.cpu import target; assert not target.FEATURES"
-    assert operations_pass(tmp_path, check, NUMBA_CPU_NAME="generic")
+    assert operations_pass("generic", check, NUMBA_CPU_NAME="generic")
 
 
-def test_correct_with_the_other_register_width(tmp_path):
+def test_correct_with_the_other_register_width():
     """AVX2 itself where this processor has AVX-512; otherwise AVX-512's lanes and tile, which LLVM splits in two."""
     from engine.cpu.target import LANES
 
     if LANES == 16:
-        assert operations_pass(tmp_path, "pass", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c")
+        assert operations_pass("avx2", "pass", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c")
     else:
         assert operations_pass(
-            tmp_path, "from engine.cpu import target as t; t.LANES, t.TILE_VECTORS, t.TILE_COLUMNS = 16, 4, 64"
+            "wide", "from engine.cpu import target as t; t.LANES, t.TILE_VECTORS, t.TILE_COLUMNS = 16, 4, 64"
         )
 
 
@@ -70,6 +73,7 @@ def test_compiles_to_vector_code(tiny, tmp_path, triple, processor, features, in
         model,
         NUMBA_CPU_NAME=processor,
         NUMBA_CPU_FEATURES=features,
+        NUMBA_OPT="1",  # the vectors are explicit, so more optimising only takes longer
     )
 
     assert assembly.count(instruction) > 100

@@ -1,33 +1,44 @@
 """The primitives of `intrinsics`, for numba's simulator. A pointer is a flat NumPy array, so overruns raise."""
 
-import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from engine.cuda.layout import MAX_THREADS, TILE, pieces
+from engine.cuda.layout import MAX_THREADS, TILE, WARP, pieces
 from engine.tensor_types import DECODERS, block_shape
 from engine.tensor_types.decoder import Value
 
 _SHARED_BYTES = 8 * MAX_THREADS  # for exchanges, and as much again for each type of shared array
 _SHARED_TYPES = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
+_PATIENCE = 120  # seconds at a barrier: longer means that some thread will never come
+_own = threading.local()
 
 
 def run(kernel: Callable[..., None], blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-    """Launched from here because the simulator gives thread indices only to the module of the function it runs."""
+    """Launched from here because the simulator gives thread indices only to the module of the function it runs.
+
+    Its own barriers are polled, which takes most of the time. So these are Python's, and its poll is made to wait.
+    """
+    meetings = [threading.Barrier(count, timeout=_PATIENCE) for count in [threads] + [WARP] * (threads // WARP)]
 
     def thread_body() -> None:
-        with np.errstate(all="ignore"):
-            kernel(*arguments)
+        vars(threading.current_thread())["is_alive"] = threading.current_thread().join
+        _own.block, _own.warp = meetings[0], meetings[1 + thread() // WARP]
+        try:
+            with np.errstate(all="ignore"):
+                kernel(*arguments)
+        except Exception as error:
+            failures.append(error)
+            for meeting in meetings:
+                meeting.abort()
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # the simulator polls its barriers, and would hold each for a whole interval
-    try:
-        cuda.jit(thread_body)[blocks, threads, 0, _SHARED_BYTES * (1 + len(_SHARED_TYPES))]()
-    finally:
-        sys.setswitchinterval(interval)
+    failures: list[Exception] = []
+    cuda.jit(thread_body)[blocks, threads, 0, _SHARED_BYTES * (1 + len(_SHARED_TYPES))]()
+    if failures:
+        raise failures[0]
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,7 +62,7 @@ def blocks() -> int:
 
 
 def barrier() -> None:
-    cuda.syncthreads()
+    _own.block.wait()
 
 
 def _shared_region(index: int, dtype: np.dtype) -> np.ndarray:
@@ -66,9 +77,9 @@ def shared(like: Any, count: int) -> np.ndarray:
 def exchange(value: Any, lanes_apart: int) -> Any:
     slots = _shared_region(0, np.dtype(np.int64)).view(np.result_type(value))[:: 8 // np.result_type(value).itemsize]
     slots[thread()] = value
-    barrier()
+    _own.warp.wait()
     other = slots[thread() ^ lanes_apart]
-    barrier()
+    _own.warp.wait()
     return other
 
 
