@@ -148,6 +148,9 @@ class Blueprint:
                     shapes[name] = (width,)
             else:
                 shapes["ffn_gate_exps"] = shapes["ffn_up_exps"] = (experts, expert_hidden, width)
+        if experts and (shared := self.keys.get("expert_shared_feed_forward_length")):
+            shapes["ffn_gate_shexp"] = shapes["ffn_up_shexp"] = (shared, width)
+            shapes["ffn_down_shexp"] = (width, shared)
         if self.architecture in ("gemma3", "gemma4"):
             shapes["post_ffw_norm"] = (width,)
         return shapes

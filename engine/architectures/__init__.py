@@ -10,6 +10,7 @@ ARCHITECTURES: dict[str, type[Transformer]] = {
     "gemma4": gemma4.Gemma4,
     "gpt2": gpt2.Gpt2,
     "granite": granite.Granite,
+    "granitemoe": granite.Granite,
     "llama": llama.Llama,
     "phi3": phi3.Phi3,
     "qwen2": qwen.Qwen2,

@@ -125,12 +125,15 @@ class Transformer:
         return lambda ops, h, stream: finish(ops, body(ops, h))
 
     def mlp_matrix(self, block: BlockSpec, part: str) -> Slot:
-        """The matrix for "gate", "up" or "down"."""
-        shape = (self.width, block.mlp_width) if part == "down" else (block.mlp_width, self.width)
+        """The matrix for "gate", "up" or "down", or for one of a shared expert's, such as "up_shexp"."""
+        shape = (self.width, block.mlp_width) if part.startswith("down") else (block.mlp_width, self.width)
         return self.weights.matrix(f"blk.{block.index}.ffn_{part}", *shape)
 
     def dense_mlp(self, block: BlockSpec) -> Layer:
-        gate, up, down = (self.mlp_matrix(block, part) for part in ("gate", "up", "down"))
+        return self.gated_mlp(block, "gate", "up", "down")
+
+    def gated_mlp(self, block: BlockSpec, *parts: str) -> Layer:
+        gate, up, down = (self.mlp_matrix(block, part) for part in parts)
         return lambda ops, h: ops.matmul(ops.activate(self.activation, ops.matmul(h, gate), ops.matmul(h, up)), down)
 
     def routed_mlp(self, block: BlockSpec) -> Layer:

@@ -94,6 +94,7 @@ FAMILIES = {
     "apertus": Family(qk_norm=True, separate_gate=False),
     "phi3": Family(fused_qkv=True, separate_gate=False),
     "granite": Family(),
+    "granitemoe": Family(),
     "gpt2": Family(fused_qkv=True, separate_gate=False),
 }
 UNKNOWN = Family(alike_blocks=False)  # all that may be assumed of any other architecture

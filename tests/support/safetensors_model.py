@@ -24,6 +24,8 @@ _LLAMA = {
     "rope_theta": 5000,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 5000, "factor": 4, "original_max_position_embeddings": 64}
+_GRANITE = _LLAMA | {"embedding_multiplier": 6, "residual_multiplier": 0.5, "attention_multiplier": 1.5 / 16}
+_GRANITE |= {"logits_scaling": 2, "tie_word_embeddings": True}
 CONFIGS = {
     "llama": _LLAMA,
     "llama-biases": _LLAMA | {"attention_bias": True, "mlp_bias": True},
@@ -31,6 +33,8 @@ CONFIGS = {
     "llama-yarn": _LLAMA | {"rope_theta": None, "rope_parameters": _YARN},
     "qwen2": _LLAMA | {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "granite": _GRANITE | {"model_type": "granite"},
+    "granitemoe": _GRANITE | {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {
         "model_type": "gpt2",
         "vocab_size": VOCABULARY,
@@ -47,6 +51,9 @@ _LLAMA_NAMES = {
     **{f"attn_{name}": f"model.layers.{{}}.self_attn.{name}_proj" for name in "qkv"},
     **{f"attn_{name}_norm": f"model.layers.{{}}.self_attn.{name}_norm" for name in "qk"},
     **{f"ffn_{name}": f"model.layers.{{}}.mlp.{name}_proj" for name in ("gate", "up", "down")},
+    "ffn_gate_inp": "model.layers.{}.block_sparse_moe.router.layer",
+    "ffn_gate_exps": "model.layers.{}.block_sparse_moe.input_linear",
+    "ffn_down_exps": "model.layers.{}.block_sparse_moe.output_linear",
 }
 _GPT2_NAMES = {
     "token_embd": "transformer.wte",
@@ -103,12 +110,17 @@ def added_token(index, text, special=True):
 
 
 def _weights(source):
-    for tensor in gguf.GGUFReader(source).tensors:
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}
+    for tensor in tensors.values():
         block, module, kind = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(\w+)", tensor.name).groups()
         values = np.array(tensor.data)
         if source.stem == "gpt2" and block is not None:
             values = values.T
-        if source.stem.startswith("llama") and module in ("attn_q", "attn_k"):
+        if module == "ffn_up_exps":
+            continue
+        if module == "ffn_gate_exps":
+            values = np.concatenate([values, tensors[tensor.name.replace("gate", "up")].data], axis=1)
+        if source.stem.startswith(("llama", "granite")) and module in ("attn_q", "attn_k"):
             rows = np.arange(len(values)).reshape(-1, 16)
             values = values[np.hstack([rows[:, 0::2], rows[:, 1::2]]).ravel()]
         yield f"{(_GPT2_NAMES if source.stem == 'gpt2' else _LLAMA_NAMES)[module].format(block)}.{kind}", values

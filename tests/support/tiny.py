@@ -18,7 +18,7 @@ TOKENS = np.random.default_rng(48).integers(0, VOCABULARY - 4, 48).tolist()
 VARIANTS = (
     *("llama", "llama-biases", "llama-rope-freqs", "llama-linear", "llama-yarn", "llama-experts", "deci"),
     *("qwen2", "qwen3", "qwen3moe", "gemma3", "gemma3-62", "gemma4", "gemma4-moe", "gemma4-e", "gemma4-e-full"),
-    *("apertus", "phi3", "phi3-longrope", "granite", "gpt2"),
+    *("apertus", "phi3", "phi3-longrope", "granite", "granitemoe", "granitemoe-shared", "gpt2"),
 )
 _BLOCKS = {"deci": 6, "gemma3": 7, "gemma3-62": 62, "gemma4": 6, "gemma4-moe": 6, "gemma4-e": 9, "gemma4-e-full": 9}
 
@@ -171,8 +171,10 @@ def blueprint(variant, width=64, blocks=None):
                 "rope_factors_long.weight": np.geomspace(1.5, 12, head // 2),
                 "rope_factors_short.weight": np.geomspace(1, 2, head // 2),
             }
-        case "granite":
+        case "granite" | "granitemoe" | "granitemoe-shared":
             keys |= {"embedding_scale": 6.0, "residual_scale": 0.5, "attention.scale": 1.5 / head, "logit_scale": 2.0}
+            keys |= experts if "moe" in variant else {}
+            keys |= {"expert_shared_feed_forward_length": 2 * width} if "shared" in variant else {}
             plan.tied = True
         case "gpt2":
             del keys["attention.head_count_kv"], keys["attention.layer_norm_rms_epsilon"], keys["rope.freq_base"]

@@ -5,14 +5,14 @@ A setting that changes the mathematics is either carried over or refused. Defaul
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from surgery.support.errors import SurgeryError
 
-_MAX_BLOCKS = 512  # llama.cpp's own limit
+_MAX_BLOCKS = _MAX_EXPERTS = 512  # llama.cpp's own limits
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,13 @@ class Source:
 
     name: str  # without the leading "model." or "transformer."
     shape: tuple[int, ...]  # as the source has it
-    change: Literal["none", "transpose", "interleave"] = "none"
+    change: Literal["none", "transpose", "interleave", "upper rows", "lower rows"] = "none"
+
+    @property
+    def written_shape(self) -> tuple[int, ...]:
+        if self.change in ("upper rows", "lower rows"):
+            return (*self.shape[:-2], self.shape[-2] // 2, self.shape[-1])
+        return self.shape[::-1] if self.change == "transpose" else self.shape
 
 
 @dataclass
@@ -79,13 +85,24 @@ class _Dialect:
     interleaved: bool = False  # its GGUF rotates adjacent pairs, where the source rotates the two halves of a head
     qk_norm: bool = False
     whole_heads: bool = False  # llama.cpp holds its heads to the model's width
+    multipliers: bool = False  # Granite's four
+    experts: bool = False
     scalings: tuple[str, ...] = ("default", "linear", "yarn")
 
 
+_GRANITE = _Dialect(2048, bias="flags", interleaved=True, whole_heads=True, multipliers=True)
+_MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 _DIALECTS = {
     "llama": _Dialect(2048, bias="flags", interleaved=True, scalings=(*_Dialect.scalings, "llama3")),
     "qwen2": _Dialect(bias="qkv", whole_heads=True),
     "qwen3": _Dialect(head=128, qk_norm=True),
+    "granite": _GRANITE,
+    "granitemoe": replace(_GRANITE, experts=True),
 }
 
 
@@ -129,6 +146,11 @@ def _llama_like(settings: _Settings, architecture: str) -> Layout:
         "attention.layer_norm_rms_epsilon": settings.number("rms_norm_eps", 1e-6),
         "rope.dimension_count": head,
     }
+    if dialect.multipliers:
+        keys |= {key: settings.number(name, 1) for key, name in _MULTIPLIERS.items()}
+    experts = settings.count("num_local_experts", 8, most=_MAX_EXPERTS) if dialect.experts else 0
+    if experts:
+        keys |= {"expert_count": experts, "expert_used_count": settings.count("num_experts_per_tok", 2, most=experts)}
     layout = Layout(architecture, keys, settings.count("vocab_size"), settings.flag("tie_word_embeddings"))
     _add_rope(layout, settings, head)
 
@@ -148,12 +170,23 @@ def _llama_like(settings: _Settings, architecture: str) -> Layout:
             layout.add(f"{block}.attn_q_norm", Source(f"{attn}.q_norm", (head,)))
             layout.add(f"{block}.attn_k_norm", Source(f"{attn}.k_norm", (head,)))
         layout.add(f"{block}.ffn_norm", Source(f"layers.{index}.post_attention_layernorm", (width,)))
+        if experts:
+            _add_experts(layout, index, experts, hidden, width)
+            continue
         layout.add(f"{block}.ffn_gate", Source(f"{mlp}.gate_proj", (hidden, width)), bias=mlp_bias)
         layout.add(f"{block}.ffn_up", Source(f"{mlp}.up_proj", (hidden, width)), bias=mlp_bias)
         layout.add(f"{block}.ffn_down", Source(f"{mlp}.down_proj", (width, hidden)), bias=mlp_bias)
     layout.add("output_norm", Source("norm", (width,)))
     layout.add("output", Source("lm_head", (layout.vocabulary, width)))
     return layout
+
+
+def _add_experts(layout: Layout, index: int, experts: int, hidden: int, width: int) -> None:
+    block, moe, fused = f"blk.{index}", f"layers.{index}.block_sparse_moe", (experts, 2 * hidden, width)
+    layout.add(f"{block}.ffn_gate_inp", Source(f"{moe}.router.layer", (experts, width)))
+    layout.add(f"{block}.ffn_gate_exps", Source(f"{moe}.input_linear", fused, "upper rows"))
+    layout.add(f"{block}.ffn_up_exps", Source(f"{moe}.input_linear", fused, "lower rows"))
+    layout.add(f"{block}.ffn_down_exps", Source(f"{moe}.output_linear", (experts, width, hidden)))
 
 
 def _add_rope(layout: Layout, settings: _Settings, head: int) -> None:

@@ -25,6 +25,7 @@ _FILE_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
 }
+_ALWAYS_F32 = ("position_embd.weight", "ffn_gate_inp.weight")  # as llama.cpp's converter has them
 # Causal masks and rotation speeds, which older checkpoints saved and `transformers` recomputes.
 _BUFFERS = re.compile(r".*\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq")
 
@@ -65,7 +66,7 @@ class Conversion:
         total = 0
         for name, source in sources.items():
             dtype = np.dtype(np.float32 if types[name] == "F32" else np.uint16)
-            shape = source.shape[::-1] if source.change == "transpose" else source.shape
+            shape = source.written_shape
             size = math.prod(shape) * dtype.itemsize
             writer.add_tensor_info(name, shape, dtype, size, gguf.GGMLQuantizationType[types[name]])
             total += size
@@ -120,6 +121,8 @@ class Conversion:
     def _rearranged(self, values: np.ndarray, source: Source) -> np.ndarray:
         if source.change == "transpose":
             return values.T
+        if source.change in ("upper rows", "lower rows"):
+            return np.split(values, 2, axis=-2)[source.change == "lower rows"]
         if source.change == "interleave":
             half = int(self.layout.keys["attention.key_length"]) // 2
             return values.reshape(-1, 2, half, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
@@ -142,4 +145,4 @@ def _index(weight_files: list[Path]) -> dict[str, _Stored]:
 
 
 def _type_of(name: str, tensor: _Stored) -> str:
-    return "F32" if len(tensor.shape) == 1 or name == "position_embd.weight" else tensor.dtype
+    return "F32" if len(tensor.shape) == 1 or name.endswith(_ALWAYS_F32) else tensor.dtype
