@@ -63,7 +63,7 @@ def main() -> None:
 @click.option("-c", "--ctx", type=click.IntRange(1), help="Positions in the KV cache. [default: the prompt and -n]")
 @click.option("--chat", is_flag=True, help="Send the prompt through the file's chat template.")
 @click.option("--system", help="A system message; implies --chat.")
-@click.option("--without", multiple=True, metavar="CUTS", help="Mask these cuts, such as attn:3,mlp:7.")
+@click.option("--without", multiple=True, metavar="CUTS", help="Mask these cuts, such as attn:3,expert:7.2.")
 @click.option("--temperature", type=float, default=0.0, help="0, the default, always takes the best token.")
 @click.option("--top-k", type=int, default=0, help="Sample among this many tokens. [default: all]")
 @click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that hold this share. [default: 1]")
@@ -114,6 +114,8 @@ def run(
         )
         say(f"device {', '.join(network.ops.describe().values())}")
         say(f"sublayers removed {','.join(map(str, loaded.removed)) or 'none'}")
+        if barred := sum(len(edit.experts) for edit in loaded.variant.slices):
+            say(f"experts barred {barred}")
         say(f"kv cache {kv_size}: {kv_type}, {session.kv_blocks} blocks, context {session.context}")
     started = time.perf_counter()
     for piece in loaded.generate(ids, tokens, sampling, session):

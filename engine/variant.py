@@ -1,13 +1,15 @@
 """A model changed in memory: a set of edits, and what each does to a step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import assert_never
+from typing import Any, assert_never
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from engine.architectures.sublayer import Slot, Step
 from engine.backend import Matrix
-from surgery.plan.edits import REPAIR_TYPE, Edit, Remove, Replace, Request, parse_edits
+from surgery.plan.edits import REPAIR_TYPE, Edit, Remove, Replace, Request, Slice, cuts_of, parse_edits
 
 # Variants that share an edit get the same edited step, by which a sweep knows that they can share a stream.
 _EDITED: WeakKeyDictionary[Step, WeakKeyDictionary[Edit, Step]] = WeakKeyDictionary()
@@ -18,7 +20,8 @@ class Variant:
 
     def __init__(self, cuts: Request = (), repairs: Mapping[int, Matrix] | None = None) -> None:
         self.edits = parse_edits(cuts, {block: matrix.data for block, matrix in (repairs or {}).items()})
-        self.cuts = frozenset(edit.cut for edit in self.edits)
+        self.cuts = frozenset(cuts_of(self.edits))
+        self.slices = tuple(edit for edit in self.edits if isinstance(edit, Slice))
         self.repairs = {edit.cut.block: _matrix(edit) for edit in self.edits if isinstance(edit, Replace)}
 
     def edited(self, step: Step) -> Step | None:
@@ -31,8 +34,10 @@ class Variant:
                         return None
                 case Replace(cut):
                     if (cut.block, cut.kind) == (step.block, step.kind):
-                        known = _EDITED.setdefault(step, WeakKeyDictionary())
-                        step = known.get(edit) or known.setdefault(edit, _replaced(step, _matrix(edit)))
+                        step = _once(_replaced, step, edit)
+                case Slice(block):
+                    if (block, "mlp") == (step.block, step.kind):
+                        step = _once(_sliced, step, edit)
                 case _:
                     assert_never(edit)
         return step
@@ -46,7 +51,22 @@ def _matrix(edit: Replace) -> Matrix:
     return Matrix(REPAIR_TYPE.name, len(edit.packed), edit.packed)
 
 
-def _replaced(step: Step, matrix: Matrix) -> Step:
+def _once(apply: Callable[[Step, Any], Step], step: Step, edit: Edit) -> Step:
+    known = _EDITED.setdefault(step, WeakKeyDictionary())
+    return known.get(edit) or known.setdefault(edit, apply(step, edit))
+
+
+def _sliced(step: Step, edit: Slice) -> Step:
+    """The router scores the experts that go at minus infinity, so no weight is copied."""
+    name = f"blk.{step.block}.ffn_gate_inp"
+    router = step.matrices[name]
+    bias = np.zeros(router.rows, np.float32) if router.bias is None else step.home.download(router.bias).copy()
+    bias[list(edit.experts)] = -np.inf
+    return step.swapped({name: replace(router, bias=step.home.upload(bias))})
+
+
+def _replaced(step: Step, edit: Replace) -> Step:
+    matrix = _matrix(edit)
     slot, flops = Slot(f"blk.{step.block}.attn_output"), 2 * matrix.columns**2
     matrices = {slot.name: matrix}
     return replace(step, function=lambda ops, h, _: ops.matmul(h, slot), matrices=matrices, flops=flops, kv=None)

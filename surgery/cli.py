@@ -41,27 +41,34 @@ def main() -> None:
     "cuts",
     metavar="CUTS",
     multiple=True,
-    required=True,
-    help="attn:N, mlp:N or block:N, counted from 0. Takes lists (attn:48,mlp:3) and ranges (block:10-12); repeatable.",
+    help="attn:N, mlp:N, block:N or expert:N.E, counted from 0. Takes lists (attn:48,mlp:3) and ranges (block:10-12); "
+    "repeatable.",
 )
+@click.option("--keep-experts", type=click.IntRange(1), metavar="K", help="Keep each block's K best, by --evidence.")
 @_output_option
 @_form_option("declared drops the tensors; stock is the smallest file that llama.cpp runs; zeroed keeps every shape.")
-@click.option("--evidence", metavar="MAP", help="The map.json that justifies the cuts, to be recorded with them.")
+@click.option(
+    "--evidence",
+    metavar="FILE",
+    help="The map.json that justifies the cuts, or the experts.json or imatrix that ranks the experts.",
+)
 @click.option("--parent-source", metavar="OWNER/REPO@REV", help="Where the parent is published.")
 @click.option("--dry-run", is_flag=True, help="Say what would be freed, and write nothing.")
 @click.option("--sync", is_flag=True, help="Wait until the file is on the disk, so that it survives a power cut.")
 @console.kv_options
 @console.json_option
 def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json: bool, **options: Any) -> None:
-    """Write a copy of a model without some sublayers, and its SURGERY.json.
+    """Write a copy of a model without some sublayers or experts, and its SURGERY.json.
 
     \b
     Example:
       surgery remove -m model.gguf --sublayer attn:3
       surgery remove -m model.gguf --sublayer block:4-5 --form stock -o for-llama-cpp.gguf
     """
-    from surgery.provenance import evidence, removal
+    from surgery.provenance import removal
 
+    if not cuts and options["keep_experts"] is None:
+        raise click.UsageError("Missing option '--sublayer' or '--keep-experts'.")
     result = removal.remove(model, cuts, output, show_progress=True, **options)
     _report(result, as_json, options["dry_run"])
     if options["dry_run"]:
@@ -69,9 +76,8 @@ def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json
             removal.check_output(result.plan.parent, result.path, result.plan.size)
         except SurgeryError as obstacle:
             console.say(f"A real run would be refused: {obstacle}")
-    if result.record["evidence"]:
-        for caution in evidence.cautions(result.record["evidence"], result.plan.cuts):
-            console.say(caution)
+    for caution in result.cautions():
+        console.say(caution)
 
 
 @main.command()
@@ -133,6 +139,7 @@ def verify(child: str, parent: str, as_json: bool) -> None:
     Example:
       surgery verify model-attn3-removed.gguf --parent model.gguf
     """
+    from surgery.plan.edits import summarise
     from surgery.provenance.verify import verify
 
     cut, original = _open(child), _open(parent)
@@ -154,7 +161,7 @@ def verify(child: str, parent: str, as_json: bool) -> None:
         raise SurgeryError(f"{cut.path.name} is not what its provenance says: {result.difference}.")
     if not as_json:
         console.show(
-            f"Verified: {cut.path.name} is {original.path.name} without {', '.join(recipe['cuts'])}, in the "
+            f"Verified: {cut.path.name} is {original.path.name} without {', '.join(summarise(recipe['cuts']))}, in the "
             f"{recipe['form']} form.\n{result.record['tensors_unchanged']} tensors keep every byte; SHA-256 "
             f"{result.child_sha256}."
         )

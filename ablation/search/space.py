@@ -14,7 +14,7 @@ from engine.network import Network, Variant
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.plan import Plan, plan
-from surgery.plan.edits import Edit, Remove, Replace
+from surgery.plan.edits import CutEdit, Remove, Replace
 from surgery.plan.pieces import Content
 from surgery.support.errors import SurgeryError
 
@@ -22,15 +22,15 @@ _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed
 _NAMES = {"kv": "KV cache", "bytes": "bytes", "flops": "FLOPs"}
 
 
-CutSet = tuple[Edit, ...]  # sorted; a `Replace` gets its matrix only when it is measured
+CutSet = tuple[CutEdit, ...]  # sorted; a `Replace` gets its matrix only when it is measured
 
 
-def Move(cut: Cut, repaired: bool = False) -> Edit:
+def Move(cut: Cut, repaired: bool = False) -> CutEdit:
     """The name under which the first release made a search's edits."""
     return Replace(cut) if repaired else Remove(cut)
 
 
-def extended(cuts: CutSet, move: Edit) -> CutSet:
+def extended(cuts: CutSet, move: CutEdit) -> CutSet:
     """With the move, in place of any that cut the same sublayer."""
 
     def overlaps(other: Cut) -> bool:
@@ -98,10 +98,10 @@ class Space:
             )
         return amount
 
-    def _useful(self, moves: list[Edit], what: str) -> list[Edit]:
+    def _useful(self, moves: list[CutEdit], what: str) -> list[CutEdit]:
         """Those that save something. A whole block must save more than its attention does."""
 
-        def floor(move: Edit) -> int:
+        def floor(move: CutEdit) -> int:
             attention = Remove(Cut("attn", move.cut.block))
             return max(0, self.saving((attention,))) if move.cut.kind == "block" and attention in moves else 0
 
@@ -139,7 +139,7 @@ class Space:
     def _flops_freed(self, planned: Plan) -> int:
         """For one token, averaged over a full context. A runtime still computes what is zeroed, stubs and repairs."""
         network, ctx = self.network, self.objective.kv.context
-        gone = Variant(cut for cut, (method, _) in planned.methods.items() if method != "zeroed")
+        gone = Variant(cut for cut in planned.cuts if planned.methods[cut][0] != "zeroed")
         added = sum(
             2 * prod(piece.info.shape)
             for piece in planned.pieces

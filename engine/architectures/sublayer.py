@@ -60,6 +60,7 @@ NO_TAP = Tap()
 class Sublayer:
     function: Callable[..., Any]  # of a Scope and the inputs
     matrices: Mapping[str, Matrix]
+    home: Backend  # which holds the matrices' biases
     flops: int = 0  # of its matrix products, for one position
     _parts: dict[Slot, Matrix] = field(default_factory=dict, init=False)  # a GPU knows a matrix by its identity
 

@@ -94,7 +94,8 @@ class Weights:
     def gather(self, build: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         """The fields of a `Sublayer`: the function that `build` returns, and the matrices that it asked for."""
         self._matrices, self.multiplied = {}, Counter()
-        return {"function": build(*arguments), "matrices": self._matrices, "flops": 2 * self.multiplied.total()}
+        fields = {"function": build(*arguments), "matrices": self._matrices, "home": self._ops}
+        return fields | {"flops": 2 * self.multiplied.total()}
 
     def values(self, name: str, size: int, suffix: str = "weight") -> np.ndarray:
         """A small tensor, as float32 on the host."""

@@ -1,6 +1,6 @@
 """A loaded model, as a program uses it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from engine.network import Network, Variant
 from engine.tokenizer import Tokenizer
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
+from surgery.plan.edits import Request
+from surgery.plan.experts import check_slice
 from surgery.provenance.envelope import read_envelope
 from surgery.sources.locate import locate
 from surgery.support.console import say
@@ -74,7 +76,7 @@ class Model:
 def load(
     path: str | Path | None,
     device: str = "auto",
-    without: str | Iterable[str | Cut] = (),
+    without: Request = (),
     *,
     force: bool = False,
     device_memory: int | None = None,
@@ -92,4 +94,8 @@ def load(
             )
         say(("Warning: " if envelope.problem else "") + envelope.summary())
     network = Network(file, open_backend(device, device_memory, precision))
-    return Model(network, Variant(network.anatomy.check(without)))
+    variant = Variant(without)
+    network.anatomy.check(variant.cuts)
+    for edit in variant.slices:
+        check_slice(network.anatomy, edit, variant.cuts)
+    return Model(network, variant)

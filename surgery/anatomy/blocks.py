@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from surgery.anatomy.families import KV_STEMS, Family, Role, role_of, stem_of
+from surgery.anatomy.families import KV_STEMS, Family, Role, is_per_expert, role_of, stem_of
 from surgery.model_file.header import TensorInfo
 from surgery.support.errors import SurgeryError
 
@@ -47,6 +47,15 @@ class BlockSpec:
     def owns_kv(self) -> bool:
         """Whether the block computes and caches keys and values, for itself or for its readers."""
         return self.kv_heads > 0 and self.kv_donor is None and not self.is_prediction
+
+    @property
+    def has_experts(self) -> bool:
+        return "ffn_down_exps.weight" in self.tensors
+
+    @property
+    def expert_tensors(self) -> list[TensorInfo]:
+        """Those that hold one share for each expert, the router's included."""
+        return [tensor for name, tensor in self.tensors.items() if self.has_experts and is_per_expert(name)]
 
     @property
     def kv_owner(self) -> int:

@@ -44,8 +44,7 @@ def parse_cuts(request: str | Iterable[str | Cut]) -> tuple[Cut, ...]:
         if isinstance(item, Cut):
             cuts.append(item)
             continue
-        tidy = re.sub(r" ?([:-]) ?", r"\1", " ".join(item.lower().split()))
-        for word in tidy.replace(",", " ").split():
+        for word in words_of(item):
             cuts += _expand(word)
             if len(cuts) > len(KINDS) * MAX_BLOCKS:
                 raise SurgeryError(f"the list holds more cuts than a model of {MAX_BLOCKS:,} blocks has.")
@@ -53,6 +52,10 @@ def parse_cuts(request: str | Iterable[str | Cut]) -> tuple[Cut, ...]:
         if count > 1:
             raise SurgeryError(f"{cut} is listed twice. Name each cut once.")
     return tuple(sorted(cuts))
+
+
+def words_of(typed: str) -> list[str]:
+    return re.sub(r" ?([:-]) ?", r"\1", " ".join(typed.lower().split())).replace(",", " ").split()
 
 
 def _expand(word: str) -> list[Cut]:

@@ -47,6 +47,12 @@ def stem_of(local_name: str) -> str:
     return local_name.partition(".")[0]
 
 
+def is_per_expert(local_name: str) -> bool:
+    """Whether the tensor's first axis runs over the experts. Gemma 4's router has a scale over the width instead."""
+    stem = stem_of(local_name)
+    return (stem.endswith("_exps") or stem in ("ffn_gate_inp", "exp_probs_b")) and local_name != "ffn_gate_inp.scale"
+
+
 @lru_cache(maxsize=1024)
 def role_of(local_name: str) -> Role:
     if local_name.startswith(_RECURRENT_PREFIXES):

@@ -29,6 +29,8 @@ class Anatomy:
     faults: tuple[str, ...]  # ways in which the tensors contradict the header
     doubt: str | None  # why no cut can be written, if the tensors' roles are not certain
     experts_used: int = 0  # by each token
+    expert_groups: int = 1  # a token chooses some of these equal runs of experts, and then its experts within them
+    expert_groups_used: int = 1
 
     @property
     def family(self) -> Family:
@@ -50,6 +52,10 @@ class Anatomy:
         if file not in _SURVEYED:
             _SURVEYED[file] = survey(file)
         return _SURVEYED[file]
+
+    @property
+    def expert_blocks(self) -> tuple[BlockSpec, ...]:
+        return tuple(block for block in self.blocks if self.experts and block.has_experts)
 
     def kv_readers(self, index: int) -> tuple[int, ...]:
         """The blocks whose live attention reads the keys and values of block `index`."""
@@ -132,7 +138,7 @@ class _Survey:
             raise SurgeryError(f"{file.path} claims {self.count:,} blocks; from 1 to {MAX_BLOCKS:,} are supported.")
         self.width = self.whole("embedding_length")
         self.experts = self.whole("expert_count", 0)
-        self.used = self.whole("expert_used_count", 0) if self.experts and self.known else 0
+        self.used = self.whole("expert_used_count", 0) if self.known else max(self.per_block("expert_used_count"))
         self.per_layer_width = self.whole("embedding_length_per_layer_input", 0)
         self.tensors: list[dict[str, TensorInfo]] = [{} for _ in range(self.count)]
         self.strays = []
@@ -160,6 +166,8 @@ class _Survey:
             faults=tuple(self.faults(blocks)),
             doubt=doubt,
             experts_used=self.used,
+            expert_groups=self.whole("expert_group_count", 1) or 1,
+            expert_groups_used=self.whole("expert_group_used_count", 1) or 1,
         )
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -11,7 +11,7 @@ from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, stem_of
 from surgery.model_file import ModelFile
 from surgery.model_file.header import Field, TensorInfo
-from surgery.plan.edits import REPAIR_TYPE
+from surgery.plan.edits import REPAIR_TYPE, Slice
 from surgery.plan.pieces import Constant, Content, Copy, Fitted, Piece
 
 HEADS, KV_HEADS, MLP_WIDTH = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
@@ -32,7 +32,7 @@ class Draft:
         }
         # For each block of the child, the parent's blocks that its attention and its MLP come from.
         self.origins = [(block.index, block.index) for block in anatomy.blocks]
-        self.methods: dict[Cut, tuple[str, str]] = {}  # a word for how each was done, and a clause for the user
+        self.methods: dict[Cut | Slice, tuple[str, str]] = {}  # a word for how, and a clause for the user
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -79,7 +79,7 @@ class Draft:
 
     def overwrite(self, block: BlockSpec, names: Iterable[str], content: Content = Content.ZEROS) -> None:
         """Keep these tensors' shapes and replace their values."""
-        for old in (block.tensors[name] for name in names):
+        for old in (self.pieces[block.tensors[name].name].info for name in names):
             kind = GGMLQuantizationType.F32 if content is Content.ONES else old.type
             self.pieces[old.name] = Constant(TensorInfo.of(old.name, kind, old.shape), old.name, content)
 

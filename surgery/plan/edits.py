@@ -3,18 +3,24 @@ engine applies it in memory. Each matches on `Edit` and ends in `assert_never`, 
 """
 
 import hashlib
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from itertools import pairwise
+from typing import ClassVar, assert_never
 
 import gguf
 import numpy as np
 from numpy.typing import ArrayLike
 
-from surgery.anatomy.cuts import Cut, parse_cuts
+from surgery.anatomy.cuts import MAX_BLOCKS, Cut, parse_cuts, words_of
 from surgery.support.errors import SurgeryError
 
 REPAIR_TYPE = gguf.GGMLQuantizationType.Q8_0
+EXPERT = "expert:"
+MAX_EXPERTS = 4096  # in a block; several times what llama.cpp loads
+_EXPERTS = re.compile(EXPERT + r"([0-9]{1,12})(?:-([0-9]{1,12}))?\.([0-9]{1,12})(?:-([0-9]{1,12}))?")
 
 
 @dataclass(frozen=True)
@@ -50,20 +56,81 @@ class Replace(SublayerEdit):
         return f"{self.cut}~{self.digest}"
 
 
-Edit = Remove | Replace
+@dataclass(frozen=True)
+class Slice:
+    """A block loses some experts, and routes every token among the others."""
+
+    block: int
+    experts: tuple[int, ...]  # those that go, in order
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{EXPERT}{self.block}.{expert}" for expert in self.experts]
+
+    def __str__(self) -> str:
+        return ",".join(self.names)
+
+
+CutEdit = Remove | Replace
+Edit = CutEdit | Slice
 Request = str | Iterable[str | Cut | Edit]
 
 
 def parse_edits(request: Request, repairs: Mapping[int, np.ndarray | None] | None = None) -> tuple[Edit, ...]:
     """Edits, sorted. A cut as users spell it is a `Remove`, or a `Replace` if its block is in `repairs`."""
-    items = [request] if isinstance(request, str) else list(request)
-    given = {item.cut: item for item in items if isinstance(item, Edit)}
-    cuts = parse_cuts(item.cut if isinstance(item, Edit) else item for item in items)
+    given: dict[Cut, Edit] = {}
+    words, experts = list[str | Cut](), defaultdict[int, list[int]](list)
+    for item in [request] if isinstance(request, str) else request:
+        match item:
+            case Remove(cut) | Replace(cut):
+                words.append(cut)
+                given[cut] = item
+            case Slice():
+                experts[item.block] += item.experts
+            case Cut():
+                words.append(item)
+            case str():
+                for word in words_of(item):
+                    if word.startswith(EXPERT):
+                        _add_experts(experts, word)
+                    else:
+                        words.append(word)
+            case _:
+                assert_never(item)
+    cuts = parse_cuts(words)
     for block, packed in (repairs or {}).items():
         if (cut := Cut("attn", int(block))) not in cuts:
             raise SurgeryError(f"cannot repair block {block}: a repair replaces a cut attention, and {cut} is not cut.")
         given[cut] = Replace(cut, packed)
-    return tuple(given.get(cut, Remove(cut)) for cut in cuts)
+    slices = [Slice(block, tuple(sorted(map(int, gone)))) for block, gone in sorted(experts.items()) if gone]
+    for edit in slices:
+        if twice := next((a for a, b in pairwise(edit.names) if a == b), None):
+            raise SurgeryError(f"{twice} is listed twice. Name each expert once.")
+    return (*(given.get(cut, Remove(cut)) for cut in cuts), *slices)
+
+
+def _add_experts(experts: defaultdict[int, list[int]], word: str) -> None:
+    found = _EXPERTS.fullmatch(word)
+    blocks, gone = (range(int(found[n]), int(found[n + 1] or found[n]) + 1) if found else range(0) for n in (1, 3))
+    if not (blocks and gone):
+        raise SurgeryError(
+            f"{word[:60]!r} names no expert. Write expert:3.7 for expert 7 of block 3, counted from 0; either number "
+            "may be a rising range, as in expert:0-23.28-31."
+        )
+    if blocks.stop > MAX_BLOCKS or len(experts[blocks.start]) + len(gone) > MAX_EXPERTS:
+        raise SurgeryError(f"{word} is out of range: the limits are {MAX_BLOCKS:,} blocks of {MAX_EXPERTS:,} experts.")
+    for block in blocks:
+        experts[block] += gone
+
+
+def cuts_of(edits: Iterable[Edit]) -> tuple[Cut, ...]:
+    return tuple(edit.cut for edit in edits if isinstance(edit, CutEdit))
+
+
+def summarise(names: Iterable[str]) -> list[str]:
+    """A recipe's cuts for people: its sublayers by name, and how many experts."""
+    counts = Counter(EXPERT if name.startswith(EXPERT) else name for name in names)
+    return [f"{count:,} expert{'s' * (count > 1)}" if name == EXPERT else name for name, count in counts.items()]
 
 
 def pack_repair(block: int, matrix: ArrayLike, width: int) -> np.ndarray:

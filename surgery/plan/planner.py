@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 from typing import assert_never
 
 from surgery.anatomy import Anatomy, declared_blocks, survey
@@ -11,7 +12,8 @@ from surgery.anatomy.kv import KvCache
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import aligned, encode_header
 from surgery.plan.draft import Draft
-from surgery.plan.edits import Edit, Remove, Replace, Request, parse_edits
+from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Request, Slice, cuts_of, parse_edits
+from surgery.plan.experts import check_slice, slice_experts
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
 from surgery.plan.forms.stock import make_stock
 from surgery.support.console import FORMS
@@ -27,11 +29,12 @@ class Plan:
         self._draft, self._child_blocks = draft, declared_blocks(draft)
         self.parent, self.edits, self.form = draft.parent, edits, form
         self.kv, self.kv_ctx, self.kv_cache = kv, kv.context, kv.cache
-        self.cuts = tuple(edit.cut for edit in edits)
-        self.repaired = tuple(edit.cut.block for edit in edits if edit.repaired)
+        self.cuts = cuts_of(edits)
+        self.repaired = tuple(edit.cut.block for edit in edits if isinstance(edit, Replace))
+        self.slices = tuple(edit for edit in edits if isinstance(edit, Slice))
         self.fields, self.origins = draft.fields, tuple(draft.origins)
         self.pieces = tuple(draft.pieces.values())  # the child's tensors, in order
-        self.methods = {cut: draft.methods[cut] for cut in self.cuts}
+        self.methods = {place: draft.methods[place] for place in chain[Cut | Slice](self.cuts, self.slices)}
         before = sum([tensor.nbytes for tensor in self.parent.tensors.values()])
         self.bytes_freed = before - sum([piece.info.nbytes for piece in self.pieces])  # of tensors, net of any added
         self.kv_bytes_freed = self.kv_freed(kv.context, kv.cache)
@@ -82,39 +85,50 @@ def plan(
     if form not in FORMS:
         raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
     anatomy = Anatomy.of(model_file)
-    if anatomy.doubt:
+    edits = parse_edits(cuts, dict.fromkeys(repaired))
+    if anatomy.doubt and (cuts_of(edits) or not edits or anatomy.family is not UNKNOWN):  # experts need less
         raise SurgeryError(
             f"cannot cut {model_file.path.name}: {anatomy.doubt}. It can still be inspected and compared."
         )
-    edits = parse_edits(cuts, dict.fromkeys(repaired))
-    chosen = anatomy.check(edit.cut for edit in edits)
-    if not chosen:
+    chosen = anatomy.check(cuts_of(edits))
+    if not edits:
         raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
     if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
         raise SurgeryError("these cuts remove every block. Keep at least one.")
+    sublayers, slices = list[CutEdit](), list[Slice]()
     for edit in edits:
-        _check(anatomy, edit, chosen, form)
+        match edit:
+            case Remove() | Replace():
+                _check_cut(anatomy, edit, chosen, form)
+                sublayers.append(edit)
+            case Slice():
+                check_slice(anatomy, edit, chosen)
+                slices.append(edit)
+            case _:
+                assert_never(edit)
+    if slices and form == "zeroed":
+        raise SurgeryError("the zeroed form keeps every shape, so it cannot lose experts. Use --form stock.")
 
     draft = Draft(model_file, anatomy)
     if len(model_file.paths) > 1:
         for key in SPLIT_KEYS:
             draft.fields.pop(key, None)
-    _WRITERS[form](draft, edits)
+    if slices:
+        slice_experts(draft, slices, chosen)
+    if sublayers or anatomy.absent:
+        _WRITERS[form](draft, sublayers)
+    else:
+        form = "stock"  # there is nothing to declare
     return Plan(draft, edits, form, kv or KvCache(kv_ctx, kv_cache))
 
 
-def _check(anatomy: Anatomy, edit: Edit, cuts: tuple[Cut, ...], form: str) -> None:
-    match edit:
-        case Remove(cut) | Replace(cut):
-            fused = "attn_qkv.weight" in anatomy.blocks[cut.block].tensors
-            if fused and cut.covers("attn") and form != "zeroed" and anatomy.kv_readers(cut.block):
-                raise SurgeryError(
-                    f"cannot remove {cut}: its keys are shared, and fused with its queries. Use --form zeroed."
-                )
-            if edit.repaired:
-                _check_repair(anatomy, cut.block, cuts)
-        case _:
-            assert_never(edit)
+def _check_cut(anatomy: Anatomy, edit: CutEdit, cuts: tuple[Cut, ...], form: str) -> None:
+    cut = edit.cut
+    fused = "attn_qkv.weight" in anatomy.blocks[cut.block].tensors
+    if fused and cut.covers("attn") and form != "zeroed" and anatomy.kv_readers(cut.block):
+        raise SurgeryError(f"cannot remove {cut}: its keys are shared, and fused with its queries. Use --form zeroed.")
+    if edit.repaired:
+        _check_repair(anatomy, cut.block, cuts)
 
 
 def _check_repair(anatomy: Anatomy, block: int, cuts: tuple[Cut, ...]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict, assert_never
 
-from surgery.plan.edits import Edit, Remove, Replace, parse_edits
+from surgery.plan.edits import Edit, Remove, Replace, Slice, parse_edits
 from surgery.provenance.evidence import Excerpt
 from surgery.provenance.results import Measurement
 from surgery.provenance.runtimes import Runtime
@@ -89,6 +89,8 @@ def make_recipe(edits: Sequence[Edit], form: str, parent: FileName, child: FileN
             case Replace(cut):
                 recipe["cuts"].append(str(cut))
                 recipe["repaired"].append(cut.block)
+            case Slice():
+                recipe["cuts"] += edit.names
             case _:
                 assert_never(edit)
     return recipe

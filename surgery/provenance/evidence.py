@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, NotRequired, cast
 
 from surgery.anatomy.cuts import Cut, parse_cuts
 from surgery.provenance.results import Conditions, ModelRecord, Row
@@ -21,6 +21,7 @@ class Excerpt(Conditions):
     """A record's `evidence`."""
 
     map_sha256: str
+    ranked_by: NotRequired[Literal["experts.json", "imatrix"]]  # an imatrix gives only the name of its corpus
     rows: list[Row]
 
 
@@ -47,13 +48,17 @@ Evidence = str | Path | Mapping[str, Any] | Grounds  # a map's folder, file or c
 def excerpt(evidence: Evidence, cuts: Sequence[Cut], model_sha256: Callable[[], str]) -> Excerpt:
     """What provenance keeps of the evidence: its hash, its conditions, and the rows of these cuts."""
     grounds = evidence if isinstance(evidence, Grounds) else _read_map(evidence)
-    if (measured := grounds.model.get("sha256")) != model_sha256():
-        raise SurgeryError(
-            f"{grounds.name} measures another model, {grounds.model.get('name')} (SHA-256 {str(measured)[:12]}); this "
-            f"one's is {model_sha256()[:12]}. Map this model, or leave out --evidence."
-        )
+    check_model(grounds.name, grounds.model, model_sha256, "Map this model, or leave out --evidence.")
     rows = [row for row in grounds.rows if row["cut"] != UNCUT_ROW and set(parse_cuts(row["cut"])) <= set(cuts)]
     return {"map_sha256": grounds.sha256, **grounds.conditions, "rows": rows}
+
+
+def check_model(name: str, model: ModelRecord, sha256: Callable[[], str], advice: str) -> None:
+    if (measured := model.get("sha256")) != sha256():
+        raise SurgeryError(
+            f"{name} measures another model, {model.get('name')} (SHA-256 {str(measured)[:12]}); this one's is "
+            f"{sha256()[:12]}. {advice}"
+        )
 
 
 def _read_map(evidence: str | Path | Mapping[str, Any]) -> Grounds:

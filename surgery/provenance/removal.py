@@ -1,6 +1,7 @@
 """Cut a model: check everything that can be checked, stream the child, and record how it was made."""
 
 import hashlib
+import operator
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,14 +13,16 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
-from surgery.plan.edits import Replace, Request, pack_repair, parse_edits
+from surgery.plan.edits import Replace, Request, Slice, cuts_of, pack_repair, parse_edits
 from surgery.provenance import surgery_json
 from surgery.provenance.documents import FileName, Record
-from surgery.provenance.evidence import Evidence, excerpt
+from surgery.provenance.evidence import Evidence, cautions, excerpt
+from surgery.provenance.rankings import ranking_cautions, read_rankings, slices_keeping
 from surgery.provenance.record import make_record
 from surgery.sources.locate import locate, source_of
 from surgery.support import console, hashing
@@ -41,13 +44,23 @@ class Removal:
     def sha256(self) -> str:
         return self.record["child"]["sha256"]
 
+    def cautions(self) -> list[str]:
+        """Where the evidence falls short of justifying what was removed."""
+        if not (evidence := self.record["evidence"]):
+            return []
+        if "ranked_by" in evidence:
+            return ranking_cautions(evidence, len(self.plan.cuts))
+        unmeasured = ["The map did not measure the loss of experts: run `ablate score`."] * bool(self.plan.slices)
+        return cautions(evidence, self.plan.cuts) + unmeasured
+
 
 def remove(
     model: str | Path | ModelFile | None,
-    cuts: Request,
+    cuts: Request = (),
     output: str | Path | None = None,
     *,
     form: str = "declared",
+    keep_experts: int | None = None,
     evidence: Evidence | None = None,
     parent_source: str | None = None,
     repairs: Mapping[int, ArrayLike] | None = None,
@@ -61,24 +74,33 @@ def remove(
 ) -> Removal:
     """Write `model` without `cuts`, and its record in SURGERY.json. The same request gives the same bytes.
 
-    `evidence` is a map.json or an equal dict. `parent_source` is `owner/repo@revision`. `repairs` holds a
+    `evidence` is a map.json or an equal dict; for `keep_experts`, the number that each block keeps, it is an
+    experts.json or an imatrix. `parent_source` is `owner/repo@revision`. `repairs` holds a
     [width, width] matrix for each block whose cut attention it replaces. With `sync`, the call returns only when the
     file is on the disk. A child whose hash is not `expected_sha256` is discarded. A dry run does not look at the
     output's folder; `check_output` does.
     """
     edits = parse_edits(cuts, dict.fromkeys(repairs or ()))
     parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
+    rankings = read_rankings(evidence, parent, lambda: hash_model(parent, show_progress))
+    if keep_experts is not None:
+        if len(cuts_of(edits)) < len(edits):
+            raise SurgeryError("--keep-experts chooses the experts itself. Name no expert with --sublayer beside it.")
+        without_mlp = [cut.block for cut in cuts_of(edits) if cut.covers("mlp")]
+        edits += slices_keeping(rankings, parent, operator.index(keep_experts), without_mlp)
     planned = plan(parent, edits, form, kv_ctx, kv_cache, kv=kv)
     chosen, width = planned.cuts, planned.child.width
     matrices = {edit.cut.block: _matrix(edit, repairs or {}, width) for edit in edits if isinstance(edit, Replace)}
-    path = default_output(parent, chosen) if output is None else Path(output).expanduser()
+    path = default_output(parent, chosen, planned.slices) if output is None else Path(output).expanduser()
     if not dry_run:
         discard_abandoned(path)
         check_output(parent, path, planned.size)
     history = surgery_json.records_beside(parent.path)
     source, revision = _origin(parent_source or source_of(parent.path if isinstance(model, ModelFile) else model))
     justification = None
-    if evidence is not None:
+    if rankings and planned.slices:
+        justification = rankings.justifying(Anatomy.of(parent), planned.slices)
+    elif evidence is not None:
         justification = excerpt(evidence, chosen, lambda: hash_model(parent, show_progress))
 
     def record(parent_sha256: Any, child_sha256: Any) -> Record:
@@ -110,7 +132,7 @@ def remove(
     return Removal(path, planned, stored)
 
 
-def default_output(parent: ModelFile, cuts: Sequence[Cut]) -> Path:
+def default_output(parent: ModelFile, cuts: Sequence[Cut], slices: Sequence[Slice] = ()) -> Path:
     """`<stem>-attn48-removed.gguf` in the current folder; runs of blocks are written `block10-12`."""
     runs = []
     for kind in KINDS:
@@ -121,6 +143,8 @@ def default_output(parent: ModelFile, cuts: Sequence[Cut]) -> Path:
     label = "-".join(runs)
     if len(label) > MAX_LABEL_CHARACTERS:
         label = f"{len(cuts)}cuts-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+    if slices:
+        label += f"{'-' * bool(label)}{len(slices[0].experts)}of{Anatomy.of(parent).experts}experts"
     return Path(f"{parent.stem}-{label}-removed.gguf")
 
 

@@ -1,5 +1,6 @@
 """What differs between two GGUF files of any architecture: keys, and tensors' names, types, shapes and bytes."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from surgery.anatomy.families import split_name
+from surgery.anatomy.families import is_per_expert, split_name
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import Field
 from surgery.provenance.record import json_value
@@ -26,10 +27,13 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
     `advance` is told of the bytes of `a`'s tensors, as they are dealt with.
     """
     groups: dict[tuple[Any, ...], list[tuple[int | None, str]]] = defaultdict(list)
+    kept = _kept_experts(a, b) if compare_bytes else {}
     same, moves = 0, _Moves(a, a.tensors if compare_bytes else ())
     for name in dict.fromkeys((*a.tensors, *b.tensors)):
         change = _tensor_change(a, b, name, compare_bytes)
-        if change and name in b.tensors and (shift := moves.shift(b, name)):
+        if name in kept:
+            change = ("sliced", str(a.tensors[name].shape[0]), str(b.tensors[name].shape[0]))
+        elif change and name in b.tensors and (shift := moves.shift(b, name)):
             change = ("moved", shift, None)
         advance(a.tensors[name].nbytes if name in a.tensors else 0)
         if change is None:
@@ -37,7 +41,7 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
             continue
         block, pattern = _folded(name)
         groups[change[0], pattern, *change[1:]].append((block, name))
-    order = ("only_in_a", "only_in_b", "moved", "shape", "type", "bytes")
+    order = ("only_in_a", "only_in_b", "moved", "sliced", "shape", "type", "bytes")
     tensors = []
     for (kind, pattern, in_a, in_b), members in sorted(groups.items(), key=lambda item: order.index(item[0][0])):
         blocks = sorted(block for block, _ in members if block is not None)
@@ -53,6 +57,11 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
         "same_tensors": same,
         "keys": keys,
         "tensors": tensors,
+        "experts_lost": [
+            {"block": block, "experts": sorted(set(range(a.tensors[name].shape[0])) - set(experts))}
+            for name, experts in kept.items()
+            if name.endswith(".ffn_down_exps.weight") and (block := _folded(name)[0]) is not None
+        ],
     }
 
 
@@ -80,6 +89,27 @@ def _tensor_change(a: ModelFile, b: ModelFile, name: str, compare_bytes: bool) -
     if first.type != second.type:
         return "type", first.type.name, second.type.name
     return ("bytes", None, None) if compare_bytes and not _same_bytes(a, name, b, name) else None
+
+
+def _kept_experts(a: ModelFile, b: ModelFile) -> dict[str, list[int]]:
+    """The tensors of `b` that hold only some of `a`'s experts, unchanged and the same ones throughout a block."""
+    blocks: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in b.tensors.items():
+        parts, old = split_name(name), a.tensors.get(name)
+        if parts and is_per_expert(parts[1]) and old and old.type == tensor.type and old.shape[1:] == tensor.shape[1:]:
+            blocks[parts[0]] += [name] * (tensor.nbytes and old.shape > tensor.shape)
+    kept: dict[str, list[int]] = {}
+    for names in filter(None, blocks.values()):
+        candidates = iter(enumerate(_expert_digests(a, names)))  # each search goes on where the last one ended
+        found = [next((i for i, old in candidates if old == new), -1) for new in _expert_digests(b, names)]
+        kept |= dict.fromkeys(names, found) if -1 not in found else {}
+    return kept
+
+
+def _expert_digests(model: ModelFile, names: list[str]) -> Iterator[tuple[bytes, ...]]:
+    tensors = (model.tensors[name] for name in names)
+    for shares in zip(*(_chunks(model, t.name, t.nbytes // t.shape[0] or 1) for t in tensors), strict=False):
+        yield tuple(hashlib.sha256(share).digest() for share in shares)
 
 
 class _Moves:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from surgery.plan.edits import summarise
 from surgery.provenance.documents import Record
 from surgery.provenance.runtimes import Runtime
 from surgery.support.console import human_bytes, show, show_table
@@ -18,7 +19,7 @@ def show_removal(record: Record, path: str, dry_run: bool) -> None:
     verb = "Would write" if dry_run else "Wrote"
     show(f"{verb} {path} ({human_bytes(child['bytes'])}, {record['recipe']['form']} form)")
     for explanation, cuts in _grouped((method["explanation"], method["cut"]) for method in record["methods"]).items():
-        show(f"  {', '.join(cuts)}: {explanation}")
+        show(f"  {', '.join(summarise(','.join(cuts).split(',')))}: {explanation}")
     groups = record["tensors_removed"], record["tensors_added"], record["tensors_changed"]
     tensors = [
         f"{len(group)} {what}" for what, group in zip(("removed", "added", "changed"), groups, strict=True) if group
@@ -42,6 +43,11 @@ def show_inspection(report: Inspection) -> None:
     show(f"Model       {', '.join(_shape(report))}")
     types = ", ".join(f"{t['tensors']} {t['type']} ({human_bytes(t['bytes'])})" for t in report["types"])
     show(f"Tensors     {report['tensors']}" + f": {types}" * bool(types))
+    if (shape := report["shape"]) and shape["expert_bytes"]:
+        show(
+            f"Experts     {shape['experts']} in a block, of which a token uses {shape['experts_used']}; one fewer in "
+            f"every block frees {human_bytes(shape['expert_bytes'])}"
+        )
     if kv := report["kv"]:
         show(
             f"KV cache    {human_bytes(kv['full_bytes'])} full-length, {human_bytes(kv['window_bytes'])} window-only "
@@ -66,6 +72,11 @@ def show_diff(report: Diff) -> None:
     if report["tensors"]:
         show()
         show_table(["Tensor", "Difference", "Blocks"], map(_tensor_row, report["tensors"]))
+    if lost := report["experts_lost"]:
+        show()
+        show_table(
+            ["Block", "Experts of A that B lacks"], ([entry["block"], ranges(entry["experts"])] for entry in lost)
+        )
     if report["keys"]:
         show()
         show_table(["Key", "A", "B"], map(_key_row, report["keys"]))
@@ -121,6 +132,8 @@ def _show_runtimes(runtimes: list[Runtime]) -> None:
 def _tensor_row(group: TensorChange) -> list[str]:
     words = {"only_in_a": "only in A", "only_in_b": "only in B", "bytes": "other bytes"}
     name = group["tensors"][0] if len(group["tensors"]) == 1 else group["name"]
+    if group["change"] == "sliced":
+        return [name, f"{group['b']} of A's {group['a']} experts, byte for byte", ranges(group["blocks"])]
     if group["change"] == "moved":
         return [group["name"], f"B's block N is A's N{group['shift']:+}", ranges(group["blocks"])]
     return [name, words.get(group["change"]) or f"{group['a']} -> {group['b']}", ranges(group["blocks"])]

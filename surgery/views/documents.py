@@ -97,6 +97,11 @@ class TensorChange(TypedDict):
     tensors: list[str]
 
 
+class LostExperts(TypedDict):
+    block: int
+    experts: list[int]
+
+
 class Diff(TypedDict):
     schema_version: str
     a: FileSummary
@@ -106,3 +111,4 @@ class Diff(TypedDict):
     same_tensors: int
     keys: list[KeyChange]
     tensors: list[TensorChange]
+    experts_lost: list[LostExperts]

@@ -4,7 +4,7 @@ from collections import Counter
 
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import UNKNOWN, Role
+from surgery.anatomy.families import UNKNOWN
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance.runtimes import runtimes
@@ -50,6 +50,9 @@ def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> Ins
         "vocabulary": anatomy.vocabulary_size,
         "context_length": anatomy.context_length,
         "experts": anatomy.experts,
+        "experts_used": anatomy.experts_used,
+        "expert_bytes": sum(t.nbytes for b in anatomy.expert_blocks for t in b.expert_tensors)
+        // (anatomy.experts or 1),
     }
     if not model.tensors:
         return report | {"notes": ["The file holds no tensors, only keys such as a vocabulary."]}
@@ -78,7 +81,7 @@ def _block(block: BlockSpec, kv_ctx: int) -> BlockRow:
         "window": block.window,
         "kv_donor": block.kv_donor,
         "mlp_width": block.mlp_width,
-        "experts": any("_exps." in name for name in block.named(Role.MLP)),
+        "experts": block.has_experts,
         "types": sorted({tensor.type.name for tensor in block.tensors.values() if len(tensor.shape) > 1}),
         "bytes": sum(tensor.nbytes for tensor in block.tensors.values()),
         "kv": _kv(block, kv_ctx),

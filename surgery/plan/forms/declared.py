@@ -8,11 +8,11 @@ from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file import SPLIT_KEYS
 from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
-from surgery.plan.edits import Edit, Remove, Replace
+from surgery.plan.edits import CutEdit, Remove, Replace
 from surgery.support.errors import SurgeryError
 
 
-def declare(draft: Draft, edits: Sequence[Edit]) -> None:
+def declare(draft: Draft, edits: Sequence[CutEdit]) -> None:
     """Drop the tensors and put 0 in the per-block arrays."""
     cuts = [edit.cut for edit in edits]
     for edit in edits:
@@ -46,7 +46,7 @@ def _drop(draft: Draft, cut: Cut, readers: list[int]) -> str:
     return explanation
 
 
-def zero(draft: Draft, edits: Sequence[Edit]) -> None:
+def zero(draft: Draft, edits: Sequence[CutEdit]) -> None:
     """Zero each cut's output matrix, so that it adds nothing to the stream."""
     for edit in edits:
         match edit:

@@ -15,7 +15,7 @@ from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file.header import Field
 from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
-from surgery.plan.edits import Edit, Remove, Replace
+from surgery.plan.edits import CutEdit, Remove, Replace
 from surgery.plan.forms.renumbering import renumber, undeletable
 from surgery.plan.pieces import Content
 from surgery.support.errors import SurgeryError
@@ -23,12 +23,12 @@ from surgery.support.errors import SurgeryError
 STUB_MLP_WIDTH = 32  # one group of the simple quantised types
 
 
-def make_stock(draft: Draft, edits: Sequence[Edit]) -> None:
+def make_stock(draft: Draft, edits: Sequence[CutEdit]) -> None:
     _Stock(draft, edits).write()
 
 
 class _Stock:
-    def __init__(self, draft: Draft, edits: Sequence[Edit]) -> None:
+    def __init__(self, draft: Draft, edits: Sequence[CutEdit]) -> None:
         self.draft, self.blocks = draft, draft.anatomy.blocks
         self.cuts, self.repaired = list[Cut](), set[int]()
         for edit in edits:
