@@ -47,6 +47,7 @@ class Network:
         self.head = Sublayer(**weights.gather(architecture.head))
         self.head_flops = self.head.flops
         weights.check_nothing_is_left()
+        self.assumptions = tuple(weights.assumptions)  # a sentence for each guess that may change the numbers
 
     def _steps_of(self, block: BlockSpec) -> Iterator[Step]:
         """A sublayer that the file declares absent has no step, just as a masked one's is skipped."""

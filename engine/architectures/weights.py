@@ -12,7 +12,6 @@ from engine.architectures.sublayer import Slot
 from engine.backend import MAX_COLUMNS, Array, Backend, Matrix
 from engine.tensor_types import DECODERS
 from surgery.model_file import ModelFile
-from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 _REQUIRED: Any = object()
@@ -46,6 +45,7 @@ class Weights:
     def __init__(self, file: ModelFile, ops: Backend) -> None:
         self.file, self._ops = file, ops
         self._used_keys, self._used_tensors = set(_ACCOUNTED_KEYS.split()), set[str]()
+        self.assumptions: list[str] = []
         self._matrices: dict[str, Matrix] = {}  # of the sublayer being built
         self.multiplied: Counter[str] = Counter()  # by tensor, the weights that one token is multiplied by
 
@@ -134,7 +134,7 @@ class Weights:
                 continue
             value = self.file.get(full_name)
             if "{arch}." + name not in defined:
-                say(f"Warning: ignoring the key {full_name}, which GGUF does not define.")
+                self.assumptions.append(f"The key {full_name} is ignored, since GGUF does not define it.")
             elif value != _NEUTRAL.get(name, 0):
                 raise self.refuse(
                     f"it sets {full_name} to {value!r:.40}, which this engine's {architecture} does not apply"

@@ -45,14 +45,14 @@ def test_refused_at_load(tiny, variant, changes, cause):
         engine.load(tiny(variant, **changes), "cpu")
 
 
-def test_what_changes_nothing_is_accepted(tiny, capsys):
+def test_what_changes_nothing_is_accepted(tiny):
     keys = {"attention.causal": True, "expert_count": 0, "pooling_type": 0, "vision.block_count": 2, "house_style": 1}
     vision = {"v.blk.0.attn_q.weight": (np.zeros((32, 34), np.uint8), gguf.GGMLQuantizationType.Q8_0)}
 
-    logits = engine.load(tiny("llama", keys=keys, tensors=vision), "cpu").logits(TOKENS)
+    model = engine.load(tiny("llama", keys=keys, tensors=vision), "cpu")
 
-    np.testing.assert_array_equal(logits, engine.load(tiny("llama"), "cpu").logits(TOKENS))
-    assert capsys.readouterr().err.count("Warning: ignoring the key llama.house_style") == 1
+    np.testing.assert_array_equal(model.logits(TOKENS), engine.load(tiny("llama"), "cpu").logits(TOKENS))
+    assert model.network.assumptions == ("The key llama.house_style is ignored, since GGUF does not define it.",)
 
 
 def test_a_window_that_runtimes_disagree_on_limits_the_text(tiny):
