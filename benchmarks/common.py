@@ -19,10 +19,11 @@ from surgery.support.cache import cache_dir
 from testkit.synthetic import wide_llama
 
 SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def model_file(family: str, type_name: str) -> Path:
-    """ "smollm2" through llama.cpp's quantiser, or the synthetic "wide" model. Made once, in the cache."""
+    """ "smollm2" or "granite" through llama.cpp's quantiser, or the synthetic "wide". Made once, in the cache."""
     path = cache_dir() / "benchmarks" / f"{family}-{type_name}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +33,7 @@ def model_file(family: str, type_name: str) -> Path:
             else:
                 from benchmarks.peer import quantize
 
-                quantize(locate(SMOLLM2), partial, type_name)
+                quantize(locate({"smollm2": SMOLLM2, "granite": GRANITE}[family]), partial, type_name)
     return path
 
 

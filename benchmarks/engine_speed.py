@@ -30,6 +30,7 @@ from engine.generation.session import ACTIVATIONS
 from surgery.support.console import human_bytes, say, show, show_table
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
+FILES += ["granite-Q4_K_M", "granite-Q8_0"]
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
 
 
@@ -66,8 +67,10 @@ class Contest:
         return seconds(lambda: [step(token) for token in self.ids[PROMPT + 1 :][:DECODED]]) / DECODED
 
     def bytes_a_token(self) -> int:
-        file = self.model.network.file
+        file, anatomy = self.model.network.file, self.model.network.anatomy
         unread = file.tensors["token_embd.weight"].nbytes if "output.weight" in file.tensors else 0
+        for stack in (tensor for name, tensor in file.tensors.items() if name.endswith("_exps.weight")):
+            unread += stack.nbytes // anatomy.experts * (anatomy.experts - anatomy.experts_used)
         return sum(tensor.nbytes for tensor in file.tensors.values()) - unread
 
 
