@@ -51,6 +51,13 @@ def tokenize(path, text, *, add_bos=True, parse_special=False):
     return ids
 
 
+def chat_layout(name, messages, add_generation_prompt):
+    """The text of a built-in chat layout, such as "chatml"."""
+    turns = [(message["role"].encode(), message["content"].encode()) for message in messages]
+    text, _ = _worker.call("chat_layout", name, name.encode(), turns, add_generation_prompt)
+    return text.decode()
+
+
 def quantize(source, target, type_name, *options):
     """Run `llama-quantize`, and return `target`."""
     command = [program("llama-quantize"), *options, str(source), str(target), type_name]

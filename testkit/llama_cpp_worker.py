@@ -57,6 +57,7 @@ SIGNATURES = {
     "llama_model_get_vocab": (c_void_p, c_void_p),
     "llama_vocab_n_tokens": (c_int32, c_void_p),
     "llama_tokenize": (c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool),
+    "llama_chat_apply_template": (c_int32, c_char_p, c_void_p, c_size_t, c_bool, c_char_p, c_int32),
     "llama_decode": (c_int32, c_void_p, Batch),
     "llama_get_logits": (c_void_p, c_void_p),
     "llama_free": (None, c_void_p),
@@ -128,6 +129,13 @@ def tokenize(library, path, text, add_special, parse_special):
     return ids[:count]
 
 
+def chat_layout(library, _, name, turns, add_prompt):
+    messages, text = (c_char_p * 2 * len(turns))(*turns), ctypes.create_string_buffer(1 << 16)
+    if library.llama_chat_apply_template(name, messages, len(turns), add_prompt, text, len(text)) < 0:
+        raise Refused("has no such layout")
+    return text.value
+
+
 def serve(library_path):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the library prints belongs in the log
@@ -136,7 +144,7 @@ def serve(library_path):
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     library.llama_backend_init()
 
-    calls = {call.__name__: call for call in (logits, allocate_cache, tokenize)}
+    calls = {call.__name__: call for call in (logits, allocate_cache, tokenize, chat_layout)}
     while sys.stdin.buffer.peek(1):
         name, arguments = pickle.load(sys.stdin.buffer)
         try:

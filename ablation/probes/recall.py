@@ -56,7 +56,7 @@ def generate(tokenizer: Tokenizer, windows: Windows, ctx: int) -> tuple[list[Pro
     """The sequences, and for each of their answers how many tokens earlier it was stated."""
     if not ctx:
         return [], []
-    random, opening = np.random.default_rng([windows.seed, ctx]), tokenizer.encode("")
+    random, opening = np.random.default_rng([windows.seed, ctx]), tokenizer.encode("", add_eos=False)
     count = min(max(1, windows.positions // (_SHARE_OF_POSITIONS * ctx)), _MOST_SEQUENCES)
     text = np.concatenate([window.ids[len(opening) :] for window in windows])
     prompts, distances = [], []

@@ -37,7 +37,7 @@ class Model:
         return tuple(sorted({*self.network.anatomy.absent, *self.variant.cuts}))
 
     def tokenize(self, text: str, add_bos: bool | None = None) -> list[int]:
-        """Text that looks like a control token stays text. BOS is added as the file asks, unless `add_bos` says."""
+        """Text that looks like a control token stays text. BOS and EOS are as the file asks, or `add_bos` says."""
         return self.tokenizer.encode(text, add_bos=add_bos)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
@@ -56,6 +56,8 @@ class Model:
         self, prompt: Sequence[int], tokens: int, sampling: Sampling | None = None, session: Session | None = None
     ) -> Iterator[str]:
         """Up to `tokens` more tokens, as pieces of text that never split a character. An end-of-turn token stops it."""
+        if self.tokenizer.adds_eos and len(prompt) > 1 and prompt[-1] == self.tokenizer.eos_id:
+            prompt = prompt[:-1]  # `tokenize` ended the text, and it is to go on
         session = session or self.session(self.context_for(prompt, tokens))
         session.check_room(len(prompt) + tokens)
         sampler, decoder = Sampler(sampling or Sampling(), self.tokenizer.suppressed_ids), self.tokenizer.decoder()

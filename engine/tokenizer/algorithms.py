@@ -17,6 +17,8 @@ from engine.tokenizer.vocabulary import Vocabulary
 
 _CACHED_WORDS = 1 << 17
 _SPACE = "▁"
+_LLAMA3_TOKENS = {128_006: "<|start_header_id|>", 128_009: "<|eot_id|>"}
+_ALWAYS_OPENING = ("<|begin_of_text|>", "<bos>")  # Llama 3 and Gemma were never trained on text without these
 
 # Byte-level vocabularies spell a printable byte as itself and the others as U+0100 onwards.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -51,7 +53,7 @@ class Algorithm(ABC):
 class ByteLevel(Algorithm):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        name = vocabulary.get("pre") or "default"
+        name = _pre_tokenizer_name(vocabulary)
         if name not in PRE_TOKENIZERS:
             raise vocabulary.refusal(
                 f"uses the pre-tokenizer {name!r}, which is not supported. "
@@ -61,7 +63,7 @@ class ByteLevel(Algorithm):
         self._patterns = [regex.compile(f"({pattern})") for pattern in pre_tokenizer.patterns]
         self._whole_words = pre_tokenizer.whole_words
         self._ranks = _merge_ranks(vocabulary)
-        self.adds_bos = bool(vocabulary.get("add_bos_token", pre_tokenizer.adds_bos))
+        self.adds_bos = _adds_bos(vocabulary, pre_tokenizer.adds_bos)
 
     def unspell(self, token: str) -> bytes:
         try:
@@ -108,11 +110,14 @@ class SentencePiece(_CharacterLevel):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._ranks = (-vocabulary.per_token("scores", 0.0)).tolist()
+        if vocabulary.get("scores") is None:
+            vocabulary.assume("has no tokenizer.ggml.scores, so words are split otherwise than in training")
         listing = " ".join(vocabulary.tokens)
         character = "." if "\n" in listing else r"[^\n]"  # text without spaces is still merged a line at a time
         self._word = regex.compile(_word_pattern(listing, _SPACE, character) + r"|\n", regex.DOTALL)
-        self.adds_bos = bool(vocabulary.get("add_bos_token", True))
-        self.prefix = " " if vocabulary.get("add_space_prefix", True) else ""
+        self.adds_bos = _adds_bos(vocabulary, True)
+        is_gemma = str(vocabulary.architecture).startswith("gemma")  # trained without one; Ollama's files lack the key
+        self.prefix = " " if vocabulary.flag("add_space_prefix", not is_gemma, "gets a leading space") else ""
 
     def _words(self, text: str) -> Iterable[str]:
         return (match[0] for match in self._word.finditer(text.replace(" ", _SPACE)))
@@ -126,11 +131,13 @@ class SentencePiece(_CharacterLevel):
 
 
 class Gemma4(_CharacterLevel):
-    adds_bos = True  # some files say false, but the model was never trained without it; llama.cpp overrides them too
+    adds_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._ranks = _merge_ranks(vocabulary)
+        if vocabulary.get("add_bos_token") is False:
+            vocabulary.assume("asks for no BOS, but Gemma 4 needs one, so text starts with it, as in llama.cpp")
         self._word = regex.compile(r"\n+|" + _word_pattern("\n".join(self._ranks), " " + _SPACE, r"[^\n]"))
 
     def _words(self, text: str) -> Iterable[str]:
@@ -140,6 +147,32 @@ class Gemma4(_CharacterLevel):
         if word[0] == "\n" and word in self._ids:
             return [self._ids[word]]
         return self._look_up(merge_pairs(word, self._ranks.get, " "))
+
+
+def _pre_tokenizer_name(vocabulary: Vocabulary) -> str:
+    """Ollama's converter writes "default" for any that it does not know, so that says no more than a missing key."""
+    if (name := vocabulary.get("pre") or "default") != "default":
+        return name
+    missing = "names no pre-tokenizer in tokenizer.ggml.pre"
+    if all(vocabulary.tokens[index : index + 1] == [token] for index, token in _LLAMA3_TOKENS.items()):
+        vocabulary.assume(f"{missing}. Its vocabulary is Llama 3's, so 'llama-bpe' is used, as Ollama does")
+        return "llama-bpe"
+    vocabulary.assume(
+        f"{missing}, so text is split by llama.cpp's default, which can double a model's perplexity. Convert the model "
+        "again, or name the right one with `gguf-new-metadata --pre-tokenizer NAME OLD.gguf NEW.gguf`"
+    )
+    return name
+
+
+def _adds_bos(vocabulary: Vocabulary, default: bool) -> bool:
+    if vocabulary.bos_id is None:
+        return bool(vocabulary.get("add_bos_token", default))
+    adds, bos = vocabulary.flag("add_bos_token", default, "starts with BOS"), vocabulary.tokens[vocabulary.bos_id]
+    if adds and vocabulary.get("bos_token_id") != vocabulary.bos_id:
+        vocabulary.assume(f"has no valid tokenizer.ggml.bos_token_id, so token {vocabulary.bos_id} is taken for BOS")
+    if not adds and bos in _ALWAYS_OPENING and vocabulary.get("add_bos_token") is not None:
+        vocabulary.assume(f"asks for no BOS and gets none, though models with its vocabulary are trained with {bos}")
+    return adds
 
 
 def _merge_ranks(vocabulary: Vocabulary) -> dict[str, int]:

@@ -4,6 +4,10 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
 
+from surgery.support.errors import SurgeryError
+
+LONGEST_WORD = 1 << 20  # merging takes about 200 bytes for each character
+
 
 def merge_pairs(word: str, rank: Callable[[str], float | None], joiner: str) -> list[str]:
     """Start from single characters and join the adjacent pair of lowest rank, leftmost on a tie, until none has one.
@@ -11,6 +15,11 @@ def merge_pairs(word: str, rank: Callable[[str], float | None], joiner: str) -> 
     A pair is looked up as `rank(left + joiner + right)`. Time is O(n log n) in the length of the word.
     """
     size = len(word)
+    if size > LONGEST_WORD:
+        raise SurgeryError(
+            f"the text has a word of {size:,} characters or bytes, over the limit of {LONGEST_WORD:,}. "
+            "Remove it, or break it into lines."
+        )
     symbols = list(word)  # by the character at which each starts; empty once absorbed
     previous = list(range(-1, size))
     ranks = map(rank, map(joiner.join, pairwise(word)))

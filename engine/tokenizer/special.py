@@ -1,12 +1,13 @@
 """Cutting special tokens out of text, and hiding their look-alikes from that step."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 _PREFIX = 4  # thousands of "<unusedN>" tokens are ruled out by one search for "<unu"
 _ASCII_SPACE = " \t\n\r\v\f"
-_FIRST_SURROGATE = 0xD800
+_BRACKETS = "<>[]|｜◁▷"
+_FIRST_STAND_IN = 0xDBFE  # and downwards: in an escaped pair, these would begin private-use characters only
 
 
 class Fragment(NamedTuple):
@@ -58,30 +59,43 @@ class SpecialTokens:
 
 
 class Mask:
-    """Hides control tokens in text by swapping their first character for a lone surrogate.
+    """Hides special tokens in text by swapping characters for lone surrogates.
 
-    Valid text has no surrogates, so the swap can be undone after the text has been through a chat template.
+    Valid text has no surrogates, so the swap can be undone after the text has been through a chat template. Every
+    bracket is swapped, so no token can form when a template trims the text, cuts a piece out or joins it to another.
     """
 
-    def __init__(self, controls: dict[str, int]) -> None:
-        self._controls = SpecialTokens(controls)
-        self._longest = max(map(len, controls), default=0)
-        self._spellings = list(controls)
-        initials = sorted({spelling[0] for spelling in controls})
-        self._stand_ins = {initial: chr(_FIRST_SURROGATE + index) for index, initial in enumerate(initials)}
+    def __init__(self, spellings: Collection[str]) -> None:
+        self._spellings = SpecialTokens(dict.fromkeys(spellings, 0))
+        self._bare = [spelling for spelling in spellings if set(spelling).isdisjoint(_BRACKETS)]
+        characters = [*_BRACKETS, *sorted({spelling[0] for spelling in self._bare})]
+        self._stand_ins = {character: chr(_FIRST_STAND_IN - index) for index, character in enumerate(characters)}
 
-    def hide(self, text: str) -> str:
-        for spelling in self._controls.found_in(text):
+    def hide(self, text: str, keep: Iterable[str] = ()) -> str:
+        """Each of `keep` is left as it is, unless it holds a token that must be hidden."""
+        text = self._swap_brackets(text)
+        for spelling in keep:
+            if not self._spellings.found_in(spelling):
+                text = text.replace(self._swap_brackets(spelling), spelling)
+        for spelling in self._bare:
+            hidden = self._stand_ins[spelling[0]] + spelling[1:]
             while spelling in text:  # again, since a spelling may overlap itself
-                text = text.replace(spelling, self._stand_ins[spelling[0]] + spelling[1:])
-        # A template may trim this text and put the next part right after it, which could complete a token.
-        end = len(text.rstrip())
-        for start in range(max(0, end - self._longest), end):
-            if text[start] in self._stand_ins and any(s.startswith(text[start:end]) for s in self._spellings):
-                text = text[:start] + self._stand_ins[text[start]] + text[start + 1 :]
+                text = text.replace(spelling, hidden)
         return text
 
     def reveal(self, text: str) -> str:
-        for initial, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, initial)
+        for character, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, character)
+        return text
+
+    def unescape(self, text: str, source: str) -> str:
+        """Put back the stand-ins that `repr` or JSON wrote as escapes, unless `source` has such an escape itself."""
+        for stand_in in self._stand_ins.values():
+            if (escape := ascii(stand_in)[1:-1]) in text and escape not in source:
+                text = text.replace(escape, stand_in)
+        return text
+
+    def _swap_brackets(self, text: str) -> str:
+        for bracket in _BRACKETS:
+            text = text.replace(bracket, self._stand_ins[bracket])
         return text

@@ -1,5 +1,6 @@
 """The token table of a GGUF header, and which tokens begin a text, end a turn or are barred."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,12 @@ _INFILL_ROLES = {
 }
 _STOPPING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_ROLES = {"bos": 1, "eos": 2}
+_BRACKETED = re.compile(r"[<\[◁].+[>\]▷]", re.DOTALL)
+# Gemma's user-defined tokens include these tags, which it read as ordinary text in training.
+_HTML = re.compile(
+    "</?(table|caption|thead|tbody|tfoot|tr|th|td|h[1-6]|blockquote|strong|em|b|i|u|s|sub|sup|code|a|html|body|img|span"
+    "|bbox|ul|li|div|iframe|footer)>"
+)
 
 
 class Vocabulary:
@@ -31,21 +38,35 @@ class Vocabulary:
 
     def __init__(self, model_file: ModelFile) -> None:
         self._model_file = model_file
+        self.name = model_file.path.name
+        self.architecture = model_file.get("general.architecture")
+        self.assumptions: list[str] = []
         self.kind: str = self.get("model", "none")
-        if self.kind == "none":
+        if self.kind in ("none", "no_vocab"):
             raise self.refusal("has no vocabulary, so it takes token ids but not text")
-        self.tokens: list[str] = list(self.require("tokens"))
+        # Ollama's Gemma 3 lists an image token for which the model has no row, and drops it when it loads the file.
+        embedding = model_file.tensors.get("token_embd.weight")
+        self.tokens: list[str] = self.require("tokens")[: embedding.shape[0] if embedding and embedding.shape else None]
         self.types = np.array(self.per_token("token_type", TokenType.NORMAL), dtype=np.int32)
+        if self.get("token_type") is None:
+            self.assume("has no tokenizer.ggml.token_type, so most of its control tokens are spelt out as text")
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        self._settle_kind()
         self.bos_id = self._role("bos")
         self.eos_id = self._role("eos")
         self.stop_ids = self._mark_controls()
         self.suppressed_ids = tuple(int(i) for i in self.get("suppress_tokens", ()) if 0 <= i < len(self.tokens))
         self.controls = self._of_type(TokenType.CONTROL) | self._of_type(TokenType.UNKNOWN)
         self.user_defined = self._of_type(TokenType.USER_DEFINED)
-        for spelling, token_id in self.controls.items():
+        # Those that give a conversation its structure, such as <think>, as against runs of spaces and added words.
+        self.markers = {
+            spelling: token_id
+            for spelling, token_id in self.user_defined.items()
+            if _BRACKETED.fullmatch(spelling) and not _HTML.fullmatch(spelling)
+        }
+        for spelling, token_id in (self.controls | self.markers).items():
             if self.ids[spelling] == token_id:
-                del self.ids[spelling]  # so that no merge of ordinary text can arrive at a control token
+                del self.ids[spelling]  # so that no merge of ordinary text can arrive at one
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._model_file.get(f"tokenizer.ggml.{key}", default)
@@ -58,15 +79,39 @@ class Vocabulary:
 
     def per_token(self, key: str, default: float) -> np.ndarray:
         values = np.asarray(self.get(key, np.full(len(self.tokens), default)))
-        if values.shape != (len(self.tokens),):
+        if values.ndim != 1 or values.size < len(self.tokens):
             raise self.refusal(
                 f"has {len(self.tokens):,} tokens but {values.size:,} entries in tokenizer.ggml.{key}. "
                 "Convert the model again"
             )
-        return values
+        return values[: len(self.tokens)]
+
+    def flag(self, key: str, default: bool, meaning: str) -> bool:
+        """A key that changes the ids. `meaning` is what it does to text, such as "starts with BOS"."""
+        if (value := self.get(key)) is None:
+            self.assume(f"has no tokenizer.ggml.{key}, so {'' if default else 'no '}text {meaning}")
+        return default if value is None else bool(value)
+
+    def assume(self, sentence: str) -> None:
+        self.assumptions.append(f"{self.name} {sentence}.")
 
     def refusal(self, reason: str) -> SurgeryError:
-        return SurgeryError(f"{self._model_file.path.name} {reason}.")
+        return SurgeryError(f"{self.name} {reason}.")
+
+    def _settle_kind(self) -> None:
+        """Ollama's converter names the kind after the file that it read, and from tokenizer.json marks no bytes."""
+        says_gemma4 = self.get("pre") == "gemma4" or (self.architecture, self.kind) == ("gemma4", "llama")
+        if says_gemma4 and self.kind in ("llama", "gpt2") and self.get("merges"):
+            self.assume(f"calls its vocabulary {self.kind!r}, but it is Gemma 4's and is read as that, as Ollama does")
+            self.kind = "gemma4"
+        bytes_ = [self.ids[spelling] for byte in range(256) if (spelling := f"<0x{byte:02X}>") in self.ids]
+        if self.kind != "gpt2":
+            self.types[[i for i in bytes_ if self.types[i] == TokenType.NORMAL]] = TokenType.BYTE
+        elif len(bytes_) > 128 and "▁" in self.ids:
+            raise self.refusal(
+                "calls its vocabulary byte-level, but its tokens are SentencePiece's, so any text would be garbled. "
+                "Convert the model again, with its tokenizer.model in the folder"
+            )
 
     def _role(self, role: str) -> int | None:
         default = _SENTENCEPIECE_ROLES.get(role) if self.kind == "llama" else None
@@ -91,4 +136,5 @@ class Vocabulary:
             turn_ends.remove(self.ids["</s>"])
             self.types[self.ids["</s>"]] = TokenType.NORMAL
         self.types[list(turn_ends)] = TokenType.CONTROL
-        return frozenset(turn_ends | {i for role in _STOPPING_ROLES if (i := roles[role]) is not None})
+        listed = {i for i in self.get("eos_token_ids", ()) if 0 <= i < len(self.tokens)}  # Ollama's key
+        return frozenset(turn_ends | listed | {i for role in _STOPPING_ROLES if (i := roles[role]) is not None})

@@ -3,7 +3,7 @@ from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.tokenizer.merge import merge_pairs
+from engine.tokenizer.merge import LONGEST_WORD, merge_pairs
 from surgery.support.errors import SurgeryError
 from tests.support.vocabularies import ALL_PARTS, CONTROLS, mixed_texts, tokenizer_of, write_vocabulary
 
@@ -88,6 +88,11 @@ def test_one_very_long_word(tokenizer):
     assert tokenizer.decode(tokenizer.encode(text, add_bos=False)) == text
 
 
+def test_a_word_past_the_limit_is_refused(tokenizer):
+    with pytest.raises(SurgeryError, match=r"a word of 1,048,577 .* break it into lines"):
+        tokenizer.encode("a" * (LONGEST_WORD + 1))
+
+
 def test_fingerprint_follows_the_tokens_alone(tmp_path):
     def fingerprint(name, **options):
         return tokenizer_of(write_vocabulary(tmp_path / name, name=name, **options)).fingerprint
@@ -112,6 +117,7 @@ def test_suppressed_ids_outside_the_vocabulary_are_dropped(tmp_path):
         ({"pre": "viking"}, "v.gguf uses the pre-tokenizer 'viking'.*qwen2"),
         ({"model": "bert"}, "uses the tokenizer 'bert'"),
         ({"model": "none"}, "has no vocabulary"),
+        ({"kind": "gemma4", "model": "gpt2"}, "its tokens are SentencePiece's"),
         ({"merges": None}, "lacks tokenizer.ggml.merges"),
         ({"tokens": None}, "lacks tokenizer.ggml.tokens"),
         ({"token_type": [1, 1]}, "but 2 entries in tokenizer.ggml.token_type"),

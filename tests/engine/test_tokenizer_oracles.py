@@ -58,7 +58,7 @@ def test_every_pre_tokenizer(tmp_path, pre):
 
 
 def test_those_texts_tell_all_pre_tokenizers_apart(tmp_path):
-    text = "".join(long_texts(CASELESS_PARTS))
+    text = "".join(long_texts(CASELESS_PARTS) + long_texts(ALL_PARTS))
     names = {pre_tokenizer: name for name, pre_tokenizer in PRE_TOKENIZERS.items()}.values()
     tokenizers = [tokenizer_of(write_vocabulary(tmp_path / name, pre=name)) for name in names]
     assert len({tuple(tokenizer.encode(text, add_bos=False)) for tokenizer in tokenizers}) == len(names)
@@ -70,7 +70,9 @@ def test_those_texts_tell_all_pre_tokenizers_apart(tmp_path):
     [
         {"kind": "gpt2", "add_bos_token": True},
         {"kind": "gpt2", "pre": "llama-bpe", "add_bos_token": False},
+        {"kind": "gpt2", "add_eos_token": True},
         {"kind": "llama"},
+        {"kind": "llama", "add_eos_token": True},
         {"kind": "llama", "add_space_prefix": False, "add_bos_token": False},
         {"kind": "llama", "bos_token_id": None, "eos_token_id": None},
         {"kind": "llama", "name": "Phi-3 Mini", "extra": [("<|endoftext|>", TokenType.CONTROL)]},
@@ -102,6 +104,20 @@ def test_stop_tokens_are_those_of_llama_cpp(tmp_path, spellings):
 
     assert tokenizer_of(path).stop_ids == set(map(int, re.findall(r"EOG token += (\d+)", log)))
     assert_same_as_llama_cpp(path, [" ".join(spellings)])
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_ollamas_gemma4_gives_the_ids_of_the_file_that_ollama_makes_of_it(tmp_path, parse_special):
+    proper = write_vocabulary(tmp_path / "proper.gguf", "gemma4")
+    types = ModelFile.open(proper).get("tokenizer.ggml.token_type")
+    unmarked = [int(TokenType.NORMAL) if kind == TokenType.BYTE else kind for kind in types]
+    keys = {"model": "llama", "pre": "gemma4", "add_bos_token": False, "token_type": unmarked}
+    tokenizer = tokenizer_of(write_vocabulary(tmp_path / "ollama.gguf", "gemma4", **keys))
+
+    for text in long_texts(SPECIAL_PARTS):
+        expected = llama_cpp.tokenize(proper, text, parse_special=parse_special)
+        assert tokenizer.encode(text, parse_special=parse_special) == expected
+    assert tokenizer.decode(tokenizer.encode("a 🙂")) == "<s>a 🙂"
 
 
 def test_real_smollm2(smollm2):

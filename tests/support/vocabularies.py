@@ -1,6 +1,9 @@
 """Small vocabularies of each kind, and text that is hard to tokenise."""
 
 import random
+import shutil
+import subprocess
+import sys
 from collections import Counter
 from functools import cache
 from itertools import pairwise
@@ -32,8 +35,11 @@ def mixed_texts(count, parts=ALL_PARTS, seed=0):
     return ["".join(rng.choices(parts, k=rng.randint(1, 25))) for _ in range(count)]
 
 
-def write_vocabulary(path, kind="gpt2", *, extra=(), without=(), name="test", template=None, **keys):
-    """A GGUF with no tensors. `extra` is (spelling, type) pairs, and `keys` go under `tokenizer.ggml.`."""
+def write_vocabulary(path, kind="gpt2", *, extra=(), without=(), name="test", template=None, header=(), **keys):
+    """A GGUF with no tensors. `extra` is (spelling, type) pairs, and `keys` go under `tokenizer.ggml.`.
+
+    `header` has keys by their full names.
+    """
     alphabet, merges = _trained(kind == "gpt2")
     table = dict.fromkeys(CONTROLS, TokenType.CONTROL) | {"<unk>": TokenType.UNKNOWN}
     table |= dict.fromkeys(USER_DEFINED, TokenType.USER_DEFINED)
@@ -55,7 +61,8 @@ def write_vocabulary(path, kind="gpt2", *, extra=(), without=(), name="test", te
         "bos_token_id": 1,
         "eos_token_id": 2,
     } | keys
-    writer = gguf.GGUFWriter(path, "llama")
+    values = {f"tokenizer.ggml.{key}": value for key, value in values.items()} | dict(header)
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture", "llama"))
     writer.add_name(name)
     writer.add_context_length(64)
     writer.add_embedding_length(32)
@@ -65,7 +72,7 @@ def write_vocabulary(path, kind="gpt2", *, extra=(), without=(), name="test", te
     add = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32, list: writer.add_array}
     for key, value in values.items():
         if value is not None:
-            add[type(value)](f"tokenizer.ggml.{key}", value)
+            add[type(value)](key, value)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -74,6 +81,16 @@ def write_vocabulary(path, kind="gpt2", *, extra=(), without=(), name="test", te
 
 def tokenizer_of(path):
     return Tokenizer.of(ModelFile.open(path))
+
+
+def follow_advice(message, model, folder, **words):
+    """Run the `gguf-new-metadata` command that a message quotes, with `words` filled in. Returns the new file."""
+    name, *arguments = message.split("`")[1].split()
+    assert name == "gguf-new-metadata"
+    shutil.copy(model, folder / "OLD.gguf")
+    command = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", *(words.get(word, word) for word in arguments)]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True, stdin=subprocess.DEVNULL)
+    return folder / "NEW.gguf"
 
 
 @cache
