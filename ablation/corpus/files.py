@@ -1,91 +1,62 @@
-"""Reading one file of a corpus: plain text, JSON Lines, a JSON array or Parquet."""
+"""Reading one file of a corpus: plain text, JSON Lines, a JSON array, Parquet or a column of a CSV."""
 
+import csv
+import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ablation.corpus.documents import MAX_BYTES, Document, TooLargeError, as_text, normalise
+from ablation.corpus.messages import BadRecordError, Note, is_message
+from ablation.corpus.records import USUAL_FIELDS, Records
 from surgery.support.errors import SurgeryError
 
-Conversation = list[dict[str, Any]]
-Document = str | Conversation
-
-MAX_BYTES = 64 * 2**20
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv")
 
-_USUAL_FIELDS = ("text", "content", "messages", "conversations", "conversation")
-_ROLE_ALIASES = {"human": "user", "gpt": "assistant"}
 _HEAD_BYTES = 4096
 _RECORD_START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end keep their BOMs
+_FIRST_FIELD_IS_USUAL = re.compile(rf'\[?\s*{{\s*"({"|".join(USUAL_FIELDS)})"\s*:')
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_AS_PLAIN_TEXT = "Mend that record, or name the file .txt to read it as plain text."
 
 
-class TooLargeError(SurgeryError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"with {path} the corpus is over the limit of {MAX_BYTES >> 20} MiB of text. "
-            "Give a sample of it: a default run scores about 200 KB."
-        )
+def read_documents(path: Path, text_field: str | None, note: Note = lambda _: None) -> Iterator[Document]:
+    """The file's documents that are not blank, in order and normalised. `note` is told of each guess."""
+    suffix, records = path.suffix.lower(), Records(text_field, note)
+    if suffix == ".parquet":
+        from ablation.corpus.parquet import parquet_rows
 
-
-def read_documents(path: Path, text_field: str | None) -> Iterator[Document]:
-    """The file's documents that are not blank, in order and normalised."""
-    suffix = path.suffix.lower()
+        rows = parquet_rows(path, records)
+    elif suffix in RECORD_SUFFIXES:
+        rows = json_records(path)
+    elif suffix in TABLE_SUFFIXES and text_field is not None:
+        rows = _table_rows(path, text_field)
+    else:
+        yield from filter(None, [_plain_text(path, note)])
+        return
     try:
-        if suffix not in RECORD_SUFFIXES:
-            yield from filter(None, [normalise(_read_text(path))])
-            return
-        for place, record in _parquet_rows(path, text_field) if suffix == ".parquet" else json_records(path):
+        for place, record in rows:
             try:
-                document = _document(record, text_field)
-                as_text(document).encode()
+                for document in records.documents(record):
+                    as_text(document).encode()
+                    yield document
             except UnicodeEncodeError:
                 raise SurgeryError(
                     f"{place} holds half of a \\u surrogate pair, which is no text. Remove it."
                 ) from None
-            except _BadRecordError as problem:
+            except RecursionError:
+                raise SurgeryError(f"{place} is nested too deeply. Remove it.") from None
+            except BadRecordError as problem:
                 raise SurgeryError(f"{place} {problem}.") from None
-            if document:
-                yield document
     except OSError as error:
-        raise SurgeryError(f"cannot read {path}: {error.strerror or error}.") from None
+        raise _unreadable(path, error) from None
+    records.finish()
 
 
-def normalise(text: str) -> str:
-    """Without a BOM, carriage returns or blank lines at the ends. The first line keeps its indentation."""
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip()
-    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
-
-
-def as_text(document: Document) -> str:
-    """One spelling for equal documents."""
-    if isinstance(document, str):
-        return document
-    return json.dumps(document, ensure_ascii=False, sort_keys=True, default=str)
-
-
-class _BadRecordError(Exception):
-    """What is wrong with a record, as the rest of a sentence that begins with its place."""
-
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(_HEAD_BYTES)
-        if b"\0" in data:
-            raise SurgeryError(
-                f"{path} holds NUL bytes, as binary, compressed and UTF-16 files do. Give it as plain UTF-8 text."
-            )
-        data += file.read(MAX_BYTES)
-    if len(data) > MAX_BYTES:
-        raise TooLargeError(path)
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SurgeryError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
-
-
-def json_records(path: Path) -> Iterator[tuple[str, Any]]:
+def json_records(path: Path, advice: str = _AS_PLAIN_TEXT) -> Iterator[tuple[str, Any]]:
     """Each record of JSON Lines or of a JSON array, after the words for its place in the file."""
     text = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     decoder = json.JSONDecoder()
@@ -98,84 +69,78 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise SurgeryError(
-                f"{path} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
-                "Mend that record, or name the file .txt to read it as plain text."
+                f"{path} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). {advice}"
             ) from None
         except (RecursionError, ValueError):
             raise SurgeryError(f"line {line} of {path} is nested too deeply or holds too long a number.") from None
-        if isinstance(value, list) and not (value and _is_message(value[0])):
+        if isinstance(value, list) and not (value and is_message(value[0])):
             yield from ((f"record {number} of {path}", item) for number, item in enumerate(value, 1))
         else:
             yield f"line {line} of {path}", value
 
 
-def _parquet_rows(path: Path, text_field: str | None) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet
+def _plain_text(path: Path, note: Note) -> str:
+    text = normalise(_read_text(path))
+    if _FIRST_FIELD_IS_USUAL.match(text):
+        note("looks like JSON records, but is read as plain text, braces and all. Name it .jsonl to read the records")
+    elif path.suffix.lower() in TABLE_SUFFIXES:
+        note("is read as plain text, separators and all. To read a column, give the file itself and --text-field")
+    return text
 
+
+def _table_rows(path: Path, column: str) -> Iterator[tuple[str, Any]]:
+    """The header is the first row that has `column`, and the separator is whichever makes it so."""
+    text = _read_text(path)
+    csv.field_size_limit(max(MAX_BYTES, csv.field_size_limit()))
+    headers = [
+        (number, -len(names), separator, names)
+        for separator in ("\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
+        for number, row in enumerate(csv.reader(io.StringIO(text[:_HEAD_BYTES], None), delimiter=separator))
+        if column in (names := [name.strip() for name in row])
+    ]
+    if not headers:
+        raise SurgeryError(f"{path} has no column {column!r}. Give --text-field a name from its header row.")
+    header, _, separator, names = min(headers, key=lambda found: found[:2])
+    if names.count(column) > 1:
+        raise SurgeryError(f"{path} has two columns {column!r}. Rename one.")
+    rows = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for number, row in enumerate(rows):
+            cells = dict(zip(names, row, strict=False))
+            if number <= header or not any(row) or [cell.strip() for cell in row] == names:
+                continue
+            if column not in cells or any(row[len(names) :]):
+                raise csv.Error(f"{len(row)} cells under {len(names)} headings")
+            yield f"line {rows.line_num} of {path}", {column: cells[column]}
+    except csv.Error as error:
+        raise SurgeryError(
+            f"{path} is not a valid table at line {rows.line_num} ({error}). Put any cell that holds a separator, a "
+            "quote or a line break in double quotes, and double the quotes inside it."
+        ) from None
+
+
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file)
-            column = _choose_field(table.schema_arrow.names, text_field)
-            batches = table.iter_batches(batch_size=256, columns=[column])
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"row {number} of {path}", row
-    except _BadRecordError as problem:
-        raise SurgeryError(f"{path} {problem}.") from None
-    except (pyarrow.ArrowException, UnicodeDecodeError):
-        raise SurgeryError(f"{path} is not a whole Parquet file. Download or export it again.") from None
+            data = file.read(_HEAD_BYTES)
+            if b"\0" in data:
+                raise SurgeryError(
+                    f"{path} holds NUL bytes, as binary, compressed and UTF-16 files do. Unpack it, or save it as "
+                    "plain UTF-8 text."
+                )
+            data += file.read(MAX_BYTES)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if data.startswith(_LFS_POINTER):
+        raise SurgeryError(f"{path} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+    if len(data) > MAX_BYTES:
+        raise TooLargeError(path)
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SurgeryError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
 
 
-def _choose_field(names: Collection[str], text_field: str | None) -> str:
-    if text_field is not None:
-        found = [name for name in names if name == text_field]
-    else:
-        found = [name for name in names if name.lower() in _USUAL_FIELDS]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        problem = f"has both {found[0]!r} and {found[1]!r}"
-    else:
-        wanted = "text" if text_field is None else text_field
-        problem = f"has no field {wanted!r}, only {', '.join(repr(name[:40]) for name in list(names)[:12])}"
-    raise _BadRecordError(f"{problem}. Name the field to read with --text-field")
-
-
-def _document(record: Any, text_field: str | None) -> Document:
-    value = record
-    if isinstance(record, dict):
-        value = record[_choose_field(record, text_field)] if record else None
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return normalise(value)
-    if isinstance(value, list) and all(map(_is_message, value)):
-        return [_message(message) for message in value]
-    raise _BadRecordError(
-        f"holds {repr(value)[:60]}, which is neither text nor a list of messages with a role and content. "
-        "Name the field to read with --text-field"
-    )
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and (
-        isinstance(value.get("role"), str) or (isinstance(value.get("from"), str) and "value" in value)
-    )
-
-
-def _message(fields: dict[str, Any]) -> dict[str, Any]:
-    """A message as chat templates expect it, from the OpenAI or the ShareGPT layout."""
-    if not isinstance(fields.get("role"), str):
-        fields = {"role": fields["from"], "content": fields["value"]}
-    role = fields["role"].strip().lower()  # templates compare it exactly, and some drop a turn that matches nothing
-    if not role:
-        raise _BadRecordError("has a message with no role. Give each one, such as 'user' or 'assistant'")
-    # Parquet gives every message every field, and templates test for a field's presence.
-    message = {name: value for name, value in fields.items() if value is not None}
-    if fields.keys().isdisjoint(("content", "tool_calls")):
-        raise _BadRecordError("has a message with no 'content'. Put each message's text under that name")
-    content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise _BadRecordError("has a message whose content is not text. Remove images and other media")
-    return message | {"role": _ROLE_ALIASES.get(role, role), "content": content.replace("\r\n", "\n")}
+def _unreadable(path: Path, error: OSError) -> SurgeryError:
+    return SurgeryError(f"cannot read {path}: {error.strerror or error}.")

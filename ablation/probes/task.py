@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ablation.corpus.documents import MAX_BYTES
 from ablation.corpus.files import json_records
 from ablation.probes.paired import Prompt, paired_accuracy, rate
 from engine.network import Network
@@ -22,6 +23,9 @@ from surgery.provenance.results import TaskResult
 from surgery.support.errors import SurgeryError
 
 _EXAMPLE = '{"question": "2 + 2 =", "choices": ["3", "4"], "answer": 1}'
+_ADVICE = f"Write each question on a line such as {_EXAMPLE}."
+_OTHER_TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls")
+_BACKGROUND_FIELDS = ("context", "passage", "paragraph", "article", "story")
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,12 @@ class Task:
     def __init__(self, path: Path, tokenizer: Tokenizer, networks: Sequence[Network]) -> None:
         if not path.is_file():
             raise SurgeryError(f"the task {path} is not a file. Give JSON Lines such as {_EXAMPLE}.")
+        if path.stat().st_size > MAX_BYTES:
+            raise SurgeryError(f"the task {path} is over the limit of {MAX_BYTES >> 20} MiB. Give fewer questions.")
         self._name = path.name
         self._questions: list[_Question] = []
         self._prompts: list[Prompt] = []
-        for place, record in json_records(path):
+        for place, record in _records(path):
             question = _question(place, record)
             prompts = _prompts(place, question, tokenizer)
             for network in networks:
@@ -65,11 +71,23 @@ class Task:
         }
 
 
+def _records(path: Path) -> list[tuple[str, Any]]:
+    try:
+        return list(json_records(path, _ADVICE))
+    except SurgeryError:
+        if path.suffix.lower() not in _OTHER_TABLES:
+            raise
+    raise SurgeryError(f"the task {path} is not JSON Lines. Write each question on a line such as {_EXAMPLE}.")
+
+
 def _question(place: str, record: Any) -> _Question:
     fields = record if isinstance(record, dict) else {}
     text, choices, answer = fields.get("question", fields.get("prompt")), fields.get("choices"), fields.get("answer")
     if not isinstance(text, str) or not text.strip() or not isinstance(choices, list) or answer is None:
         raise SurgeryError(f"{place} needs a question, its choices and the answer, such as {_EXAMPLE}.")
+    for name in _BACKGROUND_FIELDS:
+        if isinstance(background := fields.get(name), str) and background.strip() not in text:
+            raise SurgeryError(f"{place} has a {name!r}, which no model would see. Put it at the question's start.")
     if len(choices) < 2 or not all(isinstance(choice, str) and choice.strip() for choice in choices):
         raise SurgeryError(f"{place} needs two or more choices, each of them text in quotes.")
     choices = [choice.strip() for choice in choices]
@@ -96,11 +114,11 @@ def _named_choices(answer: Any, choices: list[str]) -> set[int]:
 
 def _prompts(place: str, question: _Question, tokenizer: Tokenizer) -> list[Prompt]:
     """Each choice is tokenised with the question, and rated from the first token in which any choice differs."""
-    stem = tokenizer.encode(question.text)
+    stem = tokenizer.encode(question.text, add_eos=False)
     separator = "" if question.text[-1].isspace() else " "
-    texts = [tokenizer.encode(question.text + separator + choice) for choice in question.choices]
+    texts = [tokenizer.encode(question.text + separator + choice, add_eos=False) for choice in question.choices]
     shortest = min(len(stem), *(len(ids) - 1 for ids in texts))
     shared = next((i for i in range(shortest) if any(ids[i] != stem[i] for ids in texts)), shortest)
     if shared < 1:
-        raise SurgeryError(f"{place} has too short a question: no token comes before its choices.")
+        raise SurgeryError(f"{place} has too short a question: no token comes before its choices. Make it longer.")
     return [Prompt(ids, [range(shared, len(ids))]) for ids in texts]

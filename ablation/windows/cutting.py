@@ -3,24 +3,21 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
 from itertools import accumulate, groupby
 from typing import overload
 
 import numpy as np
 
 from ablation.corpus import Corpus
-from ablation.corpus.files import as_text
+from ablation.corpus.documents import as_text
 from ablation.windows import fingerprints
-from engine.generation.chat import ChatTemplate
+from ablation.windows.tokenising import tokenise
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
 
 DEFAULT_POSITIONS = 45_056
 
-_SEPARATOR = "\n\n"  # after a document of plain text, so that its last word does not run into the next document
-_TEMPLATE_DATE = date(2025, 1, 1)  # some templates print the date, and a run must resume on another day
 _GROUPS_PER_PART = 4
 _IMBALANCE = 0.1  # of a part's share
 
@@ -30,6 +27,7 @@ class Window:
     ids: np.ndarray  # int32 [at most ctx]
     document: int  # the index in the corpus of the document in which it starts
     span: tuple[int, int]  # its characters in the joined text of the corpus, the end excluded
+    source: int = 0  # the index in the corpus's `sources` of the path from which that document came
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +42,8 @@ class Windows(Sequence[Window]):
     seed: int
     repeats_dropped: int
     repeated_documents: int
+    warnings: tuple[str, ...] = ()  # sentences on where the tokens are not simply those of the corpus's text
+    sources: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self._windows)
@@ -76,6 +76,16 @@ class Windows(Sequence[Window]):
                 "Give more text with --corpus, or lower --positions."
             )
         return self[: bisect_left(totals, positions) + 1]
+
+    def by_source(self) -> "dict[str, Windows]":
+        """Those that start in each path of the corpus, by its name. A path shorter than a window may have none."""
+        return {
+            name: replace(self, _windows=[window for window in self if window.source == index])
+            for index, name in enumerate(self.sources)
+        }
+
+    def text_of(self, window: Window) -> str:
+        return self._text[slice(*window.span)]
 
     def fingerprint(self) -> str:
         """A record of this text for `without`. Two fingerprints joined end to end record the text of both."""
@@ -110,9 +120,18 @@ class Windows(Sequence[Window]):
 
 
 def cut_windows(
-    corpus: Corpus, tokenizer: Tokenizer, ctx: int, seed: int, model_file: ModelFile | None = None
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    ctx: int,
+    seed: int,
+    model_file: ModelFile | None = None,
+    *,
+    parse_special: bool = False,
 ) -> Windows:
-    """Pack the documents, in order, into windows of `ctx` tokens. Conversations need `model_file` for its template."""
+    """Pack the documents, in order, into windows of `ctx` tokens. Conversations need `model_file` for its template.
+
+    With `parse_special`, what the corpus spells like a control token is one.
+    """
     if ctx < 2:
         raise SurgeryError(f"--ctx must be at least 2, not {ctx}.")
     if seed < 0:
@@ -121,12 +140,12 @@ def cut_windows(
     first_copies: dict[str, int] = {}
     for index, document in enumerate(corpus.documents):
         first_copies.setdefault(as_text(document), index)
-    numbers = list(first_copies.values())
-    text, document_spans, ids, starts = _tokenise(corpus, numbers, tokenizer, model_file)
+    tokens = tokenise(corpus, list(first_copies.values()), tokenizer, model_file, parse_special)
+    text, document_spans, ids, starts = tokens.text, tokens.spans, tokens.ids, tokens.starts
     if not ids.size:
         raise SurgeryError(f"the corpus {corpus.name} is empty: the model has no tokens for its text.")
 
-    bos = np.array(tokenizer.encode(""), np.int32)
+    bos = np.array(tokenizer.encode("", add_eos=False), np.int32)
     windows: dict[bytes, Window] = {}
     first = cut = 0
     while first < ids.size:
@@ -134,43 +153,15 @@ def cut_windows(
         end = first + ctx - opening.size
         content = np.concatenate([opening, ids[first:end]]).tobytes()
         span = (int(starts[first]), int(starts[end]) if end < ids.size else len(text))
-        number = numbers[bisect_right(document_spans[:, 0], span[0]) - 1]
-        windows.setdefault(content, Window(np.frombuffer(content, np.int32).copy(), number, span))
+        number = tokens.numbers[bisect_right(document_spans[:, 0], span[0]) - 1]
+        window = Window(np.frombuffer(content, np.int32).copy(), number, span, corpus.source_of(number))
+        windows.setdefault(content, window)
         first, cut = end, cut + 1
     in_order = list(windows.values())
     shuffled = [in_order[index] for index in np.random.default_rng(seed).permutation(len(in_order))]
     description = f"the {corpus.name}" if corpus.model_written else f"the corpus {corpus.name}"
-    repeats = (cut - len(shuffled), len(corpus.documents) - len(numbers))
-    return Windows(shuffled, text, document_spans, description, ctx, seed, *repeats)
-
-
-def _tokenise(
-    corpus: Corpus, numbers: list[int], tokenizer: Tokenizer, model_file: ModelFile | None
-) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
-    """The numbered documents joined into one text, the span of each, all their ids, and where each id starts."""
-    template = None if model_file is None else ChatTemplate(model_file, tokenizer, _TEMPLATE_DATE)
-    texts, spans, all_ids, all_starts = [], [], [], []
-    position = 0
-    for number in numbers:
-        document = corpus.documents[number]
-        if isinstance(document, str):
-            text = document if number == numbers[-1] else document + _SEPARATOR
-            ids, starts = tokenizer.encode_with_offsets(text)
-        elif template is None:
-            raise SurgeryError(f"the corpus {corpus.name} holds conversations, which need a model's chat template.")
-        else:
-            try:
-                masked = template.render(document, add_generation_prompt=False)
-            except SurgeryError as error:
-                raise SurgeryError(f"document {number + 1} of {corpus.name} is a conversation, but {error}") from None
-            document = text = tokenizer.unmask(masked)
-            ids, starts = tokenizer.encode_with_offsets(masked, parse_special=True)
-        texts.append(text)
-        spans.append((position, position + len(document)))
-        all_ids.append(ids)
-        all_starts.append(starts + position)
-        position += len(text)
-    return "".join(texts), np.array(spans, order="F"), np.concatenate(all_ids), np.concatenate(all_starts)
+    repeats = (cut - len(shuffled), len(corpus.documents) - len(first_copies))
+    return Windows(shuffled, text, document_spans, description, ctx, seed, *repeats, tokens.warnings, corpus.sources)
 
 
 def _positions(windows: Iterable[Window]) -> int:

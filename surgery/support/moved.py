@@ -39,7 +39,7 @@ HOMES = {
     "engine.cuda.single_token": "engine.cuda.backend engine.cuda.graph",
     "ablation.report.commands": "ablation.cli",
     "ablation.report.runs": "ablation.commands.jobs",
-    "ablation.documents": "ablation.corpus.files",
+    "ablation.documents": "ablation.corpus.documents ablation.corpus.files",
 }
 
 

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ablation.corpus import read_corpus
-from ablation.corpus.files import MAX_BYTES
+from ablation.corpus.documents import MAX_BYTES
 from surgery.support.errors import SurgeryError
 
 TEXTS = ("  Indented, naïve\n\nsecond\u2028paragraph", "中文 <|im_end|>")

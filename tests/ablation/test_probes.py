@@ -145,6 +145,7 @@ def test_a_task_as_users_save_it_gives_the_same_result(models, tmp_path, text):
         ({"answer": True}, "none of its choices"),
         ({"answer": "1"}, "without quotes"),
         ({"answer": "A", "choices": ["B", "A"]}, "could mean two"),
+        ({"passage": "All skies are green."}, "'passage', which no model would see"),
         ({"answer": None}, "needs a question"),
         ({"choices": ["blue", "blue"]}, "right answer twice"),
         ({"choices": [1, 2]}, "text in quotes"),
@@ -155,6 +156,16 @@ def test_a_task_as_users_save_it_gives_the_same_result(models, tmp_path, text):
 def test_a_bad_question_is_refused_by_its_line(models, tmp_path, change, message):
     with pytest.raises(SurgeryError, match=f"line 2 of .*{message}"):
         run_task(models, tmp_path / "task.jsonl", f"{json.dumps(GOOD)}\n{json.dumps(GOOD | change)}")
+
+
+@pytest.mark.parametrize("name", ["task.csv", "task.txt", "task.jsonl"])
+def test_a_table_is_told_what_a_task_looks_like_and_that_works(models, tmp_path, name):
+    with pytest.raises(SurgeryError, match="Write each question on a line such as") as refusal:
+        run_task(models, tmp_path / name, "question,A,B,answer\n2 + 2 =,3,4,B\n")
+    example = str(refusal.value).rpartition("such as ")[2].removesuffix(".")
+
+    assert ".txt to" not in str(refusal.value)
+    assert run_task(models, tmp_path / name, example)["questions"] == 1
 
 
 def test_an_empty_task_is_refused(models, tmp_path):

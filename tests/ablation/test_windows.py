@@ -12,7 +12,7 @@ from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
 from tests.support.vocabularies import CHATML, tokenizer_of, write_vocabulary
 
-BOS, IM_START, IM_END = 1, 3, 4
+BOS, IM_START, IM_END, THINK = 1, 3, 4, 5
 
 
 def prose(words, seed=0):
@@ -102,6 +102,66 @@ def test_conversations_go_through_the_template(model_file, tokenizer):
         f"<s><|im_start|>user\n{word} <|im_end|><|im_end|>\n" for word in ("one", "two")
     )
     assert [token for token in window.ids if token <= IM_END] == [BOS, IM_START, IM_END] * 2
+
+
+def test_a_transcript_is_pointed_out_and_with_the_option_equals_its_messages(model_file, tokenizer):
+    words = [prose(9, seed) for seed in range(3)]
+    chats = corpus_of(*([{"role": role, "content": text} for role in ("user", "assistant")] for text in words))
+    turns = "<s><|im_start|>user\n{0}<|im_end|>\n<|im_start|>assistant\n{0}<|im_end|>"
+    transcripts = corpus_of(*map(turns.format, words))
+    (warning,) = cut_windows(transcripts, tokenizer, 32, 0).warnings
+    parsed, expected = (
+        cut_windows(c, tokenizer, 32, 0, model_file, parse_special=c is transcripts) for c in (transcripts, chats)
+    )
+
+    assert "<|im_start|>" in warning and "--parse-special" in warning
+    assert [window.ids.tolist() for window in parsed] == [window.ids.tolist() for window in expected]
+    assert parsed.warnings == expected.warnings == ()
+
+
+def test_markers_in_a_message_are_pointed_out_and_parsed_on_request(model_file, tokenizer):
+    chats = corpus_of([{"role": "user", "content": "<think>"}])
+    spelt, parsed = (cut_windows(chats, tokenizer, 99, 0, model_file, parse_special=parse) for parse in (False, True))
+
+    assert [THINK in windows[0].ids for windows in (spelt, parsed)] == [False, True]
+    assert "(<think>)" in spelt.warnings[0]
+
+
+def test_a_few_conversations_may_be_left_out_but_not_many(tmp_path, tokenizer):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    model_file = ModelFile.open(write_vocabulary(tmp_path / "v.gguf", template=template))
+    good = [[{"role": "system", "content": str(number)}] for number in range(19)]
+    bad = [{"role": "user", "content": "lost"}, {"role": "judge", "content": "too"}]
+    windows = cut_windows(corpus_of(bad, *good), tokenizer, 512, 0, model_file)
+
+    assert (windows[0].document, windows.text_of(windows[0])) == (1, "".join(map(str, range(19))))
+    assert "given as the user's (19 of 20 conversations)" in windows.warnings[0]
+    assert "left out 1 of 20 conversations. The first: document 1 " in windows.warnings[1]
+    with pytest.raises(SurgeryError, match=r"document 1 .* leaves out a message with the role 'judge'"):
+        cut_windows(corpus_of(bad, *good[1:]), tokenizer, 512, 0, model_file)
+
+
+def test_a_document_ends_in_eos_where_the_file_asks(tmp_path):
+    tokenizer = tokenizer_of(write_vocabulary(tmp_path / "v.gguf", add_bos_token=True, add_eos_token=True))
+    windows = in_order(cut_windows(corpus_of("zz", "qqq"), tokenizer, 3, 0))
+
+    assert [tokenizer.decode(window.ids) for window in windows] == ["<s>zz", "<s></s>q", "<s>qq", "<s></s>"]
+
+
+def test_characters_without_a_token_are_pointed_out(tmp_path):
+    tokenizer = tokenizer_of(write_vocabulary(tmp_path / "v.gguf", without=["q"]))
+    (warning,) = cut_windows(corpus_of("a quay <unk>"), tokenizer, 8, 0).warnings
+    assert "(U+0071)" in warning
+
+
+def test_windows_know_the_path_that_they_start_in(tokenizer):
+    documents = (prose(40), prose(40, 1), prose(40), prose(60, 2).upper())
+    windows = cut_windows(Corpus("both", documents, parts=(("low", 2), ("copy", 1), ("high", 1))), tokenizer, 16, 0)
+    parts = windows.by_source()
+    texts = {name: "".join(map(windows.text_of, in_order(part))) for name, part in parts.items()}
+
+    assert texts["low"].startswith("\n\n".join(documents[:2])) and texts["copy"] == ""
+    assert documents[3].endswith(texts["high"]) and len(texts["high"]) > len(documents[3]) - 32
 
 
 def test_refusals(tmp_path, tokenizer):
