@@ -90,28 +90,28 @@ def _plain_text(path: Path, note: Note) -> str:
 
 def _table_rows(path: Path, column: str) -> Iterator[tuple[str, Any]]:
     """The header is the first row that has `column`, and the separator is whichever makes it so."""
-    text = _read_text(path)
+    text, wanted = _read_text(path), column.strip().lower()
     csv.field_size_limit(max(MAX_BYTES, csv.field_size_limit()))
     headers = [
         (number, -len(names), separator, names)
         for separator in ("\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
         for number, row in enumerate(csv.reader(io.StringIO(text[:_HEAD_BYTES], None), delimiter=separator))
-        if column in (names := [name.strip() for name in row])
+        if wanted in (names := [name.strip().lower() for name in row])
     ]
     if not headers:
         raise SurgeryError(f"{path} has no column {column!r}. Give --text-field a name from its header row.")
     header, _, separator, names = min(headers, key=lambda found: found[:2])
-    if names.count(column) > 1:
+    if names.count(wanted) > 1:
         raise SurgeryError(f"{path} has two columns {column!r}. Rename one.")
     rows = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for number, row in enumerate(rows):
             cells = dict(zip(names, row, strict=False))
-            if number <= header or not any(row) or [cell.strip() for cell in row] == names:
+            if number <= header or not any(row) or [cell.strip().lower() for cell in row] == names:
                 continue
-            if column not in cells or any(row[len(names) :]):
+            if wanted not in cells or any(row[len(names) :]):
                 raise csv.Error(f"{len(row)} cells under {len(names)} headings")
-            yield f"line {rows.line_num} of {path}", {column: cells[column]}
+            yield f"line {rows.line_num} of {path}", {column: cells[wanted]}
     except csv.Error as error:
         raise SurgeryError(
             f"{path} is not a valid table at line {rows.line_num} ({error}). Put any cell that holds a separator, a "

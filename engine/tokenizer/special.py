@@ -1,7 +1,7 @@
 """Cutting special tokens out of text, and hiding their look-alikes from that step."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 _PREFIX = 4  # thousands of "<unusedN>" tokens are ruled out by one search for "<unu"
@@ -71,10 +71,10 @@ class Mask:
         characters = [*_BRACKETS, *sorted({spelling[0] for spelling in self._bare})]
         self._stand_ins = {character: chr(_FIRST_STAND_IN - index) for index, character in enumerate(characters)}
 
-    def hide(self, text: str, keep: Iterable[str] = ()) -> str:
-        """Each of `keep` is left as it is, unless it holds a token that must be hidden."""
-        text = self._swap_brackets(text)
-        for spelling in keep:
+    def hide(self, text: str, keep: Callable[[str], Iterable[str]]) -> str:
+        """What `keep` finds in the text is left as it is, unless it holds a token that must be hidden."""
+        plain, text = text, self._swap_brackets(text)
+        for spelling in keep(plain) if text != plain else ():
             if not self._spellings.found_in(spelling):
                 text = text.replace(self._swap_brackets(spelling), spelling)
         for spelling in self._bare:

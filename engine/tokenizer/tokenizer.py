@@ -168,7 +168,7 @@ class Tokenizer:
         `keep` is other bracketed text that a template must still be able to find.
         """
         mask = self._mask if markers else self._mask_of_controls
-        return mask.hide(_valid(text), [*self._user_defined.found_in(text), *(tag for tag in keep if tag in text)])
+        return mask.hide(_valid(text), lambda t: [*self._user_defined.found_in(t), *filter(t.__contains__, keep)])
 
     def masked(self, built: str, source: str) -> Masked:
         """What a template built from the masked `source`, in which it may have escaped what hides the tokens."""

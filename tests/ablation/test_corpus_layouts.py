@@ -109,7 +109,7 @@ def test_the_advice_to_name_a_field_works_for_wrapped_records(write):
     "table",
     [
         'id,text\n1,"a, ""b""\nc"\n2,d\n',
-        '\ufeffid;text\r\n1;"a, ""b""\r\nc"\r\n\r\n2;d',
+        '\ufeffID;Text\r\n1;"a, ""b""\r\nc"\r\n\r\n2;d',
         'An export\n\ntext\tid\n"a, ""b""\nc"\t1\nd\t2\n',
     ],
 )
