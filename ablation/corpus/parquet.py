@@ -53,7 +53,7 @@ def _batches(path: Path, records: Records) -> Iterator[pa.RecordBatch]:
             groups.append(list(filter(is_read, chunks)))
             for chunk in chunks:
                 if not is_read(chunk) and _is_prose(chunk):
-                    records.count_unread(chunk.path_in_schema, chunk.total_uncompressed_size)
+                    records.count_unread(chunk.path_in_schema.partition(".")[0], chunk.total_uncompressed_size)
         if sum(chunk.total_uncompressed_size for chunks in groups for chunk in chunks) > _MAX_STORED:
             raise TooLargeError(path)
         if sum(max((chunk.num_values for chunk in chunks), default=0) for chunks in groups) > MAX_VALUES:

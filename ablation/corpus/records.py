@@ -42,7 +42,7 @@ class Records:
 
     def finish(self) -> None:
         """Say which other fields hold much text, unless the user chose the field."""
-        names = [name for name, size in self._unread.most_common(3) if size > _NOTABLE_SHARE * self._read]
+        names = sorted(name for name, size in self._unread.items() if size > _NOTABLE_SHARE * self._read)
         if names and self._text_field is None:
             self._note(f"has more text, which is not read, in {_listed(names)}. --text-field chooses the field")
 
@@ -58,13 +58,13 @@ class Records:
         elif used and text_field is None and is_message(record):
             self._note("has single messages for records, which are read as plain text. Put each conversation in a list")
 
+        read = value if isinstance(value, str) else ""
         if isinstance(value, str):
-            self._read += len(value)
             yield normalise(value)
         elif _is_conversation(value):
             messages = self._system(named, value) + read_messages(value, self._note)
             tools = read_tools(next(filter(None, map(named.get, _TOOL_FIELDS)), None))
-            self._read += sum(len(message["content"]) for message in messages)
+            read = "".join(message["content"] for message in messages)
             used += [name for name in fields if name.lower() in (*_SYSTEM_FIELDS, *_TOOL_FIELDS)]
             yield ToolConversation(messages, tools) if tools and messages else messages
         elif used and depth == 0 and isinstance(value, list | dict):  # such as {"data": [...]}
@@ -73,10 +73,9 @@ class Records:
         elif value is not None:
             kind = _KINDS.get(type(value)) or repr(value)[:30]
             raise BadRecordError(f"holds {kind}, which is neither text nor a list of messages. {_SHAPE}")
-        for name, other in fields.items():
-            is_input = len(used) > 1 and name.lower() in _MORE_OF_THE_REQUEST
-            if name not in used and not is_input and isinstance(other, str) and " " in other:
-                self._unread[name] += len(other)
+        self._read += len(read)
+        for name in fields.keys() - used:
+            self._unread[name] += sum(len(text) for text in _sentences(fields[name]) if text.strip() not in read)
 
     def _choose(self, names: Collection[str], text_field: str | None) -> list[str]:
         """The field that holds the document, or the two that hold a request and its reply."""
@@ -123,6 +122,15 @@ class Records:
 
 def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) and all(map(is_message, value))
+
+
+def _sentences(value: Any) -> Iterator[str]:
+    """The strings in it that have a space, unlike ids and addresses."""
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _sentences(item)
+    elif isinstance(value, str) and " " in value:
+        yield value
 
 
 def _listed(names: Collection[str]) -> str:

@@ -62,8 +62,10 @@ def write(tmp_path):
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT, None),
         ({"prompt": "The sky", "completion": " is blue"}, "The sky is blue", "joined as plain text"),
         ({"content": "Why?", "answer": "Because of it. " * 200}, "Why?", "not read, in 'answer'"),
+        ({"messages": CHAT, "documents": [{"text": "A source. " * 200}]}, CHAT, "not read, in 'documents'"),
+        ({"text": "Q: Why not? A: So.", "question": "Why not?"}, "Q: Why not? A: So.", None),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_record_is_read_whole_and_any_guess_is_said(write, suffix, record, expected, warning):
     corpus = read_corpus([write(f"a.{suffix}", record)])

@@ -90,6 +90,12 @@ def test_another_spelling_of_the_same_conversation_needs_no_note(lay_out, turn, 
         ),
         (ALTERNATING + TURN, chat("assistant:b", "user:a"), "user:;assistant:b;user:a;", ["speak first"]),
         (TURN, using_a_tool(), 'user:a;assistant:{"name": "f", "arguments": {"n": 1}};tool:r;', ["tool calls"]),
+        (
+            TURN + CALLS % "''",
+            using_a_tool(),
+            'user:a;assistant:{"name": "f", "arguments": {"n": 1}};tool:r;',
+            ["calls"],
+        ),
         (only("user", "assistant") + AS_JSON, using_a_tool(), 'user:a;assistant:(f {"n": 1});user:r;', ["results"]),
         (
             "{% if not m.tool_calls %}" + TURN + "{% endif %}" + AS_JSON,
@@ -98,16 +104,16 @@ def test_another_spelling_of_the_same_conversation_needs_no_note(lay_out, turn, 
             ["split"],
         ),
         (
-            TURN + "{{ m.tool_call_id }}" + CALLS % "c.id if c.id | length == 9 else raise_exception('Nine')",
+            TURN + "{{ m.tool_call_id }}" + CALLS % "c.id if c.id | length == 9 else raise_exception('Nine')" + AS_JSON,
             using_a_tool(),
-            "user:a;assistant:(f 000000001);tool:r000000001;",
+            'user:a;assistant:(f 000000001)(f {"n": 1});tool:r000000001;',
             ["numbered"],
         ),
         (TURN, [{"role": "assistant", "content": "b", "reasoning_content": "t"}], "assistant:b;", ["reasoning"]),
         ("{{ m.content.split('</think>')[-1] }}", chat("assistant:<think>t</think>b"), "b;", ["a part of a message"]),
         (TURN, chat("narrator:a"), "narrator:a;", ["'narrator'"]),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_the_least_change_is_made_and_noted(lay_out, turn, messages, expected, notes):
     text, found = lay_out(turn, messages)

@@ -25,7 +25,7 @@ def left_out(conversation: Conversation, write: Callable[[Conversation], str]) -
         return f"qzx{len(parts) - 1}xzq"
 
     messages = [_tag_message(message, tag) for message in conversation.messages]
-    tools = [_tag_function(tool, tag("the tools")) for tool in conversation.tools]
+    tools = [_renamed(tool, tag("the tools")) for tool in conversation.tools]
     text = write(Conversation(messages, tools))
     if _DECOY in text:
         return ["the text of a message, and writes its list of parts instead"]
@@ -66,11 +66,18 @@ def _tag_message(message: Message, tag: Callable[[str], str]) -> Message:
         ending = tag(REASONING)
         changes |= {name: message[name] + ending for name in fields}
     if calls := message.get("tool_calls"):
-        changes["tool_calls"] = [_tag_function(call, tag("a tool call")) for call in calls]
+        changes["tool_calls"] = [_tag_call(call, tag) for call in calls]
     return message | changes
 
 
-def _tag_function(item: Mapping[str, Any], ending: str) -> dict[str, Any]:
+def _tag_call(call: Mapping[str, Any], tag: Callable[[str], str]) -> dict[str, Any]:
+    if not (arguments := function_of(call).get("arguments")) or not isinstance(arguments, str | Mapping):
+        return _renamed(call, tag("a tool call"))
+    name, mark = tag("a tool call"), tag("the arguments of a tool call")
+    return _renamed(call, name, arguments=arguments + mark if isinstance(arguments, str) else {**arguments, mark: mark})
+
+
+def _renamed(item: Mapping[str, Any], ending: str, **changes: Any) -> dict[str, Any]:
     function = function_of(item)
-    tagged = {**function, "name": f"{function.get('name', '')}{ending}"}
+    tagged = {**function, **changes, "name": f"{function.get('name', '')}{ending}"}
     return tagged if function is item else {**item, "function": tagged}

@@ -62,6 +62,12 @@ class ChatTemplate:
 
     def lay_out(self, messages: Messages, *, tools: Tools | None = None, add_generation_prompt: bool = True) -> Prompt:
         """The conversation, rewritten where the template would refuse or drop a part of it."""
+        try:
+            return self._lay_out(messages, tools, add_generation_prompt)
+        except RecursionError:
+            raise UnfitConversationError("a message or a tool is nested too deeply. Remove it.") from None
+
+    def _lay_out(self, messages: Messages, tools: Tools | None, add_generation_prompt: bool) -> Prompt:
         source, notes = self._source(bool(tools))
         write = partial(self._write, source, add_generation_prompt)
         given = Conversation([self._checked(message, source) for message in messages], list(tools or ()))

@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -27,8 +28,8 @@ def serve() -> None:
             source, seconds, memory, longest, variables = pickle.load(requests)
         except EOFError:
             return
-        _limit_memory(memory)
         faulthandler.dump_traceback_later(seconds, exit=True)  # its thread needs no GIL, so it ends any operation
+        _limit_memory(memory)
         reply = _render(source, pickle.loads(variables), longest)
         faulthandler.cancel_dump_traceback_later()
 
@@ -50,12 +51,13 @@ def _render(source: str, variables: Mapping[str, Any], longest: int) -> tuple[st
         return outcome, str(error)[:300]
 
 
-def _limit_memory(size: int | None) -> None:
+def _limit_memory(more: int | None) -> None:
     if sys.platform == "linux":  # other systems have no such limit, or do not enforce it
         import resource
 
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (hard if size is None or 0 <= hard < size else size, hard))
+        size = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize() + more if more else hard
+        resource.setrlimit(resource.RLIMIT_AS, (hard if 0 <= hard < size else size, hard))
 
 
 @lru_cache(maxsize=8)
