@@ -103,6 +103,10 @@ def run(
         ids = chat_prompt(network.file, loaded.tokenizer, messages)
     else:
         ids = loaded.tokenize(prompt)
+        if found := loaded.tokenizer.special_in(prompt):
+            say(
+                f"Warning: {found[0]} in the prompt is spelt out as text. For a chat, give only the message and --chat."
+            )
     if tokens is None:
         tokens = max(1, min(128, (ctx or network.context_length) - len(ids)))
     session = loaded.session(ctx or loaded.context_for(ids, tokens), kv_type, activations)

@@ -31,6 +31,8 @@ def repair_matrix(values: np.ndarray) -> Matrix:
 class Network:
     """A file's mathematics on one back end: an embedding, a list of steps and a head."""
 
+    assumptions: tuple[str, ...] = ()  # sentences on each default that changes the numbers
+
     def __init__(self, file: ModelFile, ops: Backend) -> None:
         if file.architecture not in ARCHITECTURES:
             raise SurgeryError(

@@ -17,7 +17,7 @@ from surgery.plan.edits import Request
 from surgery.plan.experts import check_slice
 from surgery.provenance.envelope import read_envelope
 from surgery.sources.locate import locate
-from surgery.support.console import say
+from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
 
@@ -29,7 +29,9 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.of(self.network.file)
+        tokenizer = Tokenizer.of(self.network.file)
+        warn(tokenizer.assumptions)
+        return tokenizer
 
     @property
     def removed(self) -> tuple[Cut, ...]:
@@ -86,7 +88,8 @@ def load(
 ) -> Model:
     """Open a GGUF, or an `hf:` name, with the cuts in `without` masked. Weights stay quantised in a read-only map.
 
-    The verdict of an envelope beside the file goes to stderr, and `outside-envelope` is refused unless `force`.
+    The verdict of an envelope beside the file goes to stderr, and `outside-envelope` is refused unless `force`. So does
+    whatever had to be assumed about the file.
     """
     file = ModelFile.open(locate(path))
     if envelope := read_envelope(file.path):
@@ -100,4 +103,5 @@ def load(
     network.anatomy.check(variant.cuts)
     for edit in variant.slices:
         check_slice(network.anatomy, edit, variant.cuts)
+    warn(network.assumptions)
     return Model(network, variant)

@@ -84,6 +84,11 @@ def say(message: str) -> None:
     click.echo(printable(message, keep="\n"), file=sys.stderr)
 
 
+def warn(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        say(f"Warning: {sentence}")
+
+
 def show(text: str = "") -> None:
     """A result, on stdout."""
     click.echo(printable(text, keep="\n"))

@@ -37,6 +37,13 @@ def test_greedy_text_is_the_best_token_each_time(tiny):
     assert run(tiny("gemma4-e")).stdout_bytes.decode() == model.tokenizer.decode(ids[len(prompt) :]) + "\n"
 
 
+def test_assumptions_and_markers_in_the_prompt_are_pointed_out(tiny):
+    warnings = invoke("run", tiny(keys={"tokenizer.ggml.pre": "default"}), "-p", "a</s>", "-n", 0).stderr.splitlines()
+
+    assert ["names no pre-tokenizer" in warnings[0], "</s> in the prompt" in warnings[1]] == [True, True]
+    assert not run(tiny()).stderr
+
+
 def test_sampling_follows_its_seed(tiny):
     first, again, other = (
         run(tiny("llama"), "--temperature", 1, "--top-k", 50, "--seed", seed).stdout for seed in (1, 1, 2)

@@ -22,7 +22,7 @@ from engine.generation.chat.conversation import (
 from engine.generation.chat.layouts import LAYOUTS
 from engine.tokenizer import Masked, Tokenizer
 from surgery.model_file import ModelFile
-from surgery.support.console import say
+from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
 
 _KEY = "tokenizer.chat_template"
@@ -56,8 +56,7 @@ class ChatTemplate:
     def render(self, messages: Messages, *, tools: Tools | None = None, add_generation_prompt: bool = True) -> Masked:
         """The text of `lay_out`, whose notes go to stderr."""
         prompt = self.lay_out(messages, tools=tools, add_generation_prompt=add_generation_prompt)
-        for note in prompt.notes:
-            say(f"Warning: {self.name} {note}.")
+        warn(f"{self.name} {note}." for note in prompt.notes)
         return prompt.text
 
     def lay_out(self, messages: Messages, *, tools: Tools | None = None, add_generation_prompt: bool = True) -> Prompt:
