@@ -42,6 +42,7 @@ class Settings:
     scheduler: str | None = None
     device: str = "auto"
     device_options: Mapping[str, Any] = field(default_factory=dict)
+    parse_special: bool = False
 
     @property
     def bar(self) -> Bar:

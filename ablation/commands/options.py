@@ -28,7 +28,10 @@ _SETTINGS = (
         metavar="PATH",
         help="Text, JSON Lines or Parquet files, or folders. [default: the starter corpus]",
     ),
-    click.option("--text-field", metavar="NAME", help="The field that holds the text, in JSON Lines or Parquet."),
+    click.option("--text-field", metavar="NAME", help="The field that holds the text, in JSON Lines, Parquet or CSV."),
+    click.option(
+        "--parse-special", is_flag=True, help="Read chat markers in the corpus, such as <|im_end|>, as tokens."
+    ),
     click.option(
         "--positions",
         type=click.IntRange(1),

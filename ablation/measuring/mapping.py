@@ -21,7 +21,7 @@ from surgery.plan import plan
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
 from surgery.provenance.results import Row, Savings
 from surgery.support.atomic import whole_or_nothing, write_json
-from surgery.support.console import say
+from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
 _SECONDS_BETWEEN_PARTIAL_MAPS = 60
@@ -58,8 +58,7 @@ class Mapper:
 
     def run(self) -> MapDocument:
         """Sweep, or resume, and write map.json and map.csv."""
-        for warning in self._warnings:
-            say(f"Warning: {warning}")
+        warn(self._warnings)
         with self._study.bench(self.folder) as bench:
             sweep = bench.sweep(self._variants, self._windows, self._error_rate)
             try:
@@ -94,7 +93,7 @@ class Mapper:
             "model": describe_model(study.network),
             "reference": describe_model(study.reference) if study.reference else None,
             **conditions,
-            "warnings": self._warnings,
+            "warnings": study.warnings + self._warnings,
             "limits": LIMITS,
             "rows": rows,
             "unmeasured": [name for name, row in measured.items() if not row],

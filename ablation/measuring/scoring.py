@@ -104,6 +104,7 @@ def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Pr
         "held_out": not_held_out is None,
         "verdict": verdict,
         "not_certified_because": reasons,
+        "warnings": study.warnings,
         **row,
         **details,
     }

@@ -24,7 +24,7 @@ from surgery.provenance.removal import check_output, hash_model, remove
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
 from surgery.support.atomic import whole_or_nothing, write_json
-from surgery.support.console import say
+from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
 
 
@@ -86,8 +86,7 @@ def search(
             "kv_cache": objective.kv.cache,
         }
         document = _findings(study, conditions, space, trials, explorer)
-        for warning in document["warnings"]:
-            say(f"Warning: {warning}")
+        warn(warning for warning in document["warnings"] if warning not in study.warnings)
         write_json(folder / "search.json", document)
         if not (choice := explorer.choice(bool(repairs))):
             return folder, document
@@ -169,7 +168,7 @@ def _findings(study: Study, conditions: Conditions, space: Space, trials: Trials
             "form": objective.form,
             "repair": objective.repair,
         },
-        "warnings": _warnings(study, choice or ()),
+        "warnings": study.warnings + _warnings(study, choice or ()),
         "limits": LIMITS,
         "sets_measured": len(trials.known),
         "choice": point(choice) if choice else None,

@@ -76,9 +76,12 @@ def store_identity(network: Network, reference: Network | None, text: Text, sett
 
     precision = settings.device_options.get("precision", "float32")
     protocol = {"ctx": text.windows.ctx, "seed": text.windows.seed, "precision": precision}
+    # As a part of the corpus, so that a store from before the option is known to be without it.
+    parsed = " with --parse-special" * text.windows.parse_special
+    sha256, label = by_hash(text.corpus.name, text.corpus.sha256)
     return {
         "model": of_model(network),
         "reference": of_model(reference),
-        "corpus": by_hash(text.corpus.name, text.corpus.sha256),
+        "corpus": (sha256 + parsed, label + parsed),
         **{f"protocol (--{name})": (str(value), str(value)) for name, value in protocol.items()},
     }

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ablation.settings import Settings
+from ablation.windows import Windows
 from engine.backend import TOP_TOKENS
 from engine.devices import open_backend
 from engine.network import Network
 from engine.tokenizer import Tokenizer
+from engine.tokenizer.comparison import compare_vocabularies
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
@@ -25,16 +29,20 @@ def open_networks(models: Sequence[str | Path | None], settings: Settings) -> li
     return [Network(file, ops) for file in files]
 
 
-def shared_tokenizer(first: Network, *others: Network) -> Tokenizer:
-    name, tokenizer = first.file.path.name, Tokenizer.of(first.file)
-    for other in others:
-        if Tokenizer.of(other.file).fingerprint != tokenizer.fingerprint:
-            raise SurgeryError(
-                f"{name} and {other.file.path.name} have different vocabularies, so their logits cannot be compared."
-            )
-    if first.anatomy.vocabulary_size < TOP_TOKENS:
-        raise SurgeryError(f"{name} has fewer than {TOP_TOKENS} tokens, too few for the top-token metrics.")
-    return tokenizer
+def open_tokenizer(network: Network) -> Tokenizer:
+    if network.anatomy.vocabulary_size < TOP_TOKENS:
+        raise SurgeryError(
+            f"{network.file.path.name} has fewer than {TOP_TOKENS} tokens, too few for the top-token metrics."
+        )
+    return Tokenizer.of(network.file)
+
+
+def check_vocabularies(tokenizer: Tokenizer, others: Iterable[Network], windows: Windows) -> list[str]:
+    """Refuse a model that cannot be given these windows. Returns warnings on how the rest differ."""
+    used = np.concatenate([window.ids for window in windows])
+    sample = "".join(map(windows.text_of, windows.take(None)))
+    comparisons = (compare_vocabularies(tokenizer, Tokenizer.of(other.file), used, sample) for other in others)
+    return [sentence for sentences in comparisons for sentence in sentences]
 
 
 def window_length(networks: Sequence[Network], asked: int | None) -> int:

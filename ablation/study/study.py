@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ablation.settings import Settings
 from ablation.study.bench import Bench, open_bench, store_identity
-from ablation.study.models import open_networks, shared_tokenizer, window_length
+from ablation.study.models import check_vocabularies, open_networks, open_tokenizer, window_length
 from ablation.study.text import cut_text, open_corpus
 from ablation.study.wording import describe_conditions, worst_passages
 from ablation.sweep import Sweep
@@ -15,6 +15,7 @@ from ablation.windows import Windows
 from engine.network import Network
 from surgery.model_file import ModelFile
 from surgery.provenance.results import Conditions, Passage
+from surgery.support.console import warn
 
 
 class Study:
@@ -24,9 +25,17 @@ class Study:
         self.settings, self.bar, self.corpus = settings, settings.bar, open_corpus(settings)
         self.networks = open_networks([model] if reference is None else [model, reference], settings)
         self.network, self.reference = self.networks[0], None if reference is None else self.networks[1]
-        self.tokenizer, self.ctx = shared_tokenizer(*self.networks), window_length(self.networks, settings.ctx)
-        self.text = cut_text(self.corpus, self.tokenizer, self.ctx, settings.seed, self.network.file)
+        self.tokenizer, self.ctx = open_tokenizer(self.network), window_length(self.networks, settings.ctx)
+        self.text = cut_text(self.corpus, self.tokenizer, self.ctx, settings, self.network.file)
         self.windows = self.text.windows
+        # Whatever was guessed or left out. Every result of the study records these.
+        self.warnings = [
+            *(sentence for network in self.networks for sentence in network.assumptions),
+            *self.tokenizer.assumptions,
+            *check_vocabularies(self.tokenizer, self.networks[1:], self.windows),
+            *self.text.warnings,
+        ]
+        warn(self.warnings)
 
     def of_child(self, path: Path) -> "Study":
         """The same text and protocol, for a model cut from this one, which becomes its reference."""

@@ -1,4 +1,4 @@
-"""Reads a job's corpus, cuts it into windows, and says what was left out."""
+"""Reads a job's corpus, cuts it into windows, and says what was repeated."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,10 @@ class Text:
     corpus: Corpus
     windows: Windows  # all of them; they know their `ctx` and `seed`
 
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.corpus.warnings, *self.windows.warnings]
+
 
 def open_corpus(settings: Settings) -> Corpus:
     """This needs no model, so a bad corpus can be refused before one is downloaded."""
@@ -23,15 +27,13 @@ def open_corpus(settings: Settings) -> Corpus:
     return read_corpus([Path(path) for path in paths], text_field=settings.text_field)
 
 
-def cut_text(corpus: Corpus, tokenizer: Tokenizer, ctx: int, seed: int, file: ModelFile) -> Text:
-    windows = cut_windows(corpus, tokenizer, ctx, seed, file)
+def cut_text(corpus: Corpus, tokenizer: Tokenizer, ctx: int, settings: Settings, file: ModelFile) -> Text:
+    windows = cut_windows(corpus, tokenizer, ctx, settings.seed, file, parse_special=settings.parse_special)
     if corpus.model_written:
         say(
             "Using the starter corpus, which is model-written. A decision deserves your own text: give it with "
             "--corpus."
         )
-    if skipped := corpus.skipped:
-        say(f"Passed over {len(skipped):,} files that hold no text, such as {skipped[0]}.")
     if windows.repeats_dropped or windows.repeated_documents:
         say(
             f"Dropped {windows.repeats_dropped:,} repeated windows and {windows.repeated_documents:,} "

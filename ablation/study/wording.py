@@ -12,7 +12,7 @@ from ablation.windows import Windows
 from engine.network import Network
 from engine.tokenizer import Tokenizer
 from surgery.provenance.removal import hash_model
-from surgery.provenance.results import Conditions, ModelRecord, Passage, RuntimeRecord
+from surgery.provenance.results import Conditions, ModelRecord, Passage, ProtocolRecord, RuntimeRecord
 
 LIMITS = "Agreement with the parent on this text is not a capability benchmark."
 
@@ -38,6 +38,15 @@ def describe_conditions(text: Text, used: Windows, bar: Bar, kernel_sets: Sequen
     }
     if others:
         runtime["other_kernel_sets"] = others
+    protocol: ProtocolRecord = {
+        "ctx": used.ctx,
+        "seed": used.seed,
+        "positions": used.positions,
+        "windows": len(used),
+        "margin_nats": MARGIN_NATS,
+    }
+    if used.parse_special:
+        protocol["parse_special"] = True
     return {
         "corpus": {
             "name": text.corpus.name,
@@ -48,13 +57,7 @@ def describe_conditions(text: Text, used: Windows, bar: Bar, kernel_sets: Sequen
             "repeated_documents_dropped": text.windows.repeated_documents,
             "fingerprint": used.fingerprint(),
         },
-        "protocol": {
-            "ctx": used.ctx,
-            "seed": used.seed,
-            "positions": used.positions,
-            "windows": len(used),
-            "margin_nats": MARGIN_NATS,
-        },
+        "protocol": protocol,
         "runtime": runtime,
         "bar": {"max_kld": bar.max_kld, "min_margin_top1": bar.min_margin_top1},
     }

@@ -44,6 +44,7 @@ class Windows(Sequence[Window]):
     repeated_documents: int
     warnings: tuple[str, ...] = ()  # sentences on where the tokens are not simply those of the corpus's text
     sources: Sequence[str] = ()
+    parse_special: bool = False
 
     def __len__(self) -> int:
         return len(self._windows)
@@ -161,7 +162,9 @@ def cut_windows(
     shuffled = [in_order[index] for index in np.random.default_rng(seed).permutation(len(in_order))]
     description = f"the {corpus.name}" if corpus.model_written else f"the corpus {corpus.name}"
     repeats = (cut - len(shuffled), len(corpus.documents) - len(first_copies))
-    return Windows(shuffled, text, document_spans, description, ctx, seed, *repeats, tokens.warnings, corpus.sources)
+    return Windows(
+        shuffled, text, document_spans, description, ctx, seed, *repeats, tokens.warnings, corpus.sources, parse_special
+    )
 
 
 def _positions(windows: Iterable[Window]) -> int:

@@ -30,6 +30,7 @@ class ProtocolRecord(TypedDict):
     positions: int
     windows: int
     margin_nats: float
+    parse_special: NotRequired[bool]  # only when true, so that other protocols equal those stored without it
     error_rate: NotRequired[float | None]  # these three in a map or a search
     kv_ctx: NotRequired[int]
     kv_cache: NotRequired[str]
@@ -159,3 +160,4 @@ class Measurement(Conditions, Metrics, Details):
     held_out: bool
     verdict: Verdict
     not_certified_because: list[str]
+    warnings: NotRequired[list[str]]  # the first release wrote none
