@@ -1,6 +1,7 @@
 """Maps, envelopes and searches at the terminal."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from ablation.probes.recall import recall_warning
@@ -8,7 +9,7 @@ from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point,
 from ablation.report.stored import best_cut
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
-from surgery.provenance.results import Measurement, PairedAccuracy, Row
+from surgery.provenance.results import Measurement, Metrics, PairedAccuracy, Row, SourceKld
 from surgery.support.console import human_bytes, show, show_table
 
 _FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
@@ -19,6 +20,7 @@ def show_map(document: MapDocument, folder: Path, model: str) -> None:
     rows, bar, protocol = document["rows"], document["bar"], document["protocol"]
     headings = ["cut", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "positions", "frees", "KV freed", "bar"]
     show_table(headings, map(_cells, rows), right=range(1, 9))
+    show_by_source("cut", [row["cut"] for row in rows], rows)
     passing = [row["cut"] for row in rows if row["passes"] and row["cut"] != UNCUT_ROW]
     cuts = sum(row["cut"] != UNCUT_ROW for row in rows)
     show(
@@ -36,6 +38,23 @@ def show_map(document: MapDocument, folder: Path, model: str) -> None:
                 ["surgery", "remove", "-m", model, "--sublayer", best["cut"], "--evidence", str(folder / "map.json")]
             )
         )
+
+
+def show_by_source(heading: str, labels: Sequence[object], rows: Sequence[Metrics]) -> None:
+    """Each path's KLD, a line for each row; nothing if the corpus has one path."""
+    split = [(label, row["by_source"]) for label, row in zip(labels, rows, strict=True) if "by_source" in row]
+    if not split:
+        return
+    names = [part["name"] for part in split[0][1]]
+    lines = [[label, *(_source_kld(part) for part in parts)] for label, parts in split]
+    show("\nKLD on each path of the corpus (positions):")
+    show_table([heading, *names], lines, right=range(1, len(names) + 1))
+    if not all(part["positions"] for _, parts in split for part in parts):
+        show("A path that is not sampled had no text in that row's windows: raise --positions, or measure it alone.")
+
+
+def _source_kld(part: SourceKld) -> str:
+    return "not sampled" if part["kld"] is None else f"{part['kld']:.4f} ({part['positions']:,})"
 
 
 def _cells(row: Row) -> list[str]:
@@ -71,6 +90,7 @@ def _show_measurement(name: str, m: Measurement) -> None:
             ["KLD", f"{m['kld']:.4f} (95%: {m['kld_low']:.4f} - {m['kld_high']:.4f}); bar {m['bar']['max_kld']:g}"],
             ["  median, 99th, max", f"{m['kld_median']:.4f}, {m['kld_p99']:.3f}, {m['kld_max']:.3f}"],
             ["  by position", ", ".join(f"{part['first']}+: {part['kld']:.4f}" for part in m["kld_by_position"][-5:])],
+            *([f"  on {part['name']}", _source_kld(part)] for part in m.get("by_source", [])),
             ["margin top-1", f"{m['margin_top1']:.2%}; bar {m['bar']['min_margin_top1']:.1%}"],
             ["top-1, top-8 overlap", f"{m['top1']:.2%}, {m['top8_overlap']:.2%}"],
         ]
@@ -122,6 +142,7 @@ def show_search(document: SearchDocument, folder: Path, out: Path) -> None:
         f"a {protocol['kv_cache']} cache. The search is in {folder}."
     )
     if not choice or not document["held_out"]:
+        show_by_source("cuts", list(map(_set_name, document["frontier"])), document["frontier"])
         return
     show(
         f"\nWrote {out} without {_set_name(choice)}. It frees {human_bytes(choice['kv_bytes_freed'])} of KV cache "

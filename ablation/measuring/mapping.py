@@ -19,7 +19,7 @@ from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.plan import plan
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
-from surgery.provenance.results import Row, Savings
+from surgery.provenance.results import Metrics, Row, Savings
 from surgery.support.atomic import whole_or_nothing, write_json
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
@@ -124,9 +124,15 @@ def make_map(
     return mapper.folder, mapper.run()
 
 
+def flattened(row: Metrics) -> dict[str, object]:
+    """With a column `kld:NAME` for each path of the corpus."""
+    by_source = {f"kld:{part['name']}": part["kld"] for part in row.get("by_source", [])}
+    return {key: value for key, value in row.items() if key != "by_source"} | by_source
+
+
 def as_frame(document: MapDocument) -> pd.DataFrame:
     """A map's rows, best first."""
-    frame, first = pd.DataFrame(document["rows"]), _FIRST_COLUMNS.split()
+    frame, first = pd.DataFrame(map(flattened, document["rows"])), _FIRST_COLUMNS.split()
     frame = frame.reindex(columns=[*first, *(column for column in frame if column not in first)])
     return frame.astype({"bytes_freed": "int64", "kv_bytes_freed": "int64"})
 

@@ -1,15 +1,16 @@
 """How far a variant is from its parent: sums for each window, and a row's estimates and intervals from those."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import logsumexp, ndtri, stdtrit
 
 from ablation.settings import Bar
+from ablation.windows import Window
 from engine.backend import Comparison
-from surgery.provenance.results import Estimates
+from surgery.provenance.results import Estimates, SourceKld
 
 MARGIN_NATS = 0.5
 _RESAMPLES = 2000
@@ -107,9 +108,7 @@ def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.
     def perplexity(name: str) -> float | None:
         return math.exp(min(total[name] / total["targets"], 700)) if total["targets"] else None
 
-    _, units = np.unique(documents, return_inverse=True)
-    if units.max() + 1 < _ENOUGH_DOCUMENTS:
-        units = np.arange(len(tallies))
+    units = resampling_units(documents)
     sizes, klds, agreed = (np.bincount(units, columns[name]) for name in ("positions", "kld", "margin_top1"))
     misses = _interval(sizes - agreed, sizes)
     if len(tallies) == 1:
@@ -135,6 +134,31 @@ def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.
         "positions": positions,
         "passes": all(bar.checks(kld, total["margin_top1"] / positions).values()),
     }
+
+
+def summarise_sources(names: Sequence[str], windows: Sequence[Window], klds: Iterable[np.ndarray]) -> list[SourceKld]:
+    """`klds` holds the first windows' KLD by position. Each position counts for the path that its token came from."""
+    pieces: list[list[tuple[int, float, int]]] = [[] for _ in names]
+    for window, kld in zip(windows, klds, strict=False):
+        for source, part in window.stretches():
+            pieces[source].append((window.document, kld[part].sum(dtype=np.float64), len(kld[part])))
+
+    def summary(name: str, found: list[tuple[int, float, int]]) -> SourceKld:
+        if not found:
+            return {"name": name, "positions": 0, "kld": None, "kld_low": None, "kld_high": None}
+        documents, *columns = zip(*found, strict=True)
+        sums, sizes = (np.bincount(resampling_units(documents), column) for column in columns)
+        low, high = _interval(sums, sizes) if len(sums) > 1 else (None, None)
+        kld = float(sums.sum() / sizes.sum())
+        return {"name": name, "positions": int(sizes.sum()), "kld": kld, "kld_low": low, "kld_high": high}
+
+    return list(map(summary, names, pieces))
+
+
+def resampling_units(documents: Sequence[int]) -> np.ndarray:
+    """For each window, the number of the unit that it is drawn with: its document, where there are enough."""
+    _, units = np.unique(documents, return_inverse=True)
+    return units if units.max() + 1 >= _ENOUGH_DOCUMENTS else np.arange(len(documents))
 
 
 def _interval(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:

@@ -7,12 +7,12 @@ import numpy as np
 
 from ablation.settings import Bar
 from ablation.sweep.lockstep import Job
-from ablation.sweep.metrics import Tally, summarise
+from ablation.sweep.metrics import Tally, summarise, summarise_sources
 from ablation.sweep.racing import Race, looks
 from ablation.sweep.runner import Runner
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import Store, window_key
-from ablation.windows import Window
+from ablation.windows import Window, Windows
 from engine.network import Variant
 from surgery.provenance.results import Metrics
 from surgery.support.console import human_bytes, progress, say
@@ -92,9 +92,12 @@ class Sweep:
         metrics = summarise(tallies, documents, next(self.kld_by_position(name)), self.bar)
         if tallies[-1].failed:
             return {**metrics, "status": "failed"}
-        if len(tallies) == len(self.windows):
-            return {**metrics, "status": "complete"}
-        return {**metrics, "status": "partial" if name in self._unfinished else "stopped", "passes": False}
+        row: Metrics = {**metrics, "status": "complete"}
+        if len(tallies) < len(self.windows):
+            row |= {"status": "partial" if name in self._unfinished else "stopped", "passes": False}
+        if isinstance(self.windows, Windows) and len(self.windows.sources) > 1:
+            row["by_source"] = summarise_sources(self.windows.sources, self.windows, self.kld_by_position(name))
+        return row
 
     def _catch_up(self, names: Iterable[str]) -> None:
         """Take each row through the stored windows in order, as far as the first gap or its end."""

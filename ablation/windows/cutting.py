@@ -28,6 +28,12 @@ class Window:
     document: int  # the index in the corpus of the document in which it starts
     span: tuple[int, int]  # its characters in the joined text of the corpus, the end excluded
     source: int = 0  # the index in the corpus's `sources` of the path from which that document came
+    borders: tuple[tuple[int, int], ...] = ()  # for each later path that it runs into: its first position, its index
+
+    def stretches(self) -> list[tuple[int, slice]]:
+        """Each path's index, and its positions here."""
+        starts, sources = zip((0, self.source), *self.borders, strict=True)
+        return list(zip(sources, map(slice, starts, (*starts[1:], len(self.ids))), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +153,11 @@ def cut_windows(
         raise SurgeryError(f"the corpus {corpus.name} is empty: the model has no tokens for its text.")
 
     bos = np.array(tokenizer.encode("", add_eos=False), np.int32)
+    sources = np.array([corpus.source_of(number) for number in tokens.numbers])
+    openers = np.flatnonzero(np.diff(sources)) + 1  # the documents with which a later path begins
+    borders = dict(
+        zip(np.searchsorted(starts, document_spans[openers, 0]).tolist(), sources[openers].tolist(), strict=True)
+    )
     windows: dict[bytes, Window] = {}
     first = cut = 0
     while first < ids.size:
@@ -155,7 +166,8 @@ def cut_windows(
         content = np.concatenate([opening, ids[first:end]]).tobytes()
         span = (int(starts[first]), int(starts[end]) if end < ids.size else len(text))
         number = tokens.numbers[bisect_right(document_spans[:, 0], span[0]) - 1]
-        window = Window(np.frombuffer(content, np.int32).copy(), number, span, corpus.source_of(number))
+        inside = tuple((opening.size + at - first, source) for at, source in borders.items() if first < at < end)
+        window = Window(np.frombuffer(content, np.int32).copy(), number, span, corpus.source_of(number), inside)
         windows.setdefault(content, window)
         first, cut = end, cut + 1
     in_order = list(windows.values())

@@ -86,8 +86,19 @@ class Estimates(_FinerFigures):
     failure: NotRequired[str]
 
 
+class SourceKld(TypedDict):
+    """On one path of the corpus. With no position there are no figures, and with one window no interval."""
+
+    name: str
+    positions: int
+    kld: float | None
+    kld_low: float | None
+    kld_high: float | None
+
+
 class Metrics(Estimates):
     status: Literal["complete", "stopped", "partial", "failed"]
+    by_source: NotRequired[list[SourceKld]]  # if the corpus has several paths
 
 
 class Savings(TypedDict):
