@@ -55,12 +55,13 @@ def map_command(model: str | None, settings: Settings, as_json: bool, **options:
     """
     from ablation.commands.display import show_map
     from ablation.commands.jobs import map_and_report
+    from surgery.sources.locate import pinned_name
 
     folder, document = map_and_report(model, settings, **options)
     if as_json:
         show_json(document)
     else:
-        show_map(document, folder, model or document["model"]["name"])
+        show_map(document, folder, pinned_name(model) if model else document["model"]["name"])
 
 
 @main.command("score")

@@ -86,19 +86,24 @@ def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json
 @_form_option("The form in which the cuts are costed.")
 @console.kv_ctx_option
 @click.option("--kv-cache", type=click.Choice(["full", "window"]), hidden=True, expose_value=False)  # both are shown
+@click.option("--update", is_flag=True, help="First move an hf: name to its repository's newest commit.")
 @console.json_option
-def inspect(path: str | None, model: str | None, form: str, kv_ctx: int, as_json: bool) -> None:
+def inspect(path: str | None, model: str | None, form: str, kv_ctx: int, update: bool, as_json: bool) -> None:
     """Show a model's blocks, and what each cut would free.
 
     \b
     Example:
       surgery inspect model.gguf --form stock --kv-ctx 32768
     """
+    from surgery.sources import locate
     from surgery.views import display, inspection
 
     if path is not None and model is not None:
         raise click.UsageError("Name the model once, with or without --model.")
-    report = inspection.inspect(_open(model if path is None else path), form, kv_ctx)
+    model = model if path is None else path
+    if update:
+        locate.update(model)
+    report = inspection.inspect(_open(model), form, kv_ctx)
     (console.show_json if as_json else display.show_inspection)(report)
 
 

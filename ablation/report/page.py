@@ -12,6 +12,7 @@ from markupsafe import Markup
 from ablation.report.stored import Results, best_cut, read_results
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
+from surgery.sources.locate import pinned_name
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.errors import SurgeryError
 
@@ -50,7 +51,7 @@ def _render(results: Results, model: str | Path | None) -> str:
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
     if of_parent := results.map or results.search:
-        values["model"] = _publishable(model or local(of_parent["model"]["name"]))
+        values["model"] = _publishable(pinned_name(str(model)) if model else local(of_parent["model"]["name"]))
     if document := results.map:
         cuts = {row["cut"]: row for row in document["rows"]}
         values |= {

@@ -3,6 +3,7 @@
 import mmap
 import re
 from collections.abc import KeysView
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,18 @@ class ModelFile:
         first = _open_shard(Path(path))
         count = first.get("split.count")
         return cls(_all_shards(first, count) if isinstance(count, int) and count > 1 else [first])
+
+    def close(self) -> None:
+        """Unmap the file, as Windows requires before it is deleted or replaced. No view from `data` may be alive."""
+        for shard in self._shards:
+            shard.map.close()
+
+    def __enter__(self) -> "ModelFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(BufferError):  # a traceback may still hold a view; the map then goes when that does
+            self.close()
 
     @property
     def architecture(self) -> str:

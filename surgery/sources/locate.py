@@ -4,37 +4,41 @@ import json
 import re
 from pathlib import Path
 
-from surgery.model_file import SHARD_NAME
+from surgery.model_file import ModelFile
 from surgery.sources import hub
+from surgery.sources.hub_names import PREFIX, is_first_gguf, is_hub_name, models_among, read_name
 from surgery.sources.importer.cached import import_folder, import_repository
 from surgery.sources.importer.source import WEIGHT_INDEX, WEIGHTS
+from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 _IN_HUB_CACHE = re.compile(r".*/models--(?P<repo>[^/]+--[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(/.*)?")
+_OTHER_TYPES, _OTHER_ARCHITECTURES = ("adapter", "imatrix", "mmproj"), ("clip", "controlvector")
 
 
 def locate(spec: str | Path | None) -> Path:
     """The GGUF (or first shard) that `spec` names, downloaded and converted if need be.
 
-    `spec` is a file, `hf:owner/repo/file.gguf`, `hf:owner/repo`, a folder that holds one GGUF or a safetensors model,
-    or None for the current folder. `hf:owner/repo@revision` names a branch, tag or commit.
+    `spec` is a file, `hf:owner/repo:Q4_K_M`, `hf:owner/repo/file.gguf`, `hf:owner/repo`, a folder that holds one GGUF
+    or a safetensors model, or None for the current folder. `hf:owner/repo@revision` names a branch, tag or commit.
     """
     if spec is None:
         return _only_model(Path())
-    if isinstance(spec, str) and spec.startswith(hub.PREFIX):
-        repository, file = hub.parse(spec)
-        return _download_shards(repository, file) if file else import_repository(repository)
+    if is_hub_name(spec):
+        repository, file = hub.parse(str(spec))
+        if file is None:
+            return import_repository(repository)
+        earlier = repository.cached(file)  # by another program, perhaps, and then no network is needed
+        return repository.pinned(earlier.parents[file.count("/")].name if earlier else None).download_models([file])[0]
     if spec == "":
         raise SurgeryError("the model's name is empty. Give a GGUF file or hf:owner/repo.")
     if "://" in str(spec):
         raise SurgeryError(f"{spec} is a web address. Name a model on Hugging Face as hf:owner/repo/file.gguf.")
-    path = Path(spec)
-    if not path.exists() and path.parts[0] == "~":  # a shell leaves the tilde in --model=~/file
-        path = path.expanduser()
+    path = _local(spec)
     if path.is_dir():
         return _only_model(path)
     if not path.exists():
-        on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", str(spec)) and not Path(path.parts[0]).exists()
+        on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+)?", str(spec)) and not Path(path.parts[0]).exists()
         hint = (
             f"For a model on Hugging Face, write hf:{spec}." if on_hub and path.suffix != ".gguf" else "Check the path."
         )
@@ -44,30 +48,52 @@ def locate(spec: str | Path | None) -> Path:
     return path
 
 
+def locate_all(spec: str | Path | None) -> list[Path]:
+    """Every model in an `hf:` repository, or in a folder and the folders just inside it, by its first shard.
+
+    Projectors, importance matrices and adapters are left out. A name of one model gives that one.
+    """
+    found: list[Path] = []
+    if is_hub_name(spec):
+        repository, file = hub.parse(str(spec))
+        pinned = None if file else repository.pinned()
+        if pinned and (models := models_among(pinned.files())):
+            if others := [name for name in pinned.files() if is_first_gguf(name) and name not in models]:
+                say(f"Leaving out, by their names: {', '.join(others)}.")
+            found = pinned.download_models(models)
+    elif spec != "" and (folder := _local(spec or ".")).is_dir():
+        found = sorted(path for pattern in ("*", "[!.]*/*") for path in folder.glob(pattern))
+    return [path for path in found if _is_model(path)] or [locate(spec)]
+
+
 def source_of(spec: str | Path | None) -> str | None:
     """`owner/repo@commit` for a model that came from Hugging Face, by name or by a path into its cache; else None."""
-    if isinstance(spec, str) and spec.startswith(hub.PREFIX):
-        repository, file = hub.parse(spec)
-        if file is None:
-            return f"{repository.name}@{locate(spec).parent.name}"
-    cached = _IN_HUB_CACHE.fullmatch(locate(spec).absolute().as_posix())
+    path = locate(spec)
+    if is_hub_name(spec):
+        return f"{(repository := hub.parse(str(spec))[0]).name}@{repository.pinned().revision}"
+    cached = _IN_HUB_CACHE.fullmatch(path.absolute().as_posix())
     return f"{cached['repo'].replace('--', '/')}@{cached['commit']}" if cached else None
 
 
-def _download_shards(repository: hub.Repository, file: str) -> Path:
-    shard = SHARD_NAME.fullmatch(file)
-    if not shard:
-        return repository.download(file)
+def pinned_name(spec: str) -> str:
+    """For a command that we print: a name that means these bytes on any machine. A local name stays as it is."""
+    if not is_hub_name(spec):
+        return spec
+    file = hub.parse(spec)[1]
+    return f"{PREFIX}{source_of(spec)}{f'/{file}' if file else ''}"
 
-    def name(number: int) -> str:
-        return f"{shard['stem']}-{number:05}-of-{shard['count']}{shard['suffix']}"
 
-    first = repository.download(name(1))
-    # The rest come from the first one's commit, even if the branch has moved since.
-    pinned = hub.Repository(repository.name, first.parents[file.count("/")].name)
-    for number in range(2, int(shard["count"]) + 1):
-        pinned.download(name(number))
-    return first
+def update(spec: str | None) -> None:
+    """Move every name in the same repository, and on the same branch, to its newest commit."""
+    if not is_hub_name(spec):
+        raise SurgeryError("only a name on Hugging Face can be updated. Give one, such as hf:owner/repo:Q4_K_M.")
+    name = read_name(str(spec))
+    say(f"{spec} now means commit {hub.Repository(name.repository, name.revision).pin().revision}.")
+
+
+def _local(spec: str | Path) -> Path:
+    path = Path(spec)
+    return path.expanduser() if not path.exists() and path.parts[0] == "~" else path  # a shell leaves --model=~/file
 
 
 def _only_model(folder: Path) -> Path:
@@ -87,12 +113,13 @@ def _only_model(folder: Path) -> Path:
 
 
 def _is_model(path: Path) -> bool:
-    name = path.name.lower()
-    shard = SHARD_NAME.fullmatch(name)
-    # macOS leaves a "._name.gguf" of metadata beside each file on a foreign disk.
-    if not name.endswith(".gguf") or name.startswith(".") or "mmproj" in name or (shard and int(shard["number"]) != 1):
+    if not is_first_gguf(path.name) or "mmproj" in path.name.lower() or not path.is_file():
         return False
-    return path.is_file()
+    try:
+        with ModelFile.open(path) as file:
+            return file.get("general.type") not in _OTHER_TYPES and file.architecture not in _OTHER_ARCHITECTURES
+    except SurgeryError:
+        return True  # a damaged model is not passed over: opening it says what is wrong
 
 
 def _our_outputs(folder: Path) -> set[str]:

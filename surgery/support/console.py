@@ -24,7 +24,7 @@ model_option = click.option(
     "-m",
     "--model",
     metavar="MODEL",
-    help="A GGUF or its first shard, hf:owner/repo/file.gguf, or hf:owner/repo. [default: the only model here]",
+    help="A GGUF, hf:owner/repo:Q4_K_M, hf:owner/repo/file.gguf or hf:owner/repo. [default: the only model here]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
 kv_ctx_option = click.option(

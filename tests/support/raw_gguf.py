@@ -29,6 +29,11 @@ def header(keys=(), entries=(), version=3, alignment=32):
     return head + bytes(-len(head) % alignment)
 
 
+def typed_gguf(kind):
+    """A GGUF that says only its `general.type`."""
+    return header([key(b"general.type", 8, string(kind.encode()))])
+
+
 def repack(source, target, *, version=3, alignment=None, extra_keys=(), data_order=None, gap=0, tail=b""):
     """The same model laid out another way. `data_order` rearranges the tensors' bytes, but not their entries."""
     reader = gguf.GGUFReader(source)

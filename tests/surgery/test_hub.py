@@ -15,43 +15,60 @@ import numpy as np
 import pytest
 
 from testkit import llama_cpp
+from tests.support.raw_gguf import typed_gguf
 from tests.support.safetensors_model import safetensors_model
 from tests.support.tiny import TOKENS
 
-COMMIT = "c0ffee" + "0" * 34
+COMMIT, NEWER = "c0ffee" + "0" * 34, "decade" + "0" * 34
 # The client reads its address and cache folder when it is imported, so it gets a process of its own.
 CLIENT = """
-import json, sys
+import contextlib, json, sys
 from surgery.support.errors import SurgeryError
-from surgery.sources.locate import locate, source_of
+from surgery.sources.locate import locate, locate_all, pinned_name, source_of
+from surgery.cli import main
 for spec in sys.argv[1:]:
     try:
-        print(json.dumps({"path": str(locate(spec)), "source": source_of(spec)}))
+        match spec.split():
+            case ["all", spec]:
+                print(json.dumps([path.name for path in locate_all(spec)]))
+            case ["pinned", spec]:
+                print(json.dumps(pinned_name(spec)))
+            case ["elsewhere", repo, file]:  # as another program that shares the client's cache does
+                import huggingface_hub
+                print(json.dumps(huggingface_hub.hf_hub_download(repo, file)))
+            case ["surgery", *arguments]:
+                with contextlib.redirect_stdout(sys.stderr):
+                    main(arguments, standalone_mode=False)
+            case _:
+                print(json.dumps({"path": str(locate(spec)), "source": source_of(spec)}))
     except SurgeryError as error:
         print(json.dumps({"error": str(error)}))
 """
 
 
 class Handler(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
         route = r"/(?:api/models/)?me/([^/]+)/(?:revision|resolve)/([^/?]+)(?:/([^?]+))?.*"
         if not (parts := re.fullmatch(route, self.path)):
             return self.reply(404)
         repo, revision, file = parts.groups()
-        folder = self.server.root / repo
+        self.commit = self.server.main if revision == "main" else revision
+        folder = self.server.root / (f"{repo}@newer" if self.commit == NEWER else repo)
         if repo == "gated":
             return self.reply(403, error="GatedRepo")
         if not folder.exists():
             return self.reply(404, error="RepoNotFound")
-        if revision not in ("main", COMMIT):
+        if self.commit not in (COMMIT, NEWER):
             return self.reply(404, error="RevisionNotFound")
         if file is None:
             siblings = [{"rfilename": p.relative_to(folder).as_posix()} for p in folder.rglob("*") if p.is_file()]
-            return self.reply(200, json.dumps({"id": f"me/{repo}", "sha": COMMIT, "siblings": siblings}).encode())
+            return self.reply(200, json.dumps({"id": f"me/{repo}", "sha": self.commit, "siblings": siblings}).encode())
         if not (folder / file).exists():
             return self.reply(404, error="EntryNotFound")
-        claimed = 9 << 30 if repo == "huge" and file.endswith(".safetensors") else None
+        claimed = {".safetensors": 9 << 30, ".gguf": 1 << 59}.get(Path(file).suffix) if repo == "huge" else None
         return self.reply(200, (folder / file).read_bytes(), length=claimed)
 
     do_HEAD = do_GET
@@ -60,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(length or len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         if error:
             self.send_header("X-Error-Code", error)
         self.end_headers()
@@ -74,14 +91,16 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.root, self.requests = root, []
+        self.root, self.requests, self.main = root, [], COMMIT
 
     def locate(self, *specs, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "127.0.0.1", **variables}
         env |= {"HF_HOME": str(self.root / ".client"), "GGUF_SURGERY_CACHE": str(self.root / ".cache")}
-        output = subprocess.check_output([sys.executable, "-c", CLIENT, *specs], env=env, text=True)
-        return [json.loads(line) for line in output.splitlines()]
+        done = subprocess.run([sys.executable, "-c", CLIENT, *specs], env=env, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        self.said = done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 @pytest.fixture
@@ -122,21 +141,66 @@ def test_any_shard_brings_them_all_and_they_then_work_offline(hub):
 def test_each_refusal_names_its_cause_before_any_weights_are_downloaded(hub, tiny):
     safetensors_model(hub.root / "huge", tiny("llama"))
     safetensors_model(hub.root / "other", tiny("llama"), config={"model_type": "bert"})
+    (hub.root / "huge" / "m-Q8_0.gguf").touch()
     causes = {
         "hf:me/absent": "no public model me/absent",
         "hf:me/gated/m.gguf": "is gated",
         "hf:me/Tiny@v9": "no revision v9",
         "hf:me/GGUF/m.gguf": "no file m.gguf",
         "hf:me/GGUF": "such as hf:me/GGUF/Q4/m-00001-of-00002.gguf",
+        "hf:me/GGUF:Q8_0": "has no Q8_0 model. Name one, such as hf:me/GGUF/Q4/m-00001",
+        "hf:me/Tiny:Q8_0": "holds no GGUF model. To convert it, write hf:me/Tiny.",
+        "hf:me/huge:Q8_0": "free. Make room",
         "hf:me/huge": "limit of 8 GiB",
         "hf:me/other": "cannot import me/other: its model_type is bert",
     }
 
     for cause, result in zip(causes.values(), hub.locate(*causes), strict=True):
         assert cause in result["error"]
-    assert not [path for method, path in hub.requests if method == "GET" and path.endswith(".safetensors")]
+    assert not [path for method, path in hub.requests if method == "GET" and path.endswith((".safetensors", ".gguf"))]
 
 
 def test_offline_with_nothing_cached_says_so(hub):
     for result in hub.locate("hf:me/Tiny", "hf:me/GGUF/Q4/m-00001-of-00002.gguf", HF_HUB_OFFLINE="1"):
         assert re.fullmatch(r"cannot download .* Check the connection, or name a local file\.", result["error"])
+
+
+def test_a_name_keeps_its_bytes_when_the_branch_moves_until_it_is_updated(hub, tiny):
+    for folder, model in (("Quants", tiny("llama")), ("Quants@newer", tiny("qwen3"))):
+        (hub.root / folder).mkdir()
+        for name in ("m-Q8_0.gguf", "m-BF16.gguf"):
+            shutil.copy(model, hub.root / folder / name)
+    names = ["hf:me/Quants:q8_0", "hf.co/me/Quants:Q8_0", "hf://me/Quants/m-Q8_0.gguf"]
+    *before, printed = hub.locate(*names, f"pinned {names[0]}")
+    hub.main = NEWER
+    _, reference = hub.locate("elsewhere me/Quants m-Q8_0.gguf", "hf:me/Quants:BF16")
+
+    assert printed == f"hf:me/Quants@{COMMIT}/m-Q8_0.gguf"
+    assert hub.locate(*names, printed, HF_HUB_OFFLINE="1") == [before[0]] * 4
+    assert reference["source"] == before[0]["source"] == f"me/Quants@{COMMIT}"
+
+    hub.locate(f"surgery inspect --update {names[0]}")
+    after, old = hub.locate(names[0], printed, HF_HUB_OFFLINE="1")
+
+    assert Path(after["path"]).read_bytes() == tiny("qwen3").read_bytes()
+    assert Path(old["path"]).read_bytes() == tiny("llama").read_bytes()
+
+
+def test_what_was_downloaded_or_converted_before_any_commit_was_fixed_is_kept(hub):
+    (hub.root / "GGUF" / "m.gguf").write_text("m")
+    converted, downloaded = hub.locate("hf:me/Tiny", "elsewhere me/GGUF m.gguf")
+    shutil.rmtree(hub.root / ".cache" / "hub")
+    found = hub.locate("hf:me/Tiny", f"hf:me/Tiny@{COMMIT}", "hf:me/GGUF/m.gguf", HF_HUB_OFFLINE="1")
+
+    assert [result["path"] for result in found] == [converted["path"], converted["path"], downloaded]
+
+
+def test_every_model_of_a_repository_comes_after_the_total_size(hub):
+    for name in ("m-Q8_0.gguf", "mmproj-F16.gguf", "imatrix.gguf", "README.md"):
+        (hub.root / "GGUF" / name).write_text(name[0] * 100)
+    (hub.root / "GGUF" / "style.gguf").write_bytes(adapter := typed_gguf("adapter"))
+    expected = [["m-00001-of-00002.gguf", "m-Q8_0.gguf"], ["m-Q8_0.gguf"]]
+
+    assert hub.locate("all hf:me/GGUF", "all hf:me/GGUF:Q8_0") == expected
+    assert f"Downloading {114 + len(adapter)} B in 4 files from me/GGUF" in hub.said
+    assert hub.locate("all hf:me/GGUF", HF_HUB_OFFLINE="1") == expected[:1]

@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from surgery.sources.locate import locate, source_of
+from surgery.sources.hub_names import choices, matching, models_among, read_name
+from surgery.sources.locate import locate, locate_all, source_of
 from surgery.support.errors import SurgeryError
+from tests.support.raw_gguf import typed_gguf
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +82,9 @@ def test_a_path_into_the_download_cache_has_a_source():
         ("https://example.invalid/owner/repo", "web address"),
         ("weights/model.safetensors", "Name its folder"),
         ("hf:gpt2", "Write hf:owner/repo"),
-        ("hf:owner/repo:Q4_K_M", "Write hf:owner/repo"),
+        ("owner/repo:Q4_K_M", "write hf:owner/repo:Q4_K_M"),
+        ("hf://datasets/owner/repo/x.gguf", "not in a model's repository"),
+        ("https://huggingface.co/owner/repo/discussions/3", r"not a \.gguf file"),
         ("hf:owner/repo/../x.gguf", "cannot read the model name"),
         ("hf:owner/repo/model.bin", r"not a \.gguf file"),
     ],
@@ -90,3 +94,69 @@ def test_a_name_that_gives_no_model_is_explained(spec, cause):
 
     with pytest.raises(SurgeryError, match=cause):
         locate(spec)
+
+
+def test_a_folders_models_are_told_from_other_ggufs_by_their_headers():
+    touch("a-lora-imatrix-Q4_0.gguf", "Q8/b-00001-of-00002.gguf", "Q8/b-00002-of-00002.gguf", ".cache/c.gguf")
+    for kind in ("adapter", "imatrix", "mmproj"):
+        Path(f"{kind[::-1]}.gguf").write_bytes(typed_gguf(kind))
+
+    assert set(locate_all(".")) == {Path("a-lora-imatrix-Q4_0.gguf"), Path("Q8/b-00001-of-00002.gguf")}
+    assert locate_all("a-lora-imatrix-Q4_0.gguf") == [locate(None)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "meaning"),
+    [
+        ("hf:o/r:Q4_K_M", ("main", None, "Q4_K_M")),
+        ("hf:o/r@v1.0:UD-Q4_K_XL", ("v1.0", None, "UD-Q4_K_XL")),
+        ("hf://o/r", ("main", None, None)),
+        ("hf://models/o/r@refs/pr/3/Q4/m.gguf", ("refs/pr/3", "Q4/m.gguf", None)),
+        ("hf://o/r@feature%2Fx/m.gguf", ("feature/x", "m.gguf", None)),
+        ("hf.co/o/r:Q8_0", ("main", None, "Q8_0")),
+        ("huggingface.co/o/r:latest", ("main", None, "latest")),
+        ("https://huggingface.co/o/r/", ("main", None, None)),
+        ("https://huggingface.co/o/r/tree/v2", ("v2", None, None)),
+        ("https://huggingface.co/o/r/blob/main/Q4/a%20b.gguf", ("main", "Q4/a b.gguf", None)),
+        ("https://huggingface.co/o/r/resolve/refs%2Fpr%2F3/m.gguf?download=true", ("refs/pr/3", "m.gguf", None)),
+        ("https://huggingface.co/o/r?show_file_info=Q4%2Fm.gguf", ("main", "Q4/m.gguf", None)),
+    ],
+)
+def test_the_spellings_of_other_tools(spec, meaning):
+    assert read_name(spec) == ("o/r", *meaning)
+
+
+FILES = [
+    "BF16/m-BF16-00001-of-00002.gguf",
+    "BF16/m-BF16-00002-of-00002.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q4_K_M-imatrix.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m.iq4_xs.gguf",
+    "mmproj-F16.gguf",
+    "mtp-m-Q8_0.gguf",
+    "m-MTP-Q8_0.gguf",
+    "Q2_K/m.gguf",
+    "README.md",
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "file"),
+    [
+        *[(tag, "m-Q4_K_M.gguf") for tag in ("Q4_K_M", "q4_k_m", "latest", "m-Q4_K_M.gguf")],
+        *[(tag, "m-UD-Q4_K_XL.gguf") for tag in ("UD-Q4_K_XL", "Q4_K_XL")],
+        ("BF16", "BF16/m-BF16-00001-of-00002.gguf"),
+        ("IQ4_XS", "m.iq4_xs.gguf"),
+        ("Q8_0", "m-MTP-Q8_0.gguf"),
+        *[(tag, None) for tag in ("Q4_K", "F16", "Q4_XS", "Q2_K")],
+    ],
+)
+def test_a_tag_means_what_it_does_to_llama_cpp(tag, file):
+    assert matching(models_among(FILES), tag) == [file] * bool(file)
+
+
+def test_the_hint_names_the_usual_quantisation_first():
+    assert choices("o/r", models_among(FILES)) == (
+        "Name one, such as hf:o/r:Q4_K_M. The others are :BF16, /Q2_K/m.gguf, :Q8_0, :Q4_K_XL, :iq4_xs."
+    )

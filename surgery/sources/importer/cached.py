@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 from surgery.sources.hub import DownloadError, Repository
+from surgery.sources.hub_names import choices, models_among
 from surgery.sources.importer import source
 from surgery.support.cache import cache_dir
 from surgery.support.console import say
@@ -17,31 +19,37 @@ _VERSION = "v1"
 
 def import_repository(repository: Repository) -> Path:
     """The GGUF of a model on the Hub, in a folder named after the commit that it came from."""
-    home = cache_dir() / "imported" / _VERSION / f"{repository.name.replace('/', '--')}@{repository.revision}"
-    name = repository.name.partition("/")[2]
+    imports, place = cache_dir() / "imported" / _VERSION, repository.name.replace("/", "--")
+    home, name = imports / f"{place}@{quote(repository.revision, safe='')}", repository.name.partition("/")[2]
+    earlier = next(home.glob(f"*/{name}.gguf"), None)
+    pinned = repository.pinned(earlier.parent.name if earlier else None)
 
     def converted() -> Path | None:
-        return next(home.glob(f"*/{name}.gguf"), None)
+        return min(imports.glob(f"{place}@*/{pinned.revision}/{name}.gguf"), default=None)
 
     if path := converted():
         return path
-    commit, files = repository.listing()
-    if source.REQUIRED[0] not in files or not any(file.endswith(".safetensors") for file in files):
-        _suggest_gguf(repository, files)
+    files = pinned.files()
+    convertible = source.REQUIRED[0] in files and any(file.endswith(".safetensors") for file in files)
+    if not convertible and (models := models_among(files)):
+        raise SurgeryError(
+            f"{repository.name} holds GGUF files, not a model to convert. {choices(repository.spelt, models)}"
+        )
 
     from surgery.sources.importer.convert import Conversion
 
     with _locked(home), _naming(repository.name):
         if path := converted():
             return path
-        pinned = Repository(repository.name, commit)
         source.require_files(files)
         described = [pinned.download(file) for file in (*source.REQUIRED, *source.OPTIONAL) if file in files]
         # Whatever can be refused without the weights is refused before they are downloaded.
         conversion = Conversion(described[0].parent, name)
         weights = source.weight_files(described[0].parent, files, pinned.size)
-        say(f"Fetching {repository.name} and converting it to GGUF. This is done once.")
-        return conversion.write([pinned.download(file) for file in weights], home / commit / f"{name}.gguf")
+        if missing := [file for file in weights if not pinned.cached(file)]:
+            pinned.announce(missing)
+        say(f"Converting {repository.name} to GGUF. This is done once.")
+        return conversion.write([pinned.download(file) for file in weights], home / pinned.revision / f"{name}.gguf")
 
 
 def import_folder(folder: Path) -> Path:
@@ -66,14 +74,6 @@ def import_folder(folder: Path) -> Path:
                 say(f"Converting {folder.name} to GGUF. This is done once.")
                 conversion.write([folder / name for name in weights], target)
     return target
-
-
-def _suggest_gguf(repository: Repository, files: list[str]) -> None:
-    if models := sorted(file for file in files if file.endswith(".gguf") and "mmproj" not in file.lower()):
-        raise SurgeryError(
-            f"{repository.name} holds GGUF files, not a model to convert. "
-            f"Name one, such as hf:{repository.name}/{models[0]}."
-        )
 
 
 @contextmanager
