@@ -11,6 +11,8 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from engine.tensor_types import block_shape
+
 Array = Any
 Activation = Literal["silu", "gelu", "xielu", "softcap"]
 TOP_TOKENS = 20
@@ -52,10 +54,23 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class Past:
-    """One block's cached keys and values, each [kv heads, capacity, head size]. Position p is at p % capacity."""
+    """One block's cached keys and values, each [kv heads, capacity, head size]. Position p is at p % capacity.
+
+    They are float32 or float16. With a `quantised` type they are uint8, and each head is a row of that type's blocks.
+    """
 
     keys: Array
     values: Array
+    quantised: str | None = None  # "Q8_0" or "Q4_0"
+
+    @property
+    def type_name(self) -> str:
+        return self.quantised or ("F16" if self.keys.dtype == np.float16 else "F32")
+
+    @property
+    def head_size(self) -> int:
+        values, size = block_shape(self.type_name)
+        return self.keys.shape[2] * self.keys.dtype.itemsize * values // size
 
 
 @dataclass(frozen=True)
@@ -124,11 +139,17 @@ class Backend(Protocol):
     def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
         """Turn pair j of each head: elements (2j, 2j + 1) if `adjacent`, else (j, j + pairs). The rest are copied."""
 
+    def hadamard(self, x: Array, size: int) -> Array:
+        """Each run of `size` values, a power of two, times the orthonormal Hadamard matrix. Done twice, it gives x."""
+
+    def round_to(self, type_name: str, x: Array) -> Array:
+        """x as a cache of "F16", "Q8_0" or "Q4_0" holds it: stored bit for bit as `gguf.quantize` does, and read."""
+
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         """Causal attention. `k` and `v` are the batch's own; positions before the batch's first come from `past`."""
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
-        """Put the batch's keys and values in the cache, or the last of them if it holds fewer."""
+        """Put the batch's keys and values in the cache, rounded to its type, or the last of them if it holds fewer."""
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
         """`kind(x) * times`. xielu takes (a_p, a_n, beta, eps), after softplus; softcap takes the cap."""

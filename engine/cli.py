@@ -33,10 +33,10 @@ def _generation_options(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         click.option(
             "--kv-type",
-            type=click.Choice(["f32", "f16"]),
+            type=click.Choice(["f32", "f16", "q8_0", "q4_0"]),
             default="f32",
             show_default=True,
-            help="f16 halves the KV cache.",
+            help="The KV cache's type, as llama.cpp's -ctk and -ctv: 32, 16, 8.5 or 4.5 bits a value.",
         ),
     ):
         command = option(command)

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from engine.architectures import ARCHITECTURES
+from engine.architectures.kv_format import KvFormat
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import NO_TAP, Step, Sublayer, Tap
 from engine.architectures.transformer import Branch, identity
@@ -74,12 +75,14 @@ class Network:
             )
 
         if block.has_attention or is_donor:
-            norm = architecture.norm(prefix + "attn_norm")
+            norm, held = architecture.norm(prefix + "attn_norm"), KvFormat.of(self.anatomy, block)
             if is_donor:
-                yield Step(block.index, "kv", norm, **weights.gather(architecture.keys_and_values, block))
+                yield Step(
+                    block.index, "kv", norm, kv_format=held, **weights.gather(architecture.keys_and_values, block)
+                )
             if block.has_attention:
                 kv = None if block.is_linear else block.kv_owner
-                yield Step(block.index, "attn", norm, kv, **weights.gather(attention, block))
+                yield Step(block.index, "attn", norm, kv, kv_format=held, **weights.gather(attention, block))
         if block.has_mlp:
             norm = architecture.norm(prefix + "ffn_norm")
             yield Step(block.index, "mlp", norm, **weights.gather(architecture.mlp, block))
@@ -137,8 +140,9 @@ class Network:
         stream = replace(self.start(batch, ops, tap), cache=cache)
         for step in self.steps:
             stream = self.advance(stream, step, variant, ops, tap)
-        for donor in stream.shared_kv.keys() & cache.keys():  # only now, since the last reader needed the old window
-            (ops or self.ops).remember(cache[donor], *stream.shared_kv[donor], batch)
+        for step in filter(None, map(variant.edited, self.steps)):
+            if step.kind == "kv" and step.block in cache:  # only now, since the last reader needed the old window
+                step.kv_format.remember(ops or self.ops, cache[step.block], *stream.shared_kv[step.block], batch)
         return stream
 
     def cached_blocks(self, variant: Variant) -> list[BlockSpec]:

@@ -14,6 +14,8 @@ from engine.tensor_types import block_shape, is_quantised
 
 Shape = tuple[int, ...]
 _INDICES = (np.int32, np.int64)
+_CACHE_TYPES = {"F32": np.float32, "F16": np.float16, "Q8_0": np.uint8, "Q4_0": np.uint8}
+_LEAST_HADAMARD = 32  # a warp, and any register
 _PARAMETERS = {"silu": 0, "gelu": 0, "xielu": 4, "softcap": 1, "scaled": 1}
 
 
@@ -73,6 +75,17 @@ def rope(x: Array, head_size: int, rotation: Array) -> Shape:
     return _rows(x)
 
 
+def hadamard(x: Array, size: int) -> Shape:
+    is_power = _LEAST_HADAMARD <= size <= backend.MAX_HEAD_SIZE and size & (size - 1) == 0
+    require(is_power and x.shape[-1] % size == 0, f"rows that divide into runs of a power of two, not of {size}")
+    return _rows(x)
+
+
+def round_to(type_name: str, x: Array) -> Shape:
+    held_as(type_name, x.shape[-1])
+    return _rows(x)
+
+
 def attend(q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Shape:
     group, rest = divmod(heads.count, heads.kv_count)
     require(not rest and group <= backend.MAX_HEADS_PER_KV, "as many heads on each KV head, up to the limit")
@@ -85,7 +98,24 @@ def keys_and_values(k: Array, v: Array, batch: Batch, kv_heads: int, size: int, 
     (rows,) = _expect((sum(batch.lengths),), _INDICES, positions=batch.positions)
     _expect((rows, kv_heads * size), k=k, v=v)
     if past is not None:
-        _expect((kv_heads, past.keys.shape[1], size), (np.float32, np.float16), keys=past.keys, values=past.values)
+        length, dtype = held_as(past.type_name, size)
+        _expect((kv_heads, past.keys.shape[1], length), (dtype,), keys=past.keys, values=past.values)
+
+
+def held_as(type_name: str, values: int) -> tuple[int, Any]:
+    """The length and the NumPy type of a row of a cache."""
+    require(type_name in _CACHE_TYPES, f"one of {', '.join(_CACHE_TYPES)}")
+    if not is_quantised(type_name):
+        return values, _CACHE_TYPES[type_name]
+    weights, size = block_shape(type_name)
+    require(values % weights == 0, "rows of whole blocks")
+    return values // weights * size, _CACHE_TYPES[type_name]
+
+
+def empty_past(ops: Backend, type_name: str, kv_heads: int, capacity: int, size: int) -> Past:
+    length, dtype = held_as(type_name, size)
+    keys, values = (ops.empty((kv_heads, capacity, length), dtype) for _ in "kv")
+    return Past(keys, values, type_name if is_quantised(type_name) else None)
 
 
 def elementwise(function: str, parameters: tuple[float, ...], x: Array, times: Array, plus: Array) -> Shape:

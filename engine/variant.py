@@ -9,16 +9,23 @@ import numpy as np
 
 from engine.architectures.sublayer import Slot, Step
 from engine.backend import Matrix
+from surgery.anatomy.kv import check_kv_type
 from surgery.plan.edits import REPAIR_TYPE, Edit, Remove, Replace, Request, Slice, cuts_of, parse_edits
 
 # Variants that share an edit get the same edited step, by which a sweep knows that they can share a stream.
 _EDITED: WeakKeyDictionary[Step, WeakKeyDictionary[Edit, Step]] = WeakKeyDictionary()
+_RETYPED: WeakKeyDictionary[Step, dict[str, Step]] = WeakKeyDictionary()
 
 
 class Variant:
-    """`cuts` holds edits, or cuts as users spell them; `repairs` then gives some cut attentions a matrix, by block."""
+    """`cuts` holds edits, or cuts as users spell them; `repairs` then gives some cut attentions a matrix, by block.
 
-    def __init__(self, cuts: Request = (), repairs: Mapping[int, Matrix] | None = None) -> None:
+    Attention sees every key and value as a cache of `kv_type` holds it, whether or not the pass has a cache.
+    """
+
+    def __init__(self, cuts: Request = (), repairs: Mapping[int, Matrix] | None = None, kv_type: str = "f32") -> None:
+        check_kv_type(kv_type)
+        self.kv_type = kv_type
         self.edits = parse_edits(cuts, {block: matrix.data for block, matrix in (repairs or {}).items()})
         self.cuts = frozenset(cuts_of(self.edits))
         self.slices = tuple(edit for edit in self.edits if isinstance(edit, Slice))
@@ -40,6 +47,8 @@ class Variant:
                         step = _once(_sliced, step, edit)
                 case _:
                     assert_never(edit)
+        if self.kv_type != "f32" and (step.kind == "kv" or step.kv is not None):
+            step = _retyped(step, self.kv_type.upper())
         return step
 
     def alters(self, step: Step) -> bool:
@@ -54,6 +63,13 @@ def _matrix(edit: Replace) -> Matrix:
 def _once(apply: Callable[[Step, Any], Step], step: Step, edit: Edit) -> Step:
     known = _EDITED.setdefault(step, WeakKeyDictionary())
     return known.get(edit) or known.setdefault(edit, apply(step, edit))
+
+
+def _retyped(step: Step, type_name: str) -> Step:
+    known = _RETYPED.setdefault(step, {})
+    if type_name not in known:
+        known.setdefault(type_name, replace(step, kv_format=replace(step.kv_format, type_name=type_name)))
+    return known[type_name]
 
 
 def _sliced(step: Step, edit: Slice) -> Step:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from engine.backend import Array, Backend, Matrix, Routing
+from engine.architectures.kv_format import KvFormat
+from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, Routing
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Scope:
         self._tap.matrix(slot, x, routing)
         return self._ops.matmul(x, self._sublayer.matrix(slot), routing)
 
+    def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        return self._sublayer.kv_format.attend(self._ops, q, k, v, batch, heads, past)
+
+    def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
+        self._sublayer.kv_format.remember(self._ops, past, k, v, batch)
+
     def combine(self, y: Array, routing: Routing) -> Array:
         self._tap.experts(y, routing)
         return self._ops.combine(y, routing)
@@ -62,6 +69,7 @@ class Sublayer:
     matrices: Mapping[str, Matrix]
     home: Backend  # which holds the matrices' biases
     flops: int = 0  # of its matrix products, for one position
+    kv_format: KvFormat = field(default_factory=KvFormat)  # of the keys and values that it makes or reads
     _parts: dict[Slot, Matrix] = field(default_factory=dict, init=False)  # a GPU knows a matrix by its identity
 
     def __call__(self, ops: Backend, *inputs: Any, tap: Tap = NO_TAP) -> Any:

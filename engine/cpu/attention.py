@@ -1,4 +1,9 @@
-"""Attention for a batch, in tiles with a running softmax, and for one token against the cache."""
+"""Attention for a batch, in tiles with a running softmax, and for one token against the cache.
+
+A row of the cache has `length` elements for its `size` values, and the functions of a `Codec` write and read it.
+"""
+
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +15,6 @@ from engine.cpu.vector import (
     compiled,
     copy,
     exp,
-    fma,
     if_less,
     inlined,
     lane_numbers,
@@ -70,11 +74,9 @@ def _weigh(
 
 
 @compiled
-def _fetch(
-    fresh: Pointer, cached: Pointer, position: int, from_cache: bool, capacity: int, size: int, to: Pointer
-) -> None:
+def _fetch(fresh: Pointer, cached: Pointer, from_cache: bool, read: Any, size: int, to: Pointer) -> None:
     if from_cache:
-        copy(at(cached, position % capacity * size), to, size)
+        read(cached, to, size)
     else:
         copy(fresh, to, size)
 
@@ -87,6 +89,7 @@ def attend_batch(
     v: Pointer,
     past_keys: Pointer,
     past_values: Pointer,
+    read: Any,
     positions: Pointer,
     chunks: Pointer,
     out: Pointer,
@@ -95,6 +98,7 @@ def attend_batch(
     size: int,
     window: int,
     capacity: int,
+    length: int,
     scale: float,
 ) -> None:
     """All the queries of one chunk of rows that read one KV head. Query n is head n % group of row n // group."""
@@ -121,18 +125,17 @@ def attend_batch(
         store(states, (2 * n + 1) * LANES, 0.0)
 
     oldest = max(0, start - window + 1)
-    past_keys, past_values = at(past_keys, kv_head * capacity * size), at(past_values, kv_head * capacity * size)
     for block in range(oldest // KEY_BLOCK * KEY_BLOCK, stop, KEY_BLOCK):
         for j in range(max(0, oldest - block) // LANES * LANES, min(KEY_BLOCK, stop - block), LANES):
             for lane in range(max(0, oldest - block - j), min(LANES, stop - block - j)):
                 position, line = block + j + lane, at(lines, lane * padded)
                 row = first_row + position - start
-                fresh = (row * kv_heads + kv_head) * size
-                _fetch(at(v, fresh), past_values, position, row < 0, capacity, size, line)
+                fresh, cached = (row * kv_heads + kv_head) * size, (kv_head * capacity + position % capacity) * length
+                _fetch(at(v, fresh), at(past_values, cached), row < 0, read, size, line)
                 for i in range(0, padded, LANES):
                     place = i // TILE_COLUMNS * TILE_COLUMNS * KEY_BLOCK + (j + lane) * TILE_COLUMNS + i % TILE_COLUMNS
                     store(values, place, load(line, i, size - i))
-                _fetch(at(k, fresh), past_keys, position, row < 0, capacity, size, line)
+                _fetch(at(k, fresh), at(past_keys, cached), row < 0, read, size, line)
             transpose_into_panels(lines, padded, padded, keys, j)
 
         for n in range(0, count, TILE_ROWS):
@@ -167,11 +170,14 @@ def attend_token(
     q: Pointer,
     keys: Pointer,
     values: Pointer,
+    score: Any,
+    mix: Any,
     positions: Pointer,
     out: Pointer,
     group: int,
     size: int,
     capacity: int,
+    length: int,
     scale: float,
 ) -> None:
     """One head of one token, whose own key is in the cache already. The cache holds only what the token can see."""
@@ -182,16 +188,11 @@ def attend_token(
     for i in range(0, size, LANES):
         store(sums, i, 0.0)
     for block in range(0, visible, KEY_BLOCK):
-        count, start = min(KEY_BLOCK, visible - block), (head // group * capacity + block) * size
+        count, start = min(KEY_BLOCK, visible - block), (head // group * capacity + block) * length
         for j in range(count):
-            running = splat(0)
-            for i in range(0, size, LANES):
-                running = fma(load(q, i, size - i), load(keys, start + j * size + i, size - i), running)
-            scores[j] = total(running) * scale
+            scores[j] = score(q, at(keys, start + j * length), size) * scale
         _weigh(scores, 0, count, 0, count - 1, state, sums, size)
-        for j in range(count):
-            for i in range(0, size, LANES):
-                store(sums, i, fma(scores[j], load(values, start + j * size + i, size - i), load(sums, i)))
+        mix(scores, at(values, start), count, length, sums, size)
     inverse = np.float32(1) / total(load(state, LANES))
     for i in range(0, size, LANES):
         store(out, head * size + i, load(sums, i) * inverse, size - i)
@@ -204,14 +205,16 @@ def remember(
     v: Pointer,
     keys: Pointer,
     values: Pointer,
+    write: Any,
     positions: Pointer,
     rows: int,
     kv_heads: int,
     size: int,
     capacity: int,
+    length: int,
 ) -> None:
     for row in range(max(0, rows - capacity), rows):
         for head in range(kv_heads):
-            source, target = (row * kv_heads + head) * size, (head * capacity + positions[row] % capacity) * size
-            copy(at(k, source), at(keys, target), size)
-            copy(at(v, source), at(values, target), size)
+            source, target = (row * kv_heads + head) * size, (head * capacity + positions[row] % capacity) * length
+            write(at(k, source), at(keys, target), size)
+            write(at(v, source), at(values, target), size)

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine import shapes
 from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
-from engine.cpu import attention, decode, launch, matmul, matvec, memory, ranking, rowwise
+from engine.cpu import attention, decode, kv_types, launch, matmul, matvec, memory, ranking, rowwise
 from engine.cpu.target import INSTRUCTION_SET
 from engine.tensor_types import block_shape, is_quantised
 
@@ -97,23 +97,38 @@ class CpuBackend:
         self._launch_over(rowwise.rope, len(x), width, x, rotation, out, width, head_size, pairs, adjacent)
         return out
 
+    def hadamard(self, x: Array, size: int) -> Array:
+        out = self.empty(shapes.hadamard(x, size))
+        self._launch_over(kv_types.hadamard, x.size // size, size, x, out, size, size**-0.5)
+        return out
+
+    def round_to(self, type_name: str, x: Array) -> Array:
+        out, (rows, size) = self.empty(shapes.round_to(type_name, x)), x.shape
+        (length, dtype), codec = shapes.held_as(type_name, size), kv_types.codec(type_name)
+        held = self.empty((rows, length), dtype)
+        self._launch_over(kv_types.round_rows, rows, size, codec.write, codec.read, x, held, out, size, length)
+        return out
+
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         out = self.empty(shapes.attend(q, k, v, batch, heads, past))
         chunks = attention.query_chunks(batch.lengths, heads.count // heads.kv_count)
-        cached, capacity = ((k, v), 1) if past is None else ((past.keys, past.values), past.keys.shape[1])
+        past = past or Past(k[None], v[None])  # never read
         self._launch(
             attention.attend_batch,
             len(chunks) * heads.kv_count,
-            *(q, k, v, *cached, batch.positions, chunks, out),
-            *(heads.count, heads.kv_count, heads.size, heads.reach, capacity, float(heads.scale)),
+            *(q, k, v, past.keys, past.values, kv_types.codec(past.type_name).read, batch.positions, chunks, out),
+            *(heads.count, heads.kv_count, heads.size, heads.reach, *past.keys.shape[1:], float(heads.scale)),
         )
         return out
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
-        kv_heads, capacity, size = past.keys.shape
+        (kv_heads, capacity, length), size = past.keys.shape, past.head_size
         shapes.keys_and_values(k, v, batch, kv_heads, size, past)
         self._launch(
-            attention.remember, 1, k, v, past.keys, past.values, batch.positions, len(k), kv_heads, size, capacity
+            attention.remember,
+            1,
+            *(k, v, past.keys, past.values, kv_types.codec(past.type_name).write, batch.positions),
+            *(len(k), kv_heads, size, capacity, length),
         )
 
     def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
@@ -214,10 +229,15 @@ class _Recorder(CpuBackend):
         if ("remembered", id(past)) not in self._derived:
             self._derived["remembered", id(past)] = past
             super().remember(past, k, v, batch)
-        sizes = heads.count // heads.kv_count, heads.size, capacity, float(heads.scale)
-        self._launch(attention.attend_token, heads.count, q, past.keys, past.values, batch.positions, out, *sizes)
+        codec = kv_types.codec(past.type_name)
+        self._launch(
+            attention.attend_token,
+            heads.count,
+            *(q, past.keys, past.values, codec.score, codec.mix, batch.positions, out),
+            *(heads.count // heads.kv_count, heads.size, *past.keys.shape[1:], float(heads.scale)),
+        )
         return out
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
         """Already done by `attend`: one token replaces only an entry that has left its window."""
-        shapes.keys_and_values(k, v, batch, past.keys.shape[0], past.keys.shape[2], past)
+        shapes.keys_and_values(k, v, batch, past.keys.shape[0], past.head_size, past)

@@ -122,7 +122,7 @@ def emit_halves_to_singles(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
     return StagedBlock(builder, None).half_from_bits(bits).llvm
 
 
-def _emit_singles_to_halves(builder: ir.IRBuilder, singles: ir.Value) -> ir.Value:
+def emit_singles_to_halves(builder: ir.IRBuilder, singles: ir.Value) -> ir.Value:
     words = ir.VectorType(WORD, LANES)
     if CONVERTS_HALVES:
         return builder.bitcast(builder.fptrunc(singles, ir.VectorType(ir.HalfType(), LANES)), words)
@@ -202,7 +202,7 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.V
     """Write a vector to float32 or float16 memory; with `count`, no more than that many lanes."""
     value = as_singles(builder, value)
     if pointer.type.pointee != SINGLE:
-        value = _emit_singles_to_halves(builder, value)
+        value = emit_singles_to_halves(builder, value)
     start = address_of(builder, pointer, index, value.type.element)
     _emit_access(
         builder,
@@ -243,7 +243,7 @@ def swap_pairs(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return shuffle(builder, value, np.arange(LANES) ^ 1)
 
 
-def _emit_fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[..., ir.Value]) -> ir.Value:
+def emit_fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[..., ir.Value]) -> ir.Value:
     while value.type.count > 1:
         value = join(*(shuffle(builder, value, half) for half in np.split(np.arange(value.type.count), 2)))
     return builder.extract_element(value, INTEGER(0))
@@ -251,12 +251,12 @@ def _emit_fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[..., ir.Va
 
 @instructions(lambda vector: vector.dtype)
 def total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return _emit_fold(builder, value, builder.fadd)
+    return emit_fold(builder, value, builder.fadd)
 
 
 @instructions(types.float32)
 def largest(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return _emit_fold(builder, value, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+    return emit_fold(builder, value, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
 
 @instructions(SINGLES)

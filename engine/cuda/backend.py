@@ -14,13 +14,14 @@ from engine.compiling import plain
 from engine.cuda.device import ALIGNMENT, Constant, Device, Launch
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
-from engine.cuda.kernels import attention, ranking, rowwise, weights
+from engine.cuda.kernels import attention, kv_types, ranking, rowwise, weights
 from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, Panel
 from surgery.support.console import human_bytes, say
 
 _MOST_PARTS = 256  # that one head's keys are dealt into
 _WEIGHTS_ROOM = 2 << 30  # an expanded panel, a sublayer, and a large head
+_CODE_BITS = {"Q8_0": Constant(8), "Q4_0": Constant(4)}
 _VALUES_A_THREAD = 8  # where a block takes one row
 
 
@@ -142,6 +143,22 @@ class CudaBackend:
         self._launch(rowwise.rope, count, threads, x, rotation, out, count, count // len(x), head_size, pairs, adjacent)
         return out
 
+    def hadamard(self, x: Array, size: int) -> Array:
+        out, runs, each = self.empty(shapes.hadamard(x, size)), x.size // size, size // WARP
+        constants = Constant(each), Constant(each.bit_length() - 1)
+        self._launch_threads(kv_types.hadamard, runs * WARP, x, out, runs, size**-0.5, *constants)
+        return out
+
+    def round_to(self, type_name: str, x: Array) -> Array:
+        out, (length, dtype) = self.empty(shapes.round_to(type_name, x)), shapes.held_as(type_name, x.shape[1])
+        if type_name in _CODE_BITS:
+            held, blocks = self.empty((len(x), length), dtype), x.size // kv_types.GROUP
+            self._launch_threads(kv_types.quantise, blocks, x, None, held, blocks, 0, 0, 0, _CODE_BITS[type_name])
+        else:
+            held = self._padded(x, len(x), length, dtype)
+        self._launch_threads(kv_types.widen, x.size, type_name, held, out, x.size)
+        return out
+
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         out = self.empty(shapes.attend(q, k, v, batch, heads, past))
         self._attend(q, k, v, batch, heads, past or Past(k, v), out, None, 1)
@@ -153,18 +170,24 @@ class CudaBackend:
         self._launch_threads(
             attention.attend,
             len(q) * heads.count * parts * WARP,
-            *(q, k, v, past.keys, past.values, batch.positions, out, states),
-            *(len(q), heads.count, heads.kv_count, heads.reach, past.keys.shape[1], parts),
+            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, out, states),
+            *(len(q), heads.count, heads.kv_count, heads.reach, past.keys.shape[1], past.keys.shape[-1], parts),
             *(float(heads.scale), Constant(heads.size), Constant(-(-heads.size // WARP))),
         )
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
-        kv_heads, capacity, size = past.keys.shape
+        (kv_heads, capacity, _), size = past.keys.shape, past.head_size
         shapes.keys_and_values(k, v, batch, kv_heads, size, past)
         k, v, positions = k[-capacity:], v[-capacity:], batch.positions[-capacity:]
-        self._launch_threads(
-            attention.remember, k.size, k, v, past.keys, past.values, positions, len(k), kv_heads, size, capacity
-        )
+        if past.quantised:
+            blocks = k.size // kv_types.GROUP
+            layout = kv_heads, size // kv_types.GROUP, capacity, _CODE_BITS[past.quantised]
+            for x, held in ((k, past.keys), (v, past.values)):
+                self._launch_threads(kv_types.quantise, blocks, x, positions, held, blocks, *layout)
+        else:
+            self._launch_threads(
+                attention.remember, k.size, k, v, past.keys, past.values, positions, len(k), kv_heads, size, capacity
+            )
 
     def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
         out = self.empty(shapes.elementwise(function, parameters, x, times, plus))

@@ -50,7 +50,7 @@ def to_ptx(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capa
     """Every argument is a parameter of `ENTRY`, of 4 bytes for a float and 8 for all else, even if it is constant."""
     signature = types.void(*map(_numba_type, kinds))
     # A short block is few bytes in flight for a thread, so its kernels are held to the registers that let two fit.
-    resident = 2 if any(isinstance(kind, str) and block_shape(kind)[1] <= _SHORT_BLOCK_BYTES for kind in kinds) else 1
+    resident = 2 if isinstance(kinds[0], str) and block_shape(kinds[0])[1] <= _SHORT_BLOCK_BYTES else 1
     ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(MAX_THREADS, resident))
     return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], ENTRY)
 

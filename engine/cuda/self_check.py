@@ -48,6 +48,8 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
         "norm": ops.norm(x, _WIDTH, 1e-6, weight),
         "rotation": ops.rope(x, _HEADS.size, turns, False),
         "attention": ops.attend(x, k, v, batch, _HEADS, None),
+        "Hadamard transform": ops.hadamard(x, _WIDTH),
+        "rounding for a KV cache": ops.round_to("Q4_0", x),
         "activation": ops.activate("gelu", x, y),
         "mixture of experts": ops.combine(ops.matmul(ops.dispatch(x, routing), experts, routing), routing),
     }

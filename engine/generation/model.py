@@ -51,7 +51,10 @@ class Model:
         return network.ops.download(network.head(network.ops, stream.x))
 
     def session(self, context: int, kv_type: str = "f32", activations: str = "float32") -> Session:
-        """An empty KV cache for up to `context` tokens. `activations="int16"` is faster for quantised weights."""
+        """An empty KV cache for up to `context` tokens, of "f32", "f16", "q8_0" or "q4_0".
+
+        `activations="int16"` is faster for quantised weights.
+        """
         return Session(self.network, self.variant, context, kv_type, activations)
 
     def generate(

@@ -7,24 +7,28 @@ import numpy as np
 
 from engine.backend import Array, Backend, Past
 from engine.network import Network, Variant
+from engine.shapes import empty_past
+from surgery.anatomy.kv import KV_TYPES, check_kv_type
 from surgery.support.errors import SurgeryError
 
-KV_TYPES = {"f32": np.float32, "f16": np.float16}
+__all__ = ["ACTIVATIONS", "KV_TYPES", "Session"]
+
 ACTIVATIONS = ("float32", "int16")
 _PREFILL_ROWS = 512  # bounds the memory of a long prompt; results do not depend on it
 
 
 class Session:
     def __init__(self, network: Network, variant: Variant, context: int, kv_type: str, activations: str) -> None:
-        if kv_type not in KV_TYPES or activations not in ACTIVATIONS:
-            raise SurgeryError(f"kv_type must be {' or '.join(KV_TYPES)}, and activations {' or '.join(ACTIVATIONS)}.")
+        if activations not in ACTIVATIONS:
+            raise SurgeryError(f"activations must be {' or '.join(ACTIVATIONS)}.")
+        check_kv_type(kv_type, network.anatomy.blocks)
         network.check_length(context, "the context asked for")
-        self._network, self._variant, self._activations = network, variant, activations
+        self._network, self._variant, self._activations = network, Variant(variant.edits, kv_type=kv_type), activations
         self.context, self.length = context, 0
         self._cache: dict[int, Past] = {}
         for block in network.cached_blocks(variant):
             shape = block.kv_heads, min(context, block.window or context), block.head_size
-            self._cache[block.index] = Past(*(network.ops.empty(shape, KV_TYPES[kv_type]) for _ in "kv"))
+            self._cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape)
         self._token = network.batch([[0]], context)
         self._replay: Callable[[], np.ndarray] | None = None
 

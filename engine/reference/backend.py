@@ -1,6 +1,7 @@
 """Each operation as its formula: worked out in float64, and rounded once to float32. Speed and memory do not count."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +24,14 @@ def _rounded(x: Array) -> Array:
 
 def _decoded(matrix: Matrix, index: Any = ...) -> Array:
     return gguf.dequantize(matrix.data[index], gguf.GGMLQuantizationType[matrix.type_name])
+
+
+def _stored(type_name: str, x: Array) -> Array:
+    return gguf.quantize(x, gguf.GGMLQuantizationType[type_name])
+
+
+def _read(type_name: str, stored: Array) -> Array:
+    return gguf.dequantize(stored, gguf.GGMLQuantizationType[type_name])
 
 
 def _log_softmax(x: Array) -> Array:
@@ -100,6 +109,13 @@ class ReferenceBackend:
         heads[..., first], heads[..., second] = a * cos - b * sin, a * sin + b * cos
         return _rounded(heads).reshape(x.shape)
 
+    def hadamard(self, x: Array, size: int) -> Array:
+        matrix = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1)) / np.sqrt(size)
+        return _rounded(_wide(x).reshape(-1, size) @ matrix).reshape(x.shape)
+
+    def round_to(self, type_name: str, x: Array) -> Array:
+        return _read(type_name, _stored(type_name, x))
+
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         q, k, v = (_wide(x).reshape(len(x), -1, heads.size) for x in (q, k, v))
         mixed = np.empty_like(q)
@@ -108,16 +124,16 @@ class ReferenceBackend:
             if past is not None:
                 first = int(batch.positions[start])
                 places = np.arange(max(0, first - heads.reach + 1), first) % past.keys.shape[1]
-                keys = np.concatenate([past.keys[:, places].swapaxes(0, 1), keys])
-                values = np.concatenate([past.values[:, places].swapaxes(0, 1), values])
+                keys = np.concatenate([_read(past.type_name, past.keys)[:, places].swapaxes(0, 1), keys])
+                values = np.concatenate([_read(past.type_name, past.values)[:, places].swapaxes(0, 1), values])
             mixed[start:stop] = _attention(q[start:stop], keys, values, heads)
         return _rounded(mixed).reshape(len(q), -1)
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
-        kv_heads, capacity, size = past.keys.shape
+        kv_heads, capacity, _ = past.keys.shape
         for position, key, value in zip(batch.positions, k, v, strict=True):
-            past.keys[:, position % capacity] = key.reshape(kv_heads, size)
-            past.values[:, position % capacity] = value.reshape(kv_heads, size)
+            past.keys[:, position % capacity] = _stored(past.type_name, key.reshape(kv_heads, -1))
+            past.values[:, position % capacity] = _stored(past.type_name, value.reshape(kv_heads, -1))
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
         return _rounded(self._activations[kind](_wide(x), *parameters) * (1 if times is None else times))

@@ -1,15 +1,45 @@
-"""The KV cache at which savings are counted."""
+"""The types of a KV cache, and the cache at which savings are counted."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from surgery.anatomy.blocks import BlockSpec
+from surgery.support.errors import SurgeryError
+
+KV_TYPES = ("f32", "f16", "q8_0", "q4_0")  # as llama.cpp's -ctk and -ctv spell them
+_F16_BYTES = 2
+
+
+def check_kv_type(kv_type: str, blocks: Iterable[BlockSpec] = ()) -> None:
+    """Refuse a type that is unknown, or that cannot hold these blocks' heads. llama.cpp refuses the same."""
+    if kv_type not in KV_TYPES:
+        raise SurgeryError(f"{kv_type!r} is not a type of KV cache. Use {', '.join(KV_TYPES[:-1])} or {KV_TYPES[-1]}.")
+    group, _ = _group_of(kv_type)
+    for block in blocks:
+        for size in (block.head_size, block.value_size):
+            if block.owns_kv and size % group:
+                raise SurgeryError(
+                    f"a {kv_type} KV cache stores each head in groups of {group} values, and the heads of block "
+                    f"{block.index} have {size}. Use f16."
+                )
+
+
+def _group_of(kv_type: str) -> tuple[int, int]:
+    """The values that are stored together, and their bytes."""
+    return GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]
 
 
 @dataclass(frozen=True)
 class KvCache:
     context: int = 4096
     cache: str = "full"  # or "window", which keeps only a sliding block's window
+    type: str = "f16"
 
     def size(self, blocks: Iterable[BlockSpec]) -> int:
-        return sum(block.kv_bytes(self.context, self.cache) for block in blocks)
+        blocks = list(blocks)
+        check_kv_type(self.type, blocks)
+        values = sum(block.kv_bytes(self.context, self.cache) for block in blocks) // _F16_BYTES
+        group, group_bytes = _group_of(self.type)
+        return values // group * group_bytes

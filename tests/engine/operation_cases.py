@@ -8,12 +8,15 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import gguf
 import numba
 import numpy as np
 
 from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past
+from engine.reference.backend import ReferenceBackend
+from engine.shapes import empty_past
 from engine.tensor_types import DECODERS
 from testkit.random_weights import random_blocks
 
@@ -113,10 +116,10 @@ def tensor_types(on):
     for name in DECODERS:
         yield Case(f"each_type-{name}-bits", partial(decoded_bits, name, rows), atol=0)
         matrix = random_matrix(name, width, depth, bias=normal(width) if on == "cpu" else None)
-        product = partial(as_a_token, operation("matmul"), [normal(2, depth)], [matrix])
-        yield Case(f"each_type-{name}-token", product)
+        one_row = partial(as_a_token, operation("matmul"), [normal(2, depth)], [matrix])
+        yield Case(f"each_type-{name}-token", one_row)
         if on == "cpu":  # a GPU ignores the option
-            yield Case(f"each_type-{name}-int16", partial(product, activations="int16"), atol=5e-4)
+            yield Case(f"each_type-{name}-int16", partial(one_row, activations="int16"), atol=5e-4)
 
 
 def products(on):
@@ -140,10 +143,10 @@ def products(on):
         yield from both_paths(f"embed-{name}", lambda ops, ids, table: ops.embed(table, ids), [ids], matrix, atol=0)
 
 
-def qkv(ops, heads, rows, held_by=np.float32):
+def qkv(ops, heads, rows, held_by="F32"):
     counts = heads.count, heads.kv_count, heads.kv_count
-    values = (normal(rows, count * heads.size, seed=i).astype(held_by) for i, count in enumerate(counts))
-    return [ops.upload(x.astype(np.float32)) for x in values]
+    values = (normal(rows, count * heads.size, seed=i) for i, count in enumerate(counts))
+    return [ops.upload(ReferenceBackend().round_to(held_by, x)) for x in values]
 
 
 def separate_sequences(heads, lengths, ops):
@@ -158,8 +161,11 @@ def separate_sequences(heads, lengths, ops):
 def through_a_cache(heads, cache_type, length, ops):
     """Of one window: two batches, and then a token. All must give what one batch gives without a cache."""
     q, k, v = qkv(ops, heads, length, cache_type)
-    shape = heads.kv_count, heads.window or length, heads.size
-    past = Past(*(ops.upload(np.full(shape, np.nan, cache_type)) for _ in "kv"))
+    past = empty_past(ops, cache_type, heads.kv_count, heads.window or length, heads.size)
+    for held in (past.keys, past.values):
+        ops.write(
+            held, np.full((*held.shape[:2], held.shape[2] * held.dtype.itemsize), 255, np.uint8).view(held.dtype)
+        )  # NaN
 
     def step(rows, batch, ops):
         mixed = ops.attend(q[rows], k[rows], v[rows], batch, heads, past)
@@ -196,9 +202,49 @@ def attention(on):
     for heads in kinds:
         name = f"attend-{heads.count}x{heads.size}"
         yield Case(f"{name}-sequences", partial(separate_sequences, heads, lengths))
-        for cache_type in (np.float32, np.float16):
-            yield Case(f"{name}-{cache_type.__name__}", partial(through_a_cache, heads, cache_type, lengths[0]))
+        for cache_type in ("F32", "F16"):
+            yield Case(f"{name}-{cache_type}", partial(through_a_cache, heads, cache_type, lengths[0]))
+    kinds = [Heads(2, 2, 32, 0.2, 4)] if on == "simulator" else [Heads(6, 2, 64, 0.125, None), Heads(3, 1, 96, 0.1, 9)]
+    for heads, cache_type in product(kinds, ("Q8_0", "Q4_0")):
+        name = f"attend-{heads.count}x{heads.size}-{cache_type}"
+        yield Case(name, partial(through_a_cache, heads, cache_type, lengths[0]))
     yield Case("remember-float16", rounded_by_a_half_precision_cache, atol=0)
+
+
+def hard_to_quantise(on):
+    """Blocks of every size of scale, blocks whose values lie on and beside the halfway points, and ties of sign."""
+    count = 6 if on == "simulator" else 600
+    scaled = normal(count, 32) * np.geomspace(1e-9, 1e5, count, dtype=np.float32)[:, None]
+    halfway = [np.r_[top, np.arange(31) % (2 * top) - min(top, 16) + 0.5].astype(np.float32) for top in (127, 8)]
+    near = [block * step for block in halfway for step in (np.float32(1), *normal(count // 2))]
+    beside = [np.r_[127, np.nextafter(halfway[0][1:], np.float32(0))]]
+    special = np.zeros(32), np.r_[1, -3, 3, np.zeros(29)], np.r_[1, 3, -3, np.zeros(29)]
+    return np.vstack([scaled, near, beside, special], dtype=np.float32).reshape(2, -1)
+
+
+def quantised_bytes(type_name, x, ops):
+    past, rows = empty_past(ops, type_name, 1, *x.shape), ops.upload(x)
+    ops.remember(past, rows, rows, batch_of(ops, len(x)))
+    yield ops.download(past.keys)
+
+
+def not_finite_stays_so(type_name, ops):
+    x = normal(3, 32)
+    x[0, 5], x[1, 31] = np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        yield np.isfinite(ops.download(ops.round_to(type_name, ops.upload(x))))
+
+
+def cache_types(on):
+    x = hard_to_quantise(on)
+    for name in ("F16", "Q8_0", "Q4_0"):
+        rows = normal(3, 45) if name == "F16" else x
+        yield from both_paths(f"round_to-{name}", lambda ops, x, name: ops.round_to(name, x), [rows], name, atol=0)
+        yield Case(f"round_to-{name}-not_finite", partial(not_finite_stays_so, name), atol=0)
+        if name != "F16":
+            yield Case(f"remember-{name}", partial(quantised_bytes, name, x), atol=0)
+    for size in (64,) if on == "simulator" else (64, 128, MAX_HEAD_SIZE):
+        yield from both_paths(f"hadamard-{size}", operation("hadamard"), [normal(3, 2 * size)], size, atol=2e-6)
 
 
 def rowwise(on):
@@ -270,5 +316,5 @@ def comparisons(on):
 
 
 def cases(device):
-    groups = tensor_types, products, attention, rowwise, experts, comparisons
+    groups = tensor_types, products, attention, cache_types, rowwise, experts, comparisons
     return [case for group in groups for case in group(machine(device))]

@@ -9,19 +9,21 @@ _HIDDEN = np.float32(-3e38)  # finite, so that a part with no keys weighs 0 and 
 
 
 @gpu.inlined
-def _score(query: Pointer, key: Pointer, lane: int, size: int, each: int) -> Number:
+def _score(query: Pointer, type_name: str, key: Pointer, lane: int, size: int, each: int) -> Number:
     total = ZERO
     for j in range(each):
         if j * WARP + lane < size:
-            total += query[j] * gpu.read(key, j * WARP + lane)
+            total += query[j] * gpu.value_at(type_name, key, j * WARP + lane)
     return total
 
 
 @gpu.inlined
-def _mix(sums: Pointer, kept: Number, value: Pointer, weight: Number, lane: int, size: int, each: int) -> None:
+def _mix(
+    sums: Pointer, kept: Number, type_name: str, value: Pointer, weight: Number, lane: int, size: int, each: int
+) -> None:
     for j in range(each):
         if j * WARP + lane < size:
-            sums[j] = sums[j] * kept + weight * gpu.read(value, j * WARP + lane)
+            sums[j] = sums[j] * kept + weight * gpu.value_at(type_name, value, j * WARP + lane)
 
 
 def attend(
@@ -30,6 +32,7 @@ def attend(
     v: Pointer,
     keys: Pointer,
     values: Pointer,
+    type_name: str,
     positions: Pointer,
     out: Output,
     states: Output,
@@ -38,12 +41,14 @@ def attend(
     kv_heads: int,
     window: int,
     capacity: int,
+    length: int,
     parts: int,
     scale: Number,
     size: int,
     each: int,
 ) -> None:
     """`size` and `each`, a lane's share of it, are constants. Keys are met in order, wherever they are stored.
+    A row of the cache is `length` elements of `type_name`.
 
     With `states`, a head's keys are dealt to `parts` warps, which leave their sums, peak and mass for `merge`.
     """
@@ -60,18 +65,18 @@ def attend(
             own_row = row - (position - seen)  # negative before the batch's first row
             if own_row >= 0:
                 start = (own_row * kv_heads + kv_head) * size
-                score = _score(query, gpu.at(k, start), lane, size, each)
+                score = _score(query, "F32", gpu.at(k, start), lane, size, each)
             else:
-                start = (kv_head * capacity + seen % capacity) * size
-                score = _score(query, gpu.at(keys, start), lane, size, each)
+                start = (kv_head * capacity + seen % capacity) * length
+                score = _score(query, type_name, gpu.at(keys, start), lane, size, each)
             score = warp_sum(score) * scale
             lesser = gpu.exp(-abs(score - peak))
             kept, weight = (lesser, ONE) if score > peak else (ONE, lesser)
             peak, mass = max(peak, score), mass * kept + weight
             if own_row >= 0:
-                _mix(sums, kept, gpu.at(v, start), weight, lane, size, each)
+                _mix(sums, kept, "F32", gpu.at(v, start), weight, lane, size, each)
             else:
-                _mix(sums, kept, gpu.at(values, start), weight, lane, size, each)
+                _mix(sums, kept, type_name, gpu.at(values, start), weight, lane, size, each)
         result, factor = (row * heads + head) * parts + part, ONE
         if states is None:
             factor = ONE / mass
@@ -106,7 +111,7 @@ def remember(
     size: int,
     capacity: int,
 ) -> None:
-    """`rows` is at most `capacity`, so no two threads write one place."""
+    """In a cache of floats. `rows` is at most `capacity`, so no two threads write one place."""
     for item in threads_share(rows * kv_heads * size):
         head = item // size
         place = (head % kv_heads * capacity + positions[head // kv_heads] % capacity) * size + item % size

@@ -26,6 +26,7 @@ _MAGIC = np.float32(1.5 * 2**23)
 
 inlined = cuda.jit(device=True, inline="always")  # as source: compiling a function alone would ask for a GPU
 exp, expm1, tanh, sqrt, log = math.exp, math.expm1, math.tanh, math.sqrt, math.log
+product = libdevice.fmul_rn  # never fused with a sum
 sin_pi, cos_pi = libdevice.sinpif, libdevice.cospif
 
 
@@ -101,17 +102,26 @@ def at(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value, offset: ir.Value) -
     return builder.gep(pointer, [offset], inbounds=True)
 
 
-@_instructions(lambda pointer, index: types.float32)
-def read(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value, index: ir.Value) -> ir.Value:
-    """A float32 or float16, as float32."""
-    value = builder.load(builder.gep(pointer, [index], inbounds=True))
-    return _widened(builder, value) if kinds[0].dtype == HALF else value
-
-
 @_instructions(lambda pointer, index, value: types.void)
 def write(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Store a float32, rounded to the pointer's type."""
     builder.store(_narrowed(builder, value, kinds[0].dtype), builder.gep(pointer, [index], inbounds=True))
+
+
+@_instructions(lambda pointer: types.CPointer(HALF))
+def as_half(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value) -> ir.Value:
+    return builder.bitcast(pointer, WORD.as_pointer())
+
+
+@_instructions(lambda *kinds: types.float32, constant=0)
+def value_at(builder: ir.IRBuilder, kinds: Any, type_name: Any, row: ir.Value, index: ir.Value) -> ir.Value:
+    """One value of a row that is stored as in a file, in a type without offsets."""
+    decoder, (count, size) = DECODERS[kinds[0].literal_value], block_shape(kinds[0].literal_value)
+    start = builder.mul(builder.udiv(index, _LONG(count)), _LONG(size))
+    block = _MemoryBlock(builder, builder.gep(builder.bitcast(row, BYTE.as_pointer()), [start], inbounds=True))
+    i = Staged(builder, builder.trunc(index, INTEGER)) % count
+    code, scale = decoder.code(block, i), decoder.scale(block, i // decoder.group)
+    return emit(builder, code if scale is None else code * scale)
 
 
 @_instructions(lambda value: types.int64)
@@ -129,7 +139,12 @@ def _narrowed(builder: ir.IRBuilder, value: ir.Value, kind: Any) -> ir.Value:
     return _assembly(builder, f"cvt.rn.{'f16' if kind == HALF else 'bf16'}.f32 $0, $1;", "=h,f", WORD, value)
 
 
-class _RegisterBlock(StagedBlock):
+class _MemoryBlock(StagedBlock):
+    def half_from_bits(self, bits: Staged) -> Staged:
+        return Staged(self.builder, _widened(self.builder, self.builder.trunc(bits.llvm, WORD)))
+
+
+class _RegisterBlock(_MemoryBlock):
     """One row's block, fetched from its tile in a few wide loads. Every offset into it is a constant."""
 
     def __init__(self, builder: ir.IRBuilder, type_name: str, tile_block: ir.Value, row: ir.Value) -> None:
@@ -160,9 +175,6 @@ class _RegisterBlock(StagedBlock):
 
     def single(self, offset: Value) -> Staged:
         return self.single_from_bits(Staged(self.builder, self._places[int(offset)][0]))
-
-    def half_from_bits(self, bits: Staged) -> Staged:
-        return Staged(self.builder, _widened(self.builder, self.builder.trunc(bits.llvm, WORD)))
 
     def codes(self, g: int) -> Iterator[Staged]:
         """One group's codes, as floats."""

@@ -8,7 +8,7 @@ import numpy as np
 from numba import cuda
 
 from engine.cuda.layout import MAX_THREADS, TILE, WARP, pieces
-from engine.tensor_types import DECODERS, block_shape
+from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Value
 
 _SHARED_BYTES = 8 * MAX_THREADS  # for exchanges, and as much again for each type of shared array
@@ -93,8 +93,15 @@ def at(pointer: np.ndarray, offset: int) -> np.ndarray:
     return pointer[offset:]
 
 
-def read(pointer: np.ndarray, index: int) -> np.float32:
-    return np.float32(pointer[index])
+def as_half(pointer: np.ndarray) -> np.ndarray:
+    return pointer[:2].view(np.float16)
+
+
+def value_at(type_name: str, row: np.ndarray, index: int) -> np.float32:
+    if not is_quantised(type_name):
+        return np.float32(row[index])
+    count, size = block_shape(type_name)
+    return _decoded(type_name, row[index // count * size :][:size], index % count)
 
 
 def write(pointer: np.ndarray, index: int, value: np.float32) -> None:
@@ -106,6 +113,7 @@ def bits_of(value: np.float32) -> int:
 
 
 exp, expm1, tanh, sqrt, log = np.exp, np.expm1, np.tanh, np.sqrt, np.log
+product = np.multiply
 
 
 def sin_pi(half_turns: np.float32) -> np.float32:
@@ -147,9 +155,13 @@ class _HostBlock:
 
 
 def _weights(type_name: str, tile_block: np.ndarray, row: int) -> np.ndarray:
-    (count, size), decoder = block_shape(type_name), DECODERS[type_name]
-    stored = _HostBlock(np.concatenate([tile_block[at * TILE + row * width :][:width] for at, width in pieces(size)]))
-    i = np.arange(count)
+    count, size = block_shape(type_name)
+    block = np.concatenate([tile_block[at * TILE + row * width :][:width] for at, width in pieces(size)])
+    return _decoded(type_name, block, np.arange(count))
+
+
+def _decoded(type_name: str, block: np.ndarray, i: Value) -> Value:
+    decoder, stored = DECODERS[type_name], _HostBlock(block)
     weights: Value = np.float32(decoder.code(stored, i))
     if (scale := decoder.scale(stored, i // decoder.group)) is not None:
         weights = weights * np.float32(scale)

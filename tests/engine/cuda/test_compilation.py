@@ -7,7 +7,8 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past
+from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix
+from engine.shapes import empty_past
 from engine.tensor_types import DECODERS
 from testkit.random_weights import random_blocks
 
@@ -17,7 +18,7 @@ from gguf import GGMLQuantizationType
 
 from engine.cuda import compiler, self_check
 from engine.cuda.backend import CudaBackend
-from engine.cuda.kernels import attention, ranking, rowwise, weights
+from engine.cuda.kernels import attention, kv_types, ranking, rowwise, weights
 from engine.cuda.memory import Memory
 from tests.engine.cuda.compiled import ptx_path
 
@@ -60,7 +61,7 @@ def test_every_operation_compiles():
 
     defined = {
         function
-        for module in (attention, ranking, rowwise, weights)
+        for module in (attention, kv_types, ranking, rowwise, weights)
         for function in vars(module).values()
         if inspect.isfunction(function) and function.__module__ == module.__name__
     }
@@ -78,13 +79,18 @@ def test_every_type_compiles(type_name):
         check(kernel, kinds)
 
 
-def test_sixteen_bit_floats_and_the_largest_head_compile():
+def test_sixteen_bit_products_compile():
+    for kernel, kinds in launched_by(lambda ops: products(ops, "Q4_0"), "bfloat16"):
+        check(kernel, kinds)
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0", "Q4_0"])
+def test_each_type_of_cache_compiles_for_the_largest_head(type_name):
     def work(ops):
         x, ids = ops.empty((1, MAX_HEAD_SIZE)), ops.empty((1,), np.int32)
-        past, batch = Past(*(ops.empty((1, 4, MAX_HEAD_SIZE), np.float16) for _ in "kv")), Batch(ids, ids, (1,), 4)
+        past, batch = empty_past(ops, type_name, 1, 4, MAX_HEAD_SIZE), Batch(ids, ids, (1,), 4)
         ops.attend(x, x, x, batch, Heads(1, 1, MAX_HEAD_SIZE, 1.0, None), past)
-        ops.remember(past, x, x, batch)
-        products(ops, "Q4_0")
+        ops.remember(past, ops.round_to(type_name, ops.hadamard(x, MAX_HEAD_SIZE)), x, batch)
 
-    for kernel, kinds in launched_by(work, "bfloat16"):
+    for kernel, kinds in launched_by(work):
         check(kernel, kinds)

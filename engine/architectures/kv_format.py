@@ -1,0 +1,46 @@
+"""What happens to keys and values on their way into a cache, as in llama.cpp under -ctk and -ctv."""
+
+from dataclasses import dataclass
+
+from engine.backend import Array, Backend, Batch, Heads, Past
+from engine.tensor_types import is_quantised
+from surgery.anatomy import Anatomy, BlockSpec
+
+_LEAST_RUN = 64
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    """Before they are quantised, keys and values are turned by a Hadamard transform, which spreads their outliers.
+
+    Queries are turned as the keys are, so scores stay the same, and the result is turned back.
+    """
+
+    type_name: str = "F32"
+    key_run: int | None = None  # the values of a head that are turned together, if any are
+    value_run: int | None = None
+
+    @classmethod
+    def of(cls, anatomy: Anatomy, block: BlockSpec) -> "KvFormat":
+        """Keys turn in runs of the largest power of two that divides a head, and values in the least."""
+        if any(other.head_size % _LEAST_RUN for other in anatomy.blocks if other.owns_kv):
+            return cls()
+        return cls(key_run=block.head_size & -block.head_size, value_run=_LEAST_RUN)
+
+    def attend(
+        self, ops: Backend, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None
+    ) -> Array:
+        """The batch's own keys and values are rounded too, so the result is the same wherever a sequence is split."""
+        if self.type_name != "F32":
+            k, v = (ops.round_to(self.type_name, x) for x in self._turned_pair(ops, k, v))
+        mixed = ops.attend(self._turned(ops, q, self.key_run), k, v, batch, heads, past)
+        return self._turned(ops, mixed, self.value_run)
+
+    def remember(self, ops: Backend, past: Past, k: Array, v: Array, batch: Batch) -> None:
+        ops.remember(past, *self._turned_pair(ops, k, v), batch)
+
+    def _turned_pair(self, ops: Backend, k: Array, v: Array) -> tuple[Array, Array]:
+        return self._turned(ops, k, self.key_run), self._turned(ops, v, self.value_run)
+
+    def _turned(self, ops: Backend, x: Array, run: int | None) -> Array:
+        return ops.hadamard(x, run) if run and is_quantised(self.type_name) else x
