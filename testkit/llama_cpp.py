@@ -26,20 +26,20 @@ class LlamaCppError(RuntimeError):
     """llama.cpp refused a file or aborted on it. The message ends with its log."""
 
 
-def logits(path, ids, context=256):
-    """Float32 [len(ids), vocabulary], with an F32 cache and no flash attention.
+def logits(path, ids, context=256, kv_type="f32"):
+    """Float32 [len(ids), vocabulary], by default with an F32 cache and no flash attention, which others need.
 
     With weights that are not F32, give at least 32 ids: llama.cpp rounds the activations of a shorter batch.
     """
     assert 0 < len(ids) <= context
-    data, _ = _worker.call("logits", path, [int(token) for token in ids], context)
+    data, _ = _worker.call("logits", path, [int(token) for token in ids], context, kv_type)
     return np.frombuffer(data, np.float32).reshape(len(ids), -1).copy()
 
 
-def kv_bytes(path, context):
-    """The exact size of llama.cpp's full-length f16 KV cache, with flash attention, for `context` positions."""
+def kv_bytes(path, context, kv_type="f16"):
+    """The exact size of llama.cpp's full-length KV cache, with flash attention, for `context` positions."""
     # The log rounds to 0.01 MiB. Over 8,192 positions that is under a byte each, and their size is even.
-    _, log = _worker.call("allocate_cache", path, 8192)
+    _, log = _worker.call("allocate_cache", path, 8192, kv_type)
     caches = re.findall(r"size = +([\d.]+) MiB \( *(\d+) cells", log)
     assert caches, f"no KV cache in llama.cpp's log:\n{log}"
     return context * sum(2 * round(float(size) * 2**20 / int(cells) / 2) for size, cells in caches)

@@ -12,7 +12,7 @@ from ctypes import c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from functools import lru_cache
 from pathlib import Path
 
-F32, F16 = 0, 1
+KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
 
 
 def _fields(*groups):
@@ -97,20 +97,24 @@ class Model:
             self.library.llama_free(context)
 
 
-def logits(library, path, ids, length):
+def _cache(kv_type, flash):
+    return {"type_k": KV_TYPES[kv_type], "type_v": KV_TYPES[kv_type], "flash_attn_type": int(flash)}
+
+
+def logits(library, path, ids, length, kv_type):
     model, count = Model(library, path), len(ids)
     tokens, wanted = (c_int32 * count)(*ids), (ctypes.c_int8 * count)(*[1] * count)
     batch = Batch(n_tokens=count, token=ctypes.addressof(tokens), logits=ctypes.addressof(wanted))
-    with model.context(n_ctx=length, n_batch=count, n_ubatch=count, type_k=F32, type_v=F32, flash_attn_type=0) as ctx:
+    with model.context(n_ctx=length, n_batch=count, n_ubatch=count, **_cache(kv_type, kv_type != "f32")) as ctx:
         if library.llama_decode(ctx, batch) != 0:
             raise Refused("could not decode the tokens")
         size = count * library.llama_vocab_n_tokens(model.vocabulary) * ctypes.sizeof(c_float)
         return ctypes.string_at(library.llama_get_logits(ctx), size)
 
 
-def allocate_cache(library, path, length):
+def allocate_cache(library, path, length, kv_type):
     # Without flash attention, V is padded to the widest block's.
-    with Model(library, path).context(n_ctx=length, n_batch=32, n_ubatch=32, type_k=F16, type_v=F16, flash_attn_type=1):
+    with Model(library, path).context(n_ctx=length, n_batch=32, n_ubatch=32, **_cache(kv_type, True)):
         pass
 
 

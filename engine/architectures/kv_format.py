@@ -33,8 +33,10 @@ class KvFormat:
         """The batch's own keys and values are rounded too, so the result is the same wherever a sequence is split."""
         if self.type_name != "F32":
             k, v = (ops.round_to(self.type_name, x) for x in self._turned_pair(ops, k, v))
-        mixed = ops.attend(self._turned(ops, q, self.key_run), k, v, batch, heads, past)
-        return self._turned(ops, mixed, self.value_run)
+        if is_quantised(self.type_name):
+            # llama.cpp multiplies keys and queries as integers. That rounding is a third of a Q8_0 cache's damage.
+            q = ops.round_to("Q8_0", self._turned(ops, q, self.key_run))
+        return self._turned(ops, ops.attend(q, k, v, batch, heads, past), self.value_run)
 
     def remember(self, ops: Backend, past: Past, k: Array, v: Array, batch: Batch) -> None:
         ops.remember(past, *self._turned_pair(ops, k, v), batch)
