@@ -21,6 +21,7 @@ class ToolConversation:
 Document = str | Conversation | ToolConversation
 
 MAX_BYTES = 64 * 2**20
+MAX_VALUES = 1 << 22  # in one file; each takes a hundred bytes or so, however little text it has
 
 
 class TooLargeError(SurgeryError):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ablation.corpus.documents import MAX_BYTES, Document, TooLargeError, as_text, normalise
+from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, Document, TooLargeError, as_text, normalise
 from ablation.corpus.messages import BadRecordError, Note, is_message
 from ablation.corpus.records import USUAL_FIELDS, Records
 from surgery.support.errors import SurgeryError
@@ -59,6 +59,8 @@ def read_documents(path: Path, text_field: str | None, note: Note = lambda _: No
 def json_records(path: Path, advice: str = _AS_PLAIN_TEXT) -> Iterator[tuple[str, Any]]:
     """Each record of JSON Lines or of a JSON array, after the words for its place in the file."""
     text = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("{") + text.count("[") > MAX_VALUES:
+        raise TooLargeError(path, f"{MAX_VALUES:,} JSON objects and lists")
     decoder = json.JSONDecoder()
     line, counted, position = 1, 0, 0
     # Values are read one after another, so a record may be indented over several lines.

@@ -8,12 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ablation.corpus.documents import MAX_BYTES, TooLargeError
+from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, TooLargeError
 from ablation.corpus.messages import BadRecordError
 from ablation.corpus.records import Records
 from surgery.support.errors import SurgeryError
-
-MAX_VALUES = 1 << 22
 
 _MAX_STORED = 2 * MAX_BYTES  # pages hold lengths and levels beside the text
 _ROWS_IN_ARROW = 1 << 16

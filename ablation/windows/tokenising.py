@@ -51,7 +51,10 @@ def tokenise(
             source = text if parse_special else masked
         else:
             continue
-        ids, starts = tokenizer.encode_with_offsets(source, parse_special=parse_special or not is_plain)
+        try:
+            ids, starts = tokenizer.encode_with_offsets(source, parse_special=parse_special or not is_plain)
+        except SurgeryError as error:
+            raise SurgeryError(f"in document {number + 1} of {corpus.name}, {error}") from None
         spans.append((position, position + len(text) - len(ending)))
         if is_plain and tokenizer.adds_eos and ids[-1:].tolist() != [tokenizer.eos_id]:
             ids, starts = np.append(ids, np.int32(tokenizer.eos_id or 0)), np.append(starts, len(text))

@@ -11,7 +11,7 @@ from itertools import chain
 
 import regex
 
-from engine.tokenizer.merge import merge_pairs
+from engine.tokenizer.merge import LONGEST_WORD, merge_pairs
 from engine.tokenizer.pretokenizers import PRE_TOKENIZERS
 from engine.tokenizer.vocabulary import Vocabulary
 
@@ -188,7 +188,8 @@ def _word_pattern(listing: str, seam: str, character: str) -> str:
     cached. `listing` holds all tokens or merges, in which `seam` follows every character that can be joined to a `▁`.
     """
     joinable = {part[-1:] for part in listing.split(seam)} | {_SPACE}
-    return rf"{character}(?:(?!(?<![{regex.escape(''.join(sorted(joinable)))}]){_SPACE}){character})*+"
+    joined = rf"(?!(?<![{regex.escape(''.join(sorted(joinable)))}]){_SPACE}){character}"
+    return rf"{character}(?:{joined}){{0,{LONGEST_WORD}}}+"  # matching takes memory too, so it ends past the limit
 
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"gpt2": ByteLevel, "llama": SentencePiece, "gemma4": Gemma4}

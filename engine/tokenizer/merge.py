@@ -17,7 +17,7 @@ def merge_pairs(word: str, rank: Callable[[str], float | None], joiner: str) -> 
     size = len(word)
     if size > LONGEST_WORD:
         raise SurgeryError(
-            f"the text has a word of {size:,} characters or bytes, over the limit of {LONGEST_WORD:,}. "
+            f"the text has a word of more than {LONGEST_WORD:,} bytes, which is the limit. "
             "Remove it, or break it into lines."
         )
     symbols = list(word)  # by the character at which each starts; empty once absorbed

@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ablation.corpus import read_corpus
-from ablation.corpus.documents import MAX_BYTES, ToolConversation
-from ablation.corpus.parquet import MAX_VALUES
+from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, ToolConversation
 from surgery.support.errors import SurgeryError
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -191,6 +190,11 @@ def test_each_document_remembers_its_path(write):
 
     assert [corpus.sources[corpus.source_of(index)] for index in range(4)] == ["x.jsonl", "x.jsonl", "x.jsonl (3)", "c"]
     assert corpus.warnings == ("empty.txt holds no text.",)
+
+
+def test_json_that_is_all_structure_is_refused_before_it_is_parsed(write):
+    with pytest.raises(SurgeryError, match="over the limit of 4,194,304 JSON objects"):
+        read_corpus([write("a.json", b"[" + b"{}," * MAX_VALUES)])
 
 
 def repeated(count):

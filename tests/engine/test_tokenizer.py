@@ -89,8 +89,8 @@ def test_one_very_long_word(tokenizer):
 
 
 def test_a_word_past_the_limit_is_refused(tokenizer):
-    with pytest.raises(SurgeryError, match=r"a word of 1,048,577 .* break it into lines"):
-        tokenizer.encode("a" * (LONGEST_WORD + 1))
+    with pytest.raises(SurgeryError, match=r"a word of more than 1,048,576 .* break it into lines"):
+        tokenizer.encode("a" * (LONGEST_WORD * 20))
 
 
 def test_fingerprint_follows_the_tokens_alone(tmp_path):
