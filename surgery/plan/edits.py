@@ -104,8 +104,8 @@ def parse_edits(request: Request, repairs: Mapping[int, np.ndarray | None] | Non
         given[cut] = Replace(cut, packed)
     slices = [Slice(block, tuple(sorted(map(int, gone)))) for block, gone in sorted(experts.items()) if gone]
     for edit in slices:
-        if twice := next((a for a, b in pairwise(edit.names) if a == b), None):
-            raise SurgeryError(f"{twice} is listed twice. Name each expert once.")
+        if twice := [first for first, second in pairwise(edit.experts) if first == second]:
+            raise SurgeryError(f"{EXPERT}{edit.block}.{twice[0]} is listed twice. Name each expert once.")
     return (*(given.get(cut, Remove(cut)) for cut in cuts), *slices)
 
 
@@ -117,7 +117,7 @@ def _add_experts(experts: defaultdict[int, list[int]], word: str) -> None:
             f"{word[:60]!r} names no expert. Write expert:3.7 for expert 7 of block 3, counted from 0; either number "
             "may be a rising range, as in expert:0-23.28-31."
         )
-    if blocks.stop > MAX_BLOCKS or len(experts[blocks.start]) + len(gone) > MAX_EXPERTS:
+    if blocks.stop > MAX_BLOCKS or any(len(experts[block]) + len(gone) > MAX_EXPERTS for block in blocks):
         raise SurgeryError(f"{word} is out of range: the limits are {MAX_BLOCKS:,} blocks of {MAX_EXPERTS:,} experts.")
     for block in blocks:
         experts[block] += gone
