@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from engine.options import DEVICES, PRECISIONS
+from surgery.support.arguments import check_fields, choice, flag, keywords, number, path, several, text, whole
 from surgery.support.errors import SurgeryError
 
 
@@ -15,6 +17,7 @@ class Bar:
     min_margin_top1: float = 0.97
 
     def __post_init__(self) -> None:
+        check_fields(self, max_kld=number, min_margin_top1=number)
         if not 0 <= self.max_kld < math.inf:
             raise SurgeryError(f"--max-kld is in nats and must be 0 or more, not {self.max_kld}.")
         if not 0 <= self.min_margin_top1 <= 1:
@@ -43,6 +46,27 @@ class Settings:
     device: str = "auto"
     device_options: Mapping[str, Any] = field(default_factory=dict)
     parse_special: bool = False
+    allow_zeros: bool = False
+
+    def __post_init__(self) -> None:
+        check_fields(
+            self,
+            corpus=several(path),
+            text_field=text,
+            positions=whole(1),
+            ctx=whole(2),
+            seed=whole(0),
+            max_kld=number,
+            min_margin_top1=number,
+            passages=whole(0, 100),
+            memory=whole(1),
+            scheduler=text,
+            device=choice(*DEVICES),
+            device_options=keywords(device_memory=whole(1), precision=choice(*PRECISIONS)),
+            parse_special=flag,
+            allow_zeros=flag,
+        )
+        Bar(self.max_kld, self.min_margin_top1)
 
     @property
     def bar(self) -> Bar:

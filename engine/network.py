@@ -23,6 +23,9 @@ from surgery.support.errors import SurgeryError
 
 __all__ = ["Network", "Variant", "repair_matrix"]
 
+# Raise it with any change that moves a file's logits by more than rounding. A sweep resumes only under the same one.
+NUMERICS_VERSION = 1
+
 
 def repair_matrix(values: np.ndarray) -> Matrix:
     """A float32 [width, width] matrix, rounded to Q8_0 as `surgery` stores it."""

@@ -50,6 +50,7 @@ _SETTINGS = (
         metavar="N",
         help="Places to quote where the models differ most; 0 keeps the corpus out of all results.",
     ),
+    click.option("--allow-zeros", is_flag=True, help="Measure a model that looks like an unfinished download."),
     click.option("--memory", type=ByteSize(), help="Working memory, such as 2G. [default: from what is free]"),
     click.option("--scheduler", metavar="ADDRESS", help="Spread the work over the Dask cluster at this address."),
 )

@@ -11,6 +11,7 @@ from ablation.records import MapDocument
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import cuts_in, unexercised_cuts
+from ablation.study.soundness import zeroed_warnings
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
@@ -20,7 +21,8 @@ from surgery.anatomy.kv import KvCache
 from surgery.plan import plan
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
 from surgery.provenance.results import Metrics, Row, Savings
-from surgery.support.atomic import whole_or_nothing, write_json
+from surgery.support.arguments import check_fields, checked, flag, path, probability, several, text, whole
+from surgery.support.atomic import check_results, whole_or_nothing, write_json
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
@@ -39,27 +41,41 @@ class MapOptions:
     error_rate: float = DEFAULT_ERROR_RATE
     kv: KvCache = field(default_factory=KvCache)
 
+    def __post_init__(self) -> None:
+        check_fields(
+            self,
+            out=path,
+            reference=path,
+            kinds=several(text),
+            blocks=several(whole(0)),
+            exhaustive=flag,
+            error_rate=probability,
+        )
+
 
 class Mapper:
     """Making one checks all the input, and writes nothing."""
 
+    @checked(model=path)
     def __init__(self, model: str | Path | None, settings: Settings, options: MapOptions) -> None:
         study = Study(model, options.reference, settings)
         cuts = _chosen_cuts(study, options)
         self.folder = Path(options.out or f"{study.network.file.stem}-map")
+        check_results(*(self.folder / name for name in ("map.json", "map.csv", "report.html")))
         self._study, self._options, self._windows = study, options, study.windows.take(settings.positions)
         self._error_rate = None if options.exhaustive else options.error_rate
         self._variants = {UNCUT_ROW: UNCUT} if study.reference else {}
         self._variants |= {str(cut): Variant([cut]) for cut in cuts}
         self._savings = {str(cut): _savings(study, cut, options.kv) for cut in cuts}
         self._savings[UNCUT_ROW] = {"bytes_freed": 0, "kv_bytes_freed": 0}
-        self._warnings = _warnings(study, cuts)
+        self._warnings = _warnings(study, cuts) + zeroed_warnings(study.network, cuts)
         self._written_at = -float("inf")
 
     def run(self) -> MapDocument:
         """Sweep, or resume, and write map.json and map.csv."""
         warn(self._warnings)
         with self._study.bench(self.folder) as bench:
+            bench.say_if_text_differs(self._study.windows)
             sweep = bench.sweep(self._variants, self._windows, self._error_rate)
             try:
                 sweep.run(bench.runner, "Mapping", lambda: self._write_now_and_then(sweep))

@@ -12,20 +12,26 @@ from ablation.probes import recall
 from ablation.probes.task import Task
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
+from ablation.study.soundness import empty_comparison, is_zeroed
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.store import NUMERICS
 from ablation.windows import Windows
 from engine.network import Network
 from surgery import provenance
+from surgery.anatomy.cuts import Cut
 from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
 from surgery.provenance.results import Details, Measurement, Metrics, Verdict
-from surgery.support.atomic import check_target, to_json, write_json
+from surgery.provenance.surgery_json import record_file, without_quotes
+from surgery.support.arguments import checked, path, whole
+from surgery.support.atomic import check_results, to_json, write_json
 from surgery.support.cache import cache_dir
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 CERTIFYING_POSITIONS = 20_000
 _ROW = "model"
+_MEASUREMENT_BYTES, _PASSAGE_BYTES = 16 << 10, 2 << 10  # generous
 
 
 class Probes:
@@ -45,6 +51,7 @@ class Probes:
         return results
 
 
+@checked(model=path, reference=path, task=path, recall_ctx=whole(0))
 def score(
     model: str | Path | None,
     reference: str | Path,
@@ -57,16 +64,47 @@ def score(
     study = Study(model, reference, settings)
     probes = Probes(study, task, recall_ctx)
     file = study.network.file
-    check_target(sidecar_path(file.path), overwrite=True)
+    check_results(sidecar_path(file.path), file.path.with_name(f"{file.path.name}.report.html"))
     record = provenance.find_record(file.path, describe_model(study.network)["sha256"])
+    if holder := record_file(file.path, file.sha256()):
+        check_results(holder)
+    _check_room(study)
     windows, not_held_out = _unseen_text(study, record)
     if not_held_out:
         say(f"This score is not held out: {not_held_out}.")
-    measurement = measure(study, windows, not_held_out, probes)
+    folder = _cache_folder(study)
+    measurement = measure(study, windows, not_held_out, probes, folder)
     envelope = write_envelope(study, measurement)
     if record:
-        provenance.add_measurement(file.path, file.sha256(), measurement)
+        provenance.add_measurement(file.path, file.sha256(), measurement, quotes=settings.passages > 0)
+    shutil.rmtree(folder, ignore_errors=True)
     return sidecar_path(file.path), envelope
+
+
+def _cache_folder(study: Study) -> Path:
+    identity = {name: value for name, value in study.identity().items() if name != NUMERICS}  # as it always was
+    return cache_dir() / "scores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def _earlier_measurements(study: Study) -> list[Measurement] | None:
+    """Those in the model's sidecar, as they will be kept. None if it is not ours, is damaged or is another file's."""
+    if not (envelope := read_envelope(study.network.file.path)):
+        return []
+    if not (ours := envelope.written_by("gguf-surgery")):
+        return None
+    return ours["measurements"] if study.settings.passages else list(map(without_quotes, ours["measurements"]))
+
+
+def _check_room(study: Study) -> None:
+    size = len(to_json({"measurements": _earlier_measurements(study)}))
+    if size + _MEASUREMENT_BYTES + _PASSAGE_BYTES * study.settings.passages > MAX_BYTES:
+        raise _too_large(sidecar_path(study.network.file.path))
+
+
+def _too_large(sidecar: Path) -> SurgeryError:
+    return SurgeryError(
+        f"{sidecar.name} would pass the {MAX_BYTES >> 20} MiB that runtimes read. Move it away and score again."
+    )
 
 
 def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Windows, str | None]:
@@ -83,11 +121,12 @@ def _unseen_text(study: Study, record: provenance.Record | None) -> tuple[Window
     return unseen.take(positions), None if all(used) else "no record says which text the cuts were chosen on"
 
 
-def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Probes) -> Measurement:
-    """One entry of an envelope's `measurements`. An interrupted one resumes from the cache."""
+def measure(
+    study: Study, windows: Windows, not_held_out: str | None, probes: Probes, folder: Path | None = None
+) -> Measurement:
+    """One entry of an envelope's `measurements`. It resumes from `folder`, by default in the cache, and leaves that."""
     assert study.reference
-    folder = cache_dir() / "scores" / hashlib.sha256(json.dumps(study.identity()).encode()).hexdigest()[:16]
-    with study.bench(folder) as bench:
+    with study.bench(folder or _cache_folder(study)) as bench:
         sweep = bench.sweep({_ROW: UNCUT}, windows, None)
         sweep.run(bench.runner, "Scoring")
         row, described = sweep.row(_ROW), study.describe(windows, bench.store)
@@ -96,7 +135,6 @@ def measure(study: Study, windows: Windows, not_held_out: str | None, probes: Pr
         details: Details = {}
         if row["status"] != "failed":
             details = _distribution(sweep) | probes.run(study, windows) | {"passages": study.passages(sweep, _ROW)}
-    shutil.rmtree(folder, ignore_errors=True)
     verdict, reasons = _verdict(study, row, not_held_out)
     return {
         "reference": describe_model(study.reference),
@@ -142,6 +180,8 @@ def _verdict(study: Study, row: Metrics, not_held_out: str | None) -> tuple[Verd
         reasons.append("it misses the bar")
     elif not all(study.bar.checks(row["kld_high"], row["margin_top1_low"]).values()):
         reasons.append("its 95% intervals do not clear the bar")
+    assert study.reference
+    reasons += empty_comparison(study.network, study.reference, row.get("parent_perplexity"))
     if row["positions"] < CERTIFYING_POSITIONS:
         reasons.append(f"it was scored on fewer than {CERTIFYING_POSITIONS:,} positions")
     if _lost_unexercised_attention(study):
@@ -162,7 +202,7 @@ def _lost_unexercised_attention(study: Study) -> bool:
             if block.window is None and block.has_attention and not block.is_linear
         ]
         # The zeroed and stock forms may leave an attention in place with an output matrix of zeros.
-        return sum(bool(network.file.data(f"blk.{block.index}.attn_output.weight").any()) for block in blocks)
+        return sum(not is_zeroed(network, Cut("attn", block.index)) for block in blocks)
 
     return live(study.network) < live(study.reference)
 
@@ -173,13 +213,14 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
     def subject(entry: Measurement) -> tuple[object, ...]:
         return entry["reference"]["sha256"], entry["corpus"]["sha256"], entry["protocol"]
 
-    path, model = sidecar_path(study.network.file.path), describe_model(study.network)
-    earlier = read_envelope(study.network.file.path)
-    kept = []
-    if earlier and (ours := earlier.written_by(measurement["runtime"]["name"])):
-        kept = [entry for entry in ours["measurements"] if subject(entry) != subject(measurement)]
-    elif earlier:
-        say(f"{path.name} was not ours or not for this file. It is kept as {_set_aside(path).name}.")
+    sidecar, model = sidecar_path(study.network.file.path), describe_model(study.network)
+    if (earlier := _earlier_measurements(study)) is None:
+        caution = "" if study.settings.passages else ", with any quotations that it holds"
+        say(
+            f"{sidecar.name} was damaged, not ours or not for this file. "
+            f"It is kept as {_set_aside(sidecar).name}{caution}."
+        )
+    kept = [entry for entry in earlier or [] if subject(entry) != subject(measurement)]
     kld, margin = measurement["kld"], measurement["margin_top1"]
     checks = {"finite_logits": False} if kld is None or margin is None else study.bar.checks(kld, margin)
     document: EnvelopeDocument = {
@@ -203,13 +244,11 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
         "measurements": [measurement, *kept],
     }
     if len(to_json(document)) > MAX_BYTES:
-        raise SurgeryError(
-            f"{path.name} would pass the {MAX_BYTES >> 20} MiB that runtimes read. Move it away and score again."
-        )
-    write_json(path, document)
+        raise _too_large(sidecar)
+    write_json(sidecar, document)
     return document
 
 
-def _set_aside(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.{number}.old") for number in range(1, 10_000))
-    return path.rename(next(name for name in names if not name.exists()))
+def _set_aside(sidecar: Path) -> Path:
+    names = (sidecar.with_name(f"{sidecar.name}.{number}.old") for number in range(1, 10_000))
+    return sidecar.rename(next(name for name in names if not name.exists()))

@@ -3,21 +3,25 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ablation.settings import Bar, Settings
 from ablation.study.text import Text
 from ablation.sweep import Sweep
 from ablation.sweep.cluster import connect
+from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.runner import LocalRunner, Runner
 from ablation.sweep.sizing import Sizer
-from ablation.sweep.store import Identity, Store, open_store
+from ablation.sweep.store import NUMERICS, PRECISION, Identity, Store, open_store, window_key
 from ablation.windows import Window
-from engine.network import Network, Variant
+from engine.network import NUMERICS_VERSION, Network, Variant
 from surgery.provenance.removal import hash_model
 from surgery.support.console import human_bytes, human_duration, say
 
 _LONG_RUN_SECONDS = 20
+_SAME_NATS = 1e-3  # between two machines' mean log-probabilities on a window
+_UNCUT_ROWS = ("none", "model")  # what a map and a score call the model itself
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,16 @@ class Bench:
             )
         return sweep
 
+    def say_if_text_differs(self, windows: Sequence[Window]) -> None:
+        """`windows` are all that this job could measure on, however many positions it is asked for."""
+        stored = self.store.windows()
+        if lost := stored - {window_key(window.ids) for window in windows}:
+            say(
+                f"{len(lost):,} of the {len(stored):,} windows with saved results are not in this run's split of the "
+                "text, so that work starts again. Another command, or another release of gguf-surgery or NumPy, "
+                "saved them."
+            )
+
 
 @contextmanager
 def open_bench(
@@ -64,7 +78,23 @@ def open_bench(
         backend, memory, speed, workers = runner.capacity(text.windows[0].ids, ctx)
         sizer = Sizer(network, reference, ctx, settings.memory or memory, speed, backend, workers)
         sizer.shape(1)  # refuses too little memory before the folder is made
-        yield Bench(settings.bar, stack.enter_context(open_store(folder, identity)), runner, sizer)
+        if backend == "cpu":  # as a cluster's workers may turn out to be
+            identity = {**identity, PRECISION: ("float32", "float32")}
+        store = stack.enter_context(open_store(folder, identity, partial(_reproduces, runner, sizer, text)))
+        with unchanged(network, reference):
+            yield Bench(settings.bar, store, runner, sizer)
+
+
+def _reproduces(runner: Runner, sizer: Sizer, text: Text, store: Store) -> bool:
+    """Whether the uncut models still rate a stored window's tokens as they did. It costs one pass over that window."""
+    stored, rows = store.windows(), sorted(store.rows(), key=lambda row: (row not in _UNCUT_ROWS, row))
+    for window in (window for window in text.windows if window_key(window.ids) in stored):
+        for row in rows:
+            if (then := store.tally(row, window_key(window.ids))) and not then.failed:
+                ((_, (outcome,), _),) = runner.run([sizer.job([window.ids], {row: UNCUT})])
+                now, names = outcome.tally, ["parent_nll"] + ["nll"] * (row in _UNCUT_ROWS)
+                return now.failed or all(abs(now.sums[n] - then.sums[n]) <= _SAME_NATS * len(window.ids) for n in names)
+    return True  # nothing that is stored will be used
 
 
 def store_identity(network: Network, reference: Network | None, text: Text, settings: Settings) -> Identity:
@@ -74,7 +104,8 @@ def store_identity(network: Network, reference: Network | None, text: Text, sett
     def of_model(model: Network | None) -> tuple[str, str]:
         return by_hash(model.file.path.name, hash_model(model.file, show_progress=True)) if model else ("", "none")
 
-    precision = settings.device_options.get("precision", "float32")
+    # A CPU computes in float32 whatever is asked. A cluster's devices are not known here.
+    precision = (settings.device_options if settings.scheduler else network.ops.describe()).get("precision", "float32")
     protocol = {"ctx": text.windows.ctx, "seed": text.windows.seed, "precision": precision}
     # As a part of the corpus, so that a store from before the option is known to be without it.
     parsed = " with --parse-special" * text.windows.parse_special
@@ -84,4 +115,5 @@ def store_identity(network: Network, reference: Network | None, text: Text, sett
         "reference": of_model(reference),
         "corpus": (sha256 + parsed, label + parsed),
         **{f"protocol (--{name})": (str(value), str(value)) for name, value in protocol.items()},
+        NUMERICS: (str(NUMERICS_VERSION),) * 2,
     }

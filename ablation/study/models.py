@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ablation.settings import Settings
+from ablation.study.soundness import check_whole
 from ablation.windows import Windows
 from engine.backend import TOP_TOKENS
 from engine.devices import open_backend
@@ -26,7 +27,10 @@ def open_networks(models: Sequence[str | Path | None], settings: Settings) -> li
     files = [ModelFile.open(locate(model)) for model in models]
     # With a cluster, the device is the workers'. Here the models are only checked and measured up.
     ops = open_backend("cpu") if settings.scheduler else open_backend(settings.device, **settings.device_options)
-    return [Network(file, ops) for file in files]
+    networks = [Network(file, ops) for file in files]
+    for file in files:
+        check_whole(file, settings.allow_zeros)
+    return networks
 
 
 def open_tokenizer(network: Network) -> Tokenizer:

@@ -19,6 +19,7 @@ LIMITS = "Agreement with the parent on this text is not a capability benchmark."
 
 def describe_model(network: Network) -> ModelRecord:
     file = network.file
+    file.check_unchanged()  # every document names its models, so none is written of a file that has changed
     return {
         "name": file.path.name,
         "sha256": hash_model(file, show_progress=True),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +56,24 @@ def final_states(network: Network, stream: Stream, steps: Sequence[Step], varian
 
 def run_job(network: Network, reference: Network | None, job: Job) -> Iterator[list[Outcome]]:
     """The outcomes of each group, as it finishes. The parent is `reference`, or else the uncut network."""
+    groups = _run_groups(network, reference, job)
+    for _ in job.groups:
+        with unchanged(network, reference):
+            outcomes = next(groups)
+        yield outcomes
+
+
+@contextmanager
+def unchanged(*networks: Network | None) -> Iterator[None]:
+    """Refuse what the block computed if a model's file changed. That also explains any other error in it."""
+    try:
+        yield
+    finally:
+        for network in filter(None, networks):
+            network.file.check_unchanged()
+
+
+def _run_groups(network: Network, reference: Network | None, job: Job) -> Iterator[list[Outcome]]:
     parent_state = None
     if reference:
         parent_state = reference.forward(reference.batch(job.windows, job.ctx), UNCUT, {}).x

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ _SCHEMA = f"""
     COMMIT;
 """
 
+PRECISION = "protocol (--precision)"
+NUMERICS = "numerical version of the engine"  # a name in the identity, which the first release did not have
 Identity = Mapping[str, tuple[str, str]]  # what must not change, by name: its value, and how to call that value
 
 
@@ -53,6 +55,15 @@ class Store:
     def has(self, row: str, window: str) -> bool:
         return self._select("1", row, window) is not None
 
+    def has_results(self) -> bool:
+        return self._database.execute("SELECT 1 FROM results").fetchone() is not None
+
+    def rows(self) -> set[str]:
+        return {row for (row,) in self._database.execute("SELECT DISTINCT row FROM results")}
+
+    def windows(self) -> set[str]:
+        return {window for (window,) in self._database.execute("SELECT DISTINCT window FROM results")}
+
     def tally(self, row: str, window: str) -> Tally | None:
         if (found := self._select("sums, worst", row, window)) is None:
             return None
@@ -74,15 +85,20 @@ class Store:
 
 
 @contextmanager
-def open_store(folder: Path, identity: Identity) -> Iterator[Store]:
-    """The folder's store, made if need be, for this process alone."""
+def open_store(
+    folder: Path, identity: Identity, reproduces: Callable[[Store], bool] = lambda _: True
+) -> Iterator[Store]:
+    """The folder's store, made if need be, for this process alone.
+
+    `reproduces` is asked of results that were stored with no numerical version: whether this engine still gives them.
+    """
     if folder.exists() and not folder.is_dir():
         raise SurgeryError(f"{folder} is a file. The results need a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / FILE_NAME
     try:
         with FileLock(folder / ".sweep.lock", timeout=0), closing(sqlite3.connect(path)) as database:
-            _prepare(database, path, identity)
+            _prepare(database, path, identity, reproduces)
             yield Store(database)
     except Timeout:
         raise SurgeryError(
@@ -92,7 +108,7 @@ def open_store(folder: Path, identity: Identity) -> Iterator[Store]:
         raise SurgeryError(f"cannot use {path}: {error}. What it held is untouched.") from error
 
 
-def _prepare(database: sqlite3.Connection, path: Path, identity: Identity) -> None:
+def _prepare(database: sqlite3.Connection, path: Path, identity: Identity, reproduces: Callable[[Store], bool]) -> None:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version == 0 and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
         database.executescript(_SCHEMA)
@@ -102,14 +118,38 @@ def _prepare(database: sqlite3.Connection, path: Path, identity: Identity) -> No
             "Upgrade gguf-surgery, or choose another folder."
         )
     with database:
-        if not database.execute("SELECT 1 FROM results").fetchone():  # an attempt that saved nothing binds nobody
+        store = Store(database)
+        if not store.has_results():  # an attempt that saved nothing binds nobody
             database.execute("DELETE FROM identity")
-        for name, value, label in database.execute("SELECT name, value, label FROM identity ORDER BY rowid").fetchall():
+        elif {runtime.get("precision") for runtime in store.runtimes()} == {"float32"}:
+            # The first release stored the precision that was asked for, even where a CPU computed in float32.
+            database.execute(
+                "UPDATE identity SET value = 'float32', label = 'float32' "
+                "WHERE name = ? AND NOT EXISTS (SELECT 1 FROM identity WHERE name = ?)",
+                [PRECISION, NUMERICS],
+            )
+        stored = {
+            name: (value, label) for name, value, label in database.execute("SELECT * FROM identity ORDER BY rowid")
+        }
+        for name, (value, label) in stored.items():
             if name in identity and identity[name][0] != value:
+                if name == NUMERICS:
+                    raise _other_numbers(path)
                 raise SurgeryError(
                     f"{path.parent} holds a sweep with a different {name}: {label}, where this one has "
                     f"{identity[name][1]}. Use the same {name}, or another output folder."
                 )
+        if stored and NUMERICS in identity and NUMERICS not in stored:
+            if identity[NUMERICS][0] != "1" or not reproduces(store):
+                raise _other_numbers(path)
+            database.execute("DELETE FROM results WHERE worst = 'null'")  # a barred token once counted as a failure
         database.executemany(
             "INSERT OR IGNORE INTO identity VALUES (?, ?, ?)", [(name, *pair) for name, pair in identity.items()]
         )
+
+
+def _other_numbers(path: Path) -> SurgeryError:
+    return SurgeryError(
+        f"{path.parent} holds results from a release whose engine gives other numbers for this model, and the two "
+        f"cannot be mixed. Finish with that release, or move {path} away to start again."
+    )

@@ -1,12 +1,13 @@
 """Measures named variants on a list of windows: races them, saves as it goes, and resumes from what is stored."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
 
 from ablation.settings import Bar
-from ablation.sweep.lockstep import Job
+from ablation.sweep.lockstep import Job, Outcome
 from ablation.sweep.metrics import Tally, summarise, summarise_sources
 from ablation.sweep.racing import Race, looks
 from ablation.sweep.runner import Runner
@@ -68,6 +69,8 @@ class Sweep:
                 try:
                     for job, outcomes, runtime in runner.run(jobs):
                         keys = [self._keys[index] for index in indices[job]]
+                        if not self.store.has_results():
+                            self._doubt_parent(outcomes)
                         self.store.save(((o.row, keys[o.window], o.tally, o.kld) for o in outcomes), runtime)
                         self._catch_up(rows := {outcome.row for outcome in outcomes})
                         cost = self.sizer.parent_cost / len(jobs[job].groups) + sum(self._costs[row] for row in rows)
@@ -76,6 +79,19 @@ class Sweep:
                 except MemoryError:
                     self.sizer = self.sizer.halved()
                     say(f"Out of memory, so going on with {human_bytes(self.sizer.memory)} of working memory.")
+
+    def _doubt_parent(self, outcomes: Sequence[Outcome]) -> None:
+        """From the first results, while there is still a night to save."""
+        parent, sums = (
+            self.sizer.reference or self.sizer.network,
+            [o.tally.sums for o in outcomes if not o.tally.failed],
+        )
+        targets, chance = sum(s["targets"] for s in sums), math.log(0.99 * parent.anatomy.vocabulary_size)
+        if targets and sum(s["parent_nll"] for s in sums) / targets >= chance:
+            say(
+                f"{parent.file.path.name} predicts this text no better than chance. Unless it is a toy, it is damaged "
+                "or has the wrong tokenizer, and agreement with it means nothing."
+            )
 
     def tallies(self, name: str) -> list[Tally]:
         return [tally for key in self._keys[: self._seen[name]] if (tally := self.store.tally(name, key))]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from surgery.anatomy.blocks import BlockSpec
+from surgery.anatomy.blocks import KV_CACHES, BlockSpec
+from surgery.support.arguments import choice, whole
 from surgery.support.errors import SurgeryError
 
 KV_TYPES = ("f32", "f16", "q8_0", "q4_0")  # as llama.cpp's -ctk and -ctv spell them
@@ -36,6 +37,10 @@ class KvCache:
     context: int = 4096
     cache: str = "full"  # or "window", which keeps only a sliding block's window
     type: str = "f16"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "context", whole(1, 1 << 32)("kv_ctx", self.context))
+        object.__setattr__(self, "cache", choice(*KV_CACHES)("kv_cache", self.cache))
 
     def size(self, blocks: Iterable[BlockSpec]) -> int:
         blocks = list(blocks)

@@ -1,6 +1,5 @@
 """A model on disk, whole or in shards: its keys, its tensors and a read-only view of their bytes."""
 
-import mmap
 import re
 from collections.abc import KeysView
 from contextlib import suppress
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surgery.model_file.header import Field, Header, TensorInfo, read_header
+from surgery.model_file.mapping import MappedFile
 from surgery.support import hashing
 from surgery.support.errors import SurgeryError
 
@@ -25,7 +25,7 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5
 class _Shard:
     path: Path
     header: Header
-    map: mmap.mmap
+    map: MappedFile
 
     def get(self, key: str) -> Any:
         return self.header.fields[key].value if key in self.header.fields else None
@@ -45,6 +45,7 @@ class ModelFile:
         self.tensors: dict[str, TensorInfo] = {}
         self.fingerprint = hashing.fingerprint(self.paths)
         self._shards = shards
+        self._anchored = [path.absolute() for path in self.paths]  # the caller may change folder
         self._places: dict[str, tuple[int, int]] = {}
         self._sha256: str | None = None
         for number, shard in enumerate(shards):
@@ -110,7 +111,8 @@ class ModelFile:
         """The file's SHA-256; for shards, that of their bytes joined in order. An unchanged file is read once."""
         if known := self.known_sha256():
             return known
-        digest = hashing.read_sha256(self.paths, advance)
+        self.check_unchanged()
+        digest = hashing.read_sha256(self._anchored, advance)
         self.check_unchanged()
         hashing.remember(self.fingerprint, digest)
         self._sha256 = digest
@@ -122,9 +124,29 @@ class ModelFile:
         return self._sha256
 
     def check_unchanged(self) -> None:
-        """Refuse a file that was written or replaced after it was opened."""
-        if not hashing.same_contents(hashing.fingerprint(self.paths), self.fingerprint):
-            raise SurgeryError(f"{self.path} changed while it was being read. Try again once nothing is writing it.")
+        """Refuse a file that was written, replaced or removed after it was opened. Ask before saving any result."""
+        self.check_unwritten()
+        try:
+            now = hashing.fingerprint(self._anchored)
+        except OSError:
+            raise self._changed() from None
+        if not hashing.same_contents(now, self.fingerprint):
+            raise self._changed()
+        if now != self.fingerprint and self._sha256:  # a chmod, or a copy that put the old time back
+            if hashing.read_sha256(self._anchored) != self._sha256:
+                raise self._changed()
+            self.fingerprint = now
+
+    def check_unwritten(self) -> None:
+        """Refuse only if the bytes that `data` gives have changed. A file that lost its name still has them."""
+        if any(shard.map.has_changed() for shard in self._shards):
+            raise self._changed()
+
+    def _changed(self) -> SurgeryError:
+        return SurgeryError(
+            f"{self.path} changed while it was being read, so nothing computed since was kept. Put the same file "
+            "back, and try again once nothing is writing it."
+        )
 
 
 def _open_shard(path: Path) -> _Shard:
@@ -139,8 +161,7 @@ def _open_shard(path: Path) -> _Shard:
     if path.stat().st_size == 0:
         raise SurgeryError(f"{path} is empty, not a GGUF file. Download it again.")
     try:
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = MappedFile.open(path)
     except OSError as error:
         raise SurgeryError(f"cannot read {path}: {error.strerror}.") from error
     return _Shard(path, read_header(mapped, str(path)), mapped)

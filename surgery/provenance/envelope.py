@@ -9,8 +9,12 @@ from typing import Any, TypedDict, cast, get_args
 
 from surgery.model_file import ModelFile
 from surgery.provenance.results import BarRecord, Measurement, RuntimeRecord, Verdict
+from surgery.support import arguments
+from surgery.support.atomic import to_json
 from surgery.support.console import printable
+from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
+from surgery.support.json_files import validate
 
 __all__ = ["SCHEMA_VERSION", "Envelope", "EnvelopeDocument", "read_envelope", "sidecar_path"]
 
@@ -62,8 +66,13 @@ class Envelope:
         return self.verdict == "outside-envelope"
 
     def written_by(self, runtime: str) -> EnvelopeDocument | None:
-        """The document, if it is this file's and the runtime of that name wrote it."""
-        matches = not self.problem and self.document.get("runtime", {}).get("name") == runtime
+        """The document, if it is this file's, is whole, and the runtime of that name wrote it."""
+        try:
+            validate(self.document, "envelope", "the envelope")
+            to_json(self.document)
+        except (SurgeryError, ValueError):
+            return None
+        matches = not self.problem and self.document["runtime"]["name"] == runtime
         return cast(EnvelopeDocument, self.document) if matches else None
 
     def summary(self) -> str:
@@ -83,6 +92,7 @@ def sidecar_path(model_path: str | Path) -> Path:
     return Path(f"{Path(model_path)}.envelope.json")
 
 
+@arguments.checked(model_path=arguments.path)
 def read_envelope(model_path: str | Path, advance: Advance | None = None) -> Envelope | None:
     """The model's envelope, or None if it has no sidecar. A bad sidecar gives an envelope with a `problem`.
 

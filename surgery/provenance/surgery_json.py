@@ -66,17 +66,31 @@ def store(model_path: Path, record: Record, *, sync: bool) -> Record:
     return record
 
 
-def add_measurement(model_path: str | Path, sha256: str, measurement: Measurement) -> None:
-    """Append to the `measurements` of a model's record."""
+def add_measurement(model_path: str | Path, sha256: str, measurement: Measurement, *, quotes: bool = True) -> None:
+    """Append to the `measurements` of a model's record. Without `quotes`, no record in that file keeps a passage."""
     for path in _files_beside(Path(model_path)):
         with _lock(path.parent):
             records = read_records(path) or []
             if record := _pick(records, Path(model_path), sha256):
+                if not quotes:
+                    for step in (step for other in records for step in (other, *other.get("earlier", []))):
+                        step["measurements"] = list(map(without_quotes, step["measurements"]))
                 if measurement not in record["measurements"]:
                     record["measurements"].append(measurement)
-                    _write(path, records, sync=True)
+                _write(path, records, sync=True)
                 return
     raise SurgeryError(f"no {FILE_NAME} beside {model_path} has a record of it, so the measurement has nowhere to go.")
+
+
+def record_file(model_path: Path, sha256: str) -> Path | None:
+    """The SURGERY.json that `add_measurement` would write."""
+    return next(
+        (path for path in _files_beside(model_path) if _pick(read_records(path) or [], model_path, sha256)), None
+    )
+
+
+def without_quotes(measurement: Measurement) -> Measurement:
+    return measurement | {"passages": []} if "passages" in measurement else measurement
 
 
 def _files_beside(model_path: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from uuid import uuid4
 import psutil
 
 from surgery.support.errors import SurgeryError
+
+_LONGEST_NAME = 255  # bytes
 
 
 @contextmanager
@@ -50,6 +53,23 @@ def check_target(path: Path, *, overwrite: bool) -> None:
         raise SurgeryError(f"the folder {path.parent} does not exist. Create it or choose another output.")
     if not os.access(path.parent, os.W_OK):
         raise SurgeryError(f"the folder {path.parent.resolve()} is read-only. Choose an output in another folder.")
+
+
+def check_results(*paths: Path) -> None:
+    """The same for files whose names are not the user's to choose. A folder that is missing will be made."""
+    for path in paths:
+        if len(os.fsencode(path.name)) > _LONGEST_NAME:
+            raise SurgeryError(f"the name {path.name} is too long for a file. Give the model a shorter name.")
+        if path.is_dir():
+            raise SurgeryError(f"{path} is a folder, where a result must be written. Move it away.")
+        if path.parent.is_dir():
+            try:
+                tempfile.TemporaryFile(dir=path.parent).close()  # permissions do not tell of a share or a full quota
+            except OSError as error:
+                raise SurgeryError(
+                    f"cannot write {path.name} in {path.parent.resolve()}: {error.strerror}. Make that folder "
+                    "writable, or work in another with a copy of what it holds."
+                ) from error
 
 
 def discard_abandoned(path: Path) -> None:
