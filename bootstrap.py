@@ -18,7 +18,8 @@ PROGRAMS = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = ["--positions", "1024", "--ctx", "128"]
 SIDE_BY_SIDE = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
-TEST_EXTRAS = "[test,lint,cluster,cuda-check]" if sys.platform != "darwin" else "[test,lint,cluster]"
+HAS_NUMBA_CUDA = sys.platform != "darwin" and sys.version_info < (3, 15)
+TEST_EXTRAS = "[test,lint,cluster,cuda-check]" if HAS_NUMBA_CUDA else "[test,lint,cluster]"
 
 
 def run(folder: Path, program: str, *arguments: str) -> None:

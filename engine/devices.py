@@ -11,7 +11,8 @@ from engine.cpu.backend import CpuBackend
 from engine.options import DEVICES, PRECISIONS
 from surgery.support.errors import SurgeryError
 
-_INSTALL = 'pip install ".[cuda]"'
+_INSTALL = 'pip install ".[cuda]", or ".[cuda13]" beside torch 2.11 or later'
+_NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
 
 
 def open_backend(device: str = "auto", device_memory: int | None = None, precision: str = "float32") -> Backend:
@@ -26,9 +27,8 @@ def open_backend(device: str = "auto", device_memory: int | None = None, precisi
         if precision != "float32":
             raise SurgeryError(f"--precision {precision} is for a GPU. The CPU computes in float32.")
         return CpuBackend()
-    missing = _missing(may_simulate=device == "cuda")
     try:
-        if not missing:
+        if not (missing := _missing(may_simulate=device == "cuda")):
             from engine.cuda.opening import open_cuda
 
             return open_cuda(device_memory, precision)
@@ -36,6 +36,9 @@ def open_backend(device: str = "auto", device_memory: int | None = None, precisi
         if device == "cuda":
             raise
         missing = str(error).partition(". ")[0].removesuffix(".")  # its advice is to use the CPU
+    except Exception as error:  # NVIDIA's packages, out of step with each other or with NumPy, can raise anything
+        reason = str(error).strip().partition("\n")[0].removesuffix(".")
+        missing = f"CUDA could not start ({type(error).__name__}: {reason})"
     if device == "cuda":
         raise SurgeryError(f"cannot use --device cuda: {missing}. --device cpu works without.")
     say_once(f"Using the CPU{'' if precision == 'float32' else ', in float32'}: {missing}.")
@@ -60,4 +63,7 @@ def _count_gpus() -> int:
     except OSError:
         return 0
     count = ctypes.c_int(0)
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status not in (0, *_NO_GPU):  # as after a driver's upgrade, until the machine is restarted
+        raise SurgeryError(f"the NVIDIA driver failed to start, with error {status}. See what `nvidia-smi` says.")
+    return count.value

@@ -1,8 +1,8 @@
 """A `Device` on real hardware, through NVIDIA's bindings of the CUDA driver and cuBLAS."""
 
 import ctypes
+import os
 import struct
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +19,9 @@ from engine.cuda.device import UPLOAD_BYTES, DeviceArray, Event, Launch
 from engine.options import PRECISIONS
 from surgery.support.errors import SurgeryError
 
-_OLDEST_CAPABILITY = (7, 0)
+_OLDEST_CAPABILITY = {12: (7, 0), 13: (7, 5)}  # by the version of CUDA
+# cuBLAS reads these, and then computes otherwise than it is asked to.
+_CUBLAS_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION", "CUBLAS_EMULATION_STRATEGY")
 _REDUCED_PRECISION_CAPABILITY = (8, 0)
 _PINNED_BUFFERS = 2  # the host fills one while the bus carries the other
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper; its size can change cuBLAS's choice, so it is fixed
@@ -63,6 +65,19 @@ def _parameters(arguments: Sequence[Any]) -> np.ndarray:
     return table
 
 
+def check_supported(name: str, capability: tuple[int, int], has_pools: bool, driver: int, packages: int) -> None:
+    """`driver` and `packages` are major versions of CUDA. A driver runs the code of its own and of earlier ones."""
+    if capability < _OLDEST_CAPABILITY[12] or not has_pools:
+        raise DeviceError(
+            f"the {name} is not supported: it needs compute capability 7.0 and a driver mode with memory pools."
+        )
+    if driver < 12:
+        raise DeviceError(f"the NVIDIA driver is for CUDA {driver}, and 12 or later is needed. Update the driver.")
+    if driver < packages or capability < _OLDEST_CAPABILITY[packages]:
+        older = "the NVIDIA driver" if driver < packages else f"the {name}"
+        raise DeviceError(f"{older} is too old for the installed CUDA {packages} packages, but the cuda12 extra works.")
+
+
 class Driver:
     """The first GPU that CUDA_VISIBLE_DEVICES shows. One is made for the life of the process."""
 
@@ -85,11 +100,9 @@ class Driver:
         )
         self._capability = major, minor
         self.precisions = PRECISIONS if self._capability >= _REDUCED_PRECISION_CAPABILITY else PRECISIONS[:1]
-        if self._capability < _OLDEST_CAPABILITY or not has_pools:
-            raise DeviceError(
-                f"the {name} is not supported: it needs compute capability 7.0 and a driver mode with memory pools."
-            )
-        self._context, self._thread = _checked(cu.cuDevicePrimaryCtxRetain, gpu), threading.local()
+        driver = _checked(cu.cuDriverGetVersion) // 1000
+        check_supported(name, self._capability, has_pools, driver, cu.CUDA_VERSION // 1000)
+        self._context = _checked(cu.cuDevicePrimaryCtxRetain, gpu)
         self._queue, self._uploads = (
             self._call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)
         )
@@ -99,6 +112,7 @@ class Driver:
         self._call(cu.cuMemPoolSetAttribute, self._pool, keep, cu.cuuint64_t((1 << 64) - 1))
         self._functions: dict[tuple[Any, ...], Any] = {}
         self._dead_graphs: deque[Any] = deque()
+        self._unread: deque[tuple[Event, np.ndarray]] = deque()  # host arrays that a queued copy may still need
         self._staging = int(self._call(cu.cuMemAlloc, UPLOAD_BYTES))
         self._pinned = deque(self._pinned_buffer() for _ in range(_PINNED_BUFFERS))
         with _cublas_errors():
@@ -106,15 +120,14 @@ class Driver:
             cublas.set_stream(self._cublas, int(self._queue))  # first, since it resets the workspace
             cublas.set_workspace(self._cublas, int(self._call(cu.cuMemAlloc, _WORKSPACE_BYTES)), _WORKSPACE_BYTES)
             library = cublas.get_version(self._cublas)
-        self.description = f"{name} (sm_{major}{minor}, {processors} SMs, cuBLAS {library})"
+        overrides = "".join(f", {key}={os.environ[key]}" for key in _CUBLAS_VARIABLES if key in os.environ)
+        self.description = f"{name} (sm_{major}{minor}, {processors} SMs, cuBLAS {library}{overrides})"
         free, _ = self._call(cu.cuMemGetInfo)
         self.usable_bytes = max(0, int(free * (1 - _UNUSED_SHARE)) - _UNUSED_BYTES)
 
     def _enter_context(self) -> None:
-        """The current context belongs to the calling thread."""
-        if not hasattr(self._thread, "entered"):
-            _checked(cu.cuCtxSetCurrent, self._context)
-            self._thread.entered = True
+        """The current context belongs to the calling thread, where another library, such as torch, may change it."""
+        _checked(cu.cuCtxSetCurrent, self._context)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self._enter_context()
@@ -142,14 +155,24 @@ class Driver:
         self._call(cu.cuMemFreeAsync, address, self._queue)
 
     def copy_in(self, target: DeviceArray, values: np.ndarray) -> None:
-        """The driver has read pageable memory by the time that this returns."""
-        values = np.ascontiguousarray(values, target.dtype).reshape(target.shape)
+        """The driver may read even pageable memory after it returns, so it gets a copy that lasts until it has."""
+        self._release_read()
+        values = np.array(values, target.dtype, order="C").reshape(target.shape)
         self._call(cu.cuMemcpyHtoDAsync, target.address, values.ctypes.data, values.nbytes, self._queue)
+        self._unread.append((self.mark(), values))
+
+    def _release_read(self) -> None:
+        self._enter_context()
+        while self._unread and cu.cuEventQuery(self._unread[0][0])[0] == cu.CUresult.CUDA_SUCCESS:
+            self._call(cu.cuEventDestroy, self._unread.popleft()[0])
 
     def copy_out(self, source: DeviceArray) -> np.ndarray:
         values = np.empty(source.shape, source.dtype)
-        self._call(cu.cuMemcpyDtoHAsync, values.ctypes.data, source.address, values.nbytes, self._queue)
-        self._call(cu.cuStreamSynchronize, self._queue)
+        try:
+            self._call(cu.cuMemcpyDtoHAsync, values.ctypes.data, source.address, values.nbytes, self._queue)
+        finally:  # even after Ctrl-C, `values` must not be freed while the GPU writes to it
+            self._call(cu.cuStreamSynchronize, self._queue)
+        self._release_read()
         return values
 
     def _function(self, launch: Launch) -> Any:

@@ -23,7 +23,7 @@ def _device() -> Device:
             load_nvidia_dynamic_lib(library)
         except DynamicLibNotFoundError as error:
             raise SurgeryError(
-                f"NVIDIA's {library} library is missing. It comes with the cuda extra of gguf-surgery."
+                f"NVIDIA's {library} library is missing. It comes with the cuda12 or cuda13 extra of gguf-surgery."
             ) from error
     from engine.cuda.driver import Driver
 

@@ -1,10 +1,15 @@
 """Which back end opens, and what the user is told."""
 
+import ctypes
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+from unittest.mock import Mock
 
 import click
 import pytest
+from packaging.requirements import Requirement
 
 from engine import devices
 from engine.options import ByteSize
@@ -49,6 +54,37 @@ def test_auto_leaves_a_gpu_that_cannot_be_trusted(machine, monkeypatch, capsys):
     assert capsys.readouterr().err == "Using the CPU, in float32: the GPU failed its check.\n"
     with pytest.raises(SurgeryError, match="failed its check"):
         devices.open_backend("cuda")
+
+
+def test_any_failure_to_start_cuda_is_a_reason_and_no_traceback(machine, monkeypatch, capsys):
+    machine(gpu=True, extra=True)
+    monkeypatch.setitem(sys.modules, "engine.cuda.opening", None)  # importing it now fails
+
+    assert devices.open_backend("auto").name == "cpu"
+    assert capsys.readouterr().err.startswith("Using the CPU: CUDA could not start (ModuleNotFoundError: import of")
+    with pytest.raises(SurgeryError, match=r"cannot use --device cuda: CUDA could not start \(ModuleNotFoundError"):
+        devices.open_backend("cuda")
+
+
+@pytest.mark.parametrize(("status", "reason"), [(100, "no NVIDIA GPU was found"), (803, "with error 803")])
+def test_a_broken_driver_is_not_called_a_missing_gpu(monkeypatch, capsys, status, reason):
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+    monkeypatch.setattr(devices, "ctypes", Mock(wraps=ctypes, CDLL=lambda name: Mock(cuInit=lambda flags: status)))
+    devices.say_once.cache_clear()
+
+    assert devices.open_backend("auto").name == "cpu"
+    assert capsys.readouterr().err.endswith(f"{reason}.\n")
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
+def test_the_extras_hold_numpy_to_what_numba_cuda_can_import(extra):
+    extras = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    needs = {need.name: need for need in map(Requirement, extras[f"{extra}-check"])}
+
+    assert list(needs["numpy"].specifier.filter(["2.4.6", "2.5.0"])) == ["2.4.6"]
+    assert needs["numba-cuda"].extras == {extra.replace("cuda", "cu")}
 
 
 def test_falling_back_imports_nothing_of_cuda():

@@ -9,6 +9,7 @@ import ctypes
 import hashlib
 import os
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 from surgery.support.atomic import whole_or_nothing
@@ -41,7 +42,12 @@ def build(source, *flags):
 
 def pytest_sessionstart():
     source = Path(__file__).with_name("libraries.c").read_text()
-    for name in ("libcuda.so.1", "libcublasLt.so.12", "libcublas.so.12"):  # the loader then finds these by name
+    major = version("cuda-bindings").partition(".")[0]
+    for name in (
+        "libcuda.so.1",
+        f"libcublasLt.so.{major}",
+        f"libcublas.so.{major}",
+    ):  # the loader then finds these by name
         ctypes.CDLL(str(build(source, "-O2", f"-Wl,-soname,{name}")))
     os.environ["EMULATED_GPU"] = "1"
 

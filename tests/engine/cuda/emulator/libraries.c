@@ -1,4 +1,5 @@
-/* The calls of the CUDA driver and cuBLAS that the back end makes, done at once on the host. Each checks its handles. */
+/* The calls of the CUDA driver and cuBLAS that the back end makes, done on the host. Each checks its handles.
+   A copy to the device reads its source as late as the driver may; all else is done at once. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
@@ -6,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, INVALID_HANDLE = 400 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600 };
 enum { CONTEXT = 0x1000, STREAM, EVENT, POOL, GRAPH, EXECUTABLE, CUBLAS, DESTROYED };
 typedef void Kernel(unsigned blocks, unsigned threads, void **arguments);
 typedef struct { Kernel *function; unsigned grid[3], block[3], shared; void **arguments, **extra; } NodeParameters;
@@ -17,11 +18,20 @@ static const size_t CAPACITY = 1 << 30, HEADER = 256;
 static size_t used;
 static __thread Handle *current;
 
+static struct { void *to, *from; size_t size; } queued[1024];
+static int queued_count;
+
+static void drain(void) {
+    for (int i = 0; i < queued_count; i++) memcpy(queued[i].to, queued[i].from, queued[i].size);
+    queued_count = 0;
+}
+int cuEmulatorDrain(void) { drain(); return OK; }
+
 static int make(Handle **handle, int kind) { (*handle = calloc(1, sizeof(Handle)))->kind = kind; return OK; }
 #define NEED(handle, wanted) if (!current) return INVALID_CONTEXT; if (!(handle) || (handle)->kind != wanted) return INVALID_HANDLE
 
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
-int cuDriverGetVersion(int *version) { *version = 12090; return OK; }
+int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
 int cuDeviceGetCount(int *count) { *count = 1; return OK; }
 int cuDeviceGet(int *device, int index) { *device = index; return OK; }
 int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "emulated GPU"); return OK; }
@@ -32,11 +42,12 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 int cuDevicePrimaryCtxRetain(Handle **context, int device) { return make(context, CONTEXT); }
 int cuCtxSetCurrent(Handle *context) { current = context; NEED(context, CONTEXT); return OK; }
 int cuStreamCreate(Handle **stream, unsigned flags) { NEED(current, CONTEXT); return make(stream, STREAM); }
-int cuStreamSynchronize(Handle *stream) { NEED(stream, STREAM); return OK; }
+int cuStreamSynchronize(Handle *stream) { NEED(stream, STREAM); drain(); return OK; }
 int cuStreamWaitEvent(Handle *stream, Handle *event, unsigned flags) { NEED(stream, STREAM); NEED(event, EVENT); return OK; }
 int cuEventCreate(Handle **event, unsigned flags) { NEED(current, CONTEXT); return make(event, EVENT); }
 int cuEventRecord(Handle *event, Handle *stream) { return cuStreamWaitEvent(stream, event, 0); }
-int cuEventSynchronize(Handle *event) { NEED(event, EVENT); return OK; }
+int cuEventSynchronize(Handle *event) { NEED(event, EVENT); drain(); return OK; }
+int cuEventQuery(Handle *event) { NEED(event, EVENT); return queued_count ? NOT_READY : OK; }
 int cuEventDestroy(Handle *event) { NEED(event, EVENT); event->kind = DESTROYED; return OK; }
 
 int cuDeviceGetDefaultMemPool(Handle **pool, int device) { return make(pool, POOL); }
@@ -53,15 +64,21 @@ int cuMemAlloc(char **memory, size_t size) {
 int cuMemAllocAsync(char **memory, size_t size, Handle *stream) { NEED(stream, STREAM); return cuMemAlloc(memory, size); }
 int cuMemFreeAsync(char *memory, Handle *stream) {
     NEED(stream, STREAM);
+    drain();
     size_t size = *(size_t *)(memory - HEADER);
     for (size_t i = 0; i < HEADER; i++) if (memory[size + i] != (char)0xFF) return INVALID_VALUE; /* an overrun */
     used -= size, free(memset(memory - HEADER, 0xFF, HEADER + size));
     return OK;
 }
-int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Handle *stream) { NEED(stream, STREAM); memcpy(to, from, size); return OK; }
+int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Handle *stream) {
+    NEED(stream, STREAM);
+    if (queued_count == sizeof queued / sizeof *queued) drain();
+    queued[queued_count].to = to, queued[queued_count].from = from, queued[queued_count++].size = size;
+    return OK;
+}
 int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Handle *stream) { return cuMemcpyHtoDAsync(to, from, size, stream); }
-int cuMemcpyDtoD(void *to, void *from, size_t size) { NEED(current, CONTEXT); memcpy(to, from, size); return OK; }
-int cuCtxSynchronize(void) { NEED(current, CONTEXT); return OK; }
+int cuMemcpyDtoD(void *to, void *from, size_t size) { NEED(current, CONTEXT); drain(); memcpy(to, from, size); return OK; }
+int cuCtxSynchronize(void) { NEED(current, CONTEXT); drain(); return OK; }
 
 /* A module's image is the path of a translated kernel. */
 int cuModuleLoadData(void **module, const char *image) { return (*module = dlopen(image, RTLD_NOW)) ? OK : INVALID_VALUE; }
@@ -70,6 +87,7 @@ int cuLaunchKernel(Kernel *function, unsigned gx, unsigned gy, unsigned gz, unsi
                    unsigned shared, Handle *stream, void **arguments, void **extra) {
     NEED(stream, STREAM);
     if (gy * gz * by * bz != 1 || shared || extra) return INVALID_VALUE;
+    drain();
     function(gx, bx, arguments);
     return OK;
 }
@@ -125,6 +143,8 @@ int cublasGemmEx(Handle *handle, int turn_a, int turn_b, int m, int n, int k, fl
     if (handle->kind != CUBLAS || lda < (turn_a ? k : m) || ldb < (turn_b ? n : k) || ldc < m || a_type != b_type || c_type != FLOAT32
         || (compute != COMPUTE_32F && compute != COMPUTE_TF32) || algorithm != -1 || ((uintptr_t)a | (uintptr_t)b | (uintptr_t)c) % 256)
         return CUBLAS_INVALID_VALUE;
+    /* cuBLAS is another copy of this library, and the queue is the driver's. */
+    ((int (*)(void))dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuEmulatorDrain"))();
     for (size_t j = 0; j < n; j++)
         for (size_t i = 0; i < m; i++) {
             float sum = 0;
