@@ -5,6 +5,9 @@ import os
 import sys
 from importlib.util import find_spec
 
+import numba
+
+from engine import host
 from engine.backend import Backend
 from engine.compiling import say_once
 from engine.cpu.backend import CpuBackend
@@ -26,7 +29,7 @@ def open_backend(device: str = "auto", device_memory: int | None = None, precisi
     if device == "cpu":
         if precision != "float32":
             raise SurgeryError(f"--precision {precision} is for a GPU. The CPU computes in float32.")
-        return CpuBackend()
+        return _open_cpu()
     try:
         if not (missing := _missing(may_simulate=device == "cuda")):
             from engine.cuda.opening import open_cuda
@@ -42,6 +45,13 @@ def open_backend(device: str = "auto", device_memory: int | None = None, precisi
     if device == "cuda":
         raise SurgeryError(f"cannot use --device cuda: {missing}. --device cpu works without.")
     say_once(f"Using the CPU{'' if precision == 'float32' else ', in float32'}: {missing}.")
+    return _open_cpu()
+
+
+def _open_cpu() -> Backend:
+    """Threads wait for each other by spinning, so more of them than a quota pays for only use it up."""
+    if "NUMBA_NUM_THREADS" not in os.environ and (quota := host.cpu_quota()) and quota < numba.get_num_threads():
+        numba.set_num_threads(quota)
     return CpuBackend()
 
 

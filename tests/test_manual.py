@@ -8,6 +8,7 @@ import click
 import pytest
 
 from tests.support.commands import PROGRAMS, run
+from tests.support.open_files import as_on_windows
 from tests.support.sweeps import corpus_file, graded_model
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +31,8 @@ def downloads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     graded_model(tmp_path / "model.gguf", blocks=8, keys=CHAT)
     corpus_file(tmp_path / "my-text.txt", 2500)
-    return tmp_path
+    with as_on_windows():
+        yield tmp_path
 
 
 def test_the_walk_ends_with_the_folder_that_it_describes(downloads):

@@ -73,7 +73,8 @@ class ClusterRunner:
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
         """That of the weakest worker, so that any job can go anywhere. Every worker checks its copy of the model."""
         if not self._client.nthreads():
-            say("Waiting for a worker: start one with `dask worker ADDRESS --nthreads 1`.")
+            # Dask counts mapped weights as memory in use, and would pause or kill a worker for them.
+            say("Waiting for a worker: start one with `dask worker ADDRESS --nthreads 1 --memory-limit 0`.")
             self._client.wait_for_workers(1)
         asked = [
             self._client.submit(

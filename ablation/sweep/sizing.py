@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
 
 from ablation.sweep.lockstep import UNCUT, Job, branch_point
+from engine.host import available_memory
 from engine.network import Network, Variant
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
@@ -22,8 +22,8 @@ _METRIC_BYTES = 256  # of one variant at one position, until its window is summe
 
 
 def default_memory(network: Network) -> int:
-    """What the device has free, or half of the host's, so that the mapped weights can stay in the page cache."""
-    return network.ops.memory_limit() or psutil.virtual_memory().available // 2
+    """What the device has free, or half of what this process may take, so that mapped weights can stay cached."""
+    return network.ops.memory_limit() or available_memory() // 2
 
 
 def flops(network: Network, variant: Variant, ctx: int, first_step: int = 0) -> float:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 from zipfile import BadZipFile
 
@@ -61,13 +62,15 @@ def replay(
 
     if len(steps) == 1:
         return run(steps[0], parent, path)
-    with tempfile.TemporaryDirectory(
-        prefix=".replay-", dir=path and path.parent, ignore_cleanup_errors=True
-    ) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix=".replay-", dir=path and path.parent, ignore_cleanup_errors=True) as scratch,
+        ExitStack() as opened,  # closed first: Windows deletes no file that is mapped
+    ):
         for number, step in enumerate(steps[:-1]):
             folder = Path(scratch, str(number))
             folder.mkdir()
-            parent = ModelFile.open(run(step, parent, folder / PureWindowsPath(step["child"]["name"]).name).path)
+            made = run(step, parent, folder / PureWindowsPath(step["child"]["name"]).name).path
+            parent = opened.enter_context(ModelFile.open(made))
         return run(steps[-1], parent, path)
 
 

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ import psutil
 from surgery.support.errors import SurgeryError
 
 _LONGEST_NAME = 255  # bytes
+_PAUSES = (0.05, 0.2, 1, 3, 10)  # seconds
+_IN_USE = (5, 32)  # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def whole_or_nothing(path: str | Path, *, overwrite: bool = True, sync: bool = T
             with partial.open("r+b") as written:
                 os.fsync(written.fileno())
         check_target(path, overwrite=overwrite)
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         if error.filename is None or str(error.filename) == str(partial):
             error.filename = str(path)  # the name that the user knows
@@ -41,6 +44,19 @@ def whole_or_nothing(path: str | Path, *, overwrite: bool = True, sync: bool = T
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while any program has either file open, as a virus scanner or a reader of a map briefly does."""
+    for pause in _PAUSES:
+        try:
+            partial.replace(path)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(pause)
+    partial.replace(path)
 
 
 def check_target(path: Path, *, overwrite: bool) -> None:

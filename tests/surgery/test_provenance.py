@@ -14,6 +14,7 @@ from surgery.provenance.replay import replay
 from surgery.provenance.verify import verify
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
+from tests.support.open_files import as_on_windows
 
 MANIFESTS = Path(__file__).parents[2] / "manifests"
 
@@ -97,7 +98,8 @@ def test_a_chain_is_carried_across_folders_and_replays_from_any_ancestor(tiny, t
     assert [step["child"]["sha256"] for step in record["earlier"]] == [steps[0].sha256, steps[1].sha256]
     assert not any("earlier" in step for step in record["earlier"])
     for number, ancestor in enumerate((tiny(), steps[0].path, steps[1].path)):
-        again = replay(model.with_name("SURGERY.json"), ancestor, tmp_path / f"again{number}.gguf")
+        with as_on_windows():
+            again = replay(model.with_name("SURGERY.json"), ancestor, tmp_path / f"again{number}.gguf")
         assert again.path.read_bytes() == model.read_bytes()
         assert len(again.record["earlier"]) == 2
     assert not list(tmp_path.glob(".*"))
