@@ -15,8 +15,10 @@ import numpy as np
 import pytest
 
 from testkit import llama_cpp
+from tests.support.commands import run
 from tests.support.raw_gguf import typed_gguf
 from tests.support.safetensors_model import safetensors_model
+from tests.support.sweeps import corpus_file, graded_model
 from tests.support.tiny import TOKENS
 
 COMMIT, NEWER = "c0ffee" + "0" * 34, "decade" + "0" * 34
@@ -204,3 +206,17 @@ def test_every_model_of_a_repository_comes_after_the_total_size(hub):
     assert hub.locate("all hf:me/GGUF", "all hf:me/GGUF:Q8_0") == expected
     assert f"Downloading {114 + len(adapter)} B in 4 files from me/GGUF" in hub.said
     assert hub.locate("all hf:me/GGUF", HF_HUB_OFFLINE="1") == expected[:1]
+
+
+def test_the_commands_that_a_map_prints_name_the_commit(tmp_path, monkeypatch):
+    for module in ("hub", "importer.cached"):
+        monkeypatch.setattr(f"surgery.sources.{module}.cache_dir", lambda: tmp_path)
+    (converted := tmp_path / "imported" / "v1" / "me--Tiny@main" / COMMIT).mkdir(parents=True)
+    graded_model(converted / "Tiny.gguf")
+    corpus = corpus_file(tmp_path / "text.txt", 500)
+    options = ["--corpus", corpus, "--ctx", "32", "--positions", "64", "--kinds", "attn", "--out", tmp_path / "map"]
+
+    printed = run("ablate", "map", "-m", "hf://me/Tiny", *map(str, options))
+
+    for text in (printed, (tmp_path / "map" / "report.html").read_text("utf-8")):
+        assert f"-m hf:me/Tiny@{COMMIT} " in text
