@@ -13,13 +13,13 @@ import gguf
 import numpy as np
 import scipy.linalg
 
-from ablation.sweep.lockstep import UNCUT
-from ablation.sweep.store import window_key
+from ablation.sweep.lockstep import UNCUT, unchanged
+from ablation.sweep.store import Store, window_key
 from ablation.windows import Window
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Tap
 from engine.backend import Array, Matrix
-from engine.network import Network, repair_matrix
+from engine.network import NUMERICS_VERSION, Network, repair_matrix
 from surgery.anatomy.cuts import Cut
 from surgery.plan.edits import REPAIR_TYPE, Replace
 from surgery.support.atomic import whole_or_nothing
@@ -91,16 +91,34 @@ class Regression:
 
 
 def fit_repairs(
-    network: Network, windows: Sequence[Window], ctx: int, blocks: Collection[int], folder: Path
+    network: Network,
+    windows: Sequence[Window],
+    ctx: int,
+    blocks: Collection[int],
+    folder: Path,
+    store: Store | None = None,
 ) -> dict[int, Repair]:
-    """A repair for each of these blocks' attention. Each is saved under `folder`, which must belong to this model."""
-    text = hashlib.sha256(" ".join([_METHOD, *(window_key(window.ids) for window in windows)]).encode())
-    folder = folder / "repairs" / text.hexdigest()[:16]
+    """A repair for each of these blocks' attention. Each is saved under `folder`, by the model and the text.
+
+    The first release named them by the text alone. Those are used only if this model's `store` has measured them.
+    """
+    text = [_METHOD, *(window_key(window.ids) for window in windows)]
+    model = [network.file.sha256(), str(NUMERICS_VERSION), network.ops.describe()["precision"], str(ctx)]
+    unbound, bound = (
+        folder / "repairs" / hashlib.sha256(" ".join(words).encode()).hexdigest()[:16] for words in (text, text + model)
+    )
+    folder = unbound if store and _were_measured(unbound, store, network.anatomy.width) else bound
     folder.mkdir(parents=True, exist_ok=True)
     paths = {block: folder / f"{block}.npy" for block in sorted(blocks)}
     if missing := {block: path for block, path in paths.items() if not path.exists()}:
         _fit(network, windows, ctx, missing)
     return {block: _load(path, block, network.anatomy.width) for block, path in paths.items()}
+
+
+def _were_measured(folder: Path, store: Store, width: int) -> bool:
+    names = {name for row in store.rows() for name in row.split(",")}
+    paths = (path for path in folder.glob("*.npy") if path.stem.isdecimal())
+    return any(str(_load(path, int(path.stem), width).edit) in names for path in paths)
 
 
 def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int, Path]) -> None:
@@ -111,7 +129,8 @@ def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int,
     with progress("Fitting repairs", sum(step.flops for step in steps)) as advance:
         for step in steps:
             if step.kind == "attn" and step.block in paths:
-                matrix = repair_matrix(_regress(network, step, streams))
+                with unchanged(network):
+                    matrix = repair_matrix(_regress(network, step, streams))
                 with whole_or_nothing(paths[step.block]) as partial, partial.open("wb") as file:
                     np.save(file, matrix.data)
             else:
@@ -147,7 +166,7 @@ def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
 def _load(path: Path, block: int, width: int) -> Repair:
     try:
         data = np.asarray(np.load(path, mmap_mode="r"))
-    except (ValueError, EOFError):
+    except (ValueError, EOFError, IsADirectoryError):
         data = None
     if data is None or data.dtype != np.uint8 or data.shape != (width, width // 32 * 34):
         raise SurgeryError(f"{path} is damaged. Delete it, and it will be fitted again.")

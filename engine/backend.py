@@ -15,6 +15,7 @@ from engine.tensor_types import block_shape
 
 Array = Any
 Activation = Literal["silu", "gelu", "xielu", "softcap"]
+NO_MASS_NATS = 80.0  # a token this far below the best has no mass. The CPU's `exp` is 0 from there.
 TOP_TOKENS = 20
 # Far above any real model. Kernels size their scratch by these.
 MAX_HEAD_SIZE = 1024
@@ -103,7 +104,7 @@ class Routing:
 class Comparison:
     """Two sets of logits, reduced to a few host values a position. Side 0 is the parent and side 1 the variant."""
 
-    kld: np.ndarray  # float64 [rows]: KL(parent || variant); NaN where a logit is not finite
+    kld: np.ndarray  # float64 [rows]: KL(parent || variant); see `compare`
     top_ids: np.ndarray  # int32 [rows, side, TOP_TOKENS]: best first, the lower id on a tie
     top_logprobs: np.ndarray  # float64 [rows, side that chose, side that rates, TOP_TOKENS]
     target_logprobs: np.ndarray  # float64 [rows, side]
@@ -167,7 +168,11 @@ class Backend(Protocol):
         """Each row's weighted sum of its slots."""
 
     def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
-        """Reduce two [rows, vocabulary] logits; `targets` is int32 [rows]. Sums are float64."""
+        """Reduce two [rows, vocabulary] logits; `targets` is int32 [rows]. Sums are float64.
+
+        A token with no mass in the parent adds nothing, and one with mass that the variant gives -inf makes the KLD
+        infinite. It is NaN where a logit is NaN or +inf, or all are -inf.
+        """
 
     def capture(self, step: Callable[["Backend"], Array], activations: str) -> Callable[[], np.ndarray]:
         """Record what `step` does for one token, and return a function that does it again and gives its result.

@@ -148,6 +148,11 @@ class Network:
                 step.kv_format.remember(ops or self.ops, cache[step.block], *stream.shared_kv[step.block], batch)
         return stream
 
+    def vouched(self, logits: np.ndarray) -> np.ndarray:
+        """The same logits, unless the file was written while they were computed."""
+        self.file.check_unwritten()
+        return logits
+
     def cached_blocks(self, variant: Variant) -> list[BlockSpec]:
         """The blocks whose keys and values a live attention reads."""
         owners = {step.kv for step in filter(None, map(variant.edited, self.steps))}

@@ -1,6 +1,7 @@
 """The `ablate` commands as functions. Each writes the same files, and takes the command's options as keywords."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +9,30 @@ import pandas as pd
 
 from ablation.commands.jobs import map_and_report, score_and_report, search_and_report
 from ablation.commands.options import take
-from ablation.measuring.mapping import as_frame
+from ablation.measuring.mapping import as_frame, make_map
+from ablation.measuring.scoring import score
 from ablation.records import SearchDocument
 from ablation.report.stored import read_results
+from ablation.search.run import search
+from ablation.search.space import Objective
 from ablation.settings import Settings
 from surgery.anatomy.cuts import KINDS
 from surgery.provenance.results import Measurement
+from surgery.support.arguments import check_keywords
 from surgery.support.errors import SurgeryError
 
 
 def run_map(model: str | Path, *, kinds: str | Collection[str] = KINDS, **options: Any) -> pd.DataFrame:
     """Measure every single cut, or resume, and return what `read_map` would."""
+    _check_keywords(options, make_map)
     settings = take(Settings, options)
-    kinds = kinds.replace(",", " ").split() if isinstance(kinds, str) else kinds
+    kinds = kinds.lower().replace(",", " ").split() if isinstance(kinds, str) else kinds
     return read_map(map_and_report(model, settings, kinds=kinds, **options)[0] / "map.json")
+
+
+def _check_keywords(options: dict[str, Any], *takers: Callable[..., Any]) -> None:
+    names = [name for taker in (*takers, Settings) for name in signature(taker).parameters]
+    check_keywords(options, [name for name in names if name not in ("model", "settings", "objective")])
 
 
 def read_map(path: str | Path) -> pd.DataFrame:
@@ -39,11 +50,13 @@ def read_map(path: str | Path) -> pd.DataFrame:
 
 def run_score(model: str | Path, reference: str | Path, **options: Any) -> Measurement:
     """Compare a model with its parent, write its envelope, and return the new entry of its `measurements`."""
+    _check_keywords(options, score)
     settings = take(Settings, options)
     return score_and_report(model, reference, settings, **options)[1]["measurements"][0]
 
 
 def run_search(model: str | Path, out: str | Path, **options: Any) -> SearchDocument:
     """Write the best set of cuts to `out`, and return search.json. Its `choice` is None if nothing was written."""
+    _check_keywords(options, search, Objective)
     settings = take(Settings, options)
     return search_and_report(model, out, settings, **options)[1]

@@ -15,6 +15,7 @@ from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
 from ablation.study.soundness import empty_comparison, is_zeroed
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.metrics import INFINITE_KLD
 from ablation.sweep.store import NUMERICS
 from ablation.windows import Windows
 from engine.network import Network
@@ -174,7 +175,7 @@ def _distribution(sweep: Sweep) -> Details:
 
 def _verdict(study: Study, row: Metrics, not_held_out: str | None) -> tuple[Verdict, list[str]]:
     if row["kld_high"] is None:
-        return "outside-envelope", [row["failure"]]
+        return "experimental" if row["failure"] == INFINITE_KLD else "outside-envelope", [row["failure"]]
     reasons = [f"the text is not held out: {not_held_out}"] if not_held_out else []
     if not row["passes"]:
         reasons.append("it misses the bar")
@@ -222,7 +223,8 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
         )
     kept = [entry for entry in earlier or [] if subject(entry) != subject(measurement)]
     kld, margin = measurement["kld"], measurement["margin_top1"]
-    checks = {"finite_logits": False} if kld is None or margin is None else study.bar.checks(kld, margin)
+    failed = "finite_logits" if measurement["verdict"] == "outside-envelope" else "kld"
+    checks = {failed: False} if kld is None or margin is None else study.bar.checks(kld, margin)
     document: EnvelopeDocument = {
         "schema_version": SCHEMA_VERSION,
         "verdict": measurement["verdict"],

@@ -1,13 +1,13 @@
 """A whole search: fit, select, write the chosen model, and measure that file once on the held-out text."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ablation.measuring.scoring import Probes, measure, write_envelope
-from ablation.records import SEARCH_VERSION, ChosenRow, Point, SearchDocument, SetResult
+from ablation.records import SEARCH_VERSION, ChosenRow, ObjectiveRecord, Point, SearchDocument, SetResult
 from ablation.repair import Repair, fit_repairs
 from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
 from ablation.search.space import CutSet, Objective, Space, repaired_blocks
@@ -16,16 +16,19 @@ from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import unexercised_cuts
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
-from ablation.windows import Windows
+from ablation.windows import Window, Windows
 from surgery import provenance
 from surgery.model_file import ModelFile
+from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.evidence import Grounds
 from surgery.provenance.removal import check_output, hash_model, remove
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
-from surgery.support.atomic import whole_or_nothing, write_json
+from surgery.support.arguments import checked, path, probability, several, whole
+from surgery.support.atomic import check_results, discard_abandoned, whole_or_nothing, write_json
 from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
+from surgery.support.json_files import read_json
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,29 @@ class Parts:
     fit: Windows
     select: Windows
     held_out: Windows
+    selectable: Sequence[Window] = ()  # the whole part that `select` is the start of
 
     @classmethod
     def of(cls, study: Study, fit_positions: int | None, held_out_positions: int | None) -> "Parts":
         positions = study.settings.positions
         sizes = (fit_positions or positions, positions, held_out_positions or positions)
-        return cls(*(part.take(size) for part, size in zip(study.windows.split(3), sizes, strict=True)))
+        split = study.windows.split(3)
+        fit, select, held_out = (part.take(size) for part, size in zip(split, sizes, strict=True))
+        return cls(fit, select, held_out, split[1])
 
 
+@checked(
+    model=path,
+    out=path,
+    folder=path,
+    blocks=several(whole(0)),
+    shortlist=whole(1, 1000),
+    error_rate=probability,
+    fit_positions=whole(1),
+    held_out_positions=whole(1),
+    task=path,
+    recall_ctx=whole(0),
+)
 def search(
     model: str | Path | None,
     out: str | Path,
@@ -59,50 +77,62 @@ def search(
     recall_ctx: int | None = None,
 ) -> tuple[Path, SearchDocument]:
     """Search, or resume. Returns the folder and its search.json, whose `choice` is None if no model was written."""
-    study, out = Study(model, None, settings), Path(out).expanduser()
+    study, out = Study(model, None, settings), Path(out)
     space, probes = Space(study.network, objective, blocks), Probes(study, task, recall_ctx)
     parts, parent = Parts.of(study, fit_positions, held_out_positions), study.network.file
-    folder = Path(folder).expanduser() if folder else out.parent / f"{out.stem}-search"
+    folder = Path(folder) if folder else out.parent / f"{out.stem}-search"
     if folder.resolve() == out.resolve():
         raise SurgeryError(f"{out} is given as both the model to write and the search's folder. Change one.")
-    if not (unproved := _unproved_record(out, folder)):
+    check_results(
+        sidecar_path(out), *(folder / name for name in ("search.json", "report.html", f"{out.stem}-matrices.npz"))
+    )
+    if not (written := _written_record(parent, out, folder)):
+        discard_abandoned(out)  # or the space that it takes would count against its own successor
         check_output(parent, out, parent.size)
+    to_repair = [move.cut.block for move in space.moves if move.repaired]
 
     with study.bench(folder) as bench:
-        to_repair = [move.cut.block for move in space.moves if move.repaired]
-        repairs = fit_repairs(study.network, parts.fit, study.ctx, to_repair, folder) if to_repair else {}
-        trials = Trials(bench, parts.select, repairs, error_rate)
-        explorer = Explorer(space, trials, shortlist)
-        explorer.explore()
         conditions = study.describe(parts.select, bench.store)
-        if repairs:
+        if to_repair:
             conditions["corpus"]["fingerprint"] += parts.fit.fingerprint()
         conditions["protocol"] |= {
-            "fit_positions": parts.fit.positions if repairs else 0,
+            "fit_positions": parts.fit.positions if to_repair else 0,
             "held_out_positions": parts.held_out.positions,
             "error_rate": error_rate,
             "shortlist": shortlist,
             "kv_ctx": objective.kv.context,
             "kv_cache": objective.kv.cache,
         }
+        if written and not _was_chosen_under(written, conditions, space, folder):
+            raise _taken(out)
+        bench.say_if_text_differs(parts.selectable)
+        repairs = fit_repairs(study.network, parts.fit, study.ctx, to_repair, folder, bench.store) if to_repair else {}
+        trials = Trials(bench, parts.select, repairs, error_rate)
+        explorer = Explorer(space, trials, shortlist)
+        explorer.explore()
+        conditions["runtime"] = study.describe(parts.select, bench.store)["runtime"]
         document = _findings(study, conditions, space, trials, explorer)
         warn(warning for warning in document["warnings"] if warning not in study.warnings)
-        write_json(folder / "search.json", document)
-        if not (choice := explorer.choice(bool(repairs))):
-            return folder, document
-
-        row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
-        evidence = Grounds.of_choice(document["model"], conditions, row)
-        if unproved and unproved["evidence"] and unproved["evidence"]["map_sha256"] == evidence.sha256:
-            sha256 = unproved["child"]["sha256"]
+        choice = explorer.choice(bool(repairs))
+        if written:
+            if not (choice and _holds(written, choice)):
+                raise _taken(out)
+            sha256 = written["child"]["sha256"]
         else:
+            write_json(folder / "search.json", document)
+            if not choice:
+                return folder, document
+            row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
+            evidence = Grounds.of_choice(document["model"], conditions, row)
             sha256 = _write(model, space, choice, repairs, evidence, out, folder)
         proof = study.of_child(out)
-        measurement = measure(proof, parts.held_out, None, probes)
+        if hash_model(proof.network.file, show_progress=True) != sha256:
+            raise SurgeryError(f"{out} changed after it was written. Delete it, and run the same command again.")
+        measurement = measure(proof, parts.held_out, None, probes, folder / "proofs" / sha256[:16])
         write_envelope(proof, measurement)
         document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": measurement}
         write_json(folder / "search.json", document)
-        provenance.add_measurement(out, sha256, measurement)
+        provenance.add_measurement(out, sha256, measurement, quotes=settings.passages > 0)
     return folder, document
 
 
@@ -124,15 +154,51 @@ def shortfall(document: SearchDocument) -> str:
     )
 
 
-def _unproved_record(out: Path, folder: Path) -> provenance.Record | None:
-    """The record of `out`, if a search wrote it and was stopped before it had measured it."""
-    if not (out.is_file() and (folder / "search.json").exists()):
+def _written_record(parent: ModelFile, out: Path, folder: Path) -> provenance.Record | None:
+    """The record of `out`, if a search of this parent wrote it."""
+    if not (out.is_file() and folder.is_dir()):
         return None
     if not any(record["child"]["name"] == out.name for record in provenance.records_beside(out)):
         return None
     record = provenance.find_record(out, hash_model(ModelFile.open(out), show_progress=True))
     searched = record and record["evidence"] and "shortlist" in (record["evidence"]["protocol"] or ())
-    return record if record and searched and not record["measurements"] else None
+    return record if record and searched and record["parent"]["sha256"] == hash_model(parent, True) else None
+
+
+def _was_chosen_under(record: provenance.Record, conditions: Conditions, space: Space, folder: Path) -> bool:
+    """As far as can be told before any work. A later release may record more than the record has."""
+    evidence = record["evidence"]
+    assert evidence
+    try:
+        objective = read_json(folder / "search.json", "a search")["objective"]
+    except (SurgeryError, KeyError, TypeError):
+        objective = _objective(space)  # the choice itself is still compared
+    return (
+        (evidence["bar"], objective, record["recipe"]["form"])
+        == (conditions["bar"], _objective(space), space.objective.form)
+        and evidence["protocol"].items() <= conditions["protocol"].items()
+        and evidence["corpus"].get("fingerprint") == conditions["corpus"]["fingerprint"]
+    )
+
+
+def _holds(record: provenance.Record, choice: CutSet) -> bool:
+    recipe = record["recipe"]
+    return (set(recipe["cuts"]), recipe.get("repaired", [])) == (set(_names(choice)), repaired_blocks(choice))
+
+
+def _taken(out: Path) -> SurgeryError:
+    return SurgeryError(f"{out} already exists, from a search with other options. Delete it or choose another output.")
+
+
+def _objective(space: Space) -> ObjectiveRecord:
+    objective = space.objective
+    return {
+        "maximize": objective.maximize,
+        "target": space.target,
+        "total": space.total,
+        "form": objective.form,
+        "repair": objective.repair,
+    }
 
 
 def _names(cuts: CutSet) -> list[str]:
@@ -155,19 +221,13 @@ def _findings(study: Study, conditions: Conditions, space: Space, trials: Trials
     def point(cuts: CutSet) -> Point:
         return {"cuts": _names(cuts), **_result(space, trials, cuts)}
 
-    objective, repairs = space.objective, space.objective.repair == "linear"
+    repairs = space.objective.repair == "linear"
     choice, miss = explorer.choice(repairs), explorer.nearest_miss(repairs)
     return {
         "schema_version": SEARCH_VERSION,
         "model": describe_model(study.network),
         **conditions,
-        "objective": {
-            "maximize": objective.maximize,
-            "target": space.target,
-            "total": space.total,
-            "form": objective.form,
-            "repair": objective.repair,
-        },
+        "objective": _objective(space),
         "warnings": study.warnings + _warnings(study, choice or ()),
         "limits": LIMITS,
         "sets_measured": len(trials.known),

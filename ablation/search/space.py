@@ -16,6 +16,8 @@ from surgery.anatomy.kv import KvCache
 from surgery.plan import Plan, plan
 from surgery.plan.edits import CutEdit, Remove, Replace
 from surgery.plan.pieces import Content
+from surgery.support.arguments import check_fields, choice, text, whole
+from surgery.support.console import FORMS
 from surgery.support.errors import SurgeryError
 
 _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed"}
@@ -53,6 +55,10 @@ class Objective:
     kv_cache: str = "full"
 
     def __post_init__(self) -> None:
+        check_fields(self, maximize=text, form=choice(*FORMS), repair=text)
+        object.__setattr__(self, "kv_ctx", self.kv.context)
+        if not isinstance(self.saving, str):
+            check_fields(self, saving=whole(1))
         if self.maximize not in _FIELDS:
             raise SurgeryError(f"cannot maximize {self.maximize!r}. Choose kv, bytes or flops.")
         if self.repair not in ("none", "linear"):

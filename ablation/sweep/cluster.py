@@ -16,7 +16,7 @@ from ablation.settings import Settings
 from ablation.sweep.lockstep import Job, Outcome
 from ablation.sweep.runner import Finished, LocalRunner
 from engine.devices import open_backend
-from engine.network import Network
+from engine.network import NUMERICS_VERSION, Network
 from surgery.model_file import ModelFile
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
@@ -48,7 +48,7 @@ def connect(settings: Settings, networks: Sequence[Network]) -> Iterator["Cluste
             f"cannot reach a Dask scheduler at {settings.scheduler}. Start one with `dask scheduler`."
         ) from error
     assignment = _Assignment(
-        metadata.version("gguf-surgery"),
+        _release(),
         tuple((str(network.file.path.absolute()), network.file.sha256()) for network in networks),
         (("device", settings.device), *settings.device_options.items()),
     )
@@ -102,8 +102,16 @@ class ClusterRunner:
             yield pending.pop(future), outcomes, runtime
 
 
+def _release() -> str:
+    return f"{metadata.version('gguf-surgery')} (numerics {NUMERICS_VERSION})"
+
+
 def _capacity(assignment: _Assignment, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
     with _one_job_at_a_time:
+        try:
+            _open(assignment).check_unchanged()
+        except SurgeryError:  # a worker outlives a run, and the model may have been put back since
+            _open.cache_clear()
         return _open(assignment).capacity(ids, ctx)
 
 
@@ -115,7 +123,7 @@ def _compute(assignment: _Assignment, job: Job) -> tuple[list[Outcome], dict[str
 
 @lru_cache(maxsize=1)
 def _open(assignment: _Assignment) -> LocalRunner:
-    if (version := metadata.version("gguf-surgery")) != assignment.version:
+    if (version := _release()) != assignment.version:
         raise SurgeryError(
             f"a worker has gguf-surgery {version}, and this machine {assignment.version}. Install the same on all."
         )

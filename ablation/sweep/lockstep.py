@@ -103,7 +103,7 @@ def _compare(
         valid_targets = ops.upload(np.maximum(targets[rows], 0).astype(np.int32))
         for name, state in states.items():
             comparison = ops.compare(parent_logits, network.head(ops, state[rows]), valid_targets)
-            if not np.isfinite(comparison.target_logprobs[:, 0]).all():
+            if not np.isfinite(comparison.top_logprobs[:, 0, 0, 0]).all():
                 raise SurgeryError(
                     f"{parent.file.path.name} gives logits that are not finite, so nothing can be measured against it."
                 )

@@ -13,6 +13,8 @@ from engine.backend import Comparison
 from surgery.provenance.results import Estimates, SourceKld
 
 MARGIN_NATS = 0.5
+INFINITE_KLD = "it rules out a token that the parent does not, so its KLD is infinite"
+_BARRED_NATS = -1e4  # stands for -inf among the top tokens, where differences of it are taken
 _RESAMPLES = 2000
 _ENOUGH_DOCUMENTS = 20
 _RUNS_OF_A_LONE_WINDOW = 8
@@ -28,7 +30,7 @@ SUMS = (
 class Tally:
     """One variant on one window."""
 
-    sums: dict[str, float]  # by the names in SUMS; only `positions` if a logit was not finite
+    sums: dict[str, float]  # by the names in SUMS; in a failed one, `positions`, and `infinite` if the model ran
     worst: tuple[int, float, int, int] | None  # the position of the largest KLD, that KLD, and both best tokens
 
     @property
@@ -38,31 +40,31 @@ class Tally:
 
 def position_values(comparison: Comparison, targets: np.ndarray) -> dict[str, np.ndarray]:
     """Each of SUMS, and both best tokens, for each position. `targets` is -1 where there is no next token."""
-    ids, rated = comparison.top_ids, comparison.top_logprobs
-    same, has_target = ids[:, 0, 0] == ids[:, 1, 0], targets >= 0
+    ids, rated = comparison.top_ids, np.maximum(comparison.top_logprobs, _BARRED_NATS)
+    # A token that the parent bars is no target either: it would make both perplexities infinite.
+    same, has_target = ids[:, 0, 0] == ids[:, 1, 0], (targets >= 0) & (comparison.target_logprobs[:, 0] > -np.inf)
     with np.errstate(invalid="ignore"):  # the values of a failed position are never used
         decisive = rated[:, 0, 0, 0] - rated[:, 0, 0, 1] > MARGIN_NATS
         return {
             "positions": np.ones(len(ids)),
             "kld": np.maximum(comparison.kld, 0),  # rounding can leave -1e-9
-            "top20_kld": _top20_kld(comparison),
+            "top20_kld": _top20_kld(ids, rated),
             "top1": same,
             "margin_top1": rated[:, 0, 0, 0] - rated[:, 1, 0, 0] <= MARGIN_NATS,
             "top8_overlap": (ids[:, 0, :8, None] == ids[:, 1, None, :8]).sum((1, 2)) / 8,
             "decisive": decisive,
             "decisive_top1": decisive & same,
             "targets": has_target,
-            "parent_nll": -comparison.target_logprobs[:, 0] * has_target,
-            "nll": -comparison.target_logprobs[:, 1] * has_target,
+            "parent_nll": np.where(has_target, -comparison.target_logprobs[:, 0], 0),
+            "nll": np.where(has_target, -comparison.target_logprobs[:, 1], 0),
             "parent_correct": ids[:, 0, 0] == targets,
-            "correct": ids[:, 1, 0] == targets,
+            "correct": (ids[:, 1, 0] == targets) & has_target,
             "best": ids[:, :, 0],
         }
 
 
-def _top20_kld(comparison: Comparison) -> np.ndarray:
+def _top20_kld(ids: np.ndarray, rated: np.ndarray) -> np.ndarray:
     """Over the union of both top 20s, renormalised; a token outside a side's own gets that side's lowest, less 1."""
-    ids, rated = comparison.top_ids, comparison.top_logprobs
     matches = ids[:, 0, :, None] == ids[:, 1, None, :]
     in_variant, in_parent = matches.any(2), matches.any(1)
     parent_floor, variant_floor = rated[:, 0, 0, -1:] - 1, rated[:, 1, 1, -1:] - 1
@@ -77,7 +79,8 @@ def tally(values: dict[str, np.ndarray]) -> Tally:
     """From the `position_values` of one window."""
     kld = values["kld"]
     if not np.isfinite(kld).all():
-        return Tally({"positions": float(len(kld))}, None)
+        ran = {} if np.isnan(kld).any() else {"infinite": 1.0}
+        return Tally({"positions": float(len(kld))} | ran, None)
     worst = int(kld.argmax())
     parent_token, variant_token = values["best"][worst].tolist()
     sums = {name: math.fsum(values[name].tolist()) for name in SUMS}
@@ -87,7 +90,7 @@ def tally(values: dict[str, np.ndarray]) -> Tally:
 def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.ndarray, bar: Bar) -> Estimates:
     """A row's metrics. `documents` says where each window starts, and `first_kld` is the first one's, by position."""
     positions = int(sum(tally.sums["positions"] for tally in tallies))
-    if any(tally.failed for tally in tallies):
+    if failed := [tally for tally in tallies if tally.failed]:
         return {
             "kld": None,
             "kld_low": None,
@@ -97,7 +100,9 @@ def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.
             "top8_overlap": None,
             "positions": positions,
             "passes": False,
-            "failure": "its logits are not finite",
+            "failure": INFINITE_KLD
+            if all("infinite" in tally.sums for tally in failed)
+            else "its logits are not finite",
         }
     columns = {name: np.array([tally.sums[name] for tally in tallies]) for name in SUMS}
     total = {name: math.fsum(values) for name, values in columns.items()}

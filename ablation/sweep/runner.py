@@ -24,6 +24,10 @@ class LocalRunner:
     def __init__(self, network: Network, reference: Network | None = None) -> None:
         self._network, self._reference = network, reference
 
+    def check_unchanged(self) -> None:
+        for network in filter(None, (self._network, self._reference)):
+            network.file.check_unchanged()
+
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
         return self._network.ops.name, default_memory(self._network), measure_speed(self._network, ids, ctx), 1
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from engine.backend import TOP_TOKENS
 from engine.cpu.target import LANES
-from engine.cpu.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, splat, total, widen
+from engine.cpu.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, total, widen
 
 
 @compiled
@@ -79,7 +79,6 @@ def compare(
     _best(q, vocabulary, at(top, TOP_TOKENS), TOP_TOKENS)
     p_peak, q_peak = p[top[0]], q[top[TOP_TOKENS]]
     p_mass = q_mass = weighted_gap = widen(0.0)
-    poison = splat(0)  # stays 0 unless a logit is NaN or infinite
     for i in range(0, vocabulary, LANES):
         left = vocabulary - i
         a, b = load(p, i, left) - p_peak, load(q, i, left) - q_peak
@@ -87,12 +86,12 @@ def compare(
         if left < LANES:
             p_weight = if_less(lane_numbers(), left, p_weight, 0.0)
             q_weight = if_less(lane_numbers(), left, q_weight, 0.0)
-        poison += gap * 0.0
         p_mass += widen(p_weight)
         q_mass += widen(q_weight)
-        weighted_gap += widen(p_weight * gap)
+        weighted_gap += widen(if_less(0.0, p_weight, p_weight * gap, 0.0))  # 0 log 0 is 0
+    # A logit of NaN or +inf makes its side's mass NaN, and so the KLD.
     p_log, q_log = math.log(total(p_mass)), math.log(total(q_mass))
-    kld[row] = total(weighted_gap) / total(p_mass) + (q_log - p_log) + total(poison)
+    kld[row] = total(weighted_gap) / total(p_mass) + (q_log - p_log)
     p_log, q_log = p_log + np.float64(p_peak), q_log + np.float64(q_peak)
     target_logprobs[2 * row], target_logprobs[2 * row + 1] = p[targets[row]] - p_log, q[targets[row]] - q_log
     for side in range(2):

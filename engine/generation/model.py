@@ -17,6 +17,7 @@ from surgery.plan.edits import Request
 from surgery.plan.experts import check_slice
 from surgery.provenance.envelope import read_envelope
 from surgery.sources.locate import locate
+from surgery.support import arguments
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
@@ -48,7 +49,7 @@ class Model:
         if not len(ids):
             return np.empty((0, network.anatomy.vocabulary_size), np.float32)
         stream = network.forward(network.batch([ids], len(ids)), self.variant, {})
-        return network.ops.download(network.head(network.ops, stream.x))
+        return network.vouched(network.ops.download(network.head(network.ops, stream.x)))
 
     def session(self, context: int, kv_type: str = "f32", activations: str = "float32") -> Session:
         """An empty KV cache for up to `context` tokens, of "f32", "f16", "q8_0" or "q4_0".
@@ -80,6 +81,7 @@ class Model:
         return max(1, len(prompt) + tokens)
 
 
+@arguments.checked(path=arguments.path, force=arguments.flag, device_memory=arguments.whole(1))
 def load(
     path: str | Path | None,
     device: str = "auto",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from surgery.support.arguments import check_fields, number, whole
 from surgery.support.errors import SurgeryError
 
 
@@ -19,6 +20,7 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        check_fields(self, temperature=number, top_p=number)
         if not 0 <= self.temperature < math.inf:
             raise SurgeryError(f"temperature must be 0 (greedy) or a positive number, not {self.temperature}.")
         if self.top_k < 0:
@@ -27,6 +29,7 @@ class Sampling:
             raise SurgeryError(f"top-p must be above 0 and at most 1 (no limit), not {self.top_p}.")
         if self.seed < 0:
             raise SurgeryError(f"the seed must be 0 or a positive whole number, not {self.seed}.")
+        check_fields(self, top_k=whole(0), seed=whole(0))
 
 
 class Sampler:

@@ -50,7 +50,7 @@ class Session:
             batch = network.batch([ids[start : start + _PREFILL_ROWS]], self.context, self.length)
             stream = network.forward(batch, self._variant, self._cache)
             self.length += batch.lengths[0]
-        return network.ops.download(network.head(network.ops, stream.x[-1:]))[0]
+        return network.vouched(network.ops.download(network.head(network.ops, stream.x[-1:]))[0])
 
     def decode(self, token: int) -> np.ndarray:
         """Append one token, and return the logits after it. The next call overwrites them."""
@@ -63,7 +63,7 @@ class Session:
         if self._replay is None:
             self._replay = ops.capture(self._step, self._activations)
         self.length += 1
-        return self._replay()[0]
+        return self._network.vouched(self._replay()[0])
 
     def _step(self, ops: Backend) -> Array:
         stream = self._network.forward(replace(self._token, memo={}), self._variant, self._cache, ops)

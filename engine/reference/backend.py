@@ -8,7 +8,18 @@ from typing import Any
 import gguf
 import numpy as np
 
-from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
+from engine.backend import (
+    NO_MASS_NATS,
+    TOP_TOKENS,
+    Activation,
+    Backend,
+    Batch,
+    Comparison,
+    Heads,
+    Matrix,
+    Past,
+    Routing,
+)
 from engine.reference.activations import ACTIVATIONS, gelu_from_table
 
 Array = np.ndarray
@@ -170,9 +181,10 @@ class ReferenceBackend:
         logits = _wide(np.stack([parent, variant], axis=1))  # [rows, side, vocabulary]
         with np.errstate(invalid="ignore"):
             logprobs, top = _log_softmax(logits), _best(logits, TOP_TOKENS)
-            kld = (np.exp(logprobs[:, 0]) * (logprobs[:, 0] - logprobs[:, 1])).sum(1)
+            massless = logprobs[:, 0] < logprobs[:, 0].max(1, keepdims=True) - NO_MASS_NATS
+            kld = np.where(massless, 0, np.exp(logprobs[:, 0]) * (logprobs[:, 0] - logprobs[:, 1])).sum(1)
         return Comparison(
-            kld=np.where(np.isfinite(logits).all((1, 2)), kld, np.nan),
+            kld=np.where(np.isnan(logprobs).any((1, 2)), np.nan, kld),
             top_ids=top.astype(np.int32),
             top_logprobs=np.take_along_axis(logprobs[:, None], top[:, :, None], -1),
             target_logprobs=logprobs[np.arange(len(logits)), :, targets],

@@ -1,7 +1,6 @@
 """Cut a model: check everything that can be checked, stream the child, and record how it was made."""
 
 import hashlib
-import operator
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,7 +24,7 @@ from surgery.provenance.evidence import Evidence, cautions, excerpt
 from surgery.provenance.rankings import ranking_cautions, read_rankings, slices_keeping
 from surgery.provenance.record import make_record
 from surgery.sources.locate import locate, source_of
-from surgery.support import console, hashing
+from surgery.support import arguments, console, hashing
 from surgery.support.atomic import check_target, discard_abandoned, whole_or_nothing
 from surgery.support.errors import SurgeryError
 from surgery.writing import stream
@@ -54,6 +53,18 @@ class Removal:
         return cautions(evidence, self.plan.cuts) + unmeasured
 
 
+@arguments.checked(
+    model=arguments.path_or_object,
+    output=arguments.path,
+    form=arguments.text,
+    keep_experts=arguments.whole(1),
+    evidence=arguments.path_or_object,
+    parent_source=arguments.text,
+    repairs=arguments.by_block,
+    dry_run=arguments.flag,
+    sync=arguments.flag,
+    expected_sha256=arguments.text,
+)
 def remove(
     model: str | Path | ModelFile | None,
     cuts: Request = (),
@@ -87,11 +98,11 @@ def remove(
         if len(cuts_of(edits)) < len(edits):
             raise SurgeryError("--keep-experts chooses the experts itself. Name no expert with --sublayer beside it.")
         without_mlp = [cut.block for cut in cuts_of(edits) if cut.covers("mlp")]
-        edits += slices_keeping(rankings, parent, operator.index(keep_experts), without_mlp)
+        edits += slices_keeping(rankings, parent, keep_experts, without_mlp)
     planned = plan(parent, edits, form, kv_ctx, kv_cache, kv=kv)
     chosen, width = planned.cuts, planned.child.width
     matrices = {edit.cut.block: _matrix(edit, repairs or {}, width) for edit in edits if isinstance(edit, Replace)}
-    path = default_output(parent, chosen, planned.slices) if output is None else Path(output).expanduser()
+    path = default_output(parent, chosen, planned.slices) if output is None else Path(output)
     if not dry_run:
         discard_abandoned(path)
         check_output(parent, path, planned.size)

@@ -14,10 +14,18 @@ from surgery.provenance import surgery_json
 from surgery.provenance.documents import RECIPE_VERSION, Recipe, edits_of
 from surgery.provenance.removal import Removal, check_output, hash_model, remove
 from surgery.sources.locate import locate
+from surgery.support import arguments
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
 
+@arguments.checked(
+    recipe_path=arguments.path,
+    model=arguments.path,
+    output=arguments.path,
+    child=arguments.text,
+    repairs=arguments.by_block,
+)
 def replay(
     recipe_path: str | Path,
     model: str | Path | None = None,
@@ -74,6 +82,7 @@ def replay(
         return run(steps[-1], parent, path)
 
 
+@arguments.checked(path=arguments.path)
 def read_matrices(path: Path) -> dict[int, ArrayLike]:
     """Repair matrices from an .npz, as `numpy.savez(path, **{"3": matrix})` writes it."""
     try:

@@ -55,7 +55,10 @@ def verify(child: ModelFile, parent: ModelFile, advance: Advance = lambda _: Non
             stop.append(True)  # or Ctrl-C would wait for the whole parent to be read
     record = _record_of(records, child.path, child_sha256, parent_sha256)
     differences = _differences(child, parent, record, child_sha256, parent_sha256, advance)
-    return Verification(child_sha256, parent_sha256, record, next(differences, None))
+    difference = next(differences, None)
+    child.check_unchanged()
+    parent.check_unchanged()
+    return Verification(child_sha256, parent_sha256, record, difference)
 
 
 def _check_not(stop: list[bool]) -> None:

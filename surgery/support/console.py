@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import click
@@ -55,6 +56,14 @@ class Commands(click.Group):
         super().__init__(*args, **kwargs)
         self.context_settings.setdefault("help_option_names", ["-h", "--help"])
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _check_repeats(command, click.Context(command, ctx, name, resilient_parsing=True), rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every script
@@ -72,6 +81,26 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             say("Interrupted. No half-written file was left.")
             ctx.exit(130)
+
+
+def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
+    """click keeps the last value of a repeated option, in silence.
+
+    A file, a model or a prompt must not be dropped. Scripts override a number or a choice that way, so that is said.
+    """
+    single = [p for p in command.params if isinstance(p, click.Option) and not (p.multiple or p.is_flag or p.count)]
+    collector = copy(command)
+    collector.params = [copy(param) for param in command.params]
+    for param, twin in zip(command.params, collector.params, strict=True):
+        twin.multiple |= param in single
+    given = collector.make_parser(ctx).parse_args(list(args))[0]
+    for option in single:
+        values, flag = given.get(option.name or ""), max(option.opts, key=len)
+        if isinstance(values, list) and len(set(values)) > 1:
+            listed = printable(" and as ".join(dict.fromkeys(f"{value!r:.60}" for value in values)))
+            if isinstance(option.type, click.types.StringParamType | click.Path):
+                raise click.UsageError(f"{flag} takes one value, and was given as {listed}. Give it once.", ctx)
+            warn([f"{flag} was given as {listed}. Only the last, {values[-1]}, is used."])
 
 
 def printable(text: object, keep: str = "") -> str:

@@ -48,7 +48,7 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
         group = TensorChange(change=kind, name=pattern, blocks=blocks, tensors=[name for _, name in members])
         tensors.append(group | {"shift": in_a} if kind == "moved" else group | {"a": in_a, "b": in_b})
     keys = list(_key_changes(a, b))
-    return {
+    document: Diff = {
         "schema_version": "gguf-surgery.diff.v1",
         "a": {"name": a.path.name, "bytes": a.size, "tensors": len(a.tensors)},
         "b": {"name": b.path.name, "bytes": b.size, "tensors": len(b.tensors)},
@@ -63,6 +63,9 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
             if name.endswith(".ffn_down_exps.weight") and (block := _folded(name)[0]) is not None
         ],
     }
+    a.check_unwritten()
+    b.check_unwritten()
+    return document
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -18,7 +18,6 @@ from ablation.sweep import runner
 from surgery.anatomy.cuts import Cut
 from surgery.provenance import find_record
 from surgery.provenance.replay import read_matrices, replay
-from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
 from tests.support.sweeps import corpus_file, damped_model
 
@@ -225,8 +224,6 @@ def test_a_killed_search_resumes_to_the_same_result(model, corpus, searched, tmp
     assert found == searched[1]
     assert before
     assert not before & set().union(*jobs)
-    with pytest.raises(SurgeryError, match="already exists"):
-        search(*arguments)
 
 
 def test_another_fit_never_reads_the_first_ones_results(model, corpus, tmp_path):

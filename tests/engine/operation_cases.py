@@ -304,9 +304,12 @@ def comparisons(on):
         parent = np.round(normal(rows, vocabulary) * 4, 1) + offset  # with ties
         variant, targets = parent + normal(rows, vocabulary, seed=1), np.arange(rows, dtype=np.int32)
         variant[0], variant[-2, -1], variant[-1, 7] = parent[0], np.nan, -np.inf
+        parent[:2, 8:11], variant[0, 8:11], variant[1, 8:10] = -np.inf, -np.inf, -np.inf  # barred tokens
+        parent[1, 11], variant[1, 11] = -1e30, -np.inf
         found = ops.compare(*map(ops.upload, (parent, variant, targets)))
-        assert found.kld[0] == 0
-        assert np.isnan(found.kld[-2:]).all()
+        assert found.kld[0] == 0 < found.kld[1] < 5
+        assert np.isnan(found.kld[-2])
+        assert found.kld[-1] == np.inf
         assert ((found.top_ids >= 0) & (found.top_ids < vocabulary)).all()
         yield from (values[:-2] for values in vars(found).values())
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from engine.backend import TOP_TOKENS
+from engine.backend import NO_MASS_NATS, TOP_TOKENS
 from engine.cuda.kernels.thread import (
     ZERO,
     Output,
@@ -115,15 +115,14 @@ def compare(
         gpu.barrier()
         p_peak, q_peak = p[top[0]], q[top[TOP_TOKENS]]
         p_mass = q_mass = weighted_gap = np.float64(0)
-        poison = ZERO  # stays 0 unless a logit is NaN or infinite
         for i in across_block(vocabulary):
             a, b = p[i] - p_peak, q[i] - q_peak
             p_weight = gpu.exp(a)
-            poison += (a - b) * ZERO
             p_mass += p_weight
             q_mass += gpu.exp(b)
-            weighted_gap += p_weight * (a - b)
-        p_mass, q_mass, weighted_gap = block_sum(p_mass), block_sum(q_mass), block_sum(weighted_gap + poison)
+            if a >= -NO_MASS_NATS:
+                weighted_gap += p_weight * (a - b)
+        p_mass, q_mass, weighted_gap = block_sum(p_mass), block_sum(q_mass), block_sum(weighted_gap)
         p_log, q_log = gpu.log(p_mass), gpu.log(q_mass)
         if gpu.thread() == 0:
             out[0] = weighted_gap / p_mass + (q_log - p_log)
