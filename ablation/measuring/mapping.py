@@ -11,7 +11,7 @@ from ablation.records import MapDocument
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import cuts_in, unexercised_cuts
-from ablation.study.soundness import zeroed_warnings
+from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
@@ -109,7 +109,7 @@ class Mapper:
             "model": describe_model(study.network),
             "reference": describe_model(study.reference) if study.reference else None,
             **conditions,
-            "warnings": study.warnings + self._warnings,
+            "warnings": study.warnings + self._warnings + chance_warnings(study.reference or study.network, rows),
             "limits": LIMITS,
             "rows": rows,
             "unmeasured": [name for name, row in measured.items() if not row],

@@ -182,7 +182,7 @@ def _verdict(study: Study, row: Metrics, not_held_out: str | None) -> tuple[Verd
     elif not all(study.bar.checks(row["kld_high"], row["margin_top1_low"]).values()):
         reasons.append("its 95% intervals do not clear the bar")
     assert study.reference
-    reasons += empty_comparison(study.network, study.reference, row.get("parent_perplexity"))
+    reasons += empty_comparison(study.network, study.reference, row)
     if row["positions"] < CERTIFYING_POSITIONS:
         reasons.append(f"it was scored on fewer than {CERTIFYING_POSITIONS:,} positions")
     if _lost_unexercised_attention(study):

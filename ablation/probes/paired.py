@@ -24,7 +24,7 @@ class Prompt:
 class Rating:
     """One answer. Index 0 is the parent and 1 the child."""
 
-    logprobs: np.ndarray  # float64 [2]: of all its tokens; -inf where a logit is not finite
+    logprobs: np.ndarray  # float64 [2]: of all its tokens; -inf where one is barred or a logit is NaN
     greedy: np.ndarray  # bool [2]: whether each of its tokens is the model's first choice
 
 

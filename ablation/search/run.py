@@ -15,6 +15,7 @@ from ablation.search.trials import Trials
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import unexercised_cuts
+from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from ablation.windows import Window, Windows
 from surgery import provenance
@@ -86,6 +87,8 @@ def search(
     check_results(
         sidecar_path(out), *(folder / name for name in ("search.json", "report.html", f"{out.stem}-matrices.npz"))
     )
+    provenance.records_beside(parent.path)  # the child's record will need them, so a damaged file is refused now
+    source = source_of(model)
     if not (written := _written_record(parent, out, folder)):
         discard_abandoned(out)  # or the space that it takes would count against its own successor
         check_output(parent, out, parent.size)
@@ -124,7 +127,7 @@ def search(
                 return folder, document
             row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
             evidence = Grounds.of_choice(document["model"], conditions, row)
-            sha256 = _write(model, space, choice, repairs, evidence, out, folder)
+            sha256 = _write(source, space, choice, repairs, evidence, out, folder)
         proof = study.of_child(out)
         if hash_model(proof.network.file, show_progress=True) != sha256:
             raise SurgeryError(f"{out} changed after it was written. Delete it, and run the same command again.")
@@ -228,7 +231,12 @@ def _findings(study: Study, conditions: Conditions, space: Space, trials: Trials
         "model": describe_model(study.network),
         **conditions,
         "objective": _objective(space),
-        "warnings": study.warnings + _warnings(study, choice or ()),
+        "warnings": [
+            *study.warnings,
+            *_warnings(study, choice or ()),
+            *zeroed_warnings(study.network, (edit.cut for edit in choice or ())),
+            *chance_warnings(study.network, (trial.row for trial in trials.known.values())),
+        ],
         "limits": LIMITS,
         "sets_measured": len(trials.known),
         "choice": point(choice) if choice else None,
@@ -253,7 +261,7 @@ def _warnings(study: Study, choice: CutSet) -> list[str]:
 
 
 def _write(
-    model: str | Path | None,
+    source: str | None,
     space: Space,
     choice: CutSet,
     repairs: Mapping[int, Repair],
@@ -274,7 +282,7 @@ def _write(
         out,
         form=objective.form,
         evidence=evidence,
-        parent_source=source_of(model),
+        parent_source=source,
         repairs=matrices,
         kv=objective.kv,
         sync=True,

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable
 
+from ablation.sweep.metrics import is_at_chance
 from engine.network import Network
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
 from surgery.model_file.contents import find_hole, is_zeros, same_tensors
+from surgery.provenance.results import Metrics
 from surgery.support.errors import SurgeryError
 
 _TOY_WEIGHTS = 10_000_000  # a smaller model is taken for a test's, which need know no language
@@ -34,13 +36,20 @@ def zeroed_warnings(network: Network, cuts: Iterable[Cut]) -> list[str]:
     return [sentence] if names else []
 
 
-def empty_comparison(model: Network, reference: Network, parent_perplexity: float | None) -> list[str]:
+def chance_warnings(parent: Network, rows: Iterable[Metrics]) -> list[str]:
+    """A sentence if the parent, being no toy, did no better than chance in the row that has seen the most text."""
+    measured = [(row["positions"], perplexity) for row in rows if (perplexity := row.get("parent_perplexity"))]
+    is_toy = sum(math.prod(tensor.shape) for tensor in parent.file.tensors.values()) < _TOY_WEIGHTS
+    if is_toy or not measured or not is_at_chance(max(measured)[1], parent.anatomy.vocabulary_size):
+        return []
+    return [f"{parent.file.path.name} predicts the text no better than chance, so agreement with it means nothing."]
+
+
+def empty_comparison(model: Network, reference: Network, row: Metrics) -> list[str]:
     """Why agreement between these two shows nothing, if that is so."""
     reasons = []
     if model.file.sha256() == reference.file.sha256() or same_tensors(model.file, reference.file):
         reasons.append("the reference has the same tensors, so it was scored against itself")
-    is_toy = sum(math.prod(tensor.shape) for tensor in reference.file.tensors.values()) < _TOY_WEIGHTS
-    # Logits that are all equal give the vocabulary's size, less rounding.
-    if not is_toy and (parent_perplexity or 0) >= 0.99 * reference.anatomy.vocabulary_size:
+    if chance_warnings(reference, [row]):
         reasons.append("the reference predicts the text no better than chance")
     return reasons

@@ -166,6 +166,10 @@ def resampling_units(documents: Sequence[int]) -> np.ndarray:
     return units if units.max() + 1 >= _ENOUGH_DOCUMENTS else np.arange(len(documents))
 
 
+def is_at_chance(perplexity: float, vocabulary: int) -> bool:
+    return perplexity >= 0.99 * vocabulary  # logits that are all equal give the vocabulary's size, less rounding
+
+
 def _interval(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
     """95% for sum(sums) / sum(sizes), by resampling units.
 

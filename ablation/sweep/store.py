@@ -105,7 +105,9 @@ def open_store(
             f"another process is sweeping in {folder}. Wait for it to end, or choose another folder."
         ) from None
     except sqlite3.Error as error:
-        raise SurgeryError(f"cannot use {path}: {error}. What it held is untouched.") from error
+        raise SurgeryError(
+            f"cannot use {path}: {error}. What it held is untouched; if it is damaged, move it away to start again."
+        ) from error
 
 
 def _prepare(database: sqlite3.Connection, path: Path, identity: Identity, reproduces: Callable[[Store], bool]) -> None:

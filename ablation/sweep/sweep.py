@@ -8,7 +8,7 @@ import numpy as np
 
 from ablation.settings import Bar
 from ablation.sweep.lockstep import Job, Outcome
-from ablation.sweep.metrics import Tally, summarise, summarise_sources
+from ablation.sweep.metrics import Tally, is_at_chance, summarise, summarise_sources
 from ablation.sweep.racing import Race, looks
 from ablation.sweep.runner import Runner
 from ablation.sweep.sizing import Sizer
@@ -82,12 +82,9 @@ class Sweep:
 
     def _doubt_parent(self, outcomes: Sequence[Outcome]) -> None:
         """From the first results, while there is still a night to save."""
-        parent, sums = (
-            self.sizer.reference or self.sizer.network,
-            [o.tally.sums for o in outcomes if not o.tally.failed],
-        )
-        targets, chance = sum(s["targets"] for s in sums), math.log(0.99 * parent.anatomy.vocabulary_size)
-        if targets and sum(s["parent_nll"] for s in sums) / targets >= chance:
+        parent = self.sizer.reference or self.sizer.network
+        nats, targets = (sum(o.tally.sums.get(name, 0) for o in outcomes) for name in ("parent_nll", "targets"))
+        if targets and is_at_chance(math.exp(min(nats / targets, 700)), parent.anatomy.vocabulary_size):
             say(
                 f"{parent.file.path.name} predicts this text no better than chance. Unless it is a toy, it is damaged "
                 "or has the wrong tokenizer, and agreement with it means nothing."

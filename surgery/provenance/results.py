@@ -73,7 +73,7 @@ class _FinerFigures(TypedDict, total=False):
 
 
 class Estimates(_FinerFigures):
-    """If a logit was not finite there is a `failure`, these figures are None, and the finer ones are absent."""
+    """With a `failure`, which is a NaN or an infinite KLD, these figures are None and the finer ones are absent."""
 
     kld: float | None
     kld_low: float | None

@@ -23,7 +23,7 @@ from ablation.measuring.mapping import make_map
 from ablation.search import run as searching
 from ablation.search.space import Objective
 from ablation.study import Settings, Study, soundness
-from ablation.sweep import lockstep, runner
+from ablation.sweep import cluster, lockstep, runner
 from surgery.model_file import ModelFile
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.replay import replay
@@ -151,6 +151,20 @@ class TestAFileThatChanges:
             with pytest.raises(SurgeryError, match="changed"):
                 use()
 
+    def test_a_worker_returns_nothing_and_takes_the_file_again_once_it_is_back(self, originals):
+        file, ids = ModelFile.open("a.gguf"), np.arange(8, dtype=np.int32)
+        models = ((str(file.path.absolute()), file.sha256()),)
+        assignment = cluster._Assignment(cluster._release(), models, (("device", "cpu"),))
+        job = lockstep.Job([ids], [{"row": lockstep.UNCUT}], 8, 8)
+        (before,), _ = cluster._compute(assignment, job)
+        CHANGES["truncated"]("a.gguf")
+        with pytest.raises(SurgeryError, match="changed"):
+            cluster._compute(assignment, job)
+        shutil.copyfile(originals / "a.gguf", "a.gguf")
+
+        cluster._capacity(assignment, ids, 8)
+        assert cluster._compute(assignment, job)[0][0].tally == before.tally
+
     def test_a_loaded_model_outlives_its_name(self):
         model = engine.load("a.gguf", "cpu")
         before = model.logits([1, 2])
@@ -257,6 +271,7 @@ def test_neither_a_copy_nor_a_real_parent_at_chance_certifies(monkeypatch):
     monkeypatch.setattr(soundness, "_TOY_WEIGHTS", 0)
     (reason,) = scored()["not_certified_because"]
     assert "no better than chance" in reason
+    assert all("no better than chance" in document["warnings"][0] for document in (mapped(), searched()))
 
 
 def barring(name, tokens):
@@ -349,6 +364,14 @@ def test_an_output_that_cannot_be_written_is_found_first(monkeypatch, obstacle, 
     forbid_work(monkeypatch)
     with pytest.raises(SurgeryError, match=Path(obstacle).name):
         job()
+
+
+def test_a_search_finds_its_parents_damaged_record_first(monkeypatch):
+    Path("elsewhere").mkdir()
+    Path("SURGERY.json").write_text("{")
+    forbid_work(monkeypatch)
+    with pytest.raises(SurgeryError, match="not valid JSON"):
+        searched(out="elsewhere/out.gguf")
 
 
 def test_python_callers_may_give_a_tilde_and_numpy_numbers(monkeypatch):
