@@ -69,6 +69,18 @@ def map_command(model: str | None, settings: Settings, as_json: bool, **options:
     "-m", "--model", required=True, metavar="MODEL", help="The model to measure; its envelope is written beside it."
 )
 @click.option("--reference", required=True, metavar="MODEL", help="Its parent, or any model with the same vocabulary.")
+@click.option(
+    "--kv-type",
+    metavar="TYPE",
+    default="f16",
+    show_default=True,
+    help="The model's KV cache: f16, q8_0 or q4_0. The reference's is never rounded.",
+)
+@click.option(
+    "--held-out-by",
+    metavar="NAME",
+    help="Record this person's word that the text is held out, for a file whose history does not say.",
+)
 @task_option
 @recall_option
 @settings_options
@@ -89,6 +101,39 @@ def score_command(model: str, reference: str, settings: Settings, as_json: bool,
         show_json(document)
     else:
         show_envelope(document, path)
+
+
+@main.command("compare")
+@click.argument("models", nargs=-1, metavar="MODEL...")
+@click.option("--reference", required=True, metavar="MODEL", help="What to measure against, such as the BF16 file.")
+@click.option("-o", "--out", metavar="DIR", help="The folder for the results. [default: ./<reference's stem>-compare]")
+@click.option(
+    "--kv-type",
+    multiple=True,
+    metavar="LIST",
+    help="Measure each file with each of these KV caches: any of f16,q8_0,q4_0. [default: f16]",
+)
+@click.option("--skip-unusable", is_flag=True, help="Leave out a file that cannot be measured, instead of stopping.")
+@settings_options
+@kv_options
+@json_option
+def compare_command(models: tuple[str, ...], reference: str, settings: Settings, as_json: bool, **options: Any) -> None:
+    """Weigh size against KLD for any number of files, on the same text. The same command resumes.
+
+    A MODEL may also be a folder or an hf: repository, for every GGUF in it. Files that were measured before are not
+    run again, and nor is the reference.
+
+    \b
+    Example:
+      ablate compare . --reference model.gguf --corpus my-text.txt
+    """
+    from ablation.commands.comparison import compare_and_report, show_comparison
+
+    folder, document = compare_and_report(models, reference, settings, **options)
+    if as_json:
+        show_json(document)
+    else:
+        show_comparison(document, folder)
 
 
 @main.command("search")
@@ -161,7 +206,8 @@ def search_command(model: str | None, out: str, settings: Settings, as_json: boo
 def report(results: str, output: str | None) -> None:
     """Draw a report again from stored results, without running a model.
 
-    RESULTS is the folder of a map, finished or not, or of a search; or a scored model; or the JSON file of any of them.
+    RESULTS is the folder that another `ablate` command wrote, finished or not; or a scored model; or the JSON file of
+    any of them.
 
     \b
     Example:
@@ -174,11 +220,13 @@ def report(results: str, output: str | None) -> None:
 
 @main.command()
 @click.argument("model")
-@click.option("-o", "--output", metavar="FILE", help="[default: README.md beside the model]")
+@click.option("-o", "--output", metavar="FILE", help="[default: README.md beside the input]")
 @click.option("--license", "licence", metavar="ID", help="The parent's licence, such as apache-2.0.")
 @click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 def card(model: str, output: str | None, licence: str | None, overwrite: bool) -> None:
-    """Write a Hugging Face model card from a cut model's SURGERY.json and envelope.
+    """Write a Hugging Face model card from a model's SURGERY.json and envelope.
+
+    MODEL may also be the folder of a comparison, whose card has a table of every file.
 
     \b
     Example:

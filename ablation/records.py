@@ -1,9 +1,20 @@
-"""map.json and search.json, as their jobs write them and reports read them."""
+"""map.json, search.json and compare.json, as their jobs write them and reports read them."""
 
-from typing import TypedDict
+from typing import Literal, NotRequired, TypedDict
 
-from surgery.provenance.results import Conditions, Hashed, Measurement, Metrics, ModelRecord, Passage, Row, Savings
+from surgery.provenance.results import (
+    Conditions,
+    Hashed,
+    InferredHistory,
+    Measurement,
+    Metrics,
+    ModelRecord,
+    Passage,
+    Row,
+    Savings,
+)
 
+COMPARE_VERSION = "gguf-surgery.compare.v1"
 SEARCH_VERSION = "gguf-surgery.search.v1"
 
 
@@ -59,3 +70,53 @@ class SearchDocument(_Document):
     rows: list[Point]
     output: Hashed | None
     held_out: Measurement | None
+
+
+class FileFacts(TypedDict):
+    """A compared file with one type of cache, before anything is measured."""
+
+    label: str  # no other row has it
+    model: str
+    sha256: str
+    bytes: int
+    kv_type: str
+    kv_bytes: int
+    file_type: str | None  # as its header says
+    bits_per_weight: float
+    is_reference: bool
+    cuts: list[str]
+    inferred_history: NotRequired[InferredHistory]
+    held_out: bool | None  # None: no record says
+    not_held_out_because: NotRequired[str]
+
+
+class ComparedRow(FileFacts, Metrics):
+    size: int  # by the document's `size_counts`
+    kld_median: float | None
+    kld_p99: float | None
+    on_frontier: bool
+    rival: str | None  # the label of the row that it is best weighed against
+
+
+class Difference(TypedDict):
+    """The KLD of `worse` less that of `better`, with a 95% interval if there are two windows or more."""
+
+    worse: str
+    better: str
+    kld: float
+    kld_low: float | None
+    kld_high: float | None
+    differ: bool
+
+
+class CompareDocument(Conditions):
+    schema_version: str
+    partial: bool
+    reference: ModelRecord
+    reference_source: str | None
+    size_counts: Literal["file", "file and cache"]
+    warnings: list[str]
+    limits: str
+    rows: list[ComparedRow]
+    differences: list[Difference]
+    unmeasured: list[str]

@@ -7,6 +7,7 @@ from pathlib import Path
 from ablation.probes.recall import recall_warning
 from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
 from ablation.report.stored import best_cut
+from ablation.report.templating import with_cache
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.provenance.results import Measurement, Metrics, PairedAccuracy, Row, SourceKld
@@ -83,7 +84,8 @@ def show_envelope(document: EnvelopeDocument, path: Path) -> None:
 def _show_measurement(name: str, m: Measurement) -> None:
     held_out = "held-out" if m["held_out"] else "not held-out"
     show(
-        f"{name} against {m['reference']['name']}, on {m['positions']:,} {held_out} positions of {m['corpus']['name']}"
+        f"{name}{with_cache(m)} against {m['reference']['name']}, "
+        f"on {m['positions']:,} {held_out} positions of {m['corpus']['name']}"
     )
     if m["kld"] is not None:
         lines = [
@@ -106,7 +108,9 @@ def _show_measurement(name: str, m: Measurement) -> None:
         show_table(["measure", "value"], lines)
     if warning := recall_warning(m):
         show(f"Warning: {warning}")
-    show(f"Verdict: {m['verdict']}; the bar is {'met' if m['passes'] else 'not met'}.")
+    show(f"Verdict: {m['verdict']}{with_cache(m)}; the bar is {'met' if m['passes'] else 'not met'}.")
+    if "held_out_by" in m:
+        show(f"The text is held out on the word of {m['held_out_by']}.")
     if m["not_certified_because"]:
         show(f"Not certified, because {'; '.join(m['not_certified_because'])}.")
 

@@ -1,14 +1,16 @@
 """The `ablate` commands as functions. Each writes the same files, and takes the command's options as keywords."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ablation.commands.comparison import compare_and_report
 from ablation.commands.jobs import map_and_report, score_and_report, search_and_report
 from ablation.commands.options import take
+from ablation.comparing import run as comparing
 from ablation.measuring.mapping import as_frame, make_map
 from ablation.measuring.scoring import score
 from ablation.records import SearchDocument
@@ -53,6 +55,19 @@ def run_score(model: str | Path, reference: str | Path, **options: Any) -> Measu
     _check_keywords(options, score)
     settings = take(Settings, options)
     return score_and_report(model, reference, settings, **options)[1]["measurements"][0]
+
+
+def run_compare(models: str | Path | Sequence[str | Path], reference: str | Path, **options: Any) -> pd.DataFrame:
+    """Measure files, folders or repositories against one reference, or resume. Returns the rows, the largest first.
+
+    `attrs` holds the rest of compare.json, such as the paired `differences`, and its `path`.
+    """
+    settings = take(Settings, options)
+    folder, document = compare_and_report(models, reference, settings, **options)
+    frame = comparing.as_frame(document)
+    frame.attrs = {key: value for key, value in document.items() if key != "rows"}
+    frame.attrs["path"] = str(folder / "compare.json")
+    return frame
 
 
 def run_search(model: str | Path, out: str | Path, **options: Any) -> SearchDocument:

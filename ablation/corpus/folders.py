@@ -12,7 +12,10 @@ _HEAD_BYTES = 4096
 _OUR_JSON = re.compile(rb'"schema_version":\s*"(gguf-surgery\.|xyntetik\.runner\.envelope)')
 _OUR_PAGE = re.compile(rb"""content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-""")
 _OUR_CARD = re.compile(rb"\A---\r?\n.*^- gguf-surgery\r?\n", re.DOTALL | re.MULTILINE)
-_OUR_BINARIES = re.compile(r"sweep\.sqlite(-\w+)?|.*\.gguf|.*matrices\.npz|[0-9]+\.npy", re.IGNORECASE | re.DOTALL)
+_OUR_BINARIES = re.compile(
+    r"sweep\.sqlite(-\w+)?|.*\.gguf|.*matrices\.npz|[0-9]+\.npy|[0-9a-f-]{37}\.npz|left-out\.fingerprints",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def entries(folder: Path) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from engine.network import Network, Variant
 from surgery.provenance.results import PairedAccuracy
 from surgery.support.console import progress
 
+AS_WRITTEN = Variant()
 _BATCH_ROWS = 1024
 _TILE_ROWS = 64  # positions whose logits exist at once
 
@@ -28,12 +29,19 @@ class Rating:
     greedy: np.ndarray  # bool [2]: whether each of its tokens is the model's first choice
 
 
-def rate(parent: Network, child: Network, prompts: Sequence[Prompt], ctx: int, description: str) -> list[Rating]:
-    """Every answer of every prompt, in order."""
+def rate(
+    parent: Network,
+    child: Network,
+    prompts: Sequence[Prompt],
+    ctx: int,
+    description: str,
+    variant: Variant = AS_WRITTEN,
+) -> list[Rating]:
+    """Every answer of every prompt, in order. The child runs as `variant`."""
     ratings = []
     with progress(description, sum(len(prompt.ids) for prompt in prompts)) as advance:
         for batch in _batches(prompts):
-            ratings += _rate_batch(parent, child, batch, ctx)
+            ratings += _rate_batch(parent, child, batch, ctx, variant)
             advance(sum(len(prompt.ids) for prompt in batch))
     return ratings
 
@@ -50,15 +58,15 @@ def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
     yield batch
 
 
-def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int) -> list[Rating]:
+def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int, variant: Variant) -> list[Rating]:
     ops, sequences = child.ops, [np.asarray(prompt.ids, np.int32) for prompt in prompts]
     starts = np.cumsum([0, *map(len, sequences[:-1])])
     answers = [start + np.array(run) for start, prompt in zip(starts, prompts, strict=True) for run in prompt.answers]
     rows = np.concatenate(answers)
     targets = np.concatenate(sequences)[rows]
     states = [
-        ops.download(network.forward(network.batch(sequences, ctx), Variant(), {}).x)[rows - 1]
-        for network in (parent, child)
+        ops.download(network.forward(network.batch(sequences, ctx), how, {}).x)[rows - 1]
+        for network, how in ((parent, AS_WRITTEN), (child, variant))
     ]
     logprobs, greedy = np.empty((len(rows), 2)), np.empty((len(rows), 2), bool)
     for start in range(0, len(rows), _TILE_ROWS):

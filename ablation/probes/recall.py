@@ -9,9 +9,9 @@ from itertools import product
 
 import numpy as np
 
-from ablation.probes.paired import Prompt, paired_accuracy, rate
+from ablation.probes.paired import AS_WRITTEN, Prompt, paired_accuracy, rate
 from ablation.windows import Windows
-from engine.network import Network
+from engine.network import Network, Variant
 from engine.tokenizer import Tokenizer
 from surgery.provenance.results import Measurement, Recall, RecallAtDistance
 
@@ -35,12 +35,14 @@ def probe_length(networks: Sequence[Network], ctx: int, asked: int | None) -> in
     return min(wanted, *(network.context_length for network in networks))
 
 
-def probe(parent: Network, child: Network, tokenizer: Tokenizer, windows: Windows, ctx: int) -> Recall | None:
+def probe(
+    parent: Network, child: Network, tokenizer: Tokenizer, windows: Windows, ctx: int, variant: Variant = AS_WRITTEN
+) -> Recall | None:
     """None if no fact fits twice in `ctx` tokens."""
     prompts, distances = generate(tokenizer, windows, ctx)
     if not prompts:
         return None
-    ratings = rate(parent, child, prompts, ctx, "Probing recall")
+    ratings = rate(parent, child, prompts, ctx, "Probing recall", variant)
     logprobs, right = np.array([r.logprobs for r in ratings]), np.array([r.greedy for r in ratings])
 
     def at(distance: int) -> RecallAtDistance:

@@ -1,4 +1,4 @@
-"""A Hugging Face model card, from a model's provenance and envelope alone."""
+"""A Hugging Face model card: of one model, from its provenance and envelope, or of a comparison's files."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,16 @@ from pathlib import Path
 import yaml
 from markupsafe import Markup
 
-from ablation.report.stored import envelope_of
+from ablation.report.comparison import Standings
+from ablation.report.stored import envelope_of, read_results
 from ablation.report.templating import command, environment, local
-from surgery import provenance
+from surgery.anatomy import Anatomy
 from surgery.model_file import ModelFile
-from surgery.provenance.removal import hash_model
+from surgery.model_file.types import file_type_of
+from surgery.plan.edits import EXPERT, Slice, summarise
+from surgery.provenance import FILE_NAME, Record, records_beside
+from surgery.provenance.descent import History, history_of
+from surgery.provenance.documents import edits_of
 from surgery.provenance.results import Measurement
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
@@ -25,55 +30,128 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=
 def write_card(
     model: str | Path, output: str | Path | None = None, *, licence: str | None = None, overwrite: bool = False
 ) -> Path:
-    file = ModelFile.open(locate(model))
-    path = file.path.with_name("README.md") if output is None else Path(output).expanduser()
+    """`model` may also be a comparison's folder, or its compare.json."""
+    given = Path(model).expanduser()
+    comparison = given if given.suffix == ".json" else given / "compare.json"
+    subject = comparison if comparison.is_file() else locate(model)
+    path = subject.with_name("README.md") if output is None else Path(output).expanduser()
     if path.suffix.lower() != ".md":
         raise SurgeryError(f"a card is Markdown, so it cannot be {path}. Give a name that ends in .md.")
     if path.exists() and not overwrite:
         raise SurgeryError(f"{path} already exists. Choose another --output, or replace it with --overwrite.")
-    record = provenance.find_record(file.path, hash_model(file, show_progress=True))
-    if record is None:
-        raise SurgeryError(
-            f"no {provenance.FILE_NAME} beside {file.path} has a record of it. A card describes a model that "
-            "`surgery remove` or `ablate search` wrote; keep the two files together."
-        )
-    results = envelope_of(file.path)
-    envelope = results.envelope if results else None
-    record["child"]["name"] = file.path.name  # it may have been renamed for publishing
-    text = _render(record, envelope["measurements"] if envelope else [], licence)
+    text = _of_comparison(subject, licence) if subject == comparison else _of_model(ModelFile.open(subject), licence)
     with whole_or_nothing(path, overwrite=overwrite, sync=False) as partial:
         partial.write_bytes(text.encode())
-    if not envelope:
-        say("The model has no envelope, so the card says that it was not measured. `ablate score` writes one.")
     return path
 
 
-def _render(record: provenance.Record, measurements: list[Measurement], licence: str | None) -> str:
-    steps = [*record.get("earlier", []), record]
-    front_matter = {
+def _of_comparison(path: Path, licence: str | None) -> str:
+    if not (document := read_results(path).compare):
+        raise SurgeryError(f"{path} is not a comparison. Give a model, or the folder that `ablate compare` wrote.")
+    if document["partial"]:
+        raise SurgeryError(f"the comparison in {path.parent} is unfinished. Run its `ablate compare` command again.")
+    source = (document["reference_source"] or "").partition("@")[0]
+    front_matter = _front_matter(licence, source, is_pruned=any(row["cuts"] for row in document["rows"]))
+    return _render("card_compare.md", front_matter=front_matter, compare=document, standings=Standings(document))
+
+
+def _of_model(file: ModelFile, licence: str | None) -> str:
+    results = envelope_of(file.path)
+    measurements = results.envelope["measurements"] if results and results.envelope else []
+    history = _history(file, measurements)
+    record, steps = history.record, history.steps
+    if history.note:
+        say(history.note)
+    if not record and not measurements:
+        raise SurgeryError(
+            f"no {FILE_NAME} beside {file.path} has a record of it, and it has no envelope. Keep a model that was cut "
+            "here with that file, or measure one that was made elsewhere with `ablate score`."
+        )
+    if not measurements:
+        say("The model has no envelope, so the card says that it was not measured. `ablate score` writes one.")
+    source = steps[0]["parent"].get("source") if steps else None
+    values = {
+        "front_matter": _front_matter(licence, source, is_pruned=bool(record or history.inferred)),
+        "steps": steps,
+        "slicings": [slicing for step in steps if (slicing := _slicing(step))],
+        "measurements": measurements,
+        "m": measurements[0] if measurements else None,
+        "remake": _remake,
+    }
+    if not record or history.inferred:
+        facts = {"name": file.path.name, "sha256": file.sha256(), "bytes": file.size, "architecture": file.architecture}
+        facts["blocks"] = len(Anatomy.of(file).blocks)
+        return _render("card_foreign.md", **values, file=facts, file_type=file_type_of(file), inferred=history.inferred)
+    record["child"]["name"] = file.path.name  # it may have been renamed for publishing
+    experts = {edit.block: edit.experts for edit in edits_of(record["recipe"]) if isinstance(edit, Slice)}
+    tensors = [
+        *(("removed", tensor) for tensor in record["tensors_removed"]),
+        *(
+            ("changed", tensor)
+            for tensor in record["tensors_changed"]
+            if not (experts and tensor.get("content") == "slice")
+        ),
+        *(("added", tensor) for tensor in record["tensors_added"]),
+    ]
+    return _render("card.md", **values, record=record, experts_removed=experts, tensors=tensors)
+
+
+def _history(file: ModelFile, measurements: Sequence[Measurement]) -> History:
+    """What a score inferred holds after the files that it checked against are gone."""
+    history = history_of(file)
+    inferred = next((entry["inferred_history"] for entry in measurements if "inferred_history" in entry), None)
+    if history.record or not inferred:
+        return history
+    records = (
+        record for record in records_beside(file.path) if record["child"]["sha256"] == inferred["child"]["sha256"]
+    )
+    return History(next(records, None), inferred)
+
+
+def _slicing(step: Record) -> dict[str, object] | None:
+    if not (slices := [edit for edit in edits_of(step["recipe"]) if isinstance(edit, Slice)]):
+        return None
+    kept, evidence = step["declaration"][f"{step['child']['architecture']}.expert_count"], step["evidence"]
+    ranked_by = evidence.get("ranked_by") if evidence else None
+    return {
+        "parent": step["parent"]["name"],
+        "kept": kept,
+        "count": kept + len(slices[0].experts),
+        "ranked_by": ranked_by,
+        "text": evidence["corpus"]["name"] if evidence and ranked_by else None,
+    }
+
+
+def _remake(steps: Sequence[Record], name: str) -> list[list[str]]:
+    """The commands that make the last step's child. Experts are too many to list, so their recipe is replayed."""
+    if any(cut.startswith(EXPERT) for step in steps for cut in step["recipe"]["cuts"]):
+        parent, child = local(steps[0]["parent"]["name"]), steps[-1]["child"]["sha256"][:12]
+        return [["surgery", "replay", FILE_NAME, "-m", parent, "--child", child, "-o", local(name)]]
+    return [
+        [
+            *("surgery", "remove", "-m", local(step["parent"]["name"])),
+            *("--sublayer", ",".join(step["recipe"]["cuts"]), "--form", step["recipe"]["form"]),
+            *("-o", local(step["child"]["name"])),
+        ]
+        for step in steps
+    ]
+
+
+def _front_matter(licence: str | None, source: str | None, *, is_pruned: bool) -> Markup:
+    fields = {
         "license": licence,
-        "base_model": steps[0]["parent"].get("source"),
+        "base_model": source,
         "library_name": "gguf",
         "pipeline_tag": "text-generation",
-        "tags": ["gguf", "pruned", "gguf-surgery"],
+        "tags": ["gguf", *["pruned"] * is_pruned, "gguf-surgery"],
     }
+    return Markup(yaml.safe_dump({key: value for key, value in fields.items() if value}))
+
+
+def _render(template: str, **values: object) -> str:
     templates = environment(lambda text: _MARKUP.sub(r"\\\g<0>", printable(text)), html=False)
-    templates.filters |= {"code": _code, "commands": _commands}
-    return templates.get_template("card.md").render(
-        front_matter=Markup(yaml.safe_dump({key: value for key, value in front_matter.items() if value})),
-        record=record,
-        steps=steps,
-        measurements=measurements,
-        m=measurements[0] if measurements else None,
-        removals=[
-            [
-                *("surgery", "remove", "-m", local(step["parent"]["name"])),
-                *("--sublayer", ",".join(step["recipe"]["cuts"]), "--form", step["recipe"]["form"]),
-                *("-o", local(step["child"]["name"])),
-            ]
-            for step in steps
-        ],
-    )
+    templates.filters |= {"code": _code, "commands": _commands, "summarise": summarise}
+    return templates.get_template(template).render(values)
 
 
 def _fence(text: str, least: int) -> str:

@@ -7,15 +7,16 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.style
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
 
-from ablation.records import Point, SearchDocument
+from ablation.records import ComparedRow, Point, SearchDocument
 from surgery.anatomy.cuts import parse_cuts
 from surgery.provenance.results import Metrics, PositionRange, RecallAtDistance, Row
 
@@ -68,10 +69,12 @@ def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
     axes.axhline(shown[-1], color=INK, linewidth=0.9, linestyle="--")
 
 
-def _estimates(axes: Axes, places: Sequence[float], rows: Sequence[Metrics], colour: str, **marker: Any) -> None:
+def _estimates(
+    axes: Axes, places: Sequence[float], rows: Sequence[Metrics], colour: str, shape: str = "o", **marker: Any
+) -> None:
     low, kld, high = ([_on_axis(row[key]) for row in rows] for key in ("kld_low", "kld", "kld_high"))
     axes.vlines(places, low, high, color=colour, linewidth=1)
-    axes.plot(places, kld, "o", color=colour, **marker)
+    axes.plot(places, kld, shape, color=colour, **marker)
 
 
 def _extent(rows: Sequence[Metrics]) -> list[float]:
@@ -147,3 +150,45 @@ def frontier(axes: Axes, search: SearchDocument) -> None:
     axes.set_xlim(0, 1.08 * max(shares(points), default=0) or 1)
     axes.set_xlabel(f"{OBJECTIVES[search['objective']['maximize']]} freed, %")
     axes.legend()
+
+
+@_panel
+def size_against_kld(axes: Axes, rows: Sequence[ComparedRow], counts_cache: bool, max_kld: float) -> None:
+    """Each point has its row's number. The reference, whose KLD of 0 has no place on the axis, is an upright line."""
+    cast(Figure, axes.figure).set_size_inches(4.6, 3.5)
+    axes.set_position((0.15, 0.13, 0.83, 0.85))
+    unit, scale = ("GiB", 2**30) if max(row["size"] for row in rows) >= 2**31 else ("MiB", 2**20)
+    numbered = [(number, row) for number, row in enumerate(rows, 1) if row["kld"] is not None]
+    points = [(number, row) for number, row in numbered if row["kld"] or not row["is_reference"]]
+    _kld_axis(axes, _extent([row for _, row in points]), max_kld)
+    line = [row for _, row in points if row["on_frontier"]]
+    axes.plot([row["size"] / scale for row in line], [_on_axis(row["kld"]) for row in line], color=BLUE, linewidth=1.2)
+    for kv_type, marker in (("f16", "o"), ("q8_0", "s"), ("q4_0", "^")):
+        alike = [row for _, row in points if row["kv_type"] == kv_type]
+        for on_frontier, colour, face in ((False, GREY, "white"), (True, BLUE, BLUE)):
+            if some := [row for row in alike if row["on_frontier"] == on_frontier]:
+                _estimates(axes, [row["size"] / scale for row in some], some, colour, marker, markerfacecolor=face)
+        if alike and any(row["kv_type"] != "f16" for row in rows):
+            axes.plot([], [], marker, color=INK, label=f"{kv_type} cache")
+    for number, row in numbered:
+        if (number, row) not in points:
+            axes.axvline(row["size"] / scale, color=GREY, linewidth=0.9, linestyle=":")
+    axes.margins(x=0.07)
+    low, high = axes.get_xlim()
+    taken: list[Bbox] = []
+    for number, row in numbered:
+        height = _on_axis(row["kld"]) if (number, row) in points else axes.get_ylim()[0] * 1.1
+        _number_point(axes, number, (row["size"] / scale, height), BLUE if row["on_frontier"] else INK, taken)
+    axes.set(xlim=(low, high), xlabel=f"{'file and KV cache' if counts_cache else 'file'}, {unit}")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend()
+
+
+def _number_point(axes: Axes, number: int, place: tuple[float, float], colour: str, taken: list[Bbox]) -> None:
+    """At the first corner where no other number stands."""
+    width, (x, y) = 5.0 * len(str(number)), axes.transData.transform(place) * 72 / axes.figure.dpi
+    corners = [(4.0, 2.0), (-4 - width, -8.0), (4.0, -8.0), (-4 - width, 2.0), (4.0, 11.0), (-4 - width, -17.0)]
+    boxes = {corner: Bbox.from_bounds(x + corner[0], y + corner[1], width, 7) for corner in corners}
+    corner = min(corners, key=lambda corner: sum(map(boxes[corner].overlaps, taken)))
+    taken.append(boxes[corner])
+    axes.annotate(str(number), place, corner, textcoords="offset points", color=colour, fontsize=8)

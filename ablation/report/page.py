@@ -9,6 +9,7 @@ from pathlib import Path
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
+from ablation.report.comparison import Standings
 from ablation.report.stored import Results, best_cut, read_results
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
@@ -52,6 +53,8 @@ def _render(results: Results, model: str | Path | None) -> str:
     }
     if of_parent := results.map or results.search:
         values["model"] = _publishable(pinned_name(str(model)) if model else local(of_parent["model"]["name"]))
+    if results.compare:
+        values |= {"standings": Standings(results.compare), "folder": results.path.absolute().parent.name}
     if document := results.map:
         cuts = {row["cut"]: row for row in document["rows"]}
         values |= {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ablation.records import SEARCH_VERSION, MapDocument, SearchDocument
+from ablation.records import COMPARE_VERSION, SEARCH_VERSION, CompareDocument, MapDocument, SearchDocument
 from surgery.provenance.envelope import SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
 from surgery.provenance.results import Row
@@ -13,14 +13,14 @@ from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
-_KINDS = {SEARCH_VERSION: "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
+_KINDS = {COMPARE_VERSION: "compare", SEARCH_VERSION: "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
 
 
 @dataclass(frozen=True)
 class Results:
     kind: str  # map, search or envelope: the name of its schema and of its template
     path: Path
-    document: MapDocument | SearchDocument | EnvelopeDocument
+    document: CompareDocument | MapDocument | SearchDocument | EnvelopeDocument
 
     @property
     def map(self) -> MapDocument | None:
@@ -31,6 +31,10 @@ class Results:
         return cast(SearchDocument, self.document) if self.kind == "search" else None
 
     @property
+    def compare(self) -> CompareDocument | None:
+        return cast(CompareDocument, self.document) if self.kind == "compare" else None
+
+    @property
     def envelope(self) -> EnvelopeDocument | None:
         return cast(EnvelopeDocument, self.document) if self.kind == "envelope" else None
 
@@ -39,7 +43,7 @@ def read_results(target: str | Path) -> Results:
     """From the folder of a map or a search, a scored model, or the JSON file of any of them."""
     path = Path(target).expanduser()
     if path.is_dir():
-        found = [file for file in (path / "search.json", path / "map.json") if file.exists()]
+        found = [file for file in (path / "compare.json", path / "search.json", path / "map.json") if file.exists()]
         found = found or sorted(path.glob("*.envelope.json"))
         if len(found) > 1 and found[0].name.endswith(".envelope.json"):
             raise SurgeryError(f"{path} holds {len(found)} envelopes. Name one of them, or its model.")

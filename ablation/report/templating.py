@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from ablation.probes.recall import recall_warning
+from surgery.provenance.results import Measurement
 from surgery.support.console import human_bytes, printable
 
 NOT_MEASURED = "not measured"
@@ -30,16 +31,23 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
     templates.filters |= {
         "size": human_bytes,
         "whole": _formatted(","),
-        "nats": _nats,
+        "nats": nats,
         "percent": _formatted(".2%"),
         "figure": _formatted(".4g"),
         "chance": _formatted(".2g"),
         "printable": printable,
         "command": command,
         "local": local,
+        "with_cache": with_cache,
         "recall_warning": recall_warning,
     }
     return templates
+
+
+def with_cache(measurement: Measurement) -> str:
+    """The end of a clause, which is empty for the usual cache."""
+    kv_type = measurement["protocol"].get("kv_type")
+    return f" with a {kv_type} KV cache" if kv_type else ""
 
 
 def command(words: Iterable[str]) -> str:
@@ -53,9 +61,9 @@ def local(name: str) -> str:
     return f"./{name}" if name.startswith(("-", "hf:")) else name
 
 
-def _nats(value: Any) -> str:
+def nats(value: Any) -> str:
     """Four decimals, unless they would show nothing."""
-    return _formatted(".1e" if isinstance(value, float) and 0 < value < 5e-5 else ".4f")(value)
+    return _formatted(".1e" if isinstance(value, float) and 0 < abs(value) < 5e-5 else ".4f")(value)
 
 
 def _formatted(spec: str) -> Callable[[Any], str]:

@@ -45,10 +45,10 @@ def chance_warnings(parent: Network, rows: Iterable[Metrics]) -> list[str]:
     return [f"{parent.file.path.name} predicts the text no better than chance, so agreement with it means nothing."]
 
 
-def empty_comparison(model: Network, reference: Network, row: Metrics) -> list[str]:
-    """Why agreement between these two shows nothing, if that is so."""
+def empty_comparison(model: Network, reference: Network, row: Metrics, *, is_rounded: bool = False) -> list[str]:
+    """Why agreement between these two shows nothing, if that is so. A model whose cache `is_rounded` is another."""
     reasons = []
-    if model.file.sha256() == reference.file.sha256() or same_tensors(model.file, reference.file):
+    if not is_rounded and (model.file.sha256() == reference.file.sha256() or same_tensors(model.file, reference.file)):
         reasons.append("the reference has the same tensors, so it was scored against itself")
     if chance_warnings(reference, [row]):
         reasons.append("the reference predicts the text no better than chance")

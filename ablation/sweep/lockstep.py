@@ -87,21 +87,23 @@ def _run_groups(network: Network, reference: Network | None, job: Job) -> Iterat
         states = final_states(network, trunk, network.steps[first:], variants + [UNCUT] * (parent_state is None))
         if parent_state is None:
             parent_state = states.pop()
-        outcomes = _compare(reference or network, parent_state, network, dict(zip(group, states, strict=True)), job)
-        del states
+        finals = {name: (network, state) for name, state in zip(group, states, strict=True)}
+        outcomes = compare_states(reference or network, parent_state, finals, job)
+        del states, finals
         yield outcomes
 
 
-def _compare(
-    parent: Network, parent_state: Array, network: Network, states: dict[str, Array], job: Job
+def compare_states(
+    parent: Network, parent_state: Array, states: Mapping[str, tuple[Network, Array]], job: Job
 ) -> list[Outcome]:
-    ops, targets = network.ops, np.concatenate([np.append(ids[1:], -1) for ids in job.windows])
+    """Each row's final state goes through its own network's head. The parent's logits are made once for all."""
+    ops, targets = parent.ops, np.concatenate([np.append(ids[1:], -1) for ids in job.windows])
     tiles = defaultdict(list)
     for start in range(0, len(targets), job.tile_rows):
         rows = slice(start, start + job.tile_rows)
         parent_logits = parent.head(ops, parent_state[rows])
         valid_targets = ops.upload(np.maximum(targets[rows], 0).astype(np.int32))
-        for name, state in states.items():
+        for name, (network, state) in states.items():
             comparison = ops.compare(parent_logits, network.head(ops, state[rows]), valid_targets)
             if not np.isfinite(comparison.top_logprobs[:, 0, 0, 0]).all():
                 raise SurgeryError(

@@ -160,6 +160,20 @@ def summarise_sources(names: Sequence[str], windows: Sequence[Window], klds: Ite
     return list(map(summary, names, pieces))
 
 
+def paired_difference(gaps: np.ndarray, sizes: np.ndarray) -> tuple[float, float | None, float | None]:
+    """The mean by which one row's KLD exceeds another's, and its 95% interval, from each unit's total and positions.
+
+    A hard passage is hard for both rows, so this is far narrower than their own intervals suggest. It is Student's
+    interval for a ratio of sums; resampling would cost too much for hundreds of pairs.
+    """
+    count, estimate = len(gaps), float(gaps.sum() / sizes.sum())
+    if count < 2:
+        return estimate, None, None
+    error = math.sqrt(np.square(gaps - estimate * sizes).sum() * count / (count - 1)) / sizes.sum()
+    reach = float(stdtrit(count - 1, 0.975) * error)
+    return estimate, estimate - reach, estimate + reach
+
+
 def resampling_units(documents: Sequence[int]) -> np.ndarray:
     """For each window, the number of the unit that it is drawn with: its document, where there are enough."""
     _, units = np.unique(documents, return_inverse=True)

@@ -50,6 +50,9 @@ class Sweep:
     def is_finished(self) -> bool:
         return not self._unfinished
 
+    def has_finished(self, name: str) -> bool:
+        return name not in self._unfinished
+
     def remaining_flops(self) -> float:
         """An upper bound at first, and an estimate once rows have some results."""
         spans = {name: self._positions[[self._seen[name], self._expected[name]]] for name in self._unfinished}

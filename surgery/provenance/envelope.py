@@ -84,7 +84,10 @@ class Envelope:
             names = ", ".join(name[:40] for name in self.failed_checks[:8])
             bar += f" (failed: {names}{', ...' if len(self.failed_checks) > 8 else ''})"
         unbound = "" if _lookup(self.document, "artifact", "sha256") else "; it has no hash to tie it to this file"
-        return printable(f"envelope {self.verdict}, {bar}{unbound}")
+        measured = self.document.get("measured")
+        kv_type = measured.get("kv_type") if isinstance(measured, dict) else None
+        cache = f" with a {str(kv_type)[:20]} KV cache" if kv_type else ""
+        return printable(f"envelope {self.verdict}{cache}, {bar}{unbound}")
 
 
 def sidecar_path(model_path: str | Path) -> Path:

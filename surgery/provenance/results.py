@@ -31,6 +31,7 @@ class ProtocolRecord(TypedDict):
     windows: int
     margin_nats: float
     parse_special: NotRequired[bool]  # only when true, so that other protocols equal those stored without it
+    kv_type: NotRequired[str]  # in a score, and likewise only when it is not f16
     error_rate: NotRequired[float | None]  # these three in a map or a search
     kv_ctx: NotRequired[int]
     kv_cache: NotRequired[str]
@@ -164,6 +165,14 @@ class Details(TypedDict, total=False):
     passages: list[Passage]
 
 
+class InferredHistory(TypedDict):
+    """Of a file with no record, which was found to be a quantised copy of a child that has one."""
+
+    child: Hashed
+    checked_against: Hashed  # that child, or its parent
+    cuts: list[str]  # for people: experts are only counted
+
+
 class Measurement(Conditions, Metrics, Details):
     """One written model against a reference."""
 
@@ -172,3 +181,5 @@ class Measurement(Conditions, Metrics, Details):
     verdict: Verdict
     not_certified_because: list[str]
     warnings: NotRequired[list[str]]  # the first release wrote none
+    held_out_by: NotRequired[str]  # whose word `held_out` rests on, where no record shows it
+    inferred_history: NotRequired[InferredHistory]

@@ -1,0 +1,1 @@
+"""Many files against one reference, on the same text. Start at `run.py`."""

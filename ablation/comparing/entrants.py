@@ -1,0 +1,137 @@
+"""The files of a comparison. Each is checked and described in turn, and none is kept open."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ablation.records import FileFacts
+from ablation.study import Study
+from ablation.study.caches import UNROUNDED, with_cache
+from ablation.study.exposure import NO_EXPOSURE, Exposure
+from ablation.study.models import check_vocabularies
+from ablation.study.soundness import check_whole
+from ablation.windows import Windows
+from engine.network import Network
+from surgery.anatomy import Anatomy
+from surgery.anatomy.kv import KvCache
+from surgery.model_file import ModelFile
+from surgery.model_file.types import file_type_of
+from surgery.plan.edits import summarise
+from surgery.provenance.descent import history_of
+from surgery.provenance.removal import hash_model
+from surgery.support.errors import SurgeryError
+
+
+@dataclass(frozen=True)
+class Entrant:
+    path: Path
+    rows: Sequence[FileFacts]  # one for each type of cache
+    exposure: Exposure
+    warnings: Sequence[str]
+
+    @property
+    def sha256(self) -> str:
+        return self.rows[0]["sha256"]
+
+    @property
+    def bytes(self) -> int:
+        return self.rows[0]["bytes"]
+
+    def facts(self, windows: Windows) -> list[FileFacts]:
+        """With whether these windows are held out from it."""
+        rows = [row.copy() for row in self.rows]
+        seen = self.exposure.shown_to_have_seen(windows)
+        for row in rows:
+            row["held_out"] = False if seen else None if self.exposure.unknown else True
+            if reason := seen or self.exposure.unknown:
+                row["not_held_out_because"] = reason
+        return rows
+
+
+def store_name(row: FileFacts) -> str:
+    """By the file's bytes, so that its name may change and another file may take it."""
+    return f"{row['sha256']}:{row['kv_type']}"
+
+
+def admit(
+    paths: Iterable[Path], study: Study, caches: Sequence[KvCache], skip_unusable: bool
+) -> tuple[list[Entrant], list[str]]:
+    """The study's model is the reference. Returns the entrants, and a sentence for each file that is left out."""
+    usable, skipped = dict[Path, list[str]](), []
+    for path in {path.resolve(): path for path in paths}.values():
+        try:
+            usable[path] = _check(path, study, caches)
+        except SurgeryError as error:
+            if not skip_unusable:
+                raise SurgeryError(f"{error} To compare the other files without it, add --skip-unusable.") from error
+            skipped.append(f"{path.name} is left out: {error}")
+    if not usable:
+        raise SurgeryError(f"no file is left to compare. {' '.join(skipped[:1])}")
+    # Hashing comes last, so that a bad file is refused before a hundred gigabytes are read.
+    return [_describe(path, warnings, study, caches) for path, warnings in usable.items()], skipped
+
+
+def _check(path: Path, study: Study, caches: Sequence[KvCache]) -> list[str]:
+    """Refuse a file that cannot be measured, or return what is assumed about it."""
+    network = Network(ModelFile.open(path), study.network.ops)
+    check_whole(network.file, study.settings.allow_zeros)
+    try:
+        network.check_length(study.ctx, "a window of --ctx")
+    except SurgeryError as error:
+        raise SurgeryError(f"cannot measure {path.name}: {error}") from None
+    for cache in caches:
+        with_cache(network, cache.type)
+    warnings = [f"{path.name}: {text}" for text in network.assumptions if text not in study.network.assumptions]
+    if _tokenizer_of(network) != _tokenizer_of(study.network):  # building one is slow, and quantisers copy its keys
+        warnings += check_vocabularies(study.tokenizer, [network], study.windows)
+        if (ours := network.anatomy.vocabulary_size) != (theirs := study.network.anatomy.vocabulary_size):
+            raise SurgeryError(f"{path.name} has {ours:,} logits and the reference {theirs:,}: different vocabularies.")
+    return warnings
+
+
+def _tokenizer_of(network: Network) -> object:
+    fields = network.file.fields
+    return network.anatomy.vocabulary_size, {key: fields[key] for key in fields if key.startswith("tokenizer.ggml.")}
+
+
+def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[KvCache]) -> Entrant:
+    file, reference = ModelFile.open(path), study.network.file
+    sha256, history = hash_model(file, show_progress=True), history_of(file, [reference.path])
+    is_reference, blocks = sha256 == hash_model(reference, show_progress=True), Anatomy.of(file).blocks
+    tensors = file.tensors.values()
+    facts: FileFacts = {
+        "label": path.name,
+        "model": path.name,
+        "sha256": sha256,
+        "bytes": file.size,
+        "kv_type": UNROUNDED,
+        "kv_bytes": 0,
+        "file_type": file_type_of(file),
+        "bits_per_weight": 8 * sum(t.nbytes for t in tensors) / sum(math.prod(t.shape) for t in tensors),
+        "is_reference": is_reference,
+        "cuts": [cut for step in history.steps for cut in summarise(step["recipe"]["cuts"])],
+        "held_out": None,
+    }
+    if history.inferred:
+        facts["inferred_history"] = history.inferred
+    rows = [facts | {"kv_type": cache.type, "kv_bytes": cache.size(blocks)} for cache in caches]
+    exposure = NO_EXPOSURE if is_reference else Exposure.of(file, history)
+    return Entrant(path, rows, exposure, warnings + ([history.note] if history.note else []))
+
+
+def labelled(entrants: Sequence[Entrant]) -> list[Entrant]:
+    """Files of one name are told apart by their folders, or failing that by their hashes."""
+    names = Counter(entrant.path.name for entrant in entrants)
+    longer = [f"{entrant.path.absolute().parent.name}/{entrant.path.name}" for entrant in entrants]
+    result = []
+    for number, (entrant, with_folder) in enumerate(zip(entrants, longer, strict=True), 1):
+        name = entrant.path.name
+        if names[name] > 1:
+            name = with_folder if longer.count(with_folder) == 1 else f"{name} ({number}, {entrant.sha256[:8]})"
+        rows = [
+            row | {"label": name + f" + {row['kv_type']} cache" * (row["kv_type"] != UNROUNDED)} for row in entrant.rows
+        ]
+        result.append(replace(entrant, rows=rows))
+    return result

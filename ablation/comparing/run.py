@@ -1,0 +1,206 @@
+"""A whole comparison: check every file, run the reference once, measure what is missing, and write compare.json."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ablation.comparing.entrants import Entrant, admit, labelled, store_name
+from ablation.comparing.party import Party, parties
+from ablation.comparing.ranking import differences, mark_frontier
+from ablation.comparing.reference import ReferenceStates
+from ablation.comparing.text import common_text
+from ablation.measuring.mapping import flattened
+from ablation.measuring.scoring import lost_unexercised_attention
+from ablation.records import COMPARE_VERSION, CompareDocument, ComparedRow, FileFacts
+from ablation.settings import Settings
+from ablation.study import Bench, Study, describe_model, unexercised_blocks
+from ablation.study.bench import store_identity
+from ablation.study.caches import UNROUNDED, kv_type_named
+from ablation.study.soundness import chance_warnings
+from ablation.sweep import Sweep
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.runner import LocalRunner
+from ablation.sweep.sizing import Sizer, default_memory
+from ablation.sweep.store import Store, open_store
+from ablation.windows import Windows
+from surgery.anatomy.kv import KvCache
+from surgery.sources.locate import locate_all, source_of
+from surgery.support.arguments import check_fields, flag, path, several, text, whole
+from surgery.support.atomic import check_results, whole_or_nothing, write_json
+from surgery.support.console import printable, say, warn
+from surgery.support.errors import SurgeryError
+
+LIMITS = "Agreement with the reference on this text is not a capability benchmark."
+_OTHER_RESULTS = ("map.json", "search.json", "experts.json")
+_FIRST_COLUMNS = "label model bytes kv_type kv_bytes size kld kld_low kld_high margin_top1 top1 on_frontier held_out"
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    models: Sequence[str | Path]
+    reference: str | Path
+    out: str | Path | None = None
+    kv_type: str | Sequence[str] = (UNROUNDED,)
+    kv_ctx: int = KvCache.context
+    kv_cache: str = KvCache.cache
+    skip_unusable: bool = False
+
+    def __post_init__(self) -> None:
+        rules = {"models": several(path), "reference": path, "out": path, "kv_type": several(text)}
+        check_fields(self, **rules, kv_ctx=whole(1), kv_cache=text, skip_unusable=flag)
+
+    def caches(self) -> list[KvCache]:
+        names = " ".join(self.kv_type).replace(",", " ").split() or [UNROUNDED]
+        return [KvCache(self.kv_ctx, self.kv_cache, name) for name in dict.fromkeys(map(kv_type_named, names))]
+
+
+class Comparer:
+    """Making one checks all the input, and writes nothing."""
+
+    def __init__(self, settings: Settings, options: CompareOptions) -> None:
+        if settings.scheduler:
+            raise SurgeryError("a comparison keeps the reference's states on this machine. Leave out --scheduler.")
+        if not options.models:
+            raise SurgeryError("there is nothing to compare. Name some GGUF files, a folder or an hf: repository.")
+        caches, study = options.caches(), Study(options.reference, None, settings)
+        study.windows.take(settings.positions)  # refuses too many
+        self.folder = Path(options.out or f"{study.network.file.stem}-compare")
+        check_results(*(self.folder / name for name in ("compare.json", "compare.csv", "report.html")))
+        if other := next((name for name in _OTHER_RESULTS if (self.folder / name).exists()), None):
+            raise SurgeryError(f"{self.folder} holds a {other}, whose report would be replaced. Choose another --out.")
+        paths = [path for model in options.models for path in locate_all(model)]
+        entrants, skipped = admit(paths, study, caches, options.skip_unusable)
+        if all(row["is_reference"] and row["kv_type"] == UNROUNDED for e in entrants for row in e.rows):
+            raise SurgeryError(
+                f"{entrants[0].path.name} is the reference itself, so there is nothing to compare. Name another file, "
+                "or give --kv-type f16,q8_0,q4_0 to measure its caches."
+            )
+        self._study, self._options, self._entrants = study, options, labelled(entrants)
+        self._warnings = [*skipped, *(warning for e in entrants for warning in [*e.warnings, *self._unexercised(e)])]
+        warn(self._warnings)
+        backend, memory, speed, _ = LocalRunner(study.network).capacity(study.windows[0].ids, study.ctx)
+        self._sizer = Sizer(study.network, None, study.ctx, settings.memory or memory, speed, backend, 1)
+        self._sizer.shape(1)  # refuses too little memory
+
+    def _unexercised(self, entrant: Entrant) -> list[str]:
+        study = self._study
+        if not (
+            unexercised_blocks(study.network, study.ctx) and lost_unexercised_attention(study.of_child(entrant.path))
+        ):
+            return []
+        return [
+            f"{entrant.path.name} lacks a global attention, whose reach is not exercised by windows of {study.ctx} "
+            "tokens, so it may look better than it is. Raise --ctx."
+        ]
+
+    def run(self) -> CompareDocument:
+        """Measure, or resume, and write compare.json and compare.csv."""
+        study, settings = self._study, self._study.settings
+        identity = dict(store_identity(study.network, study.network, study.text, settings))
+        identity["model"] = ("compared", "those of a comparison")  # each is known by its hash, in its rows' names
+        with open_store(self.folder, identity) as store:
+            windows = common_text(study.windows, settings.positions, self._entrants, self.folder, store.has_results())
+            facts = [row for entrant in self._entrants for row in entrant.facts(windows)]
+            warn(notes := self._notes_on_text(windows, facts))
+            self._warnings += notes
+            states = ReferenceStates(study.network, study.ctx, self.folder, identity)
+            try:
+                if pending := self._pending(store, windows):
+                    states.fill([window.ids for window in windows], self._sizer)
+                groups = list(parties(pending, default_memory(study.network)))
+                for number, group in enumerate(groups, 1):
+                    self._measure(Party(group, states), store, windows, number, len(groups))
+                    if number < len(groups):
+                        self._write(store, windows, facts)
+            except KeyboardInterrupt:
+                self._write(store, windows, facts)
+                say(f"{self.folder / 'compare.json'} holds the finished rows. The same command goes on from there.")
+                raise
+            return self._write(store, windows, facts)
+
+    def _notes_on_text(self, windows: Windows, facts: Sequence[FileFacts]) -> list[str]:
+        notes, usual = [], self._study.windows.take(self._study.settings.positions)
+        if list(windows) != list(usual):
+            notes.append(
+                "the text that some file's cuts were chosen on is left out for every file, and "
+                f"{windows.positions:,} other positions are scored."
+            )
+        seen = {row["model"]: row["not_held_out_because"] for row in facts if row["held_out"] is False}
+        return notes + [
+            f"the text is not held out for {name}, which flatters it: {reason}. Compare on more or other text, in a "
+            "new --out folder."
+            for name, reason in seen.items()
+        ]
+
+    def _stored(self, store: Store, windows: Windows) -> Sweep:
+        """To read, never to run."""
+        names = (store_name(row) for entrant in self._entrants for row in entrant.rows)
+        return Sweep(dict.fromkeys(names, UNCUT), windows, self._study.bar, None, store, self._sizer)
+
+    def _pending(self, store: Store, windows: Windows) -> list[Entrant]:
+        """The files with work left. Copies of one file count once."""
+        stored = self._stored(store, windows)
+        distinct = {entrant.sha256: entrant for entrant in self._entrants}.values()
+        pending = [e for e in distinct if not all(stored.has_finished(store_name(row)) for row in e.rows)]
+        if done := len(distinct) - len(pending):
+            say(f"{done:,} of the {len(distinct):,} files were measured before, and are not run again.")
+        if others := {name.partition(":")[0] for name in store.rows()} - {entrant.sha256 for entrant in distinct}:
+            say(f"{self.folder} keeps results for {len(others):,} more files. Name them again to have them listed.")
+        return pending
+
+    def _measure(self, party: Party, store: Store, windows: Windows, number: int, count: int) -> None:
+        bench = Bench(self._study.bar, store, party, party.sizer(self._sizer))
+        sweep = bench.sweep(party.variants, windows, None, is_stage=count > 1)
+        sweep.run(party, "Comparing" + f", stage {number} of {count}" * (count > 1))
+
+    def _write(self, store: Store, windows: Windows, facts: Sequence[FileFacts]) -> CompareDocument:
+        study, options, sweep = self._study, self._options, self._stored(store, windows)
+        counts_cache = len({row["kv_bytes"] for row in facts}) > 1
+        finished = [row for row in facts if sweep.has_finished(store_name(row))]
+        rows = sorted((_row(sweep, row, counts_cache) for row in finished), key=lambda row: -row["size"])
+        mark_frontier(rows)
+        totals = {row["label"]: [t.sums.get("kld", 0.0) for t in sweep.tallies(store_name(row))] for row in rows}
+        conditions = study.describe(windows, store)
+        conditions["protocol"] |= {"kv_ctx": options.kv_ctx, "kv_cache": options.kv_cache}
+        del conditions["corpus"]["fingerprint"]  # no record will point at it
+        document: CompareDocument = {
+            "schema_version": COMPARE_VERSION,
+            "partial": len(finished) < len(facts),
+            "reference": describe_model(study.network),
+            "reference_source": source_of(options.reference),
+            **conditions,
+            "size_counts": "file and cache" if counts_cache else "file",
+            "warnings": study.warnings + self._warnings + chance_warnings(study.network, rows),
+            "limits": LIMITS,
+            "rows": rows,
+            "differences": differences(rows, totals, windows),
+            "unmeasured": [row["label"] for row in facts if row["label"] not in totals],
+        }
+        write_json(self.folder / "compare.json", document)
+        with whole_or_nothing(self.folder / "compare.csv") as partial:
+            as_frame(document).map(_as_text).to_csv(partial, index=False, errors="backslashreplace")
+        return document
+
+
+def _row(sweep: Sweep, facts: FileFacts, counts_cache: bool) -> ComparedRow:
+    metrics, median, p99 = sweep.row(store_name(facts)), None, None
+    assert metrics
+    if metrics["kld"] is not None:
+        median, p99 = np.quantile(np.concatenate(list(sweep.kld_by_position(store_name(facts)))), [0.5, 0.99]).tolist()
+    size = facts["bytes"] + facts["kv_bytes"] * counts_cache
+    return {**facts, "size": size, **metrics, "kld_median": median, "kld_p99": p99, "on_frontier": False, "rival": None}
+
+
+def as_frame(document: CompareDocument) -> pd.DataFrame:
+    """A comparison's rows, the largest first."""
+    rows = ({**flattened(row), "cuts": ",".join(row["cuts"])} for row in document["rows"])
+    frame, first = pd.DataFrame(rows), _FIRST_COLUMNS.split()
+    return frame.reindex(columns=[*first, *(column for column in frame if column not in [*first, "inferred_history"])])
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a file's name that begins like a formula."""
+    return f"'{printable(cell)}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
