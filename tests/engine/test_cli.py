@@ -68,6 +68,15 @@ def test_a_removed_attention_has_no_cache(tiny, tmp_path):
     assert removed.stdout == masked.stdout != whole.stdout
 
 
+def test_a_quantised_cache_is_stored_so_or_refused(tiny):
+    groups = 4 * 2 * 2 * 100  # blocks, K and V, KV heads of 32 values, positions
+
+    assert kv_bytes(run(tiny("qwen3"), "-v", "-c", 100, "--kv-type", "q8_0")) == 34 * groups
+    assert kv_bytes(run(tiny("qwen3"), "-v", "-c", 100, "--kv-type", "q4_0")) == 18 * groups
+    refused = run(tiny("llama"), "--kv-type", "q8_0")
+    assert (refused.exit_code, refused.stdout, "Use f16" in refused.stderr) == (1, "", True)
+
+
 def test_sliding_blocks_keep_one_window_and_shared_blocks_nothing(tiny):
     sliding, full = 8 * 2 * 16, 100 * 2 * 32  # positions, KV heads, head size
 

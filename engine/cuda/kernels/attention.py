@@ -23,7 +23,8 @@ def _mix(
 ) -> None:
     for j in range(each):
         if j * WARP + lane < size:
-            sums[j] = sums[j] * kept + weight * gpu.value_at(type_name, value, j * WARP + lane)
+            # Only one product is left to be fused, so a value gives the same bits from the batch and from the cache.
+            sums[j] = gpu.product(sums[j], kept) + weight * gpu.value_at(type_name, value, j * WARP + lane)
 
 
 def attend(

@@ -85,6 +85,18 @@ def test_model_prefills_and_decodes_as_on_the_cpu(tiny, variant):
     np.testing.assert_allclose(found, engine.load(path, "cpu").logits(IDS)[-3:], rtol=0, atol=1e-3)
 
 
+@pytest.mark.skipif(SIMULATED, reason="heads this large are slow there, and each operation has its own case")
+def test_model_generates_with_a_quantised_cache_as_on_the_cpu(tiny):
+    path = tiny("qwen3", width=128, blocks=1, tensor_type="Q4_0")  # heads of 64, which are turned
+
+    def run(device, kv_type):
+        session = engine.load(path, device).session(3, kv_type)
+        return np.array([session.prefill(IDS[:2]), session.decode(IDS[2])])
+
+    expected = run("cpu", "q4_0")
+    assert np.abs(run("cuda", "q4_0") - expected).max() < np.abs(run("cpu", "f32") - expected).max() / 10
+
+
 def test_model_is_bit_identical_in_the_three_forms_of_a_cut(tiny, tmp_path):
     parent, ids = small(tiny, "llama"), IDS[: 3 if SIMULATED else None]
     masked = engine.load(parent, "cuda", without="attn:1").logits(ids)
