@@ -12,15 +12,13 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from engine.tensor_types import block_shape
+from surgery.loading import limits
 
 Array = Any
 Activation = Literal["silu", "gelu", "xielu", "softcap"]
 NO_MASS_NATS = 80.0  # a token this far below the best has no mass. The CPU's `exp` is 0 from there.
 TOP_TOKENS = 20
-# Far above any real model. Kernels size their scratch by these.
-MAX_HEAD_SIZE = 1024
-MAX_HEADS_PER_KV = 256
-MAX_COLUMNS = 1 << 20
+MAX_HEAD_SIZE, MAX_HEADS_PER_KV, MAX_COLUMNS = limits.MAX_HEAD_SIZE, limits.MAX_HEADS_PER_KV, limits.MAX_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from engine.architectures.weights import Weights
 from engine.backend import Backend, Batch, Matrix, Past
 from engine.variant import Variant
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.families import KV_STEMS, Role, stem_of
+from surgery.loading import Refusal, admit, check_architecture
 from surgery.model_file import ModelFile
 from surgery.plan.edits import REPAIR_TYPE
 from surgery.support.errors import SurgeryError
@@ -35,39 +35,32 @@ def repair_matrix(values: np.ndarray) -> Matrix:
 class Network:
     """A file's mathematics on one back end: an embedding, a list of steps and a head."""
 
-    assumptions: tuple[str, ...] = ()  # sentences on each default that changes the numbers
-
     def __init__(self, file: ModelFile, ops: Backend) -> None:
-        if file.architecture not in ARCHITECTURES:
-            raise SurgeryError(
-                f"cannot run {file.path.name}: its architecture, {file.architecture or 'unnamed'}, is not supported. "
-                f"The engine runs {', '.join(ARCHITECTURES)}."
-            )
-        self.file, self.ops, self.anatomy = file, ops, Anatomy.of(file)
-        self._weights = weights = Weights(file, ops)
-        self._architecture = architecture = ARCHITECTURES[file.architecture](ops, weights, self.anatomy)
+        try:
+            check_architecture(file.architecture)
+            self.file, self.ops, self.anatomy = file, ops, Anatomy.of(file)
+            admitted = admit(self.anatomy)
+        except Refusal as refusal:
+            raise SurgeryError(f"cannot run {file.path.name}: {refusal}.") from None
+        # A sentence for each default, alias or ignored key that may change the numbers.
+        self.assumptions = tuple(f"{file.path.name} {clause}." for clause in admitted.assumptions)
+        self._weights = weights = Weights(file, ops, admitted.shapes)
+        architecture = ARCHITECTURES[file.architecture](ops, weights, self.anatomy, admitted.constants)
+        self._architecture = architecture
         self._residual_scale = architecture.residual_scale()
-        self.context_length = architecture.context_length()
+        self.context_length = admitted.constants.context_length
         self.embedding = Sublayer(**weights.gather(architecture.embedding))
         self.steps = [step for block in self.anatomy.blocks for step in self._steps_of(block)]
         self.head = Sublayer(**weights.gather(architecture.head))
         self.head_flops = self.head.flops
         weights.check_nothing_is_left()
-        self.assumptions = tuple(weights.assumptions)  # a sentence for each guess that may change the numbers
 
     def _steps_of(self, block: BlockSpec) -> Iterator[Step]:
         """A sublayer that the file declares absent has no step, just as a masked one's is skipped."""
         architecture, weights, prefix = self._architecture, self._weights, f"blk.{block.index}."
-        architecture.rope_of_kind(block.head_size, block.window is not None)  # its keys stay valid if all such are cut
+        architecture.rope_of_kind(block.head_size, block.window is not None)  # takes its factors, though all be cut
         if block.is_empty:
             return
-        # Some files keep the norms of a removed sublayer, or the K and V of a block that reads a donor's.
-        if not block.has_attention:
-            weights.ignore(*(prefix + stem_of(name) for name in block.named(Role.ATTENTION_NORM)))
-        if not block.has_mlp:
-            weights.ignore(*(prefix + stem_of(name) for name in block.named(Role.MLP_NORM)))
-        if block.kv_donor is not None or not block.has_attention:
-            weights.ignore(*(prefix + stem for stem in KV_STEMS))
         is_donor = bool(self.anatomy.kv_readers(block.index))
 
         def attention(block: BlockSpec) -> Branch:

@@ -16,7 +16,7 @@ from gguf import GGUFValueType, TokenType
 
 Shape = tuple[int, ...]
 
-_UNPREFIXED = ("quantize.", "general.", "tokenizer.", "split.", "xielu.")
+_UNPREFIXED = ("quantize.", "general.", "tokenizer.", "split.", "xielu.", "prism.")
 _QK_NORM = {"qwen3", "qwen3moe", "gemma3", "gemma4", "apertus"}
 _CONTROL_TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 _COMMON_PIECES = [

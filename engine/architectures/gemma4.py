@@ -5,7 +5,7 @@ import math
 from engine.architectures.gemma import Gemma
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Scope
-from engine.architectures.transformer import Branch, Embedding, Rotate, identity
+from engine.architectures.transformer import Branch, Embedding, identity
 from engine.backend import Array, Batch
 from surgery.anatomy import BlockSpec
 
@@ -13,26 +13,15 @@ _PER_LAYER_INPUTS = "per-layer inputs"
 
 
 class Gemma4(Gemma):
-    default_softcap = 30.0  # as llama.cpp assumes
-    sliding_size_suffix = "_swa"
-
     def attention_scale(self, block: BlockSpec) -> float:
         return 1.0
 
-    def rope(self, head_size: int, sliding: bool) -> Rotate:
-        if not sliding and not self.weights.has("rope_freqs"):
-            raise self.weights.refuse("the tensor rope_freqs.weight is missing, and its global blocks need it")
-        return super().rope(head_size, sliding)
-
     def embedding(self) -> Embedding:
         """Each block's per-layer input depends on the tokens alone, so it is computed here, once for the batch."""
-        self.weights.accept_keys("attention.key_length_swa", "attention.value_length_swa", "attention.shared_kv_layers")
-        embed, size = super().embedding(), self.weights.number("embedding_length_per_layer_input", 0)
+        embed, size = super().embedding(), self.anatomy.per_layer_width
         if not size:
             return embed
-        all_blocks = len(self.anatomy.blocks) * size
-        table = self.weights.table("per_layer_token_embd", self.anatomy.vocabulary_size, all_blocks)
-        project = self.weights.matrix("per_layer_model_proj", all_blocks, self.width)
+        table, project = self.weights.table("per_layer_token_embd"), self.weights.matrix("per_layer_model_proj")
         norm = self.norm("per_layer_proj_norm", size)
 
         def embed_with_inputs(ops: Scope, batch: Batch) -> Array:
@@ -47,7 +36,8 @@ class Gemma4(Gemma):
     def keys_and_values(self, block: BlockSpec) -> Branch:
         """Without attn_v, values are the keys before their norm and rotation. They get a norm with no weight."""
         key, position = self.projection(block, "k"), self.positioned(block, "k")
-        value = self.projection(block, "v") if self.weights.has(f"blk.{block.index}.attn_v") else None
+        has_values = any(self.weights.has(f"blk.{block.index}.{stem}") for stem in ("attn_v", "attn_qkv"))
+        value = self.projection(block, "v") if has_values else None
 
         def project(ops: Scope, h: Array, stream: Stream) -> tuple[Array, Array]:
             k = ops.matmul(h, key)
@@ -61,19 +51,15 @@ class Gemma4(Gemma):
         dense, finish = self.dense_mlp(block), self.norm(prefix + "post_ffw_norm")
         if not self.weights.has(prefix + "ffn_gate_inp"):
             return lambda ops, h, stream: finish(ops, dense(ops, h))
-        router = self.weights.matrix(prefix + "ffn_gate_inp", self.anatomy.experts, self.width)
-        router_norm = self.ops.upload(
-            self.weights.values(prefix + "ffn_gate_inp", self.width, "scale") * self.width**-0.5
-        )
-        expert_scales = self.weights.optional_vector(prefix + "ffn_down_exps", self.anatomy.experts, "scale")
-        experts, used = self.experts(block), self.experts_used()
+        router, experts = self.weights.matrix(prefix + "ffn_gate_inp"), self.experts(block)
+        router_norm = self.ops.upload(self.weights.values(prefix + "ffn_gate_inp", "scale") * self.width**-0.5)
         before, after_dense, after_experts = (
             self.norm(prefix + name) for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
         )
 
         def both(ops: Scope, h: Array, stream: Stream) -> Array:
             scores = ops.matmul(ops.norm(stream.x, self.width, self.eps, router_norm), router)
-            mixed = experts(ops, before(ops, stream.x), ops.route(scores, used, expert_scales))
+            mixed = experts(ops, before(ops, stream.x), scores)
             return finish(ops, ops.add(after_dense(ops, dense(ops, h)), after_experts(ops, mixed)))
 
         return both
@@ -82,13 +68,13 @@ class Gemma4(Gemma):
         add_input = self._per_layer_step(block) if self.anatomy.per_layer_width else identity
         if not self.weights.has(name := f"blk.{block.index}.layer_output_scale"):
             return add_input
-        factor = float(self.weights.values(name, 1)[0])
+        factor = float(self.weights.values(name)[0])
         return lambda ops, x, stream: ops.scale(add_input(ops, x, stream), factor)
 
     def _per_layer_step(self, block: BlockSpec) -> Branch:
         size, prefix = self.anatomy.per_layer_width, f"blk.{block.index}."
-        gate = self.weights.matrix(prefix + "inp_gate", size, self.width)
-        project, norm = self.weights.matrix(prefix + "proj", self.width, size), self.norm(prefix + "post_norm")
+        gate = self.weights.matrix(prefix + "inp_gate")
+        project, norm = self.weights.matrix(prefix + "proj"), self.norm(prefix + "post_norm")
 
         def add_input(ops: Scope, x: Array, stream: Stream) -> Array:
             inputs = ops.columns(stream.batch.memo[_PER_LAYER_INPUTS], block.index * size, size)

@@ -14,9 +14,10 @@ class Slot:
 
     name: str
     rows: tuple[int, int] | None = None  # the first, and how many
+    scale: float = 1.0  # of its products, bias included
 
     def part(self, start: int, count: int) -> "Slot":
-        return Slot(self.name, (start, count))
+        return replace(self, rows=(start, count))
 
 
 class Tap:
@@ -46,7 +47,8 @@ class Scope:
 
     def matmul(self, x: Array, slot: Slot, routing: Routing | None = None) -> Array:
         self._tap.matrix(slot, x, routing)
-        return self._ops.matmul(x, self._sublayer.matrix(slot), routing)
+        product = self._ops.matmul(x, self._sublayer.matrix(slot), routing)
+        return product if slot.scale == 1 else self._ops.scale(product, slot.scale)
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         return self._sublayer.kv_format.attend(self._ops, q, k, v, batch, heads, past)

@@ -72,11 +72,16 @@ class BlockSpec:
         positions = min(kv_ctx, self.window) if self.window and kv_cache == "window" else kv_ctx
         return 2 * positions * self.kv_heads * (self.head_size + self.value_size) if self.owns_kv else 0
 
-    def missing(self, family: Family, experts: bool, per_layer: bool) -> list[str]:
-        """The full names of the tensors that the block's live sublayers need and the file lacks."""
+    def stems(self, family: Family, experts: bool, per_layer: bool) -> list[str]:
+        """The weights that the block's live sublayers need."""
         stems = self._attention_stems(family) + (self._mlp_stems(family, experts) if self.has_mlp else [])
         if per_layer and not self.is_empty:
             stems += ["inp_gate", "proj", "post_norm"]
+        return stems
+
+    def missing(self, family: Family, experts: bool, per_layer: bool) -> list[str]:
+        """The full names of those that the file lacks."""
+        stems = self.stems(family, experts, per_layer)
         return [f"blk.{self.index}.{stem}.weight" for stem in stems if f"{stem}.weight" not in self.tensors]
 
     def undeclared(self) -> list[str]:
@@ -106,7 +111,9 @@ class BlockSpec:
             stems += ["post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2"] * experts
         if experts:
             fused = "ffn_gate_up_exps.weight" in self.tensors
-            stems += ["ffn_gate_inp", "ffn_down_exps"] + ["ffn_gate_exps", "ffn_up_exps"] * (not fused)
+            stems += ["ffn_gate_inp", "ffn_down_exps"] + (
+                ["ffn_gate_up_exps"] if fused else ["ffn_gate_exps", "ffn_up_exps"]
+            )
         if family.dense_beside_experts or not experts:
             stems += ["ffn_up", "ffn_down"] + ["ffn_gate"] * family.separate_gate
         return stems

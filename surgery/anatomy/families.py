@@ -68,6 +68,7 @@ class Family:
     qk_norm: bool = False
     sandwich_norms: bool = False  # a norm on each sublayer's result too
     separate_gate: bool = True
+    fused_gate: bool = False  # the gate is the first half of ffn_up
     optional_v: bool = False  # without attn_v, the values come from attn_k
     dense_beside_experts: bool = False
     alike_blocks: bool = True  # any attention and any MLP can form a block, at any number
@@ -78,16 +79,25 @@ class Family:
     width_scaled_at: int | None = None  # the block count at which attention is scaled by width over heads
     idle_attention: Literal["zeroed", "stub", "dropped"] = "zeroed"  # the least that llama.cpp runs
     uneven_twin: str | None = None  # the same mathematics, under a name that has per-block shapes
+    untied: bool = False  # the embedding never stands in for `output`
+    layer_norms: bool = False  # its norms take the mean off, and have biases
+    learned_positions: bool = False  # a table, in place of the rotary embedding
+    partial_rope: bool = False  # a head may be turned only in part
+    proportional_rope: bool = False  # global blocks need `rope_freqs`, with a factor for every pair of a head
+    softcap: float | None = None  # of the logits, where the file states none; None if it is never applied
+    multipliers: bool = False  # Granite's scale factors
+    xielu: bool = False
+    ollama_defaults: bool = False  # Ollama's converter has left keys out, which Ollama supplies at load
 
 
-_GEMMA = Family(qk_norm=True, sandwich_norms=True, alike_blocks=False)
+_GEMMA = Family(qk_norm=True, sandwich_norms=True, alike_blocks=False, partial_rope=True)
 FAMILIES = {
     "llama": Family(uneven_twin="deci"),
     "deci": Family(per_block_shapes=True, idle_attention="dropped"),
     "qwen2": Family(),
     "qwen3": Family(qk_norm=True),
     "qwen3moe": Family(qk_norm=True, experts_share_width=True),
-    "gemma3": replace(_GEMMA, windows="period", width_scaled_at=62),
+    "gemma3": replace(_GEMMA, windows="period", width_scaled_at=62, softcap=0, ollama_defaults=True),
     "gemma4": replace(
         _GEMMA,
         optional_v=True,
@@ -96,11 +106,13 @@ FAMILIES = {
         has_tail=True,
         windows="array",
         idle_attention="stub",
+        proportional_rope=True,
+        softcap=30,
     ),
-    "apertus": Family(qk_norm=True, separate_gate=False),
-    "phi3": Family(fused_qkv=True, separate_gate=False),
-    "granite": Family(),
-    "granitemoe": Family(),
-    "gpt2": Family(fused_qkv=True, separate_gate=False),
+    "apertus": Family(qk_norm=True, separate_gate=False, untied=True, xielu=True),
+    "phi3": Family(fused_qkv=True, separate_gate=False, fused_gate=True, partial_rope=True),
+    "granite": Family(multipliers=True),
+    "granitemoe": Family(multipliers=True),
+    "gpt2": Family(fused_qkv=True, separate_gate=False, layer_norms=True, learned_positions=True),
 }
 UNKNOWN = Family(alike_blocks=False)  # all that may be assumed of any other architecture

@@ -1,7 +1,7 @@
 """Reads a header into blocks, and says which cuts they allow."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -31,6 +31,12 @@ class Anatomy:
     experts_used: int = 0  # by each token
     expert_groups: int = 1  # a token chooses some of these equal runs of experts, and then its experts within them
     expert_groups_used: int = 1
+    # The whole header, by full name.
+    fields: Mapping[str, Field] = field(default_factory=dict, compare=False, repr=False)
+    tensors: Mapping[str, TensorInfo] = field(default_factory=dict, compare=False, repr=False)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.fields[key].value if key in self.fields else default
 
     @property
     def family(self) -> Family:
@@ -120,7 +126,7 @@ def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
 
 
 def gemma3_slides(pattern: object, count: int) -> list[bool]:
-    """Which blocks slide, where `Family.windows` is a period. llama.cpp then ignores an array."""
+    """Which blocks slide, where `Family.windows` is a period, in builds of llama.cpp that ignore an array."""
     period = pattern if isinstance(pattern, int) else 6
     return [period == 0 or index % period != period - 1 for index in range(count)]
 
@@ -129,7 +135,7 @@ class _Survey:
     """Reads one file's keys and tensor names into an Anatomy."""
 
     def __init__(self, file: Contents, tensors: dict[str, TensorInfo]) -> None:
-        self.file, self.architecture = file, file.architecture
+        self.file, self.architecture, self.all_tensors = file, file.architecture, tensors
         self.family, self.known = FAMILIES.get(self.architecture, UNKNOWN), self.architecture in FAMILIES
         if not self.architecture:
             raise SurgeryError(f"{file.path} has no general.architecture, so it is not a model that can be cut or run.")
@@ -139,7 +145,8 @@ class _Survey:
         self.width = self.whole("embedding_length")
         self.experts = self.whole("expert_count", 0)
         self.used = self.whole("expert_used_count", 0) if self.known else max(self.per_block("expert_used_count"))
-        self.per_layer_width = self.whole("embedding_length_per_layer_input", 0)
+        self.may_share = self.family.has_tail or not self.known  # per-layer inputs and KV; others ignore those keys
+        self.per_layer_width = self.whole("embedding_length_per_layer_input", 0) * self.may_share
         self.tensors: list[dict[str, TensorInfo]] = [{} for _ in range(self.count)]
         self.strays = []
         for name, tensor in tensors.items():
@@ -168,6 +175,8 @@ class _Survey:
             experts_used=self.used,
             expert_groups=self.whole("expert_group_count", 1) or 1,
             expert_groups_used=self.whole("expert_group_used_count", 1) or 1,
+            fields=self.file.fields,
+            tensors=self.all_tensors,
         )
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -197,18 +206,19 @@ class _Survey:
 
     def vocabulary_size(self) -> int:
         tokens, embedding = self.file.fields.get("tokenizer.ggml.tokens"), self.file.tensors.get("token_embd.weight")
-        if tokens and tokens.count:
-            return tokens.count
-        return self.whole("vocab_size", embedding.shape[0] if embedding and embedding.shape else 0)
+        rows = embedding.shape[0] if embedding and embedding.shape else 0
+        if tokens and tokens.count:  # Ollama's Gemma 3 lists an image token that has no row
+            return min(tokens.count, rows or tokens.count)
+        return self.whole("vocab_size", rows)
 
     def windows(self) -> list[int | None]:
         """Each block's window as llama.cpp sees it: it ignores the key in llama, qwen and phi3 files."""
         key = "attention.sliding_window_pattern"
         pattern = self.get(key)
         sliding: Sequence[int]
-        if self.family.windows == "period":
+        if self.family.windows == "period" and not isinstance(pattern, list):
             sliding = gemma3_slides(pattern, self.count)
-        elif self.family.windows == "array" or (not self.known and isinstance(pattern, list)):
+        elif self.family.windows != "none" or (not self.known and isinstance(pattern, list)):
             sliding = [int(pattern)] * self.count if isinstance(pattern, bool) else self.per_block(key)
         else:
             return [None] * self.count
@@ -230,7 +240,7 @@ class _Survey:
         sliding_key_size = self.whole("attention.key_length_swa", key_size)
         sliding_value_size = self.whole("attention.value_length_swa", value_size)
         windows = self.windows()
-        owners = self.count - self.whole("attention.shared_kv_layers", 0)
+        owners = self.count - self.whole("attention.shared_kv_layers", 0) * self.may_share
         last_owner = {windows[index]: index for index in range(owners)}
         predictors = self.count - self.whole("nextn_predict_layers", 0)
         for index, (window, tensors) in enumerate(zip(windows, self.tensors, strict=True)):
@@ -238,7 +248,9 @@ class _Survey:
                 raise SurgeryError(
                     f"block {index} of {self.file.path} shares its KV, but no block of its kind owns any."
                 )
-            roles = list(map(role_of, tensors))
+            roles, down = list(map(role_of, tensors)), tensors.get("ffn_down_exps.weight")
+            # Runtimes differ in which key gives the experts' width, so the tensor is asked first.
+            stated = expert_widths[index] or mlp_widths[index] // sharing
             yield BlockSpec(
                 index=index,
                 heads=heads[index],
@@ -251,7 +263,7 @@ class _Survey:
                 is_recurrent=Role.RECURRENT in roles,
                 is_prediction=index >= predictors or Role.PREDICTION in roles,
                 tensors=tensors,
-                expert_width=(expert_widths[index] or mlp_widths[index] // sharing) * bool(self.experts),
+                expert_width=(down.shape[-1] if down and down.shape else stated) * bool(self.experts),
             )
 
     def doubt(self, blocks: tuple[BlockSpec, ...]) -> str | None:

@@ -15,26 +15,25 @@ ONES = np.ones(64, np.float32)
     ("variant", "changes", "cause"),
     [
         ("llama", {"keys": {"general.architecture": "mamba"}}, "its architecture, mamba, is not supported"),
-        ("llama", {"keys": {"attn_logit_softcapping": 50.0}}, "llama.attn_logit_softcapping"),
-        ("llama", {"keys": {"attention.scale": 0.5}}, "llama.attention.scale"),
         ("llama", {"keys": {"attention.causal": False}}, "llama.attention.causal"),
         ("llama", {"keys": {"attention.layer_norm_rms_epsilon": None}}, "layer_norm_rms_epsilon is missing"),
         ("llama", {"keys": {"rope.freq_base": "high"}}, "should be a number"),
         ("llama", {"keys": {"rope.scaling.type": "dynamic"}}, "'dynamic'"),
         ("llama", {"keys": {"rope.dimension_count": 18}}, "does not fit heads of 16"),
         ("llama", {"keys": {"attention.head_count_kv": 3}}, "has the shape"),
-        ("llama-yarn", {"keys": {"rope.scaling.yarn_beta_fast": 8.0}}, "yarn_beta_fast"),
         ("llama-experts", {"keys": {"expert_used_count": 5}}, "5 of 4 experts"),
-        ("llama-experts", {"keys": {"expert_weights_scale": 2.5}}, "expert_weights_scale"),
+        ("llama-experts", {"keys": {"expert_group_count": 2, "expert_group_used_count": 1}}, "expert_group_count"),
+        ("llama", {"keys": {"nextn_predict_layers": 1}}, "nextn_predict_layers"),
+        ("llama", {"tensors": {"blk.1.attn_q.scale": ONES}}, "blk.1.attn_q.scale has the shape"),
+        ("llama", {"tensors": {"rope_freqs.weight": ONES[:8], "rope_factors_long.weight": ONES[:8]}}, "factors_long"),
+        ("gemma3", {"tensors": {"dense.0.weight": np.ones((64, 64))}}, "dense.0.weight"),
         ("llama", {"tensors": {"blk.1.attn_sinks.weight": ONES}}, "blk.1.attn_sinks.weight"),
         ("llama", {"tensors": {"blk.1.attn_norm.bias": ONES}}, "blk.1.attn_norm.bias"),
         ("llama", {"tensors": {"blk.1.post_ffw_norm.weight": ONES}}, "blk.1.post_ffw_norm.weight"),
-        ("llama", {"tensors": {"blk.1.attn_q.scale": ONES[:1]}}, "blk.1.attn_q.scale"),
         ("llama", {"tensors": {"output_norm.weight": None}}, "output_norm.weight is missing"),
         ("llama", {"tensors": {"blk.0.attn_q.weight": np.ones((64, 64), np.int8)}}, "tensor type I8"),
         ("apertus", {"tensors": {"output.weight": None}}, "output.weight is missing"),
         ("apertus", {"keys": {"xielu.beta": [0.5, 0.5]}}, "xielu.beta should be"),
-        ("gemma3", {"keys": {"attention.sliding_window_pattern": [True, False] * 3 + [True]}}, "is an array"),
         ("gemma4", {"tensors": {"rope_freqs.weight": None}}, "rope_freqs.weight is missing"),
         ("gemma4-e", {"tensors": {"blk.5.attn_k_norm.weight": None}}, "blk.5.attn_k_norm.weight is missing"),
         ("gemma4-e", {"tensors": {"blk.1.attn_k.weight": None}}, "blk.1.attn_k.weight is missing"),
@@ -46,13 +45,13 @@ def test_refused_at_load(tiny, variant, changes, cause):
 
 
 def test_what_changes_nothing_is_accepted(tiny):
-    keys = {"attention.causal": True, "expert_count": 0, "pooling_type": 0, "vision.block_count": 2, "house_style": 1}
+    keys = {"attention.causal": True, "expert_count": 0, "pooling_type": 0, "vision.block_count": 2}
     vision = {"v.blk.0.attn_q.weight": (np.zeros((32, 34), np.uint8), gguf.GGMLQuantizationType.Q8_0)}
 
     model = engine.load(tiny("llama", keys=keys, tensors=vision), "cpu")
 
     np.testing.assert_array_equal(model.logits(TOKENS), engine.load(tiny("llama"), "cpu").logits(TOKENS))
-    assert model.network.assumptions == ("The key llama.house_style is ignored, since GGUF does not define it.",)
+    assert model.network.assumptions == ()
 
 
 def test_a_window_that_runtimes_disagree_on_limits_the_text(tiny):

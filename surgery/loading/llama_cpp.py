@@ -1,0 +1,211 @@
+"""What llama.cpp accepts. Tests hold every rule here to its CPU build 9222."""
+
+from collections.abc import Iterator
+
+from gguf import GGUFValueType
+
+from surgery.anatomy import Anatomy, gemma3_slides
+from surgery.anatomy.families import UNKNOWN, Role, split_name, stem_of
+from surgery.loading import vocabulary
+from surgery.loading.constants import XIELU
+from surgery.loading.keys import Refusal
+from surgery.loading.limits import TENSOR_TYPES
+from surgery.loading.reading import Reading, read
+from surgery.loading.tensors import OLLAMA_EXPERT_SCALES, OTHER_MODALITIES, ROPE_FACTORS
+from surgery.loading.verdict import YES, Verdict, no
+
+HADAMARD = "prism.hadamard.version"
+DECLARED = "it does not read declared cuts; write --form stock for it"
+_MAX_BLOCKS = 512
+_MATRIX_TYPES = TENSOR_TYPES | {"Q1_0"}
+
+_LLAMAS = "llama deci granite granitemoe"
+# Tensors that only some architectures may have, and which.
+_ONLY_IN = {
+    name: architectures.split()
+    for names, architectures in {
+        "attn_q.bias attn_k.bias attn_v.bias": f"{_LLAMAS} qwen2 qwen3 qwen3moe gemma3 apertus phi3",
+        "attn_qkv.weight attn_qkv.bias": f"{_LLAMAS} qwen2 qwen3 qwen3moe gemma3 apertus phi3 gpt2",
+        "attn_output.bias": f"{_LLAMAS} apertus gpt2",
+        "ffn_gate.bias ffn_up.bias ffn_down.bias": f"{_LLAMAS} gpt2",
+        "attn_norm.bias ffn_norm.bias output_norm.bias": "gpt2",
+        "attn_q_norm.bias attn_k_norm.bias": "apertus",
+        "output.bias": "qwen2",
+        "cls.output.weight": "qwen3",
+        "ffn_gate_inp.weight": "llama granite granitemoe qwen3moe gemma4",
+        "ffn_gate_up_exps.weight": "gemma4",
+        "rope_freqs.weight": f"{_LLAMAS} apertus gemma4",
+        "rope_factors_short.weight rope_factors_long.weight": f"{_LLAMAS} apertus phi3",
+        "output.scale output.input_scale ffn_gate_up_exps.scale ffn_gate_up_exps.input_scale": "",
+        f"cls.output.bias dense_2.weight dense_2.bias dense_3.weight {OLLAMA_EXPERT_SCALES}": "",
+    }.items()
+    for name in names.split()
+}
+_APPLIES_MLP_SCALES = ("llama", "qwen3", "qwen3moe", "gemma4")
+_HEADS_FILL_THE_WIDTH = ("qwen2", "phi3", "gpt2")
+_HAS_OWN_EXPERT_WIDTH = ("qwen3moe", "gemma4")
+_GEMMA4_KEYS = ("embedding_length_per_layer_input", "attention.key_length_swa", "attention.value_length_swa")
+_FLOAT_KEYS = """
+    attention.layer_norm_rms_epsilon attention.layer_norm_epsilon attention.scale rope.freq_base rope.freq_base_swa
+    rope.scaling.factor rope.scaling.attn_factor final_logit_softcapping embedding_scale residual_scale logit_scale
+"""
+_COUNT_KEYS = """
+    block_count context_length embedding_length expert_count expert_used_count attention.key_length
+    attention.value_length rope.dimension_count rope.scaling.original_context_length
+"""
+_PER_BLOCK_KEYS = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
+
+
+def judge(anatomy: Anatomy, *, in_ollama: bool = False) -> Verdict:
+    """`in_ollama` allows for what Ollama mends in its own Gemma files before llama.cpp sees them."""
+    if reason := next(_objections(anatomy, in_ollama), None):
+        return no(reason)
+    if anatomy.family is UNKNOWN:
+        return Verdict("untested", "it should, if it runs other models of this architecture")
+    if part := vocabulary.unfamiliar(anatomy):
+        return Verdict("untested", f"it should, if it has {part}")
+    return YES
+
+
+def changed_since_tested_build(anatomy: Anatomy) -> Iterator[str]:
+    """What build 9222 loads and then ignores, where later builds apply it."""
+    for block in anatomy.blocks:
+        roles = [Role.ATTENTION] * block.is_linear + [Role.MLP] * (anatomy.architecture not in _APPLIES_MLP_SCALES)
+        if scales := [name for name in block.named(*roles) if name.endswith(".scale")]:
+            yield f"build 9222 ignores blk.{block.index}.{scales[0]}"
+            break
+    if anatomy.family.windows == "period" and any(block.window for block in anatomy.blocks):
+        pattern = anatomy.get(f"{anatomy.architecture}.attention.sliding_window_pattern")
+        slides = gemma3_slides(pattern, len(anatomy.blocks))
+        if any(bool(block.window) != slides[block.index] for block in anatomy.blocks):
+            yield "build 9222 ignores an array in attention.sliding_window_pattern"
+
+
+def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
+    yield from _to_the_cuts(anatomy)
+    if len(anatomy.blocks) > _MAX_BLOCKS:
+        yield f"it takes up to {_MAX_BLOCKS} blocks"
+    if HADAMARD in anatomy.fields:
+        yield f"build 9222 ignores {HADAMARD}; later builds apply it"
+    if anatomy.family is UNKNOWN:
+        return
+    try:
+        reading = read(anatomy)
+    except Refusal as refusal:
+        yield str(refusal)
+        return
+    mended = in_ollama and anatomy.family.windows != "none"
+    yield from _to_the_tensors(anatomy, reading, mended)
+    yield from _to_the_keys(anatomy, reading)
+    yield from _to_the_shapes(anatomy)
+    if not mended:
+        yield from (f"it needs Ollama's defaults: the file {clause}" for clause in reading.keys.only_in_ollama)
+        if vocabulary.token_count(anatomy) > anatomy.vocabulary_size:
+            yield "it wants a row of token_embd.weight for every token"
+        if vocabulary.is_mislabelled_gemma4(anatomy):
+            yield "it loads, but splits text wrongly, since the file does not call its vocabulary gemma4"
+    if defect := vocabulary.defect(anatomy):
+        yield defect
+    if not in_ollama:  # which follows later builds
+        yield from (f"{difference}; later builds apply it" for difference in changed_since_tested_build(anatomy))
+
+
+def _to_the_cuts(anatomy: Anatomy) -> Iterator[str]:
+    if anatomy.family.idle_attention != "dropped":
+        if anatomy.absent or any(block.is_linear for block in anatomy.blocks):
+            yield DECLARED
+        return
+    for block in anatomy.blocks:
+        if (not block.has_attention and block.named(Role.ATTENTION_NORM)) or (
+            not block.has_mlp and block.named(Role.MLP_NORM)
+        ):
+            yield DECLARED
+        if block.has_attention and not block.has_mlp:
+            yield f"it loads, but silently skips the attention of block {block.index}, which has no MLP"
+    if not anatomy.blocks[0].has_attention or not anatomy.blocks[-1].has_mlp:
+        yield DECLARED
+    if not any(block.kv_heads for block in anatomy.blocks):
+        yield "it cannot run a model with no attention at all"
+
+
+def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterator[str]:
+    architecture, family = anatomy.architecture, anatomy.family
+    for name, tensor in anatomy.tensors.items():
+        if name.startswith(OTHER_MODALITIES):
+            if not mended:
+                yield f"it wants vision and audio tensors, such as {name:.80}, in a file of their own"
+            continue
+        local = parts[1] if (parts := split_name(name)) else name
+        if local in _ONLY_IN:
+            known = architecture in _ONLY_IN[local] or (mended and local == OLLAMA_EXPERT_SCALES)
+        else:
+            known = not local.endswith((".bias", ".k_scale", ".v_scale"))
+        if not known:
+            yield f"build 9222 has no place for {name} in {architecture}"
+        if not tensor.nbytes:
+            yield f"it refuses {name}, which is empty"
+        is_vector = len(reading.shapes.get(name, tensor.shape)) == 1
+        if name in reading.shapes and tensor.type.name not in (("F32",) if is_vector else _MATRIX_TYPES):
+            yield f"it cannot compute with {name} as {tensor.type.name}"
+    if architecture in _ONLY_IN[ROPE_FACTORS[0]] and architecture in _ONLY_IN[ROPE_FACTORS[1]]:
+        long = reading.keys.get("rope.scaling.type", None) == "longrope"
+        for name in ROPE_FACTORS[:1] if long else ROPE_FACTORS[1:]:
+            if name in anatomy.tensors:
+                yield f"it refuses {name} {'when' if long else 'unless'} rope.scaling.type is longrope"
+    for block in anatomy.blocks:
+        stems = set(map(stem_of, block.tensors))
+        if "attn_qkv.weight" in block.tensors and stems & {"attn_q", "attn_k", "attn_v"}:
+            yield f"build 9222 has no place for separate biases beside blk.{block.index}.attn_qkv.weight"
+        if family.layer_norms:
+            for stem in ("attn_qkv", "attn_output", "ffn_up", "ffn_down"):
+                if f"{stem}.bias" not in block.tensors:
+                    yield f"the tensor blk.{block.index}.{stem}.bias is missing"
+
+
+def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
+    keys, family = reading.keys, anatomy.family
+    wanted = dict.fromkeys(_FLOAT_KEYS.split(), GGUFValueType.FLOAT32)
+    wanted |= dict.fromkeys([*_COUNT_KEYS.split(), *_PER_BLOCK_KEYS], GGUFValueType.UINT32)
+    for name, kind in wanted.items():
+        field = anatomy.fields.get(keys.prefix + name)
+        if field and name in keys.read and field.type != kind and not (name in _PER_BLOCK_KEYS and field.count):
+            yield f"it wants {keys.prefix}{name} as {kind.name}, not {field.type_name}"
+    if family.xielu and any(anatomy.fields[f"xielu.{name}"].item_type != GGUFValueType.FLOAT32 for name in XIELU):
+        yield "it wants the xielu keys as FLOAT32"
+    for name in _GEMMA4_KEYS if family.windows == "array" else ():
+        if name not in keys:
+            yield f"the key {keys.prefix}{name} is missing"
+    if family.multipliers and not keys.number("logit_scale"):
+        yield f"it divides the logits by {keys.prefix}logit_scale, which is 0"
+    if not anatomy.experts and (anatomy.experts_used or keys.get("expert_group_count", 0)):
+        yield "it refuses counts of experts in a model that has none"
+    first = anatomy.blocks[0]
+    if "attention.value_length" not in keys and first.head_size != anatomy.width // first.heads:
+        yield f"the key {keys.prefix}attention.value_length is missing"
+    size = keys.get("rope.dimension_count", first.head_size)
+    if not family.partial_rope and not family.learned_positions and size != first.head_size:
+        yield f"it wants {keys.prefix}rope.dimension_count to be the head size, {first.head_size}"
+
+
+def _to_the_shapes(anatomy: Anatomy) -> Iterator[str]:
+    architecture, blocks, first = anatomy.architecture, anatomy.blocks, anatomy.blocks[0]
+    if not anatomy.family.per_block_shapes and len({(b.heads, b.kv_heads, b.mlp_width) for b in blocks}) > 1:
+        yield f"it wants every block of {architecture} to have the same head counts and MLP width"
+    if any(block.value_size != block.head_size for block in blocks):
+        yield "it wants keys and values of one size"
+    if architecture in _HEADS_FILL_THE_WIDTH and first.heads * first.head_size != anatomy.width:
+        yield f"it wants the heads of {architecture} to add up to its width"
+    if anatomy.family.experts_share_width and not anatomy.experts:
+        yield f"it wants experts in {architecture}"
+    for block in anatomy.expert_blocks:
+        stated = block.mlp_width
+        if architecture in _HAS_OWN_EXPERT_WIDTH:
+            stated = anatomy.get(f"{architecture}.expert_feed_forward_length", 0)
+            stated = stated or block.mlp_width // anatomy.experts_used * anatomy.family.experts_share_width
+        if stated != block.expert_width:
+            yield f"it takes the experts' width for {stated!r:.40}, and they are {block.expert_width} wide"
+    if len({bool(block.window) for block in blocks}) == 1 and (first.window or anatomy.family.windows == "array"):
+        yield "it aborts unless there are both sliding and global blocks"
+    owners = sum(block.kv_donor is None for block in blocks)
+    if any(block.kv_donor not in (None, owners - (2 if block.window else 1)) for block in blocks):
+        yield "it takes the last two blocks that own their KV as the sliding and the global donor, and they are not"

@@ -1,0 +1,129 @@
+"""The rotary position embedding that a header asks for."""
+
+import math
+from dataclasses import dataclass, replace
+
+from surgery.loading.keys import Keys, Refusal
+
+PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS = "rope_freqs", "rope_factors_short", "rope_factors_long"
+_ORIGINAL = "rope.scaling.original_context_length"
+_LONG_GEMMA3 = 131072  # the context of the sizes that stretch their global blocks' rotation
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    size: int  # how many of a head's elements are turned
+    base: float
+    magnitude: float
+    stretch: float = 1.0
+    yarn: bool = False  # only the slow pairs are stretched
+    original_context: int = 0
+    # The tensors that divide the frequencies, in a context up to the original one and in a longer one.
+    factors: tuple[str | None, str | None] = (None, None)
+
+
+def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> RopeSpec:
+    """`from_ollama` is whether the file is one to which Ollama gives defaults of its own."""
+    family, magnitude = keys.anatomy.family, keys.number("rope.scaling.attn_factor", 1.0)
+    size = _turned_size(keys, head_size, sliding)
+    if sliding:
+        # Gemma 3's usual files leave this base out, and mean the default.
+        base = _base(keys, "rope.freq_base_swa", "rope.local.freq_base", 10000, family.windows != "period")
+        return RopeSpec(size, base, magnitude)
+    default = 1_000_000 if from_ollama else 10000
+    base = _base(keys, "rope.freq_base", "rope.global.freq_base", default, True, by_ollama=from_ollama)
+    spec = RopeSpec(size, base, magnitude)
+    kind = keys.get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        raise Refusal(f"its rope.scaling.type, {kind!r:.40}, is none of none, linear, yarn and longrope")
+    stretch = _stretch(keys, kind, from_ollama)
+    spec = _with_factors(keys, replace(spec, stretch=1.0 if kind == "none" else stretch), kind)
+    if kind == "yarn" and stretch != 1:
+        return _with_yarn(keys, spec)
+    keys.pass_over("rope.scaling.yarn_", "rope.scaling.beta_", "rope.scaling.extrapolation_")
+    return spec
+
+
+def _turned_size(keys: Keys, head_size: int, sliding: bool) -> int:
+    anatomy, name = keys.anatomy, "rope.dimension_count"
+    size = int(keys.number(name, head_size))
+    if sliding:
+        size = int(keys.number(name := f"{name}_swa", min(size, head_size)))
+    by_width = any(block.heads and size == anatomy.width // block.heads for block in anatomy.blocks)
+    if size != head_size and by_width and not anatomy.family.partial_rope:
+        keys.assume(
+            f"gives {keys.prefix}{name} as {size}, its width over its heads, as Ollama's converter does; all "
+            f"{head_size} values of a head are turned"
+        )
+        return head_size
+    if size % 2 or not 0 < size <= head_size:
+        raise Refusal(f"{name} is {size}, which does not fit heads of {head_size}")
+    return size
+
+
+def _base(keys: Keys, name: str, alias: str, default: int, varies: bool, *, by_ollama: bool = False) -> float:
+    if name not in keys and alias in keys and keys.anatomy.family.ollama_defaults:
+        base = keys.number(alias)
+        if base != 10000:
+            keys.assume(f"spells {name} as {alias}, which is read as in Ollama", by_ollama=True)
+    else:
+        base = keys.guessed(name, default, by_ollama=by_ollama) if varies else keys.number(name, default)
+    if keys.anatomy.get(keys.prefix + alias) == base:
+        keys.read.add(alias)
+    if base <= 1:
+        raise Refusal(f"{name} is {base}, and should be above 1")
+    return float(base)
+
+
+def _stretch(keys: Keys, kind: str, from_ollama: bool) -> float:
+    name, anatomy = "rope.scaling.factor", keys.anatomy
+    older = keys.number("rope.scale_linear", 0)
+    if name not in keys and kind != "none":
+        if anatomy.family.ollama_defaults and anatomy.context_length >= _LONG_GEMMA3 and not older:
+            if from_ollama:
+                return float(keys.guessed(name, 8, by_ollama=True))
+            keys.assume(f"has no {keys.prefix}{name}, so none is used, as in llama.cpp; models of its context use 8")
+        elif "rope.scaling.type" in keys and kind != "longrope" and not older:
+            keys.assume(f"asks for {kind} scaling but has no {keys.prefix}{name}, so none is used, as in llama.cpp")
+    match keys.get(name, None):
+        case [float(factor)] if 0 < factor < math.inf:  # as Ollama's Qwen converter types it
+            return factor
+    return float(keys.number(name, older) or 1.0)
+
+
+def _with_factors(keys: Keys, spec: RopeSpec, kind: str) -> RopeSpec:
+    anatomy = keys.anatomy
+    plain, short, long = (
+        name if (tensor := anatomy.tensors.get(f"{name}.weight")) and tensor.nbytes else None
+        for name in (PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS)
+    )
+    if anatomy.family.proportional_rope and not plain:
+        raise Refusal(f"the tensor {PLAIN_FACTORS}.weight is missing, and its global blocks need it")
+    if plain:
+        return replace(spec, factors=(plain, plain))
+    if (short or long or kind == "longrope") and not (short and long):
+        lacking = " and ".join(name for name in (SHORT_FACTORS, LONG_FACTORS) if name not in (short, long))
+        keys.assume(f"uses LongRoPE but lacks {lacking}, so factors of 1 are used, as in llama.cpp")
+    if not (short or long):
+        return spec
+    original = keys.guessed(_ORIGINAL, anatomy.context_length)
+    if not original:
+        keys.assume(f"sets {keys.prefix}{_ORIGINAL} to 0, so the long factors always apply, as in llama.cpp")
+    if original < anatomy.context_length and "rope.scaling.attn_factor" not in keys:
+        keys.assume(
+            f"has no {keys.prefix}rope.scaling.attn_factor, so LongRoPE does not scale attention, as in llama.cpp; "
+            "`transformers` does scale it"
+        )
+    return replace(spec, factors=(short, long), original_context=original)
+
+
+def _with_yarn(keys: Keys, spec: RopeSpec) -> RopeSpec:
+    context = keys.anatomy.context_length
+    original = keys.guessed(_ORIGINAL, context)
+    if not original:
+        keys.assume(f"sets {keys.prefix}{_ORIGINAL} to 0, so {context:,} is used, as in llama.cpp")
+    growth = 1 + 0.1 * math.log(max(spec.stretch, 1))
+    stated = keys.anatomy.get(keys.prefix + (name := "rope.scaling.yarn_attn_factor"))
+    if isinstance(stated, float) and math.isclose(stated, growth, rel_tol=1e-4):
+        keys.read.add(name)  # any other value is reported as ignored
+    return replace(spec, yarn=True, magnitude=spec.magnitude * growth, original_context=original or context)
