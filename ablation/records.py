@@ -25,12 +25,19 @@ class _Document(Conditions):
     limits: str
 
 
+class Suggestion(TypedDict):
+    cut: str | None  # None if no cut passes; the form is then that of a search with repairs
+    form: str
+    note: str
+
+
 class MapDocument(_Document):
     partial: bool
     reference: ModelRecord | None
     rows: list[Row]
     unmeasured: list[str]
     passages: dict[str, list[Passage]]
+    next: NotRequired[Suggestion]
 
 
 class ObjectiveRecord(TypedDict):

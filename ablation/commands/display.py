@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ablation.probes.recall import recall_warning
 from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
-from ablation.report.stored import best_cut
+from ablation.report.stored import suggestion
 from ablation.report.templating import with_cache
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
@@ -32,13 +32,10 @@ def show_map(document: MapDocument, folder: Path, model: str) -> None:
     for row in (row for row in rows if "reason" in row):
         show(f"{row['cut']} cannot be written: {row['reason']}")
     show(f"The map is in {folder}.")
-    if (best := best_cut(document)) and best["passes"]:
-        show(
-            "Next: "
-            + shlex.join(
-                ["surgery", "remove", "-m", model, "--sublayer", best["cut"], "--evidence", str(folder / "map.json")]
-            )
-        )
+    if cut := (step := suggestion(document))["cut"]:
+        words = ["surgery", "remove", "-m", model, "--sublayer", cut, "--form", step["form"]]
+        show(step["note"])
+        show("Next: " + shlex.join([*words, "--evidence", str(folder / "map.json")]))
 
 
 def show_by_source(heading: str, labels: Sequence[object], rows: Sequence[Metrics]) -> None:

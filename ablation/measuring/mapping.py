@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ablation.measuring.suggestion import suggest
 from ablation.records import MapDocument
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
@@ -114,6 +115,7 @@ class Mapper:
             "rows": rows,
             "unmeasured": [name for name, row in measured.items() if not row],
             "passages": {name: study.passages(sweep, name) for name in best},
+            "next": suggest(study.network.file, rows, options.kv),
         }
         write_json(self.folder / "map.json", document)
         with whole_or_nothing(self.folder / "map.csv") as partial:

@@ -249,6 +249,7 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
     kld, margin, kv_type = measurement["kld"], measurement["margin_top1"], measurement["protocol"].get("kv_type")
     failed = "finite_logits" if measurement["verdict"] == "outside-envelope" else "kld"
     checks = {failed: False} if kld is None or margin is None else study.bar.checks(kld, margin)
+    runtime = measurement["runtime"]
     document: EnvelopeDocument = {
         "schema_version": SCHEMA_VERSION,
         "verdict": measurement["verdict"],
@@ -260,7 +261,8 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
             "blocks": model["blocks"],
             "reference": measurement["reference"]["name"],
         },
-        "runtime": measurement["runtime"],
+        # xyntetik-runner takes a sidecar for its own if this version equals its own, whatever the name.
+        "runtime": runtime | {"version": f"{runtime['name']}-{runtime['version']}"},
         "quality": {
             "gate": measurement["bar"],
             "checks": {name: "pass" if met else "fail" for name, met in checks.items()},

@@ -10,7 +10,7 @@ from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from ablation.report.comparison import Standings
-from ablation.report.stored import Results, best_cut, read_results
+from ablation.report.stored import Results, best_cut, read_results, suggestion
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.sources.locate import pinned_name
@@ -62,6 +62,7 @@ def _render(results: Results, model: str | Path | None) -> str:
             "cuts": cuts,
             "total": len({*cuts, *document["unmeasured"]} - {UNCUT_ROW}),
             "best": best_cut(document),
+            "next": suggestion(document),
             "evidence": f"{_publishable(results.path.parent)}/{results.path.name}",
             "heat": heat,
         }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ablation.records import COMPARE_VERSION, SEARCH_VERSION, CompareDocument, MapDocument, SearchDocument
+from ablation.records import COMPARE_VERSION, SEARCH_VERSION, CompareDocument, MapDocument, SearchDocument, Suggestion
 from surgery.provenance.envelope import SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
 from surgery.provenance.results import Row
@@ -76,6 +76,15 @@ def best_cut(document: MapDocument) -> Row | None:
         row for row in document["rows"] if row["cut"] != UNCUT_ROW and row["kld"] is not None and "reason" not in row
     )
     return next(usable, None)
+
+
+def suggestion(document: MapDocument) -> Suggestion:
+    """What to do next. A map that does not say gets the form that llama.cpp loads, whatever that frees."""
+    if stored := document.get("next"):
+        return stored
+    if (best := best_cut(document)) and best["passes"]:
+        return {"cut": best["cut"], "form": "stock", "note": "For llama.cpp; --form declared may free more."}
+    return {"cut": None, "form": "declared", "note": "For llama.cpp add --form stock, which takes a dense llama model."}
 
 
 def _checked(path: Path, document: Any) -> Results:

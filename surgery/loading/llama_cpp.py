@@ -168,7 +168,8 @@ def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
     wanted |= dict.fromkeys([*_COUNT_KEYS.split(), *_PER_BLOCK_KEYS], GGUFValueType.UINT32)
     for name, kind in wanted.items():
         field = anatomy.fields.get(keys.prefix + name)
-        if field and name in keys.read and field.type != kind and not (name in _PER_BLOCK_KEYS and field.count):
+        is_read = name in keys.read or (name.startswith("rope.") and not name.endswith("_swa"))
+        if field and is_read and field.type != kind and not (name in _PER_BLOCK_KEYS and field.count):
             yield f"it wants {keys.prefix}{name} as {kind.name}, not {field.type_name}"
     if family.xielu and any(anatomy.fields[f"xielu.{name}"].item_type != GGUFValueType.FLOAT32 for name in XIELU):
         yield "it wants the xielu keys as FLOAT32"
@@ -180,7 +181,8 @@ def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
     if not anatomy.experts and (anatomy.experts_used or keys.get("expert_group_count", 0)):
         yield "it refuses counts of experts in a model that has none"
     first = anatomy.blocks[0]
-    if "attention.value_length" not in keys and first.head_size != anatomy.width // first.heads:
+    sizes = {block.head_size for block in anatomy.blocks if not block.window}
+    if "attention.value_length" not in keys and sizes - {anatomy.width // first.heads}:
         yield f"the key {keys.prefix}attention.value_length is missing"
     size = keys.get("rope.dimension_count", first.head_size)
     if not family.partial_rope and not family.learned_positions and size != first.head_size:

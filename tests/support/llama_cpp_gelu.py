@@ -55,7 +55,7 @@ def main(library_path, path, *ids):
     defaults = library.llama_context_default_params()
     defaults.cb_eval = ctypes.cast(watch, c_void_p)
     library.llama_context_default_params = lambda: defaults
-    pickle.dump((worker.logits(library, path, list(map(int, ids)), 256), inputs), sys.stdout.buffer)
+    pickle.dump((worker.logits(library, path, list(map(int, ids)), 256, "f32"), inputs), sys.stdout.buffer)
 
 
 if __name__ == "__main__":
