@@ -34,7 +34,7 @@ def fidelity(model: Model, windows: np.ndarray) -> None:
     for ids in windows:
         found.append((our_klds(model, ids), llama_cpp_klds(model, ids)))
         say(f"window {len(found)} of {len(windows)}")
-    ours, theirs = np.moveaxis(found, 0, -1)  # each [type, window]
+    ours, theirs = np.moveaxis(np.array(found), 0, -1)  # each [type, window]
     ratios = ours.mean(1) / theirs.mean(1)
     show(f"Mean KLD against each runtime's own f32 cache, on {len(windows)} windows of {WINDOW} of the starter corpus")
     rows = [
