@@ -55,7 +55,7 @@ def show_comparison(document: CompareDocument, folder: Path) -> None:
         "other's is the closest row that is no larger."
     )
     if standings.counts_cache:
-        show(f"The KV cache is {protocol['kv_cache']}, at a context of {protocol['kv_ctx']:,}, and f16 unless named.")
+        show(f"KV is f16 unless named, at a context of {protocol['kv_ctx']:,} with a {protocol['kv_cache']} cache.")
     if not standings.has_intervals:
         show("One window cannot tell whether two rows differ. Raise --positions, or give more text.")
     elif ties := [f"#{first} and #{second}" for first, second in standings.ties]:

@@ -1,6 +1,8 @@
 """The files of a comparison. Each is checked and described in turn, and none is kept open."""
 
+import gc
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -55,6 +57,11 @@ def store_name(row: FileFacts) -> str:
     return f"{row['sha256']}:{row['kv_type']}"
 
 
+def release_files() -> None:
+    """A network refers to itself, so its file stays mapped until the collector runs."""
+    gc.collect()
+
+
 def admit(
     paths: Iterable[Path], study: Study, caches: Sequence[KvCache], skip_unusable: bool
 ) -> tuple[list[Entrant], list[str]]:
@@ -66,7 +73,8 @@ def admit(
         except SurgeryError as error:
             if not skip_unusable:
                 raise SurgeryError(f"{error} To compare the other files without it, add --skip-unusable.") from error
-            skipped.append(f"{path.name} is left out: {error}")
+            skipped.append(f"{path.name} is left out: {str(error).replace(f'{path.parent}{os.sep}', '')}")
+        release_files()
     if not usable:
         raise SurgeryError(f"no file is left to compare. {' '.join(skipped[:1])}")
     # Hashing comes last, so that a bad file is refused before a hundred gigabytes are read.

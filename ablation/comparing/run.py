@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ablation.comparing.entrants import Entrant, admit, labelled, store_name
+from ablation.comparing.entrants import Entrant, admit, labelled, release_files, store_name
 from ablation.comparing.party import Party, parties
 from ablation.comparing.ranking import differences, mark_frontier
 from ablation.comparing.reference import ReferenceStates
@@ -87,9 +87,11 @@ class Comparer:
 
     def _unexercised(self, entrant: Entrant) -> list[str]:
         study = self._study
-        if not (
-            unexercised_blocks(study.network, study.ctx) and lost_unexercised_attention(study.of_child(entrant.path))
-        ):
+        if not unexercised_blocks(study.network, study.ctx):
+            return []
+        has_lost = lost_unexercised_attention(study.of_child(entrant.path))
+        release_files()
+        if not has_lost:
             return []
         return [
             f"{entrant.path.name} lacks a global attention, whose reach is not exercised by windows of {study.ctx} "
@@ -114,6 +116,7 @@ class Comparer:
                 for number, group in enumerate(groups, 1):
                     self._measure(Party(group, states), store, windows, number, len(groups))
                     if number < len(groups):
+                        release_files()
                         self._write(store, windows, facts)
             except KeyboardInterrupt:
                 self._write(store, windows, facts)

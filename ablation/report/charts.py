@@ -156,7 +156,7 @@ def frontier(axes: Axes, search: SearchDocument) -> None:
 def size_against_kld(axes: Axes, rows: Sequence[ComparedRow], counts_cache: bool, max_kld: float) -> None:
     """Each point has its row's number. The reference, whose KLD of 0 has no place on the axis, is an upright line."""
     cast(Figure, axes.figure).set_size_inches(4.6, 3.5)
-    axes.set_position((0.15, 0.13, 0.83, 0.85))
+    axes.set_position((0.15, 0.13, 0.83, 0.79))
     unit, scale = ("GiB", 2**30) if max(row["size"] for row in rows) >= 2**31 else ("MiB", 2**20)
     numbered = [(number, row) for number, row in enumerate(rows, 1) if row["kld"] is not None]
     points = [(number, row) for number, row in numbered if row["kld"] or not row["is_reference"]]
@@ -180,8 +180,8 @@ def size_against_kld(axes: Axes, rows: Sequence[ComparedRow], counts_cache: bool
         height = _on_axis(row["kld"]) if (number, row) in points else axes.get_ylim()[0] * 1.1
         _number_point(axes, number, (row["size"] / scale, height), BLUE if row["on_frontier"] else INK, taken)
     axes.set(xlim=(low, high), xlabel=f"{'file and KV cache' if counts_cache else 'file'}, {unit}")
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend()
+    if axes.get_legend_handles_labels()[0]:  # outside the axes, where its marks cannot pass for rows
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=3, handletextpad=0, columnspacing=1)
 
 
 def _number_point(axes: Axes, number: int, place: tuple[float, float], colour: str, taken: list[Bbox]) -> None:

@@ -26,11 +26,8 @@ class Standings:
         self.ranked = sorted(measured, key=lambda line: (line.row["kld"], line.row["size"]))
         passing = (line for line in self.ranked if line.row["passes"])
         self.smallest_passing = min(passing, key=lambda line: line.row["size"], default=None)
-        self.ties = [
-            (self.numbers[pair["better"]], self.numbers[pair["worse"]])
-            for pair in document["differences"]
-            if not pair["differ"]
-        ]
+        alike = (labels for labels, pair in self.pairs.items() if not pair["differ"])
+        self.ties = sorted(sorted(self.numbers[label] for label in labels) for labels in alike)
 
     def _against(self, row: ComparedRow) -> str:
         if not row["rival"] or not (pair := self.pairs.get((row["label"], row["rival"]))):

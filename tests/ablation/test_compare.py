@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from collections import Counter
 from contextlib import chdir
 from pathlib import Path
@@ -19,6 +20,7 @@ from ablation.comparing import party
 from ablation.comparing.ranking import mark_frontier
 from ablation.sweep.metrics import paired_difference
 from engine.network import Network
+from surgery.model_file import ModelFile
 from tests.support.reports import succeed
 from tests.support.sweeps import ablate, corpus_file, graded_model
 from tests.support.tiny import tiny_model
@@ -136,6 +138,17 @@ def test_an_interrupted_comparison_resumes_to_the_same_numbers_even_with_a_damag
     assert (passes["ref.gguf"], passes["Q4_0.gguf"]) == (64, 0)
 
 
+def test_only_the_files_at_work_are_open(monkeypatch):
+    opened, most, open_file, forward = weakref.WeakSet(), [], ModelFile.open, Network.forward
+    monkeypatch.setattr(party, "_MOST_FILES", 1)
+    monkeypatch.setattr(ModelFile, "open", lambda path: opened.add(file := open_file(path)) or file)
+    monkeypatch.setattr(Network, "forward", lambda *arguments: most.append(len(opened)) or forward(*arguments))
+
+    compare("files", *OPTIONS)
+
+    assert max(most) == 2
+
+
 def test_files_are_grouped_only_while_they_fit():
     class File:
         bytes = 10
@@ -160,6 +173,16 @@ def test_text_that_chose_a_cut_is_left_out_for_all_or_the_row_is_marked(passes):
     assert fresh["chosen.gguf"]["kld"] == score("chosen.gguf")["measurements"][0]["kld"]
     assert fresh["Q8_0.gguf"]["kld"] != added["Q8_0.gguf"]["kld"] == before["rows"][0]["kld"]
     assert by_label(compare("files/Q8_0.gguf", *OPTIONS))["Q8_0.gguf"]["kld"] == fresh["Q8_0.gguf"]["kld"]
+
+
+def test_a_lost_global_attention_that_the_windows_cannot_exercise_is_warned_of(tiny):
+    shutil.copy(tiny("gemma3", keys={"attention.sliding_window": 64}), "ref.gguf")
+    for block in (4, 5):
+        surgery.remove("ref.gguf", f"attn:{block}", f"{block}.gguf")
+
+    warnings = compare("4.gguf", "5.gguf", *OPTIONS, "--positions", 64)["warnings"]
+
+    assert [warning.split()[0] for warning in warnings if "global attention" in warning] == ["5.gguf"]
 
 
 def test_a_file_that_does_not_run_is_a_failed_row_off_the_frontier():
@@ -193,7 +216,7 @@ def test_a_file_that_does_not_run_is_a_failed_row_off_the_frontier():
 def test_bad_input_is_refused_before_any_work(tiny, passes, arguments, cause):
     Path("empty").mkdir()
     shutil.copy(tiny(), "narrow.gguf")
-    tokens = surgery.model_file.ModelFile.open("ref.gguf").get("tokenizer.ggml.tokens")
+    tokens = ModelFile.open("ref.gguf").get("tokenizer.ggml.tokens")
     tiny_model(Path("vocabulary.gguf"), keys={"tokenizer.ggml.tokens": tokens[:3] + tokens[:2:-1]})
 
     result = ablate("compare", *OPTIONS, *arguments)
@@ -205,8 +228,9 @@ def test_bad_input_is_refused_before_any_work(tiny, passes, arguments, cause):
 def test_an_unusable_file_may_be_left_out_and_another_reference_is_refused():
     Path("files/broken.gguf").write_bytes(b"GGUF")
 
-    document = compare("files", *OPTIONS, "--skip-unusable")
+    document = compare(Path("files").absolute(), *OPTIONS, "--skip-unusable")
 
+    assert str(Path.cwd()) not in json.dumps(document)
     assert len(document["rows"]) == 3 and "broken.gguf is left out" in " ".join(document["warnings"])
     result = ablate("compare", "files/cut.gguf", *TEXT, "--reference", "files/Q8_0.gguf", "-o", "ref-compare")
     assert "different reference" in result.stderr

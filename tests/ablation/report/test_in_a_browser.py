@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.reports import CHILD, CORPUS, PARENT, PAYLOAD, TASK, edit, succeed
+from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, PAYLOAD, TASK, edit, succeed
 
 PAGES = {"map": "the map/report.html", "search": "the search/report.html", "score": f"{CHILD}.report.html"}
 
@@ -60,6 +60,16 @@ def test_a_page_fits_a_phone_and_keeps_names_and_text_as_text(results, visit, ki
     assert (page.locator("#x").count(), page.locator("script").count()) == (0, 1)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert all(chart.bounding_box()["width"] > 300 for chart in page.locator("svg").all())
+
+
+def test_a_comparison_fits_a_phone_and_numbers_each_row_in_its_plot(copy, visit):
+    succeed("compare", ".", "--reference", PARENT, *OPTIONS, "--positions", 128, "-o", "compared")
+    page = visit(copy / "compared" / "report.html", width=360)
+
+    assert column(page, 4) == [f"{row['kld']:.4f}" for row in stored(copy / "compared" / "compare.json")["rows"]]
+    assert {"1", "2"} <= set(page.locator("#plot svg text").all_text_contents())
+    assert CHILD in page.locator("#plot li").all_inner_texts()
+    assert (page.locator("#x").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 360)
 
 
 def test_a_map_leads_with_what_passes_and_a_command_that_works(copy, visit):
