@@ -174,7 +174,11 @@ def test_a_scale_is_its_matrix_multiplied(mutated, tiny, variant):
     expected = load(mutated(variant, lambda plan: {"tensors": folded}, "folded")).logits(TOKENS)
 
     np.testing.assert_allclose(load(path).logits(TOKENS), expected, atol=2e-4)
-    np.testing.assert_allclose(engine.load(path, "cpu").logits(TOKENS), expected, atol=2e-4)
+    on_the_cpu = engine.load(path, "cpu")
+    np.testing.assert_allclose(on_the_cpu.logits(TOKENS), expected, atol=2e-4)
+    session = on_the_cpu.session(8)
+    session.prefill(TOKENS[:4])
+    np.testing.assert_allclose([session.decode(token).copy() for token in TOKENS[4:8]], expected[4:8], atol=1e-3)
 
 
 OLLAMAS_GEMMA3 = both(
