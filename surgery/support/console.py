@@ -19,6 +19,7 @@ import click
 from surgery.support.errors import SurgeryError
 
 PLAIN_PROGRESS_SECONDS = 10.0
+_OUTPUTS = ("out", "output", "folder")
 FORMS = ("declared", "stock", "zeroed")
 
 model_option = click.option(
@@ -86,7 +87,7 @@ class Commands(click.Group):
 def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
     """click keeps the last value of a repeated option, in silence.
 
-    A file, a model or a prompt must not be dropped. Scripts override a number or a choice that way, so that is said.
+    An input must not be dropped. Scripts override a number, a choice or an output that way, so that is only said.
     """
     single = [p for p in command.params if isinstance(p, click.Option) and not (p.multiple or p.is_flag or p.count)]
     collector = copy(command)
@@ -97,8 +98,8 @@ def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) 
     for option in single:
         values, flag = given.get(option.name or ""), max(option.opts, key=len)
         if isinstance(values, list) and len(set(values)) > 1:
-            listed = printable(" and as ".join(dict.fromkeys(f"{value!r:.60}" for value in values)))
-            if isinstance(option.type, click.types.StringParamType | click.Path):
+            listed = printable(" and as ".join(dict.fromkeys(f"{value!r:.300}" for value in values)))
+            if isinstance(option.type, click.types.StringParamType | click.Path) and option.name not in _OUTPUTS:
                 raise click.UsageError(f"{flag} takes one value, and was given as {listed}. Give it once.", ctx)
             warn([f"{flag} was given as {listed}. Only the last, {values[-1]}, is used."])
 

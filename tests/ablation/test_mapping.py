@@ -166,7 +166,7 @@ def test_a_folder_refuses_another_sweep(model, tiny, common, tmp_path, change, n
     if len(change) == 1:
         change = [*change, corpus_file(tmp_path / "other.txt", 9000) if named == "corpus" else tiny("llama")]
 
-    result = ablate("map", "-m", model, *common, *change)
+    result = ablate("map", *([] if "-m" in change else ["-m", model]), *common, *change)
 
     assert result.exit_code == 1
     assert f"different {named}" in result.stderr or f"different protocol ({named})" in result.stderr
@@ -256,7 +256,7 @@ def test_the_files_and_the_table_agree(tiny, common, tmp_path):
     ],
 )
 def test_bad_input_is_named_and_nothing_is_written(model, common, tmp_path, arguments, cause):
-    result = ablate("map", "-m", model, *common, *arguments)
+    result = ablate("map", *([] if "-m" in arguments else ["-m", model]), *common, *arguments)
 
     assert result.exit_code == 1
     assert cause in result.stderr
