@@ -6,9 +6,17 @@ from typing import TYPE_CHECKING, Any
 import surgery  # noqa: F401 (it keeps the import paths of earlier releases working)
 
 if TYPE_CHECKING:
-    from ablation.commands.notebook import read_map, run_compare, run_map, run_score, run_search
+    from ablation.commands.notebook import (
+        read_map,
+        run_compare,
+        run_experts,
+        run_imatrix,
+        run_map,
+        run_score,
+        run_search,
+    )
 
-__all__ = ["read_map", "run_compare", "run_map", "run_score", "run_search"]
+__all__ = ["read_map", "run_compare", "run_experts", "run_imatrix", "run_map", "run_score", "run_search"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ablation.commands.expert_commands import experts_command, imatrix_command
 from ablation.commands.options import (
     blocks_option,
     error_rate_option,
@@ -27,6 +28,10 @@ def main() -> None:
     Example:
       ablate map -m model.gguf --corpus my-text.txt
     """
+
+
+main.add_command(experts_command)
+main.add_command(imatrix_command)
 
 
 @main.command("map")

@@ -1,21 +1,25 @@
-"""map.json, search.json and compare.json, as their jobs write them and reports read them."""
+"""The documents, as their jobs write them and reports read them."""
 
 from typing import Literal, NotRequired, TypedDict
 
 from surgery.provenance.results import (
     Conditions,
+    CorpusRecord,
     Hashed,
     InferredHistory,
     Measurement,
     Metrics,
     ModelRecord,
     Passage,
+    ProtocolRecord,
     Row,
+    RuntimeRecord,
     Savings,
 )
 
 COMPARE_VERSION = "gguf-surgery.compare.v1"
 SEARCH_VERSION = "gguf-surgery.search.v1"
+IMATRIX_VERSION = "gguf-surgery.imatrix.v1"
 
 
 class _Document(Conditions):
@@ -127,3 +131,42 @@ class CompareDocument(Conditions):
     rows: list[ComparedRow]
     differences: list[Difference]
     unmeasured: list[str]
+
+
+class BlockWorth(TypedDict):
+    """The lists of figures are by expert."""
+
+    block: int
+    share: list[float]
+    saliency: list[float]
+    error: list[float]
+    orders: dict[str, list[int]]  # for each way to rank them, all the experts, best first
+
+
+class RankedBlock(BlockWorth):
+    ranking: list[int]
+
+
+class Rung(Metrics, Savings):
+    kept: int
+
+
+class ExpertsDocument(_Document):
+    partial: bool
+    experts: int
+    experts_used: int
+    rank_by: str
+    rows: list[Rung]
+    unreached: list[str]
+    rankings: list[RankedBlock]
+
+
+class ImatrixDocument(TypedDict):
+    schema_version: str
+    model: ModelRecord
+    corpus: CorpusRecord
+    protocol: ProtocolRecord
+    runtime: RuntimeRecord
+    tensors: int
+    unreached: list[str]
+    warnings: list[str]

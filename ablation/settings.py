@@ -10,6 +10,8 @@ from engine.options import DEVICES, PRECISIONS
 from surgery.support.arguments import check_fields, choice, flag, keywords, number, path, several, text, whole
 from surgery.support.errors import SurgeryError
 
+RANKINGS = ("error", "reap", "frequency")  # of experts, the default first
+
 
 @dataclass(frozen=True)
 class Bar:

@@ -10,6 +10,7 @@ import pytest
 from tests.support.commands import PROGRAMS, run
 from tests.support.open_files import as_on_windows
 from tests.support.sweeps import corpus_file, graded_model
+from tests.support.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "manifests/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,6 +55,7 @@ def test_the_python_page_runs(downloads, capsys):
 
 
 def test_every_help_has_an_example_of_its_own_command_that_runs(downloads):
+    tiny_model(downloads / "moe.gguf", "granitemoe", blocks=1)
     examples = []
     for program, group in PROGRAMS.items():
         for command in ([], *([name] for name in group.commands)):

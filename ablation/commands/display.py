@@ -56,21 +56,21 @@ def _source_kld(part: SourceKld) -> str:
 
 
 def _cells(row: Row) -> list[str]:
-    numbers = ["-"] * 5
-    if row["kld"] is not None:
-        numbers = [f"{row['kld']:.4f}", f"{row['kld_low']:.4f} - {row['kld_high']:.4f}"]
-        numbers += [f"{rate:.1%}" for rate in (row["margin_top1"], row["top1"], row["top8_overlap"])]
-    outcome = {"stopped": "fail, stopped early", "partial": "unfinished", "failed": f"fail: {row.get('failure')}"}
-    return [
-        *(
-            row["cut"],
-            *numbers,
-            f"{row['positions']:,}",
-            human_bytes(row["bytes_freed"]),
-            human_bytes(row["kv_bytes_freed"]),
-        ),
-        outcome.get(row["status"], "pass" if row["passes"] else "fail"),
-    ]
+    sizes = human_bytes(row["bytes_freed"]), human_bytes(row["kv_bytes_freed"])
+    return [row["cut"], *metric_cells(row), f"{row['positions']:,}", *sizes, outcome(row)]
+
+
+def metric_cells(row: Metrics) -> list[str]:
+    """KLD, its interval, margin top-1, top-1 and top-8 overlap."""
+    if row["kld"] is None:
+        return ["-"] * 5
+    rates = (f"{rate:.1%}" for rate in (row["margin_top1"], row["top1"], row["top8_overlap"]))
+    return [f"{row['kld']:.4f}", f"{row['kld_low']:.4f} - {row['kld_high']:.4f}", *rates]
+
+
+def outcome(row: Metrics) -> str:
+    words = {"stopped": "fail, stopped early", "partial": "unfinished", "failed": f"fail: {row.get('failure')}"}
+    return words.get(row["status"], "pass" if row["passes"] else "fail")
 
 
 def show_envelope(document: EnvelopeDocument, path: Path) -> None:

@@ -8,12 +8,15 @@ from typing import Any
 import pandas as pd
 
 from ablation.commands.comparison import compare_and_report
+from ablation.commands.expert_jobs import experts_and_report
 from ablation.commands.jobs import map_and_report, score_and_report, search_and_report
 from ablation.commands.options import take
 from ablation.comparing import run as comparing
-from ablation.measuring.mapping import as_frame, make_map
+from ablation.measuring.imatrix import make_imatrix
+from ablation.measuring.ladder import LadderOptions
+from ablation.measuring.mapping import as_frame, flattened, make_map
 from ablation.measuring.scoring import score
-from ablation.records import SearchDocument
+from ablation.records import ImatrixDocument, SearchDocument
 from ablation.report.stored import read_results
 from ablation.search.run import search
 from ablation.search.space import Objective
@@ -75,3 +78,24 @@ def run_search(model: str | Path, out: str | Path, **options: Any) -> SearchDocu
     _check_keywords(options, search, Objective)
     settings = take(Settings, options)
     return search_and_report(model, out, settings, **options)[1]
+
+
+def run_experts(model: str | Path, **options: Any) -> pd.DataFrame:
+    """Rank the experts and measure each count, or resume. Returns a line for each count, the largest first.
+
+    `attrs` holds the rest of experts.json, and its `path`, which `surgery.remove` takes as evidence.
+    """
+    _check_keywords(options, LadderOptions)
+    settings = take(Settings, options)
+    folder, document = experts_and_report(model, settings, **options)
+    frame = pd.DataFrame(map(flattened, document["rows"]))
+    frame.attrs = {key: value for key, value in document.items() if key != "rows"}
+    frame.attrs["path"] = str(folder / "experts.json")
+    return frame
+
+
+def run_imatrix(model: str | Path, out: str | Path = "imatrix.gguf", **options: Any) -> ImatrixDocument:
+    """Write an importance matrix for `llama-quantize`, or resume, and return its summary."""
+    _check_keywords(options, make_imatrix)
+    settings = take(Settings, options)
+    return make_imatrix(model, out, settings, **options)

@@ -71,6 +71,16 @@ def settings_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return decorated
 
 
+def without(*names: str) -> Callable[..., Any]:
+    """Above `settings_options`, this takes away those that mean nothing to a command. They keep their defaults."""
+
+    def decorate(command: Any) -> Any:
+        command.__click_params__ = [option for option in command.__click_params__ if option.name not in names]
+        return command
+
+    return decorate
+
+
 def take(kind: type[_Record], options: dict[str, Any]) -> _Record:
     """Move the keywords that are fields of the dataclass `kind` out of `options`."""
     return kind(**{name: options.pop(name) for name in signature(kind).parameters if name in options})

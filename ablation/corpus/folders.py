@@ -13,7 +13,8 @@ _OUR_JSON = re.compile(rb'"schema_version":\s*"(gguf-surgery\.|xyntetik\.runner\
 _OUR_PAGE = re.compile(rb"""content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-""")
 _OUR_CARD = re.compile(rb"\A---\r?\n.*^- gguf-surgery\r?\n", re.DOTALL | re.MULTILINE)
 _OUR_BINARIES = re.compile(
-    r"sweep\.sqlite(-\w+)?|.*\.gguf|.*matrices\.npz|[0-9]+\.npy|[0-9a-f-]{37}\.npz|left-out\.fingerprints",
+    r"sweep\.sqlite(-\w+)?|.*\.gguf|.*matrices\.npz|[0-9]+\.npy|[0-9a-f-]{37}\.npz|left-out\.fingerprints"
+    r"|.*\.state\.npz|[0-9]+\.observed|[0-9a-f]{16}\.worth",
     re.IGNORECASE | re.DOTALL,
 )
 

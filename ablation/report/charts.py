@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
-from ablation.records import ComparedRow, Point, SearchDocument
+from ablation.records import ComparedRow, ExpertsDocument, Point, SearchDocument
 from surgery.anatomy.cuts import parse_cuts
 from surgery.provenance.results import Metrics, PositionRange, RecallAtDistance, Row
 
@@ -192,3 +192,17 @@ def _number_point(axes: Axes, number: int, place: tuple[float, float], colour: s
     corner = min(corners, key=lambda corner: sum(map(boxes[corner].overlaps, taken)))
     taken.append(boxes[corner])
     axes.annotate(str(number), place, corner, textcoords="offset points", color=colour, fontsize=8)
+
+
+@_panel
+def ladder(axes: Axes, experts: ExpertsDocument) -> None:
+    """KLD against the file's size, with each point's count of experts. A hollow point misses the bar."""
+    rows, whole = [row for row in experts["rows"] if row["kld"] is not None], experts["model"]["bytes"]
+    unit, name = (1 << 30, "GiB") if whole >= 4 << 30 else (1 << 20, "MiB")
+    _kld_axis(axes, _extent(rows), experts["bar"]["max_kld"])
+    sizes, klds = [(whole - row["bytes_freed"]) / unit for row in rows], [_on_axis(row["kld"]) for row in rows]
+    axes.plot(sizes, klds, color=GREY, linewidth=1)
+    for row, size, kld in zip(rows, sizes, klds, strict=True):
+        _estimates(axes, [size], [row], BLUE, markerfacecolor=BLUE if row["passes"] else "white")
+        axes.annotate(str(row["kept"]), (size, kld), (4, 3), textcoords="offset points")
+    axes.set(xlim=(None, whole / unit), xlabel=f"size, {name}")

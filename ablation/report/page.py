@@ -10,7 +10,7 @@ from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from ablation.report.comparison import Standings
-from ablation.report.stored import Results, best_cut, read_results, suggestion
+from ablation.report.stored import Results, best_count, best_cut, read_results, suggestion
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.sources.locate import pinned_name
@@ -28,7 +28,7 @@ def write_report(target: str | Path, output: str | Path | None = None, *, model:
         raise SurgeryError(f"a report is a web page, and would replace {path}. Give a name that ends in .html.")
     try:
         page = _render(results, model)
-    except (UndefinedError, TypeError) as error:  # in a part that the schema leaves open, such as a search's held_out
+    except (UndefinedError, TypeError, IndexError) as error:  # in what the schema leaves open, such as `held_out`
         raise SurgeryError(f"{results.path} is damaged: {error}. Restore it, or run its command again.") from error
     with whole_or_nothing(path, sync=False) as partial:
         partial.write_bytes(page.encode())
@@ -42,7 +42,11 @@ def _default_path(results: Results) -> Path:
 
 
 def _render(results: Results, model: str | Path | None) -> str:
-    from ablation.report import charts, heat  # matplotlib, which a sweep should neither wait for nor hold in memory
+    from ablation.report import (  # matplotlib, which a sweep should neither wait for nor hold in memory
+        charts,
+        grid,
+        heat,
+    )
 
     script = resources.files("ablation.report").joinpath("templates", "sort.js").read_text("utf-8")
     values: dict[str, object] = {
@@ -51,8 +55,11 @@ def _render(results: Results, model: str | Path | None) -> str:
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
-    if of_parent := results.map or results.search:
+    if of_parent := results.map or results.search or results.experts:
         values["model"] = _publishable(pinned_name(str(model)) if model else local(of_parent["model"]["name"]))
+        values["evidence"] = f"{_publishable(results.path.parent)}/{results.path.name}"
+    if results.experts:
+        values |= {"best": best_count(results.experts), "grid": grid}
     if results.compare:
         values |= {"standings": Standings(results.compare), "folder": results.path.absolute().parent.name}
     if document := results.map:
@@ -63,7 +70,6 @@ def _render(results: Results, model: str | Path | None) -> str:
             "total": len({*cuts, *document["unmeasured"]} - {UNCUT_ROW}),
             "best": best_cut(document),
             "next": suggestion(document),
-            "evidence": f"{_publishable(results.path.parent)}/{results.path.name}",
             "heat": heat,
         }
     return _TEMPLATES.get_template(f"{results.kind}.html").render(values)

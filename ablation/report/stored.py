@@ -4,23 +4,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ablation.records import COMPARE_VERSION, SEARCH_VERSION, CompareDocument, MapDocument, SearchDocument, Suggestion
+from ablation.records import (
+    COMPARE_VERSION,
+    SEARCH_VERSION,
+    CompareDocument,
+    ExpertsDocument,
+    MapDocument,
+    Rung,
+    SearchDocument,
+    Suggestion,
+)
 from surgery.provenance.envelope import SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
+from surgery.provenance.rankings import EXPERTS_VERSION
 from surgery.provenance.results import Row
 from surgery.sources.locate import locate
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
-_KINDS = {COMPARE_VERSION: "compare", SEARCH_VERSION: "search", MAP_VERSION: "map", SCHEMA_VERSION: "envelope"}
+_KINDS = {
+    COMPARE_VERSION: "compare",
+    SEARCH_VERSION: "search",
+    MAP_VERSION: "map",
+    SCHEMA_VERSION: "envelope",
+    EXPERTS_VERSION: "experts",
+}
 
 
 @dataclass(frozen=True)
 class Results:
     kind: str  # map, search or envelope: the name of its schema and of its template
     path: Path
-    document: CompareDocument | MapDocument | SearchDocument | EnvelopeDocument
+    document: CompareDocument | ExpertsDocument | MapDocument | SearchDocument | EnvelopeDocument
 
     @property
     def map(self) -> MapDocument | None:
@@ -35,6 +51,10 @@ class Results:
         return cast(CompareDocument, self.document) if self.kind == "compare" else None
 
     @property
+    def experts(self) -> ExpertsDocument | None:
+        return cast(ExpertsDocument, self.document) if self.kind == "experts" else None
+
+    @property
     def envelope(self) -> EnvelopeDocument | None:
         return cast(EnvelopeDocument, self.document) if self.kind == "envelope" else None
 
@@ -43,7 +63,8 @@ def read_results(target: str | Path) -> Results:
     """From the folder of a map or a search, a scored model, or the JSON file of any of them."""
     path = Path(target).expanduser()
     if path.is_dir():
-        found = [file for file in (path / "compare.json", path / "search.json", path / "map.json") if file.exists()]
+        named = (path / f"{kind}.json" for kind in ("compare", "search", "map", "experts"))
+        found = [file for file in named if file.exists()]
         found = found or sorted(path.glob("*.envelope.json"))
         if len(found) > 1 and found[0].name.endswith(".envelope.json"):
             raise SurgeryError(f"{path} holds {len(found)} envelopes. Name one of them, or its model.")
@@ -85,6 +106,13 @@ def suggestion(document: MapDocument) -> Suggestion:
     if (best := best_cut(document)) and best["passes"]:
         return {"cut": best["cut"], "form": "stock", "note": "For llama.cpp; --form declared may free more."}
     return {"cut": None, "form": "declared", "note": "For llama.cpp add --form stock, which takes a dense llama model."}
+
+
+def best_count(document: ExpertsDocument) -> Rung | None:
+    """The fewest experts that pass, or else the count with the least KLD."""
+    rows = [row for row in document["rows"] if row["kld"] is not None]
+    passing = min((row for row in rows if row["passes"]), key=lambda row: row["kept"], default=None)
+    return passing or min(rows, key=lambda row: row["kld"] or 0, default=None)
 
 
 def _checked(path: Path, document: Any) -> Results:

@@ -69,18 +69,18 @@ class Windows(Sequence[Window]):
     def positions(self) -> int:
         return _positions(self)
 
-    def take(self, positions: int | None) -> "Windows":
+    def take(self, positions: int | None, option: str = "--positions") -> "Windows":
         """The shortest prefix with at least `positions`, or for None the longest with at most the default number."""
         totals = list(accumulate(len(window.ids) for window in self))
         if positions is None:
             return self[: max(1, bisect_right(totals, DEFAULT_POSITIONS))]
         if positions < 1:
-            raise SurgeryError(f"--positions must be at least 1, not {positions}.")
+            raise SurgeryError(f"{option} must be at least 1, not {positions}.")
         if positions > self.positions:
             repeats = " once repeats are dropped" if self.repeats_dropped or self.repeated_documents else ""
             raise SurgeryError(
                 f"{self._description} has {self.positions:,} positions{repeats}, but {positions:,} were asked for. "
-                "Give more text with --corpus, or lower --positions."
+                f"Give more text with --corpus, or lower {option}."
             )
         return self[: bisect_left(totals, positions) + 1]
 
@@ -93,6 +93,10 @@ class Windows(Sequence[Window]):
 
     def text_of(self, window: Window) -> str:
         return self._text[slice(*window.span)]
+
+    def only(self, windows: Sequence[Window], name: str) -> "Windows":
+        """Some of these, in the order given. `name` is for messages."""
+        return replace(self, _windows=windows, _description=f"{name} of {self._description}")
 
     def fingerprint(self) -> str:
         """A record of this text for `without`. Two fingerprints joined end to end record the text of both."""

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType
 
 from surgery.anatomy import Anatomy
 from surgery.model_file import ModelFile
+from surgery.model_file.imatrix import FINGERPRINT_KEY
 from surgery.plan.edits import Slice
 from surgery.plan.experts import check_count, keeping
 from surgery.provenance.evidence import Evidence, Excerpt, check_model
@@ -105,7 +106,10 @@ def _from_imatrix(imatrix: ModelFile, model: ModelFile) -> Rankings:
             )
     datasets = imatrix.get("imatrix.datasets")
     names = [PureWindowsPath(str(name)).name for name in datasets] if isinstance(datasets, list) else []
-    conditions = dict.fromkeys(Conditions.__annotations__) | {"corpus": {"name": ", ".join(names) or "unnamed text"}}
+    corpus = {"name": ", ".join(names) or "unnamed text"}
+    if isinstance(fingerprint := imatrix.get(FINGERPRINT_KEY), str):  # `ablate imatrix` wrote it
+        corpus["fingerprint"] = fingerprint
+    conditions = dict.fromkeys(Conditions.__annotations__) | {"corpus": corpus}
     return Rankings(
         by_block, cast(Excerpt, {"map_sha256": imatrix.sha256(), "ranked_by": "imatrix", **conditions, "rows": []})
     )

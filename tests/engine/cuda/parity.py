@@ -147,6 +147,25 @@ def test_model_has_the_same_map_as_on_the_cpu(tiny, tmp_path):
             assert rows[0][cut][metric] == pytest.approx(expected[metric], abs=1e-5), (cut, metric)
 
 
+def test_model_has_the_same_observations_of_experts_and_importance_as_on_the_cpu(tiny):
+    from ablation.experts.observing import observe
+    from ablation.importance import add_importance, no_importance
+
+    path, ids, found = small(tiny, "gemma4-moe"), IDS[: 1 if SIMULATED else None], {}
+    for device in ("cuda", "cpu"):
+        network = engine.load(path, device).network
+        observed, tensors = next(observe(network, [ids], len(ids))), no_importance(network, False)
+        tensors = {name: importance for name, importance in tensors.items() if name.startswith("blk.0.")}
+        add_importance(network, [ids], len(ids), tensors)
+        found[device] = [
+            *(observed[name] for name in ("gram", "saliency", "order")),
+            *(t.sums for t in tensors.values()),
+        ]
+
+    for ours, expected in zip(found["cuda"], found["cpu"], strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-3, atol=1e-3 * expected.max())
+
+
 @pytest.mark.skipif(SIMULATED, reason="the benchmark calls the driver")
 def test_model_goes_through_each_measurement_of_the_benchmark(tiny):
     path, ops = small(tiny, "llama"), open_backend("cuda", device_memory=8 << 20)

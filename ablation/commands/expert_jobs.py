@@ -1,0 +1,58 @@
+"""The ladder of experts with its report, and how it and an imatrix look at the terminal."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ablation.commands.display import metric_cells, outcome, show_by_source
+from ablation.commands.jobs import announce
+from ablation.measuring.ladder import Ladder, LadderOptions
+from ablation.records import ExpertsDocument, ImatrixDocument
+from ablation.report.page import write_report
+from ablation.report.stored import best_count
+from ablation.settings import Settings
+from surgery.support.console import human_bytes, show, show_table
+
+
+def experts_and_report(model: str | Path | None, settings: Settings, **options: Any) -> tuple[Path, ExpertsDocument]:
+    """One that is interrupted while it measures leaves a report too."""
+    ladder = Ladder(model, settings, LadderOptions(**options))
+    try:
+        return ladder.folder, ladder.run()
+    finally:
+        if ladder.has_written:
+            announce(write_report(ladder.folder / "experts.json", model=model))
+
+
+def show_experts(document: ExpertsDocument, folder: Path, model: str) -> None:
+    """`model` is how the user named it, for the command to run next."""
+    rows, bar, size = document["rows"], document["bar"], document["model"]["bytes"]
+    headings = ["kept", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "size", "frees", "bar"]
+    lines = [
+        [row["kept"], *metric_cells(row), human_bytes(size - freed), f"{freed / size:.1%}", outcome(row)]
+        for row in rows
+        for freed in [row["bytes_freed"]]
+    ]
+    show_table(headings, lines, right=range(8))
+    show_by_source("kept", [row["kept"] for row in rows], rows)
+    show(
+        f"\nOf {document['experts']} experts a block, ranked by {document['rank_by']} and measured on "
+        f"{document['protocol']['positions']:,} other positions. The bar is KLD <= {bar['max_kld']:g}, margin top-1 >= "
+        f"{bar['min_margin_top1']:.1%}."
+    )
+    show(f"{document['limits']} The results are in {folder}.")
+    if best := best_count(document):
+        if not best["passes"]:
+            show("No count passes the bar. A smaller tensor type may free as much for less: `ablate compare` tells.")
+        words = ["-m", model, "--keep-experts", str(best["kept"]), "--evidence", str(folder / "experts.json")]
+        show(f"{'Next' if best['passes'] else 'To write the nearest miss'}: surgery remove {shlex.join(words)}")
+
+
+def show_imatrix(document: ImatrixDocument, out: str) -> None:
+    protocol = document["protocol"]
+    show(
+        f"Wrote {out}: {document['tensors']:,} matrices, over {protocol['positions']:,} positions of "
+        f"{document['corpus']['name']} in {protocol['windows']:,} windows."
+    )
+    words = ["--imatrix", str(Path(out).expanduser()), document["model"]["name"], "quantised.gguf", "Q4_K_M"]
+    show(f"Next: llama-quantize {shlex.join(words)}")

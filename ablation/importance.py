@@ -1,0 +1,65 @@
+"""What an importance matrix holds: for each matrix, the sum over tokens of the square of each of its inputs."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+
+from ablation.sweep.lockstep import UNCUT
+from engine.architectures.sublayer import Slot, Sublayer, Tap
+from engine.backend import Array, Routing
+from engine.network import Network
+from surgery.model_file.imatrix import Importance
+from surgery.support.errors import SurgeryError
+
+
+def no_importance(network: Network, with_output: bool) -> dict[str, Importance]:
+    """Zeros for what `llama-imatrix` covers: every matrix of every block, routers too, and if asked the head's."""
+    sublayers: list[Sublayer] = [*network.steps, *[network.head] * with_output]
+    tensors = {}
+    for name, matrix in (item for sublayer in sublayers for item in sublayer.matrices.items()):
+        experts = len(matrix.data) if matrix.data.ndim == 3 else 1
+        tensors[f"{name}.weight"] = Importance(np.zeros((experts, matrix.columns)), np.zeros(experts, np.int64))
+    return tensors
+
+
+def add_importance(network: Network, windows: Sequence[np.ndarray], ctx: int, tensors: dict[str, Importance]) -> None:
+    """One batch. The pass ends with the input of the last of these tensors, so no logits are ever computed."""
+    tap, stream = _Squares(network, tensors), network.start(network.batch(windows, ctx))
+    with suppress(_AllSeen):
+        for step in network.steps:
+            stream = network.advance(stream, step, UNCUT, tap=tap)
+        network.head(network.ops, stream.x, tap=tap)
+
+
+class _AllSeen(Exception):
+    """Ends a pass."""
+
+
+class _Squares(Tap):
+    def __init__(self, network: Network, tensors: dict[str, Importance]) -> None:
+        self._network, self._waiting = network, dict(tensors)
+        self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
+
+    def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
+        # The parts of a fused tensor have one input, which counts once.
+        if importance := self._waiting.pop(f"{slot.name}.weight", None):
+            if x is not self._input:
+                self._input, self._batch = x, self._summed(slot, x, routing)
+            importance.sums += self._batch.sums
+            importance.counts += self._batch.counts
+        if not self._waiting:
+            raise _AllSeen
+
+    def _summed(self, slot: Slot, x: Array, routing: Routing | None) -> Importance:
+        download = self._network.ops.download
+        rows, starts = download(x), np.array([0, len(x)]) if routing is None else download(routing.starts)
+        # An expert's slots are consecutive. einsum makes no array of squares, and so reads each value just once.
+        sums = np.stack([np.einsum("ij,ij->j", rows[first:end], rows[first:end]) for first, end in pairwise(starts)])
+        if not np.isfinite(sums).all():
+            raise SurgeryError(
+                f"{self._network.file.path.name} gives values that are not finite by {slot.name}, so it has no "
+                "importance matrix."
+            )
+        return Importance(sums, np.diff(starts))

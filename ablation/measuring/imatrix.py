@@ -1,0 +1,137 @@
+"""`ablate imatrix`: one pass over the text, saved as it goes, and then the file."""
+
+import hashlib
+import json
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from ablation.importance import add_importance, no_importance
+from ablation.records import IMATRIX_VERSION, ImatrixDocument
+from ablation.settings import Settings
+from ablation.study import Study, describe_model
+from ablation.study.passes import unreached_experts, unreached_warning, windows_per_batch
+from ablation.study.wording import describe_conditions
+from ablation.sweep.lockstep import unchanged
+from ablation.sweep.store import window_key
+from ablation.windows import Windows
+from engine.network import NUMERICS_VERSION
+from surgery.model_file.imatrix import FINGERPRINT_KEY, SUMMARY_KEY, Importance, is_imatrix, write_imatrix
+from surgery.support.arguments import checked, flag, path
+from surgery.support.atomic import check_results, check_target, whole_or_nothing
+from surgery.support.console import progress, say, warn
+from surgery.support.errors import SurgeryError
+
+SECONDS_BETWEEN_SAVES = 60.0
+
+
+@checked(model=path, out=path, process_output=flag, overwrite=flag)
+def make_imatrix(
+    model: str | Path | None,
+    out: str | Path,
+    settings: Settings,
+    *,
+    process_output: bool = False,
+    overwrite: bool = False,
+) -> ImatrixDocument:
+    """Write `out`, or go on with a run that was stopped. Returns the summary, which the file holds too."""
+    out = Path(out)
+    _check_output(out, overwrite)
+    if settings.scheduler:
+        raise SurgeryError("an imatrix is made in one pass on this machine, so it takes no scheduler.")
+    study = Study(model, None, settings)
+    network, windows = study.network, study.windows.take(settings.positions)
+    tensors = no_importance(network, process_output)
+    held = sum(importance.sums.nbytes for importance in tensors.values())
+    size = windows_per_batch(network, study.ctx, settings.memory, fixed=held * 3 // 2)  # and their float32 copies
+    if settings.positions is None and len(windows) < len(study.windows):
+        say(f"Using {windows.positions:,} of the text's {study.windows.positions:,} positions; --positions takes more.")
+
+    described = describe_model(network)
+    saved = _Checkpoint(out, study, windows, tensors, described["sha256"])
+    done = saved.restore()
+    with progress("Summing activations", windows[done:].positions) as advance:
+        for start in range(done, len(windows), size):
+            batch = windows[start : start + size]
+            with unchanged(network):
+                add_importance(network, [window.ids for window in batch], study.ctx, tensors)
+            saved.save_now_and_then(start + len(batch))
+            advance(batch.positions)
+
+    routed = {b.index: tensors.get(f"blk.{b.index}.ffn_down_exps.weight") for b in network.anatomy.expert_blocks}
+    unreached = unreached_experts({block: found.counts.tolist() for block, found in routed.items() if found})
+    warnings = unreached_warning(unreached, "llama-quantize will weigh all their columns alike")
+    warn(warnings)
+    conditions = describe_conditions(study.text, windows, study.bar, [network.ops.describe()])
+    fingerprint = conditions["corpus"].pop("fingerprint")
+    summary: ImatrixDocument = {
+        "schema_version": IMATRIX_VERSION,
+        "model": described,
+        "corpus": conditions["corpus"],
+        "protocol": conditions["protocol"],
+        "runtime": conditions["runtime"],
+        "tensors": len(tensors),
+        "unreached": unreached,
+        "warnings": study.warnings + warnings,
+    }
+    ours = {FINGERPRINT_KEY: fingerprint, SUMMARY_KEY: json.dumps(summary)}
+    with whole_or_nothing(out, overwrite=overwrite) as partial:
+        write_imatrix(partial, tensors, study.corpus.sources, len(windows), study.ctx, **ours)
+    saved.path.unlink(missing_ok=True)
+    return summary
+
+
+def _check_output(out: Path, overwrite: bool) -> None:
+    """Only an imatrix is ever replaced, so no input can be, under any name."""
+    check_target(out, overwrite=True)
+    check_results(_state_path(out))
+    if out.exists() and not is_imatrix(out):
+        raise SurgeryError(f"{out} exists and is not an imatrix, so it will not be replaced. Choose another output.")
+    if out.exists() and not overwrite:
+        raise SurgeryError(f"{out} already exists. Add --overwrite, or choose another output.")
+
+
+def _state_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.state.npz")
+
+
+class _Checkpoint:
+    """The sums of the first windows, beside the output. A run with more --positions starts with the same windows."""
+
+    def __init__(self, out: Path, study: Study, windows: Windows, tensors: dict[str, Importance], sha256: str) -> None:
+        self.path = _state_path(out)
+        self._windows, self._tensors, self._saved_at = windows, tensors, time.monotonic()
+        self._run = [sha256, str(NUMERICS_VERSION), study.network.ops.describe()["precision"], str(study.ctx), *tensors]
+
+    def restore(self) -> int:
+        """Fill the tensors, and return the number of windows in them."""
+        if not self.path.exists():
+            return 0
+        try:
+            with self.path.open("rb") as file, np.load(file) as state:
+                done = int(state["windows"])
+                if done > len(self._windows) or str(state["identity"]) != self._identity(done):
+                    raise SurgeryError(
+                        f"{self.path} is of an unfinished run with another model, text or options. Repeat that "
+                        "command, or delete the file, or choose another output."
+                    )
+                for name, importance in self._tensors.items():
+                    importance.sums[...], importance.counts[...] = state[f"{name}.sums"], state[f"{name}.counts"]
+        except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile):
+            raise SurgeryError(f"{self.path} is damaged. Delete it, and the run will start again.") from None
+        say(f"Going on from window {done:,} of {len(self._windows):,}.")
+        return done
+
+    def save_now_and_then(self, done: int) -> None:
+        if time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
+            return
+        arrays = {f"{name}.{part}": x for name, found in self._tensors.items() for part, x in vars(found).items()}
+        with whole_or_nothing(self.path) as partial, partial.open("wb") as file:
+            np.savez(file, windows=done, identity=self._identity(done), **arrays)
+        self._saved_at = time.monotonic()
+
+    def _identity(self, done: int) -> str:
+        keys = [window_key(window.ids) for window in self._windows[:done]]
+        return hashlib.sha256(" ".join([*self._run, *keys]).encode()).hexdigest()
