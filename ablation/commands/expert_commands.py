@@ -76,4 +76,4 @@ def imatrix_command(model: str | None, out: str, settings: Settings, as_json: bo
     if as_json:
         show_json(document)
     else:
-        show_imatrix(document, out)
+        show_imatrix(document, model, out)

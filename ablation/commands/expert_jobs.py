@@ -11,6 +11,7 @@ from ablation.records import ExpertsDocument, ImatrixDocument
 from ablation.report.page import write_report
 from ablation.report.stored import best_count
 from ablation.settings import Settings
+from surgery.sources.locate import locate
 from surgery.support.console import human_bytes, show, show_table
 
 
@@ -48,11 +49,11 @@ def show_experts(document: ExpertsDocument, folder: Path, model: str) -> None:
         show(f"{'Next' if best['passes'] else 'To write the nearest miss'}: surgery remove {shlex.join(words)}")
 
 
-def show_imatrix(document: ImatrixDocument, out: str) -> None:
+def show_imatrix(document: ImatrixDocument, model: str | None, out: str) -> None:
     protocol = document["protocol"]
     show(
         f"Wrote {out}: {document['tensors']:,} matrices, over {protocol['positions']:,} positions of "
         f"{document['corpus']['name']} in {protocol['windows']:,} windows."
     )
-    words = ["--imatrix", str(Path(out).expanduser()), document["model"]["name"], "quantised.gguf", "Q4_K_M"]
+    words = ["--imatrix", str(Path(out).expanduser()), str(locate(model)), "quantised.gguf", "Q4_K_M"]
     show(f"Next: llama-quantize {shlex.join(words)}")

@@ -11,6 +11,7 @@ from ablation.records import BlockWorth, ExpertsDocument, Rung
 from ablation.settings import RANKINGS, Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.passes import unreached_experts, unreached_warning
+from ablation.study.soundness import chance_warnings
 from ablation.sweep import Sweep
 from engine.network import Variant
 from surgery.anatomy import Anatomy
@@ -73,7 +74,9 @@ class Ladder:
                 self._write(worth, sweep, names)
                 say(f"{self.folder / 'experts.json'} holds a partial ladder. The same command goes on from there.")
                 raise
-            return self._write(worth, sweep, names)
+            document = self._write(worth, sweep, names)
+        warn(chance_warnings(study.network, document["rows"]))
+        return document
 
     def _warnings(self, worth: Sequence[BlockWorth]) -> list[str]:
         fit = self._parts.fit
@@ -101,7 +104,7 @@ class Ladder:
             "partial": not sweep.is_finished,
             "model": describe_model(study.network),
             **conditions,
-            "warnings": study.warnings + self._warnings(worth),
+            "warnings": study.warnings + self._warnings(worth) + chance_warnings(study.network, rows),
             "limits": LIMITS,
             "experts": study.network.anatomy.experts,
             "experts_used": study.network.anatomy.experts_used,

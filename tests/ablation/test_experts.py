@@ -19,6 +19,7 @@ from engine.architectures.sublayer import Tap
 from engine.network import Network, Variant
 from engine.reference.backend import ReferenceBackend
 from surgery.plan.edits import Slice
+from surgery.support.errors import SurgeryError
 from tests.support.commands import run
 from tests.support.sweeps import ablate, corpus_file
 from tests.support.tiny import TOKENS
@@ -197,6 +198,17 @@ def test_an_expert_that_no_token_uses_is_named_and_goes_first(tiny, tmp_path):
     assert document["rankings"][2]["ranking"][-1] == 3
     assert 'class="never" title="expert:2.3, rank 4' in page
     assert report.read_text() == page
+
+
+def test_python_callers_get_the_same_checks(model):
+    for function, options, message in (
+        (ablation.run_experts, {"keep": [2.5]}, "whole number"),
+        (ablation.run_experts, {"rank_by": "size"}, "one of error, reap, frequency"),
+        (ablation.run_experts, {"kept": 2}, "Did you mean keep"),
+        (ablation.run_imatrix, {"overwrite": "no"}, "True or False"),
+    ):
+        with pytest.raises(SurgeryError, match=message):
+            function(model, **options, **KEYWORDS)
 
 
 def test_the_default_ladder_goes_down_to_half(tiny):

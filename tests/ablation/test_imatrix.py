@@ -54,7 +54,7 @@ def test_llama_quantize_takes_it_for_a_type_that_demands_one(tiny, tmp_path):
     options = ("--tensor-type", "ffn_down_exps=iq2_xxs")  # the others take far longer to set up
     with pytest.raises(llama_cpp.LlamaCppError, match="importance matrix"):
         llama_cpp.quantize(model, tmp_path / "without.gguf", "Q8_0", *options)
-    make(model)
+    assert f"llama-quantize --imatrix imatrix.gguf {model} " in make(model).stdout
     written = llama_cpp.quantize(model, tmp_path / "with.gguf", "Q8_0", "--imatrix", "imatrix.gguf", *options)
 
     assert ModelFile.open(written).tensors["blk.0.ffn_down_exps.weight"].type.name == "IQ2_XXS"
