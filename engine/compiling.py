@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from surgery.loading import limits
 from surgery.support.console import say
 
 _ENGINE = Path(__file__).parent
+_LIMITS = Path(limits.__file__)  # by which kernels size their scratch
 _SHARED_SOURCES = ("backend.py", "compiling.py", "options.py", "shapes.py", "tensor_types/*.py")
 _SOURCES = {"cpu": ("cpu/*.py",), "cuda": ("cuda/**/*.py", "reference/*.py")}  # a GPU is checked against the reference
 _SHARED_PACKAGES = ("gguf", "llvmlite", "numba", "numpy")  # gguf has the tables of some tensor types
@@ -22,7 +24,8 @@ PACKAGES = {
 
 
 def sources(device: str) -> list[Path]:
-    return sorted(source for pattern in _SHARED_SOURCES + _SOURCES[device] for source in _ENGINE.glob(pattern))
+    own = sorted(source for pattern in _SHARED_SOURCES + _SOURCES[device] for source in _ENGINE.glob(pattern))
+    return [*own, _LIMITS]
 
 
 @cache
