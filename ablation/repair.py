@@ -20,8 +20,7 @@ from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Tap
 from engine.backend import Array, Matrix
 from engine.network import NUMERICS_VERSION, Network, repair_matrix
-from surgery.anatomy.cuts import Cut
-from surgery.plan.edits import REPAIR_TYPE, Replace
+from surgery.plan.edits import REPAIR_TYPE, digest_of
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
@@ -33,12 +32,8 @@ _BATCH_ROWS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Repair:
-    edit: Replace
-    matrix: Matrix  # the edit's, mapped from its file
-
-    @property
-    def digest(self) -> str:
-        return self.edit.digest
+    matrix: Matrix  # Q8_0, mapped from its file
+    digest: str  # of those bytes
 
     def values(self) -> np.ndarray:
         """float32 [width, width]. Rounding them to Q8_0 again changes nothing."""
@@ -112,13 +107,13 @@ def fit_repairs(
     paths = {block: folder / f"{block}.npy" for block in sorted(blocks)}
     if missing := {block: path for block, path in paths.items() if not path.exists()}:
         _fit(network, windows, ctx, missing)
-    return {block: _load(path, block, network.anatomy.width) for block, path in paths.items()}
+    return {block: _load(path, network.anatomy.width) for block, path in paths.items()}
 
 
 def _were_measured(folder: Path, store: Store, width: int) -> bool:
     names = {name for row in store.rows() for name in row.split(",")}
     paths = (path for path in folder.glob("*.npy") if path.stem.isdecimal())
-    return any(str(_load(path, int(path.stem), width).edit) in names for path in paths)
+    return any(f"attn:{path.stem}~{_load(path, width).digest}" in names for path in paths)
 
 
 def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int, Path]) -> None:
@@ -163,11 +158,11 @@ def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
     return regression.solve()
 
 
-def _load(path: Path, block: int, width: int) -> Repair:
+def _load(path: Path, width: int) -> Repair:
     try:
         data = np.asarray(np.load(path, mmap_mode="r"))
     except (ValueError, EOFError, IsADirectoryError):
         data = None
     if data is None or data.dtype != np.uint8 or data.shape != (width, width // 32 * 34):
         raise SurgeryError(f"{path} is damaged. Delete it, and it will be fitted again.")
-    return Repair(Replace(Cut("attn", block), data), Matrix(REPAIR_TYPE.name, width, data))
+    return Repair(Matrix(REPAIR_TYPE.name, width, data), digest_of(data))

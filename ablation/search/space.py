@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 from math import ceil, prod
 
 from ablation.repair import Repair
@@ -164,5 +165,10 @@ class Space:
 
 def named_variants(sets: Iterable[CutSet], repairs: Mapping[int, Repair]) -> dict[str, Variant]:
     """In order, under the names by which a store knows them."""
-    fitted = ([repairs[edit.cut.block].edit if edit.repaired else edit for edit in cuts] for cuts in sets)
-    return {",".join(map(str, edits)): Variant(edits) for edits in fitted}
+
+    @cache  # each matrix is hashed once
+    def fitted(edit: CutEdit) -> CutEdit:
+        return Replace(edit.cut, repairs[edit.cut.block].matrix.data) if edit.repaired else edit
+
+    variants = (Variant(map(fitted, cuts)) for cuts in sets)
+    return {",".join(map(str, variant.edits)): variant for variant in variants}

@@ -68,11 +68,11 @@ class Family:
     qk_norm: bool = False
     sandwich_norms: bool = False  # a norm on each sublayer's result too
     separate_gate: bool = True
-    fused_gate: bool = False  # the gate is the first half of ffn_up
     optional_v: bool = False  # without attn_v, the values come from attn_k
     dense_beside_experts: bool = False
     alike_blocks: bool = True  # any attention and any MLP can form a block, at any number
     per_block_shapes: bool = False  # llama.cpp honours the head counts and the MLP width of each block
+    fused_gate: bool = False  # the gate is the first half of ffn_up
     has_tail: bool = False  # a block may have tensors that belong to neither sublayer
     experts_share_width: bool = False  # with no width of their own, the experts in use divide the MLP's among them
     windows: Literal["none", "period", "array"] = "none"  # how llama.cpp reads sliding_window_pattern

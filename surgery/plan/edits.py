@@ -49,7 +49,7 @@ class Replace(SublayerEdit):
 
     def __post_init__(self) -> None:
         if self.packed is not None:
-            object.__setattr__(self, "digest", hashlib.sha256(self.packed.data).hexdigest()[:12])
+            object.__setattr__(self, "digest", digest_of(self.packed))
 
     def __str__(self) -> str:
         """With the digest, so that a sweep's store never mistakes one fit for another."""
@@ -131,6 +131,10 @@ def summarise(names: Iterable[str]) -> list[str]:
     """A recipe's cuts for people: its sublayers by name, and how many experts."""
     counts = Counter(EXPERT if name.startswith(EXPERT) else name for name in names)
     return [f"{count:,} expert{'s' * (count > 1)}" if name == EXPERT else name for name, count in counts.items()]
+
+
+def digest_of(packed: np.ndarray) -> str:
+    return hashlib.sha256(packed.data).hexdigest()[:12]
 
 
 def pack_repair(block: int, matrix: ArrayLike, width: int) -> np.ndarray:

@@ -25,7 +25,7 @@ _INTO = {
     "ablation.sweep": "cluster lockstep metrics racing runner sizing store",
     "ablation.probes": "paired recall task",
     "ablation.measuring": "mapping scoring",
-    "ablation.commands": "display notebook options",
+    "ablation.commands": "notebook options",
 }
 # By old path, the modules that now hold its names.
 HOMES = {
@@ -37,6 +37,7 @@ HOMES = {
     "surgery.forms": "surgery.plan.forms.declared",
     "surgery.rewrite": "surgery.writing.stream",
     "engine.cuda.single_token": "engine.cuda.backend engine.cuda.graph",
+    "ablation.display": "ablation.commands.display ablation.report.stored",
     "ablation.report.commands": "ablation.cli",
     "ablation.report.runs": "ablation.commands.jobs",
     "ablation.documents": "ablation.corpus.documents ablation.corpus.files",
