@@ -122,6 +122,8 @@ def _with_yarn(keys: Keys, spec: RopeSpec) -> RopeSpec:
     original = keys.guessed(_ORIGINAL, context)
     if not original:
         keys.assume(f"sets {keys.prefix}{_ORIGINAL} to 0, so {context:,} is used, as in llama.cpp")
+    if spec.stretch < 1 and any(block.window for block in keys.anatomy.blocks):
+        keys.assume("has a YaRN factor under 1, by which llama.cpp also scales its sliding blocks; here they are not")
     growth = 1 + 0.1 * math.log(max(spec.stretch, 1))
     stated = keys.anatomy.get(keys.prefix + (name := "rope.scaling.yarn_attn_factor"))
     if isinstance(stated, float) and math.isclose(stated, growth, rel_tol=1e-4):

@@ -233,6 +233,7 @@ def test_ollamas_spellings(mutated, variant, ollamas, usual, in_ollama):
         ("gemma3", OLLAMAS_GEMMA3, ["epsilon, so 1e-06", "base, so 1,000,000", "factor, so 8", "321 tokens"]),
         ("gemma3", keys(context_length=131072, rope__scaling__factor=None), ["models of its context use 8"]),
         ("gemma3", "an array for other windows", ["ignores an array"]),
+        ("gemma3", keys(rope__scaling__type="yarn", rope__scaling__factor=0.5), ["so 256", "factor under 1"]),
         ("qwen2", "yarn with no original", ["original_context_length, so 256"]),
         ("qwen2", "MLP scales", ["build 9222 ignores blk.0.ffn_"]),
         ("qwen3", "a classifier", ["embedding or ranking"]),
