@@ -58,7 +58,7 @@ def store_name(row: FileFacts) -> str:
 
 
 def release_files() -> None:
-    """A network refers to itself, so its file stays mapped until the collector runs."""
+    """A tokenizer's caches refer back to it, so its file stays mapped until the collector runs."""
     gc.collect()
 
 

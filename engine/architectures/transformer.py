@@ -5,7 +5,6 @@ function holds only the names of its matrices; the `Sublayer` that it becomes ho
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,13 @@ class Transformer:
     def __init__(self, ops: Backend, weights: Weights, anatomy: Anatomy, constants: Constants) -> None:
         self.ops, self.weights, self.anatomy, self.constants = ops, weights, anatomy, constants
         self.family, self.width, self.eps = anatomy.family, anatomy.width, constants.eps
-        self.rope_of_kind = cache(self.rope)  # blocks of one kind then share a batch's sines and cosines
+        self._ropes: dict[tuple[int, bool], Rotate] = {}
+
+    def rope_of_kind(self, head_size: int, sliding: bool) -> Rotate:
+        """Blocks of one kind share one, and so a batch's sines and cosines."""
+        if (head_size, sliding) not in self._ropes:
+            self._ropes[head_size, sliding] = self.rope(head_size, sliding)
+        return self._ropes[head_size, sliding]
 
     def norm(self, name: str, size: int = 0) -> Layer:
         size = size or self.width
