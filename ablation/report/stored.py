@@ -34,7 +34,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Results:
-    kind: str  # map, search or envelope: the name of its schema and of its template
+    kind: str  # such as map: the name of its schema and of its template
     path: Path
     document: CompareDocument | ExpertsDocument | MapDocument | SearchDocument | EnvelopeDocument
 
@@ -60,7 +60,7 @@ class Results:
 
 
 def read_results(target: str | Path) -> Results:
-    """From the folder of a map or a search, a scored model, or the JSON file of any of them."""
+    """From a command's folder, a scored model, or the JSON file of either."""
     path = Path(target).expanduser()
     if path.is_dir():
         named = (path / f"{kind}.json" for kind in ("compare", "search", "map", "experts"))
@@ -70,8 +70,8 @@ def read_results(target: str | Path) -> Results:
             raise SurgeryError(f"{path} holds {len(found)} envelopes. Name one of them, or its model.")
         if not found:
             raise SurgeryError(
-                f"{path} holds no map.json, search.json or envelope. A sweep writes its map.json with its first "
-                "results; give the folder that `ablate map` or `ablate search` named."
+                f"{path} holds no map.json, nor the results of another `ablate` command. A sweep writes its file "
+                "with its first results; give the folder that the command named."
             )
         path = found[0]
     elif path.suffix != ".json":
@@ -79,7 +79,7 @@ def read_results(target: str | Path) -> Results:
         if not (results := envelope_of(model)):
             raise SurgeryError(f"{model} has no envelope. Measure it with `ablate score`, or give the folder of a map.")
         return results
-    return _checked(path, read_json(path, "a map, a search or an envelope"))
+    return _checked(path, read_json(path, "the results of an `ablate` command"))
 
 
 def envelope_of(model: Path) -> Results | None:
@@ -118,7 +118,9 @@ def best_count(document: ExpertsDocument) -> Rung | None:
 def _checked(path: Path, document: Any) -> Results:
     kind = _KINDS.get(str(version_of(document)))
     if kind is None:
-        raise SurgeryError(f"{path} is not a map, a search or an envelope in a format that this release reads.")
+        raise SurgeryError(
+            f"{path} is not a map, nor the results of another `ablate` command, in a format that this release reads."
+        )
     if kind == "envelope" and "measurements" not in document:
         raise SurgeryError(f"{path} holds no measurements, so another program wrote it. Run `ablate score`.")
     validate(document, kind, path)
