@@ -119,7 +119,7 @@ def _checked(path: Path, document: Any) -> Results:
     kind = _KINDS.get(str(version_of(document)))
     if kind is None:
         raise SurgeryError(
-            f"{path} is not a map, nor the results of another `ablate` command, in a format that this release reads."
+            f"{path} is not a map or other `ablate` result in a format that this release reads."
         )
     if kind == "envelope" and "measurements" not in document:
         raise SurgeryError(f"{path} holds no measurements, so another program wrote it. Run `ablate score`.")
