@@ -23,5 +23,9 @@ class Granite(Llama):
         return lambda ops, h: ops.add(routed(ops, h), shared(ops, h))
 
     def head(self) -> Layer:
-        head, divisor = super().head(), self.constants.logit_divisor
-        return lambda ops, x: ops.scale(head(ops, x), 1 / divisor)
+        factor = 1 / self.constants.logit_divisor
+        if self.weights.has("output", "bias"):
+            head = super().head()
+            return lambda ops, x: ops.scale(head(ops, x), factor)
+        norm, project = self.norm("output_norm"), self.output()  # its input is far smaller than the logits
+        return lambda ops, x: project(ops, ops.scale(norm(ops, x), factor))

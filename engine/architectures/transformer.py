@@ -61,10 +61,13 @@ class Transformer:
         return 1.0
 
     def head(self) -> Layer:
+        norm, project = self.norm("output_norm"), self.output()
+        return lambda ops, x: project(ops, norm(ops, x))
+
+    def output(self) -> Layer:
         name = "output" if self.weights.has("output") else "token_embd"
-        bias = self.weights.optional_values("output", "bias")
-        norm, matrix = self.norm("output_norm"), self.weights.matrix(name, bias)
-        return lambda ops, x: ops.matmul(norm(ops, x), matrix)
+        matrix = self.weights.matrix(name, self.weights.optional_values("output", "bias"))
+        return lambda ops, x: ops.matmul(x, matrix)
 
     def rope(self, head_size: int, sliding: bool) -> Rotate:
         """LongRoPE's long factors apply at every position once the context in use is longer than the original one."""
