@@ -118,9 +118,7 @@ def best_count(document: ExpertsDocument) -> Rung | None:
 def _checked(path: Path, document: Any) -> Results:
     kind = _KINDS.get(str(version_of(document)))
     if kind is None:
-        raise SurgeryError(
-            f"{path} is not a map or other `ablate` result in a format that this release reads."
-        )
+        raise SurgeryError(f"{path} is not a map or other `ablate` result in a format that this release reads.")
     if kind == "envelope" and "measurements" not in document:
         raise SurgeryError(f"{path} holds no measurements, so another program wrote it. Run `ablate score`.")
     validate(document, kind, path)

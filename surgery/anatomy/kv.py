@@ -18,7 +18,7 @@ def check_kv_type(kv_type: str, blocks: Iterable[BlockSpec] = ()) -> None:
     if kv_type not in KV_TYPES:
         raise SurgeryError(f"{kv_type!r} is not a type of KV cache. Use {', '.join(KV_TYPES[:-1])} or {KV_TYPES[-1]}.")
     group, _ = _group_of(kv_type)
-    for block in blocks:
+    for block in blocks if group > 1 else ():
         for size in (block.head_size, block.value_size):
             if block.owns_kv and size % group:
                 raise SurgeryError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from surgery.model_file.header import Field, TensorInfo
 from surgery.support.errors import SurgeryError
 
 _SURVEYED: WeakKeyDictionary[ModelFile, "Anatomy"] = WeakKeyDictionary()
+_declared_block = lru_cache(MAX_BLOCKS)(BlockSpec)  # a model's hundreds of plans leave nearly every block as it was
 
 
 @dataclass(frozen=True)
@@ -248,18 +250,17 @@ class _Survey:
                 raise SurgeryError(
                     f"block {index} of {self.file.path} shares its KV, but no block of its kind owns any."
                 )
+            sizes = (sliding_key_size, sliding_value_size) if window else (key_size, value_size)
+            donor = last_owner[window] if index >= owners else None
+            block = _declared_block(index, heads[index], kv_heads[index], *sizes, window, donor, mlp_widths[index])
+            if not tensors and not self.experts and index < predictors:
+                yield block
+                continue
             roles, down = list(map(role_of, tensors)), tensors.get("ffn_down_exps.weight")
             # Runtimes differ in which key gives the experts' width, so the tensor is asked first.
             stated = expert_widths[index] or mlp_widths[index] // sharing
-            yield BlockSpec(
-                index=index,
-                heads=heads[index],
-                kv_heads=kv_heads[index],
-                head_size=sliding_key_size if window else key_size,
-                value_size=sliding_value_size if window else value_size,
-                window=window,
-                kv_donor=last_owner[window] if index >= owners else None,
-                mlp_width=mlp_widths[index],
+            yield replace(
+                block,
                 is_recurrent=Role.RECURRENT in roles,
                 is_prediction=index >= predictors or Role.PREDICTION in roles,
                 tensors=tensors,
