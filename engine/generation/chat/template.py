@@ -66,6 +66,12 @@ class ChatTemplate:
         except RecursionError:
             raise UnfitConversationError("a message or a tool is nested too deeply. Remove it.") from None
 
+    def ids(self, text: Masked) -> list[int]:
+        """With one BOS where the file or its template asks for it."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode(text, add_eos=False, parse_special=True)
+        return ids[1:] if tokenizer.adds_bos and ids[1:2] == [tokenizer.bos_id] else ids
+
     def _lay_out(self, messages: Messages, tools: Tools | None, add_generation_prompt: bool) -> Prompt:
         source, notes = self._source(bool(tools))
         write = partial(self._write, source, add_generation_prompt)
@@ -215,9 +221,7 @@ def chat_prompt(
 ) -> list[int]:
     """The ids of the conversation, with one BOS where the file or its template asks for it."""
     template = ChatTemplate(model_file, tokenizer)
-    text = template.render(messages, tools=tools, add_generation_prompt=add_generation_prompt)
-    ids = tokenizer.encode(text, add_eos=False, parse_special=True)
-    return ids[1:] if tokenizer.adds_bos and ids[1:2] == [tokenizer.bos_id] else ids
+    return template.ids(template.render(messages, tools=tools, add_generation_prompt=add_generation_prompt))
 
 
 def _run(source: str, variables: dict[str, Any]) -> str:
