@@ -114,6 +114,12 @@ class Backend(Protocol):
     def describe(self) -> dict[str, str]:
         """What bit identity depends on: `backend`, `instruction_set` and `precision`."""
 
+    def with_activations(self, activations: str) -> "Backend":
+        """This back end, with leave to round the inputs of a batch's matrix products to "int16" where that is faster.
+
+        With "float32", or where rounding gains nothing, it is the exact one. The two share their arrays.
+        """
+
     def memory_limit(self) -> int | None:
         """The bytes that activations may take on the device, or None where they are in host memory."""
 

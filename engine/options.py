@@ -9,6 +9,8 @@ import click
 
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("float32", "tf32", "bfloat16")
+ACTIVATIONS = ("float32", "int16")
+FASTEST = "int16"  # of those that add a KLD under 1e-4
 
 
 class ByteSize(click.ParamType):

@@ -39,6 +39,9 @@ class CpuBackend:
     def describe(self) -> dict[str, str]:
         return {"backend": self.name, "instruction_set": INSTRUCTION_SET, "precision": "float32"}
 
+    def with_activations(self, activations: str) -> Backend:
+        return self
+
     def memory_limit(self) -> int | None:
         return None
 

@@ -40,6 +40,9 @@ class CudaBackend:
     def describe(self) -> dict[str, str]:
         return {"backend": self.name, "instruction_set": self.device.description, "precision": self.precision}
 
+    def with_activations(self, activations: str) -> Backend:
+        return self
+
     def memory_limit(self) -> int | None:
         return self.memory.budget - min(self.memory.budget // 2, _WEIGHTS_ROOM)
 

@@ -75,6 +75,9 @@ class ReferenceBackend:
     def describe(self) -> dict[str, str]:
         return {"backend": self.name, "instruction_set": f"NumPy {np.__version__}", "precision": "float32"}
 
+    def with_activations(self, activations: str) -> Backend:
+        return self
+
     def memory_limit(self) -> int | None:
         return None
 

@@ -49,7 +49,7 @@ class Watched:
 
 
 def test_every_operation_has_a_case_on_each_path():
-    housekeeping = {"describe", "memory_limit", "upload", "download", "write", "empty", "capture"}
+    housekeeping = {"describe", "memory_limit", "upload", "download", "write", "empty", "capture", "with_activations"}
     operations = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if name[0] != "_"} - housekeeping
     asked = set()
 
