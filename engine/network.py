@@ -112,8 +112,17 @@ class Network:
             self.ops.upload(ids.astype(np.int32)), self.ops.upload(positions.astype(np.int32)), lengths, context
         )
 
-    def start(self, batch: Batch, ops: Backend | None = None, tap: Tap = NO_TAP) -> Stream:
-        return Stream(self.embedding(ops or self.ops, batch, tap=tap), batch)
+    def start(
+        self, batch: Batch, ops: Backend | None = None, tap: Tap = NO_TAP, variant: Variant | None = None
+    ) -> Stream:
+        embedding = variant.with_types(self.embedding) if variant else self.embedding
+        if embedding is not self.embedding:  # what it leaves in the memo is not for the streams of other variants
+            batch = replace(batch, memo=dict(batch.memo))
+        return Stream(embedding(ops or self.ops, batch, tap=tap), batch)
+
+    def head_of(self, variant: Variant) -> Sublayer:
+        """What turns that variant's final x into logits. `head` is the file's own."""
+        return variant.with_types(self.head)
 
     def advance(
         self, stream: Stream, step: Step, variant: Variant, ops: Backend | None = None, tap: Tap = NO_TAP
@@ -133,7 +142,7 @@ class Network:
         self, batch: Batch, variant: Variant, cache: Mapping[int, Past], ops: Backend | None = None, tap: Tap = NO_TAP
     ) -> Stream:
         """The stream after every step. The batch's keys and values go into the cache, for the blocks that it has."""
-        stream = replace(self.start(batch, ops, tap), cache=cache)
+        stream = replace(self.start(batch, ops, tap, variant), cache=cache)
         for step in self.steps:
             stream = self.advance(stream, step, variant, ops, tap)
         for step in filter(None, map(variant.edited, self.steps)):

@@ -1,19 +1,38 @@
 """A model changed in memory: a set of edits, and what each does to a step."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import Any, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from engine.architectures.sublayer import Slot, Step
+from engine.architectures.sublayer import Slot, Step, Sublayer
 from engine.backend import Matrix
+from engine.tensor_types import block_shape
 from surgery.anatomy.kv import check_kv_type
-from surgery.plan.edits import REPAIR_TYPE, Edit, Remove, Replace, Request, Slice, cuts_of, parse_edits
+from surgery.plan.edits import (
+    REPAIR_TYPE,
+    CutEdit,
+    Edit,
+    Remove,
+    Replace,
+    Requantise,
+    Request,
+    Slice,
+    cuts_of,
+    parse_edits,
+)
+from surgery.support.errors import SurgeryError
 
-# Variants that share an edit get the same edited step, by which a sweep knows that they can share a stream.
-_EDITED: WeakKeyDictionary[Step, WeakKeyDictionary[Edit, Step]] = WeakKeyDictionary()
+Part = TypeVar("Part", bound=Sublayer | Matrix)
+AnySublayer = TypeVar("AnySublayer", bound=Sublayer)
+
+# Variants that share an edit get the same edited step, by which a sweep knows that they can share a stream, and the
+# same edited matrix, which a GPU then holds once.
+_EDITED: WeakKeyDictionary[Sublayer | Matrix, WeakKeyDictionary[Edit, Any]] = WeakKeyDictionary()
 _RETYPED: WeakKeyDictionary[Step, dict[str, Step]] = WeakKeyDictionary()
 
 
@@ -30,10 +49,26 @@ class Variant:
         self.cuts = frozenset(cuts_of(self.edits))
         self.slices = tuple(edit for edit in self.edits if isinstance(edit, Slice))
         self.repairs = {edit.cut.block: _matrix(edit) for edit in self.edits if isinstance(edit, Replace)}
+        self._by_matrix: dict[str, Requantise] = {}
+        self._by_block = defaultdict[int, list[CutEdit | Slice]](list)
+        for edit in self.edits:
+            if isinstance(edit, Requantise):
+                self._by_matrix[edit.tensor.removesuffix(".weight")] = edit
+            else:
+                self._by_block[edit.block if isinstance(edit, Slice) else edit.cut.block].append(edit)
+        self.requantised = tuple(self._by_matrix.values())
+
+    def with_types(self, sublayer: AnySublayer) -> AnySublayer:
+        """A step, the embedding or the head with this variant's new matrices: itself if it has none of them."""
+        for name in sublayer.matrices if self._by_matrix else ():
+            if edit := self._by_matrix.get(name):
+                sublayer = _once(_requantised, sublayer, edit)
+        return sublayer
 
     def edited(self, step: Step) -> Step | None:
         """The step as this variant takes it: itself if no edit concerns it, and None if it is removed."""
-        for edit in self.edits:
+        step = self.with_types(step)
+        for edit in self._by_block.get(step.block, ()):
             match edit:
                 case Remove(cut):
                     # A donor's keys and values outlive any cut, since later blocks read them.
@@ -60,9 +95,25 @@ def _matrix(edit: Replace) -> Matrix:
     return Matrix(REPAIR_TYPE.name, len(edit.packed), edit.packed)
 
 
-def _once(apply: Callable[[Step, Any], Step], step: Step, edit: Edit) -> Step:
-    known = _EDITED.setdefault(step, WeakKeyDictionary())
-    return known.get(edit) or known.setdefault(edit, apply(step, edit))
+def _once(apply: Callable[[Part, Any], Part], part: Part, edit: Edit) -> Part:
+    known = _EDITED.get(part) or _EDITED.setdefault(part, WeakKeyDictionary())
+    edited: Part = known.get(edit) or known.setdefault(edit, apply(part, edit))
+    return edited
+
+
+def _requantised(sublayer: AnySublayer, edit: Requantise) -> AnySublayer:
+    name = edit.tensor.removesuffix(".weight")
+    return replace(sublayer, matrices={**sublayer.matrices, name: _once(_encoded, sublayer.matrices[name], edit)})
+
+
+def _encoded(old: Matrix, edit: Requantise) -> Matrix:
+    group, group_bytes = block_shape(edit.type_name)
+    shape = (*old.data.shape[:-1], old.columns // group * group_bytes)
+    if edit.packed is None or old.columns % group or edit.packed.size != math.prod(shape):
+        raise SurgeryError(f"cannot run {edit.tensor} as {edit.type_name} without {list(shape)} bytes of that type.")
+    data = np.asarray(edit.packed).reshape(shape)
+    data.flags.writeable = False  # as a file's are, so that the same compiled kernels serve
+    return replace(old, type_name=edit.type_name, data=data)
 
 
 def _retyped(step: Step, type_name: str) -> Step:

@@ -68,10 +68,11 @@ def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int
         ops.download(network.forward(network.batch(sequences, ctx), how, {}).x)[rows - 1]
         for network, how in ((parent, AS_WRITTEN), (child, variant))
     ]
+    heads = parent.head, child.head_of(variant)
     logprobs, greedy = np.empty((len(rows), 2)), np.empty((len(rows), 2), bool)
     for start in range(0, len(rows), _TILE_ROWS):
         tile = slice(start, start + _TILE_ROWS)
-        logits = [model.head(ops, ops.upload(x[tile])) for model, x in zip((parent, child), states, strict=True)]
+        logits = [head(ops, ops.upload(x[tile])) for head, x in zip(heads, states, strict=True)]
         comparison = ops.compare(logits[0], logits[1], ops.upload(targets[tile]))
         finite = np.isfinite(comparison.target_logprobs)
         logprobs[tile] = np.where(finite, comparison.target_logprobs, -np.inf)

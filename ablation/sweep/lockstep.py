@@ -37,12 +37,20 @@ class Outcome:
 
 def branch_point(network: Network, variant: Variant) -> int:
     """The index of the first step at which the variant leaves the uncut model."""
+    if variant.with_types(network.embedding) is not network.embedding:
+        return 0
     return next((i for i, step in enumerate(network.steps) if variant.alters(step)), len(network.steps))
 
 
 def final_states(network: Network, stream: Stream, steps: Sequence[Step], variants: Sequence[Variant]) -> list[Array]:
     """Each variant's x after the steps. Variants share one stream for as long as they have been treated alike."""
-    live = [(stream, list(range(len(variants))))]
+    by_embedding = defaultdict(list)  # a variant with one of its own branches at 0, so it is given every step
+    for member, variant in enumerate(variants):
+        by_embedding[variant.with_types(network.embedding)].append(member)
+    live = [
+        (stream if embedding is network.embedding else network.start(stream.batch, variant=variants[group[0]]), group)
+        for embedding, group in by_embedding.items()
+    ]
     for step in steps:
         for _ in range(len(live)):  # a queue, so that each old stream is freed as soon as it has been advanced
             stream, members = live.pop(0)
@@ -98,13 +106,13 @@ def compare_states(
 ) -> list[Outcome]:
     """Each row's final state goes through its own network's head. The parent's logits are made once for all."""
     ops, targets = parent.ops, np.concatenate([np.append(ids[1:], -1) for ids in job.windows])
-    tiles = defaultdict(list)
+    tiles, variants = defaultdict(list), {name: group[name] for group in job.groups for name in group}
     for start in range(0, len(targets), job.tile_rows):
         rows = slice(start, start + job.tile_rows)
         parent_logits = parent.head(ops, parent_state[rows])
         valid_targets = ops.upload(np.maximum(targets[rows], 0).astype(np.int32))
         for name, (network, state) in states.items():
-            comparison = ops.compare(parent_logits, network.head(ops, state[rows]), valid_targets)
+            comparison = ops.compare(parent_logits, network.head_of(variants[name])(ops, state[rows]), valid_targets)
             if not np.isfinite(comparison.top_logprobs[:, 0, 0, 0]).all():
                 raise SurgeryError(
                     f"{parent.file.path.name} gives logits that are not finite, so nothing can be measured against it."

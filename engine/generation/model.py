@@ -15,6 +15,7 @@ from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
 from surgery.plan.edits import Request
 from surgery.plan.experts import check_slice
+from surgery.plan.requantising import check_requantise
 from surgery.provenance.envelope import read_envelope
 from surgery.sources.locate import locate
 from surgery.support import arguments
@@ -49,7 +50,7 @@ class Model:
         if not len(ids):
             return np.empty((0, network.anatomy.vocabulary_size), np.float32)
         stream = network.forward(network.batch([ids], len(ids)), self.variant, {})
-        return network.vouched(network.ops.download(network.head(network.ops, stream.x)))
+        return network.vouched(network.ops.download(network.head_of(self.variant)(network.ops, stream.x)))
 
     def session(self, context: int, kv_type: str = "f32", activations: str = "float32") -> Session:
         """An empty KV cache for up to `context` tokens, of "f32", "f16", "q8_0" or "q4_0".
@@ -108,5 +109,7 @@ def load(
     network.anatomy.check(variant.cuts)
     for edit in variant.slices:
         check_slice(network.anatomy, edit, variant.cuts)
+    for retyped in variant.requantised:
+        check_requantise(network.anatomy, retyped)
     warn(network.assumptions)
     return Model(network, variant)

@@ -50,7 +50,7 @@ class Session:
             batch = network.batch([ids[start : start + _PREFILL_ROWS]], self.context, self.length)
             stream = network.forward(batch, self._variant, self._cache)
             self.length += batch.lengths[0]
-        return network.vouched(network.ops.download(network.head(network.ops, stream.x[-1:]))[0])
+        return network.vouched(network.ops.download(network.head_of(self._variant)(network.ops, stream.x[-1:]))[0])
 
     def decode(self, token: int) -> np.ndarray:
         """Append one token, and return the logits after it. The next call overwrites them."""
@@ -67,7 +67,7 @@ class Session:
 
     def _step(self, ops: Backend) -> Array:
         stream = self._network.forward(replace(self._token, memo={}), self._variant, self._cache, ops)
-        return self._network.head(ops, stream.x)
+        return self._network.head_of(self._variant)(ops, stream.x)
 
     def check_room(self, tokens: int) -> None:
         if self.length + tokens > self.context:

@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import ClassVar, assert_never
 
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from surgery.anatomy.cuts import MAX_BLOCKS, Cut, parse_cuts, words_of
+from surgery.loading.limits import TENSOR_TYPES
 from surgery.support.errors import SurgeryError
 
 REPAIR_TYPE = gguf.GGMLQuantizationType.Q8_0
@@ -71,14 +73,58 @@ class Slice:
         return ",".join(self.names)
 
 
+@dataclass(frozen=True, eq=False)
+class Requantise:
+    """One matrix, by its full name in the parent, gets another type. It can be priced before it has its bytes.
+
+    `packed` is uint8 [..., rows, row bytes], with all of the parent's experts. It may be a large read-only map, and is
+    never copied. `known_digest` is any name that changes whenever those bytes do, and saves reading them for one.
+    """
+
+    tensor: str
+    type_name: str
+    packed: np.ndarray | None = field(default=None, repr=False)
+    known_digest: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.type_name not in TENSOR_TYPES:
+            raise SurgeryError(
+                f"cannot requantise {self.tensor}: {self.type_name!r} is not a type of weights. Use one of "
+                f"{', '.join(sorted(TENSOR_TYPES))}."
+            )
+        if self.packed is not None and not (self.packed.dtype == np.uint8 and self.packed.flags.c_contiguous):
+            raise SurgeryError(f"the new bytes of {self.tensor} must be a contiguous array of uint8.")
+
+    @property
+    def type(self) -> gguf.GGMLQuantizationType:
+        return gguf.GGMLQuantizationType[self.type_name]
+
+    @cached_property
+    def digest(self) -> str:
+        return self.known_digest or ("" if self.packed is None else digest_of(self.packed))
+
+    def __hash__(self) -> int:
+        return hash((self.tensor, self.type_name))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Requantise) or (self.tensor, self.type_name) != (other.tensor, other.type_name):
+            return False
+        return self.packed is other.packed or self.digest == other.digest
+
+    def __str__(self) -> str:
+        """With the digest, so that a sweep's store never mistakes one encoding for another."""
+        return f"type:{self.tensor}={self.type_name}~{self.digest}"
+
+
 CutEdit = Remove | Replace
-Edit = CutEdit | Slice
+Edit = CutEdit | Slice | Requantise
 Request = str | Iterable[str | Cut | Edit]
 
 
 def parse_edits(request: Request, repairs: Mapping[int, np.ndarray | None] | None = None) -> tuple[Edit, ...]:
     """Edits, sorted. A cut as users spell it is a `Remove`, or a `Replace` if its block is in `repairs`."""
     given: dict[Cut, Edit] = {}
+    types: dict[str, Requantise] = {}
     words, experts = list[str | Cut](), defaultdict[int, list[int]](list)
     for item in [request] if isinstance(request, str) else request:
         match item:
@@ -87,6 +133,10 @@ def parse_edits(request: Request, repairs: Mapping[int, np.ndarray | None] | Non
                 given[cut] = item
             case Slice():
                 experts[item.block] += item.experts
+            case Requantise(tensor):
+                if tensor in types:
+                    raise SurgeryError(f"{tensor} is requantised twice. Give each tensor one type.")
+                types[tensor] = item
             case Cut():
                 words.append(item)
             case str():
@@ -106,7 +156,7 @@ def parse_edits(request: Request, repairs: Mapping[int, np.ndarray | None] | Non
     for edit in slices:
         if twice := [first for first, second in pairwise(edit.experts) if first == second]:
             raise SurgeryError(f"{EXPERT}{edit.block}.{twice[0]} is listed twice. Name each expert once.")
-    return (*(given.get(cut, Remove(cut)) for cut in cuts), *slices)
+    return (*(given.get(cut, Remove(cut)) for cut in cuts), *slices, *(types[name] for name in sorted(types)))
 
 
 def _add_experts(experts: defaultdict[int, list[int]], word: str) -> None:

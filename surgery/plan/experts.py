@@ -15,7 +15,7 @@ from surgery.anatomy.families import UNKNOWN, Role
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan.draft import Draft
 from surgery.plan.edits import Slice
-from surgery.plan.pieces import Shares
+from surgery.plan.pieces import shares_of
 from surgery.support.errors import SurgeryError
 
 _SHARED_BY_EXPERTS = ("ffn_latent_down", "ffn_latent_up")
@@ -90,8 +90,7 @@ def slice_experts(draft: Draft, slices: Sequence[Slice], cuts: Sequence[Cut]) ->
         if block.index in (edit.block for edit in slices):
             _check_groups(anatomy, block, survivors)
         for tensor in _sliceable(draft, block):
-            info = TensorInfo.of(tensor.name, tensor.type, (kept, *tensor.shape[1:]))
-            draft.pieces[tensor.name] = Shares(info, tensor.name, tensor.nbytes // count, count, survivors)
+            draft.pieces[tensor.name] = shares_of(draft.pieces[tensor.name], 0, count, survivors)
     key = draft.key("expert_count")
     draft.fields[key] = Field.number(draft.fields[key].type, kept)
     for edit in slices:

@@ -1,15 +1,17 @@
 """One tensor of a child, by where its bytes come from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from surgery.model_file import TensorInfo
+from surgery.plan.edits import Requantise
 
 
 class Content(Enum):
     """Each kind's word in a record."""
 
-    COPY, SLICE, ZEROS, ONES, REPAIR = "copy", "slice", "zeros", "ones", "repair"
+    COPY, SLICE, ZEROS, ONES, REPAIR, ENCODED = "copy", "slice", "zeros", "ones", "repair", "encoded"
 
 
 @dataclass(frozen=True)
@@ -48,4 +50,24 @@ class Fitted:
     content = Content.REPAIR
 
 
-Piece = Copy | Shares | Constant | Fitted
+@dataclass(frozen=True)
+class Encoded:
+    """The bytes of a `Requantise`: all of them, or some `shares`."""
+
+    info: TensorInfo
+    source: str
+    edit: Requantise
+    shares: Shares | None = None
+    content = Content.ENCODED
+
+
+Piece = Copy | Shares | Constant | Fitted | Encoded
+
+
+def shares_of(whole: Piece, axis: int, count: int, kept: Sequence[int]) -> Shares | Encoded:
+    """What is left of a tensor that has `count` equal shares along a NumPy axis, 0 or 1."""
+    old = whole.info
+    shape = tuple(size // count * len(kept) if i == axis else size for i, size in enumerate(old.shape))
+    share_bytes = old.nbytes // (old.shape[0] if axis else 1) // count
+    shares = Shares(TensorInfo.of(old.name, old.type, shape), old.name, share_bytes, count, tuple(kept))
+    return Encoded(shares.info, whole.source, whole.edit, shares) if isinstance(whole, Encoded) else shares

@@ -12,10 +12,11 @@ from surgery.anatomy.kv import KvCache
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import aligned, encode_header
 from surgery.plan.draft import Draft
-from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Request, Slice, cuts_of, parse_edits
+from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Requantise, Request, Slice, cuts_of, parse_edits
 from surgery.plan.experts import check_slice, slice_experts
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
 from surgery.plan.forms.stock import make_stock
+from surgery.plan.requantising import label_types, requantise, tensor_type_file
 from surgery.support.console import FORMS
 from surgery.support.errors import SurgeryError
 
@@ -32,6 +33,7 @@ class Plan:
         self.cuts = cuts_of(edits)
         self.repaired = tuple(edit.cut.block for edit in edits if isinstance(edit, Replace))
         self.slices = tuple(edit for edit in edits if isinstance(edit, Slice))
+        self.requantised = tuple(edit for edit in edits if isinstance(edit, Requantise))
         self.fields, self.origins = draft.fields, tuple(draft.origins)
         self.pieces = tuple(draft.pieces.values())  # the child's tensors, in order
         self.methods = {place: draft.methods[place] for place in chain[Cut | Slice](self.cuts, self.slices)}
@@ -43,6 +45,10 @@ class Plan:
         """The f16 KV cache that the cuts free at any context, in either kind of cache."""
         kv = KvCache(kv_ctx, kv_cache)
         return kv.size(self._draft.anatomy.blocks) - kv.size(self._child_blocks)
+
+    def tensor_type_file(self) -> str:
+        """The child's types, for llama-quantize."""
+        return tensor_type_file(self.pieces)
 
     @cached_property
     def child(self) -> Anatomy:
@@ -86,7 +92,9 @@ def plan(
         raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
     anatomy = Anatomy.of(model_file)
     edits = parse_edits(cuts, dict.fromkeys(repaired))
-    if anatomy.doubt and (cuts_of(edits) or not edits or anatomy.family is not UNKNOWN):  # experts need less
+    types_only = bool(edits) and all(isinstance(edit, Requantise) for edit in edits)
+    # Types need no knowledge of a tensor's role, and experts need less than cuts.
+    if anatomy.doubt and not types_only and (cuts_of(edits) or not edits or anatomy.family is not UNKNOWN):
         raise SurgeryError(
             f"cannot cut {model_file.path.name}: {anatomy.doubt}. It can still be inspected and compared."
         )
@@ -95,7 +103,7 @@ def plan(
         raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
     if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
         raise SurgeryError("these cuts remove every block. Keep at least one.")
-    sublayers, slices = list[CutEdit](), list[Slice]()
+    sublayers, slices, types = list[CutEdit](), list[Slice](), list[Requantise]()
     for edit in edits:
         match edit:
             case Remove() | Replace():
@@ -104,6 +112,8 @@ def plan(
             case Slice():
                 check_slice(anatomy, edit, chosen)
                 slices.append(edit)
+            case Requantise():
+                types.append(edit)
             case _:
                 assert_never(edit)
     if slices and form == "zeroed":
@@ -113,12 +123,15 @@ def plan(
     if len(model_file.paths) > 1:
         for key in SPLIT_KEYS:
             draft.fields.pop(key, None)
+    requantise(draft, types)
     if slices:
         slice_experts(draft, slices, chosen)
     if sublayers or anatomy.absent:
         _WRITERS[form](draft, sublayers)
     else:
         form = "stock"  # there is nothing to declare
+    if types:
+        label_types(draft)
     return Plan(draft, edits, form, kv or KvCache(kv_ctx, kv_cache))
 
 

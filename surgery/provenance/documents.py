@@ -1,14 +1,15 @@
 """A recipe, and a model's record in SURGERY.json. The schemas say what each field means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict, assert_never
 
-from surgery.plan.edits import Edit, Remove, Replace, Slice, parse_edits
+from surgery.plan.edits import Edit, Remove, Replace, Requantise, Slice, parse_edits, summarise
 from surgery.provenance.evidence import Excerpt
 from surgery.provenance.results import Measurement
 from surgery.provenance.runtimes import Runtime
 
 RECIPE_VERSION = "gguf-surgery.recipe.v1"
+TYPED_RECIPE_VERSION = "gguf-surgery.recipe.v2"  # a release that would ignore `types` refuses this instead
 
 
 class FileName(TypedDict):
@@ -31,6 +32,8 @@ class Recipe(TypedDict):
     cuts: list[str]
     form: str
     repaired: NotRequired[list[int]]
+    types: NotRequired[dict[str, str]]
+    encoding: NotRequired[dict[str, Any]]
     child: NotRequired[FileName]
 
 
@@ -40,6 +43,7 @@ class TensorRecord(TypedDict):
     shape: list[int]
     bytes: int
     content: NotRequired[str]
+    parent_type: NotRequired[str]
     sha256: NotRequired[str]
 
 
@@ -75,12 +79,15 @@ class PlanRecord(TypedDict):
 
 class Record(PlanRecord):
     evidence: Excerpt | None
+    fit: NotRequired[dict[str, Any]]
     measurements: list[Measurement]
     earlier: NotRequired[list["Record"]]
     tool: str
 
 
-def make_recipe(edits: Sequence[Edit], form: str, parent: FileName, child: FileName) -> Recipe:
+def make_recipe(
+    edits: Sequence[Edit], form: str, parent: FileName, child: FileName, encoding: Mapping[str, Any] | None = None
+) -> Recipe:
     recipe = Recipe(schema_version=RECIPE_VERSION, parent=parent, cuts=[], form=form, repaired=[], child=child)
     for edit in edits:
         match edit:
@@ -91,11 +98,23 @@ def make_recipe(edits: Sequence[Edit], form: str, parent: FileName, child: FileN
                 recipe["repaired"].append(cut.block)
             case Slice():
                 recipe["cuts"] += edit.names
+            case Requantise(tensor, type_name):
+                recipe["schema_version"] = TYPED_RECIPE_VERSION
+                recipe.setdefault("types", {})[tensor] = type_name
             case _:
                 assert_never(edit)
+    if encoding is not None:
+        recipe["encoding"] = dict(encoding)
     return recipe
 
 
 def edits_of(recipe: Recipe) -> tuple[Edit, ...]:
-    """A recipe does not hold a fitted matrix, so its `Replace` has none."""
-    return parse_edits(recipe["cuts"], dict.fromkeys(recipe.get("repaired", ())))
+    """A recipe holds no weights, so its `Replace` has no matrix and its `Requantise` no bytes."""
+    types = (Requantise(tensor, type_name) for tensor, type_name in recipe.get("types", {}).items())
+    return parse_edits([*recipe["cuts"], *types], dict.fromkeys(recipe.get("repaired", ())))
+
+
+def changes_of(recipe: Recipe) -> list[str]:
+    """What a recipe does, for people, in a few words however many tensors it names."""
+    count = len(recipe.get("types", ()))
+    return summarise(recipe["cuts"]) + [f"{count:,} tensor{'s' * (count > 1)} requantised"] * bool(count)

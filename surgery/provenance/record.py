@@ -9,14 +9,24 @@ import numpy as np
 from surgery.anatomy import Anatomy
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
-from surgery.plan.pieces import Constant, Copy, Fitted, Piece
+from surgery.plan.pieces import Constant, Content, Copy, Encoded, Fitted, Piece
 from surgery.provenance.documents import FileName, FileRecord, PlanRecord, TensorRecord, make_recipe
 from surgery.provenance.runtimes import runtimes
 from surgery.writing.stream import constant_chunks
 
 
-def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: FileName, child: FileName) -> PlanRecord:
-    """`parent` and `child` hold each file's name and hash. Evidence and history are left for the caller to add."""
+def make_record(
+    plan: Plan,
+    repairs: Mapping[int, bytes],
+    parent: FileName,
+    child: FileName,
+    encoding: Mapping[str, Any] | None = None,
+    encoded: Mapping[str, str] | None = None,
+) -> PlanRecord:
+    """`parent` and `child` hold each file's name and hash. Evidence and history are left for the caller to add.
+
+    `encoded` has the SHA-256 of each requantised tensor, by its name in the child. A dry run has none.
+    """
     before = Anatomy.of(plan.parent)
     continued = {piece.source for piece in plan.pieces}
     removed = [tensor for name, tensor in plan.parent.tensors.items() if name not in continued]
@@ -26,7 +36,7 @@ def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: FileName, chil
     return {
         "parent": _summary(parent, before, plan.parent.size, len(plan.parent.tensors)),
         "child": _summary(child, plan.child, plan.size, len(plan.pieces)),
-        "recipe": make_recipe(plan.edits, plan.form, parent, child),
+        "recipe": make_recipe(plan.edits, plan.form, parent, child, encoding),
         "methods": [
             {"cut": str(cut), "method": method, "explanation": explanation}
             for cut, (method, explanation) in plan.methods.items()
@@ -35,7 +45,7 @@ def make_record(plan: Plan, repairs: Mapping[int, bytes], parent: FileName, chil
         "block_origins": [list(pair) for pair in plan.origins] if len(plan.origins) < len(before.blocks) else None,
         "tensors_removed": [describe_tensor(tensor) for tensor in removed],
         "tensors_added": [_describe_piece(piece) | {"sha256": _sha256(piece, repairs)} for piece in added],
-        "tensors_changed": [_describe_piece(piece) for piece in changed],
+        "tensors_changed": [_describe_change(plan, piece, encoded or {}) for piece in changed],
         "tensors_unchanged": len(plan.pieces) - len(added) - len(changed),
         "bytes_removed": max(plan.bytes_freed + bytes_added, 0),
         "bytes_added": bytes_added,
@@ -88,6 +98,15 @@ def _declaration(plan: Plan) -> dict[str, Any]:
 
 def _describe_piece(piece: Piece) -> TensorRecord:
     return describe_tensor(piece.info) | {"content": piece.content.value}
+
+
+def _describe_change(plan: Plan, piece: Piece, encoded: Mapping[str, str]) -> TensorRecord:
+    record, old = _describe_piece(piece), plan.parent.tensors[str(piece.source)].type
+    if isinstance(piece, Encoded) or (piece.content is Content.ZEROS and old != piece.info.type):
+        record["parent_type"] = old.name
+    if piece.info.name in encoded:
+        record["sha256"] = encoded[piece.info.name]
+    return record
 
 
 def _sha256(piece: Constant | Fitted, repairs: Mapping[int, bytes]) -> str:

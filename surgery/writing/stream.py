@@ -15,7 +15,7 @@ import numpy as np
 from surgery.model_file import ModelFile
 from surgery.model_file.header import aligned
 from surgery.plan import Plan
-from surgery.plan.pieces import Constant, Content, Copy, Fitted, Piece, Shares
+from surgery.plan.pieces import Constant, Content, Copy, Encoded, Fitted, Piece, Shares
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
 from surgery.writing.direct import DirectWriter
@@ -102,6 +102,8 @@ class Stream(ExitStack):
                 yield from constant_chunks(piece)
             case Fitted():
                 yield self.repairs[piece.block]
+            case Encoded():
+                yield from encoded_chunks(piece)
             case _:
                 assert_never(piece)
 
@@ -158,6 +160,19 @@ def constant_chunks(piece: Constant) -> Iterator[Chunk]:
     size = piece.info.nbytes
     chunk = np.full(-(-min(size, CHUNK_BYTES) // 4), piece.content is Content.ONES, "<f4").view(np.uint8).data
     return (chunk[: size - at] for at in range(0, size, len(chunk) or 1))
+
+
+def encoded_chunks(piece: Encoded) -> Iterator[Chunk]:
+    """Views of the edit's own bytes, but for shares so small that they are gathered."""
+    assert piece.edit.packed is not None, f"{piece.source} has no bytes yet"
+    whole, shares = np.asarray(piece.edit.packed).reshape(-1), piece.shares
+    runs = [whole]
+    if shares:
+        cycles = whole.reshape(-1, shares.count, shares.share_bytes)
+        if step := CHUNK_BYTES // cycles[0].size:
+            return (cycles[at : at + step].take(shares.kept, axis=1).tobytes() for at in range(0, len(cycles), step))
+        runs = [cycle[share] for cycle in cycles for share in shares.kept]
+    return (run[at : at + CHUNK_BYTES].data for run in runs for at in range(0, len(run), CHUNK_BYTES))
 
 
 def write(

@@ -18,7 +18,8 @@ _to_json = atomic.to_json
 def validators():
     """By the `schema_version` that each schema asks for."""
     schemas = [json.loads(file.read_bytes()) for file in resources.files("surgery").joinpath("schemas").iterdir()]
-    return {schema["properties"]["schema_version"]["const"]: Draft202012Validator(schema) for schema in schemas}
+    rules = [(schema["properties"]["schema_version"], Draft202012Validator(schema)) for schema in schemas]
+    return {version: validator for rule, validator in rules for version in rule.get("enum") or [rule["const"]]}
 
 
 def faults(document):

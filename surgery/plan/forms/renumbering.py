@@ -7,9 +7,9 @@ from gguf import GGML_QUANT_SIZES
 
 from surgery.anatomy import gemma3_slides
 from surgery.anatomy.families import UNKNOWN, Role, role_of, split_name
-from surgery.model_file.header import Field, TensorInfo
+from surgery.model_file.header import Field
 from surgery.plan.draft import Draft
-from surgery.plan.pieces import Shares
+from surgery.plan.pieces import shares_of
 from surgery.support.errors import SurgeryError
 
 # Gemma 4 tensors that hold one share for each block, and the NumPy axis along which the shares lie.
@@ -55,7 +55,7 @@ def _periodic_deletions(draft: Draft, idle: Collection[int], attending: Collecti
 def _needed_blocks(draft: Draft, idle: Collection[int]) -> dict[int, str]:
     anatomy = draft.anatomy
     for name, axis in _PER_LAYER_AXES.items() if anatomy.per_layer_width else ():
-        table = draft.parent.tensors.get(name)
+        table = draft.pieces[name].info if name in draft.pieces else None
         if not table or len(table.shape) != 2 or table.shape[axis] != len(anatomy.blocks) * anatomy.per_layer_width:
             raise SurgeryError(
                 f"{name} is missing, or does not hold one share for each block. Convert the model again."
@@ -90,7 +90,7 @@ def renumber(draft: Draft) -> None:
             draft.fields[draft.key(name)] = Field.number(old.type, value)
     for name, axis in _PER_LAYER_AXES.items():
         if draft.anatomy.per_layer_width and name in draft.pieces:
-            draft.pieces[name] = _sliced(draft.parent.tensors[name], axis, before, kept)
+            draft.pieces[name] = shares_of(draft.pieces[name], axis, before, kept)
 
 
 def _rename_tensors(draft: Draft) -> None:
@@ -113,9 +113,3 @@ def _is_per_block(draft: Draft, key: str) -> bool:
     return key.startswith("xielu.") or (
         key.startswith(prefix) and not key.removeprefix(prefix).startswith(_NOT_PER_BLOCK)
     )
-
-
-def _sliced(old: TensorInfo, axis: int, count: int, kept: list[int]) -> Shares:
-    shape = tuple(size // count * len(kept) if i == axis else size for i, size in enumerate(old.shape))
-    share_bytes = old.nbytes // (old.shape[0] if axis else 1) // count
-    return Shares(TensorInfo.of(old.name, old.type, shape), old.name, share_bytes, count, tuple(kept))
