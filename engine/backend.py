@@ -72,6 +72,28 @@ class Past:
         return self.keys.shape[2] * self.keys.dtype.itemsize * values // size
 
 
+@dataclass(frozen=True, eq=False)
+class State:
+    """All that one recurrent block keeps of one sequence, in float32. Unlike a `Past`, it cannot be cut back."""
+
+    inputs: Array  # [taps - 1, channels]: the convolution's latest, oldest first
+    matrix: Array | None  # [heads, key size, value size], where the block has a scan
+
+
+@dataclass(frozen=True, eq=False)
+class ScanRule:
+    """The shape and the constants of one scan. Heads share queries and keys in `groups`."""
+
+    heads: int
+    groups: int
+    key_size: int
+    value_size: int
+    run: int  # head h is in group h // run % groups
+    rates: Array  # [heads], negative
+    step_bias: Array  # [heads]
+    skip: Array | None = None  # [heads]
+
+
 @dataclass(frozen=True)
 class Heads:
     """The shape of one attention. Query head `h` reads KV head `h // (count // kv_count)`."""
@@ -155,6 +177,29 @@ class Backend(Protocol):
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
         """Put the batch's keys and values in the cache, rounded to its type, or the last of them if it holds fewer."""
+
+    def convolve(self, x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Array:
+        """Each channel's latest values times `taps`, [taps, channels] and oldest first. Before the text they are 0.
+
+        A `state`, which takes a lone sequence, supplies what came before the batch, and is brought up to date.
+        """
+
+    def scan(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        steps: Array,
+        betas: Array | None,
+        batch: Batch,
+        rule: ScanRule,
+        state: State | None,
+    ) -> Array:
+        """Each head's matrix S starts at 0, and takes the tokens in order. `state` is used as in `convolve`.
+
+        With step = softplus(steps + step_bias), a token multiplies S by exp(step * rate), adds outer(k, w), and gives
+        q @ S + skip * v. In a delta net w = sigmoid(beta) * (v - k @ S); without `betas`, as in Mamba-2, w = step * v.
+        """
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
         """`kind(x) * times`. xielu takes (a_p, a_n, beta, eps), after softplus; softcap takes the cap."""

@@ -4,12 +4,14 @@ A kernel sees only addresses, so it would turn a wrong shape, type or stride int
 positions are values, not shapes: `Network.batch` checks those.
 """
 
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from engine import backend
-from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, Routing
+from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, Routing, ScanRule, State
 from engine.tensor_types import block_shape, is_quantised
 
 Shape = tuple[int, ...]
@@ -116,6 +118,36 @@ def empty_past(ops: Backend, type_name: str, kv_heads: int, capacity: int, size:
     length, dtype = held_as(type_name, size)
     keys, values = (ops.empty((kv_heads, capacity, length), dtype) for _ in "kv")
     return Past(keys, values, type_name if is_quantised(type_name) else None)
+
+
+def convolve(x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Shape:
+    count, channels = _expect((len(taps), x.shape[-1]), taps=taps)
+    _expect((channels,), bias=bias)
+    _expect((count - 1, channels), inputs=state and state.inputs)
+    return _expect((_sequence_rows(batch, state), channels), x=x)
+
+
+def scan(
+    q: Array, k: Array, v: Array, steps: Array, betas: Array | None, batch: Batch, rule: ScanRule, state: State | None
+) -> Shape:
+    rows = _sequence_rows(batch, state)
+    require(rule.key_size <= backend.MAX_HEAD_SIZE, "smaller heads")
+    require(state is None or state.matrix is not None, "a state with a matrix")
+    _expect((rule.heads,), rates=rule.rates, step_bias=rule.step_bias, skip=rule.skip)
+    _expect((rule.heads, rule.key_size, rule.value_size), matrix=state and state.matrix)
+    _expect((rows, rule.groups * rule.key_size), q=q, k=k)
+    _expect((rows, rule.heads), steps=steps, betas=betas)
+    return _expect((rows, rule.heads * rule.value_size), v=v)
+
+
+def _sequence_rows(batch: Batch, state: State | None) -> int:
+    require(state is None or len(batch.lengths) == 1, "a lone sequence for a state")
+    return _expect((sum(batch.lengths),), _INDICES, positions=batch.positions)[0]
+
+
+def sequences(batch: Batch) -> Iterator[slice]:
+    """The rows of each."""
+    return (slice(*ends) for ends in pairwise(accumulate(batch.lengths, initial=0)))
 
 
 def elementwise(function: str, parameters: tuple[float, ...], x: Array, times: Array, plus: Array) -> Shape:

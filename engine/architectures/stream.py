@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from engine.backend import Array, Batch, Past
+from engine.backend import Array, Batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,4 +14,5 @@ class Stream:
     x: Array  # [rows, width]
     batch: Batch
     shared_kv: Mapping[int, tuple[Array, Array]] = field(default_factory=dict)  # the batch's k and v, by donor
-    cache: Mapping[int, Past] = field(default_factory=dict)  # earlier positions, by block; only when generating
+    # Only when generating: by block, the `Past` of an attention or the `State` of a recurrent mixer.
+    cache: Mapping[int, Any] = field(default_factory=dict)

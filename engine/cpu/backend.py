@@ -8,8 +8,20 @@ import numba
 import numpy as np
 
 from engine import shapes
-from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
-from engine.cpu import attention, decode, kv_types, launch, matmul, matvec, memory, ranking, rowwise
+from engine.backend import (
+    TOP_TOKENS,
+    Activation,
+    Backend,
+    Batch,
+    Comparison,
+    Heads,
+    Matrix,
+    Past,
+    Routing,
+    ScanRule,
+    State,
+)
+from engine.cpu import attention, decode, kv_types, launch, matmul, matvec, memory, ranking, recurrent, rowwise
 from engine.cpu.target import INSTRUCTION_SET
 from engine.tensor_types import block_shape, is_quantised
 
@@ -133,6 +145,41 @@ class CpuBackend:
             *(k, v, past.keys, past.values, kv_types.codec(past.type_name).write, batch.positions),
             *(len(k), kv_heads, size, capacity, length),
         )
+
+    def convolve(self, x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Array:
+        out, width, held = self.empty(shapes.convolve(x, batch, taps, bias, state)), x.shape[1], len(taps) - 1
+        inputs, step = state.inputs if state else self.empty((held, width)), recurrent.CHANNELS_A_TASK
+        for rows in shapes.sequences(batch):
+            self._launch(
+                recurrent.convolve,
+                -(-width // step),
+                *(step, width, x[rows], batch.positions[rows], taps, _zeros(width) if bias is None else bias, inputs),
+                *(out[rows], rows.stop - rows.start, width, held),
+            )
+        return out
+
+    def scan(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        steps: Array,
+        betas: Array | None,
+        batch: Batch,
+        rule: ScanRule,
+        state: State | None,
+    ) -> Array:
+        out, gated = self.empty(shapes.scan(q, k, v, steps, betas, batch, rule, state)), self.empty((*steps.shape, 2))
+        matrix = state.matrix if state else self.empty((rule.heads, rule.key_size, rule.value_size))
+        self._launch_over(recurrent.gates, steps.size, 64, steps, betas, rule.rates, rule.step_bias, gated, rule.heads)
+        for rows in shapes.sequences(batch):
+            self._launch(
+                recurrent.scan,
+                rule.heads * -(-rule.value_size // recurrent.STRIP),
+                *(q[rows], k[rows], v[rows], gated[rows], betas, rule.skip, batch.positions[rows], matrix, out[rows]),
+                *(rows.stop - rows.start, rule.heads, rule.groups, rule.run, rule.key_size, rule.value_size),
+            )
+        return out
 
     def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
         out = self.empty(shapes.elementwise(function, parameters, x, times, plus))

@@ -9,12 +9,24 @@ import ml_dtypes
 import numpy as np
 
 from engine import shapes
-from engine.backend import TOP_TOKENS, Activation, Backend, Batch, Comparison, Heads, Matrix, Past, Routing
+from engine.backend import (
+    TOP_TOKENS,
+    Activation,
+    Backend,
+    Batch,
+    Comparison,
+    Heads,
+    Matrix,
+    Past,
+    Routing,
+    ScanRule,
+    State,
+)
 from engine.compiling import plain
 from engine.cuda.device import ALIGNMENT, Constant, Device, Launch
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
-from engine.cuda.kernels import attention, kv_types, ranking, rowwise, weights
+from engine.cuda.kernels import attention, kv_types, ranking, recurrent, rowwise, weights
 from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, Panel
 from surgery.support.console import human_bytes, say
@@ -191,6 +203,40 @@ class CudaBackend:
             self._launch_threads(
                 attention.remember, k.size, k, v, past.keys, past.values, positions, len(k), kv_heads, size, capacity
             )
+
+    def convolve(self, x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Array:
+        out, width, held = self.empty(shapes.convolve(x, batch, taps, bias, state)), x.shape[1], len(taps) - 1
+        inputs = state.inputs if state else self.empty((max(1, held), width))
+        for rows in shapes.sequences(batch):
+            arrays = x[rows], batch.positions[rows], taps, bias, inputs, out[rows]
+            self._launch_threads(recurrent.convolve, width, *arrays, rows.stop - rows.start, width, held)
+        return out
+
+    def scan(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        steps: Array,
+        betas: Array | None,
+        batch: Batch,
+        rule: ScanRule,
+        state: State | None,
+    ) -> Array:
+        out, gated = self.empty(shapes.scan(q, k, v, steps, betas, batch, rule, state)), self.empty((*steps.shape, 2))
+        matrix = state.matrix if state else self.empty((rule.heads, rule.key_size, rule.value_size))
+        self._launch_threads(
+            recurrent.gates, steps.size, steps, betas, rule.rates, rule.step_bias, gated, steps.size, rule.heads
+        )
+        for rows in shapes.sequences(batch):
+            self._launch_threads(
+                recurrent.scan,
+                rule.heads * rule.value_size * WARP,
+                *(q[rows], k[rows], v[rows], gated[rows], rule.skip, batch.positions[rows], matrix, out[rows]),
+                *(rows.stop - rows.start, rule.heads, rule.groups, rule.run, rule.value_size),
+                *map(Constant, (betas is not None, rule.key_size, -(-rule.key_size // WARP))),
+            )
+        return out
 
     def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
         out = self.empty(shapes.elementwise(function, parameters, x, times, plus))

@@ -6,7 +6,7 @@ from contextlib import suppress
 import gguf
 import numpy as np
 
-from engine.backend import Array, Backend, Batch, Heads, Matrix, Past
+from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, ScanRule
 from engine.compiling import cache_key
 from engine.reference.backend import ReferenceBackend
 from surgery.support.cache import cache_dir
@@ -42,12 +42,17 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
     ops.remember(past, k[:-1], v[:-1], Batch(ids[:-1], ids[:-1], (_ROWS - 1,), _ROWS))
     last = Batch(ids[-1:], ids[-1:], (1,), _ROWS)
     turns = ops.rotation(ids, ops.upload(np.geomspace(1, 1e-3, _HEADS.size // 2)), 1.0)
+    rule = ScanRule(2, 1, _HEADS.size, 1, 2, *map(ops.upload, (-np.exp(normal(2)), normal(2), normal(2))))
+    keys, taps, pairs = map(ops.upload, (normal(_ROWS, _HEADS.size) / 6, normal(3, _WIDTH), normal(_ROWS, 2)))
     arrays: dict[str, Array] = {
         "embedding": ops.embed(dense, ids),
         "matrix product": ops.matmul(x, dense),
         "norm": ops.norm(x, _WIDTH, 1e-6, weight),
         "rotation": ops.rope(x, _HEADS.size, turns, False),
         "attention": ops.attend(x, k, v, batch, _HEADS, None),
+        "convolution": ops.convolve(x, batch, taps, weight, None),
+        "delta net": ops.scan(keys, keys, pairs, pairs, pairs, batch, rule, None),
+        "Mamba-2 scan": ops.scan(keys, keys, pairs, pairs, None, batch, rule, None),
         "Hadamard transform": ops.hadamard(x, _WIDTH),
         "rounding for a KV cache": ops.round_to("Q4_0", x),
         "activation": ops.activate("gelu", x, y),

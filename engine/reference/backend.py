@@ -19,6 +19,8 @@ from engine.backend import (
     Matrix,
     Past,
     Routing,
+    ScanRule,
+    State,
 )
 from engine.reference.activations import ACTIVATIONS, gelu_from_table
 
@@ -148,6 +150,46 @@ class ReferenceBackend:
         for position, key, value in zip(batch.positions, k, v, strict=True):
             past.keys[:, position % capacity] = _stored(past.type_name, key.reshape(kv_heads, -1))
             past.values[:, position % capacity] = _stored(past.type_name, value.reshape(kv_heads, -1))
+
+    def convolve(self, x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Array:
+        out = np.empty(x.shape)
+        for start, stop in pairwise(np.cumsum([0, *batch.lengths])):
+            before = state.inputs if state and batch.positions[start] else np.zeros_like(taps[1:])
+            seen = _wide(np.concatenate([before, x[start:stop]]))
+            out[start:stop] = sum(seen[j : j + stop - start] * tap for j, tap in enumerate(taps))
+            if state:
+                state.inputs[...] = seen[stop - start :]
+        return _rounded(out if bias is None else out + bias)
+
+    def scan(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        steps: Array,
+        betas: Array | None,
+        batch: Batch,
+        rule: ScanRule,
+        state: State | None,
+    ) -> Array:
+        groups = np.arange(rule.heads) // rule.run % rule.groups
+        q, k = (_wide(x).reshape(len(x), rule.groups, -1)[:, groups] for x in (q, k))
+        v, steps = _wide(v).reshape(len(v), rule.heads, -1), np.logaddexp(0, _wide(steps) + rule.step_bias)
+        out, matrix = np.empty_like(v), _wide(np.asarray(state.matrix if state else 0))
+        for t, position in enumerate(batch.positions):
+            if position == 0:
+                matrix = np.zeros((rule.heads, rule.key_size, rule.value_size))
+            matrix *= np.exp(steps[t] * rule.rates)[:, None, None]
+            if betas is None:
+                written = steps[t, :, None] * v[t]
+            else:
+                sigmoid = np.exp(-np.logaddexp(0, -_wide(betas[t, :, None])))
+                written = sigmoid * (v[t] - np.einsum("hk,hkv->hv", k[t], matrix))
+            matrix += np.einsum("hk,hv->hkv", k[t], written)
+            out[t] = np.einsum("hk,hkv->hv", q[t], matrix)
+        if state and state.matrix is not None:
+            state.matrix[...] = matrix
+        return _rounded(out if rule.skip is None else out + rule.skip[:, None] * v).reshape(len(v), -1)
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
         return _rounded(self._activations[kind](_wide(x), *parameters) * (1 if times is None else times))

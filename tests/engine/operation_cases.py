@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 import gguf
 import numba
 import numpy as np
 
-from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past
+from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past, ScanRule, State
 from engine.reference.backend import ReferenceBackend
 from engine.shapes import empty_past
 from engine.tensor_types import DECODERS
@@ -211,6 +211,56 @@ def attention(on):
     yield Case("remember-float16", rounded_by_a_half_precision_cache, atol=0)
 
 
+def along_sequences(step, rows, shapes, lengths, ops):
+    """For `step(ops, *rows, batch, state)`. The first sequence again, in parts and through a state, keeps its bits."""
+    rows, length = [ops.upload(x) for x in rows], lengths[0]
+    whole = ops.download(step(ops, *rows, batch_of(ops, *lengths), None))
+    state = State(*(ops.upload(np.full(shape, np.nan, np.float32)) for shape in shapes))  # position 0 ignores it
+
+    def part(start, stop, ops):
+        return step(ops, *(x[start:stop] for x in rows), batch, state)
+
+    parts = []
+    for start, stop in pairwise([0, 1, length - 3, length - 1]):
+        batch = batch_of(ops, stop - start, first=start)
+        with one_thread():
+            parts.append(ops.download(part(start, stop, ops)))
+    batch = batch_of(ops, 1, first=length - 1)
+    parts.append(ops.capture(partial(part, length - 1, length), "float32")())
+    yield from (whole, *map(ops.download, vars(state).values()))
+    np.testing.assert_allclose(np.concatenate(parts), whole[:length], rtol=0, atol=1e-6 * (ops.name == "reference"))
+
+
+def recurrences(on):
+    lengths, width = ((6, 1), 37) if on == "simulator" else ((40, 1, 6), 300)
+    rows = sum(lengths)
+
+    def convolve(taps, bias, ops, x, batch, state):
+        return ops.convolve(x, batch, uploaded(ops, taps), uploaded(ops, bias), state)
+
+    for count, bias in ((4, normal(width)), (3, None)):
+        step, shapes = partial(convolve, normal(count, width), bias), [(count - 1, width), (1,)]
+        yield Case(f"convolve-{count}", partial(along_sequences, step, [normal(rows, width)], shapes, lengths))
+
+    def scan(rule, is_delta, ops, q, k, v, steps, betas, batch, state):
+        rule = ScanRule(*(uploaded(ops, value) for value in vars(rule).values()))
+        return ops.scan(q, k, v, steps, betas if is_delta else None, batch, rule, state)
+
+    # Heads, groups, key size, value size and run: a delta net's two orders of heads, and Mamba-2.
+    kinds = {"tiled": (6, 2, 128, 128, 1), "grouped": (6, 2, 21, 21, 3), "mamba": (4, 2, 40, 80, 2)}
+    if on == "simulator":
+        kinds = {"tiled": (2, 2, 34, 1, 1), "mamba": (2, 1, 3, 2, 2)}
+    for name, sizes in kinds.items():
+        (heads, groups, key_size, value_size, _), is_delta = sizes, name != "mamba"
+        rates = -np.geomspace(0.01, 60, heads, dtype=np.float32)  # from a long memory to none
+        rule = ScanRule(*sizes, rates, normal(heads), None if is_delta else normal(heads, seed=1))
+        inputs = [normal(rows, groups * key_size, seed=seed) / np.float32(key_size**0.5) for seed in (1, 2)]
+        inputs += [normal(rows, heads * value_size), normal(rows, heads, seed=3), normal(rows, heads, seed=4)]
+        inputs[3][2, :2], inputs[4][3, :2] = (-100, 9), (100, -60)
+        shapes = [(1,), (heads, key_size, value_size)]
+        yield Case(f"scan-{name}", partial(along_sequences, partial(scan, rule, is_delta), inputs, shapes, lengths))
+
+
 def hard_to_quantise(on):
     """Blocks of every size of scale, blocks whose values lie on and beside the halfway points, and ties of sign."""
     count = 6 if on == "simulator" else 600
@@ -319,5 +369,5 @@ def comparisons(on):
 
 
 def cases(device):
-    groups = tensor_types, products, attention, cache_types, rowwise, experts, comparisons
+    groups = tensor_types, products, attention, recurrences, cache_types, rowwise, experts, comparisons
     return [case for group in groups for case in group(machine(device))]

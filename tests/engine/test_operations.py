@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from engine import devices
-from engine.backend import MAX_HEAD_SIZE, Activation, Backend, Heads, Matrix, Past
+from engine.backend import MAX_HEAD_SIZE, Activation, Backend, Heads, Matrix, Past, ScanRule, State
 from engine.cpu import launch, rowwise
 from engine.reference.backend import ReferenceBackend
 from engine.tensor_types import DECODERS
@@ -73,7 +73,13 @@ def misuses(ops):
     matrix, stack, routing = random_matrix("Q8_0", 6, 64), random_matrix("Q8_0", 3, 6, 64), ops.route(scores, 2, None)
     batch, heads = batch_of(ops, 4), Heads(2, 1, 32, 1.0, None)
     past, fitting = (Past(ops.empty((1, 4, size)), ops.empty((1, 4, size))) for size in (16, 32))
+    rule, state = ScanRule(3, 1, 32, 1, 1, *(ops.upload(normal(3)) for _ in "ab")), State(narrow, narrow)
     return [
+        ("taps is float32 (4, 32)", lambda ops: ops.convolve(x, batch, narrow, None, None)),
+        ("inputs is float32 (4, 32)", lambda ops: ops.convolve(x, batch, x, None, state)),
+        ("a lone sequence", lambda ops: ops.convolve(x, replace(batch, lengths=(2, 2)), x, None, State(x[1:], None))),
+        ("k is float32 (4, 64)", lambda ops: ops.scan(narrow, x, scores, scores, None, batch, rule, None)),
+        ("matrix is float32 (4, 32)", lambda ops: ops.scan(narrow, narrow, scores, scores, None, batch, rule, state)),
         ("x is float32 (4, 32)", lambda ops: ops.matmul(narrow, matrix)),
         ("x is float64", lambda ops: ops.matmul(double, matrix)),
         ("x is float32 (4, 64), where float32 (8, 64)", lambda ops: ops.matmul(x, stack, routing)),

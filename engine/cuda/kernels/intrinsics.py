@@ -25,7 +25,7 @@ _VECTOR_BYTES = 16
 _MAGIC = np.float32(1.5 * 2**23)
 
 inlined = cuda.jit(device=True, inline="always")  # as source: compiling a function alone would ask for a GPU
-exp, expm1, tanh, sqrt, log = math.exp, math.expm1, math.tanh, math.sqrt, math.log
+exp, expm1, tanh, sqrt, log, log1p = math.exp, math.expm1, math.tanh, math.sqrt, math.log, math.log1p
 product = libdevice.fmul_rn  # never fused with a sum
 sin_pi, cos_pi = libdevice.sinpif, libdevice.cospif
 

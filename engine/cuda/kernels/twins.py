@@ -112,7 +112,7 @@ def bits_of(value: np.float32) -> int:
     return int(value.view(np.int32))
 
 
-exp, expm1, tanh, sqrt, log = np.exp, np.expm1, np.tanh, np.sqrt, np.log
+exp, expm1, tanh, sqrt, log, log1p = np.exp, np.expm1, np.tanh, np.sqrt, np.log, np.log1p
 product = np.multiply
 
 
