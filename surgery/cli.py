@@ -144,7 +144,7 @@ def verify(child: str, parent: str, as_json: bool) -> None:
     Example:
       surgery verify model-attn3-removed.gguf --parent model.gguf
     """
-    from surgery.plan.edits import summarise
+    from surgery.provenance.documents import encoded_tensors, in_words
     from surgery.provenance.verify import verify
 
     cut, original = _open(child), _open(parent)
@@ -166,10 +166,13 @@ def verify(child: str, parent: str, as_json: bool) -> None:
         raise SurgeryError(f"{cut.path.name} is not what its provenance says: {result.difference}.")
     if not as_json:
         console.show(
-            f"Verified: {cut.path.name} is {original.path.name} without {', '.join(summarise(recipe['cuts']))}, in the "
-            f"{recipe['form']} form.\n{result.record['tensors_unchanged']} tensors keep every byte; SHA-256 "
-            f"{result.child_sha256}."
+            f"Verified: {cut.path.name} is {original.path.name} {in_words(recipe)}, in the {recipe['form']} form.\n"
+            f"{result.record['tensors_unchanged']} tensors keep every byte; SHA-256 {result.child_sha256}."
         )
+        if encoded_tensors(result.record):
+            console.show(
+                "The requantised tensors have their recorded hashes. Only `surgery replay` encodes them again."
+            )
 
 
 @main.command()
@@ -182,9 +185,12 @@ def verify(child: str, parent: str, as_json: bool) -> None:
 @click.option(
     "--matrices", metavar="FILE", help="For a repaired model: an .npz with a matrix under each block's number."
 )
+@click.option(
+    "--corpus", metavar="PATH", multiple=True, help="For a model fitted on your own text: that text; repeatable."
+)
 @console.json_option
 def replay(
-    recipe: Path, model: str | None, output: str | None, child: str | None, matrices: str | None, as_json: bool
+    recipe: Path, model: str | None, output: str | None, matrices: str | None, as_json: bool, **options: Any
 ) -> None:
     """Make a model again from a recipe or a SURGERY.json, to the same hash.
 
@@ -195,7 +201,7 @@ def replay(
     from surgery.provenance.replay import read_matrices, replay
 
     repairs = read_matrices(Path(matrices)) if matrices else None
-    _report(replay(recipe, model, output, child=child, repairs=repairs, show_progress=True), as_json, dry_run=False)
+    _report(replay(recipe, model, output, repairs=repairs, show_progress=True, **options), as_json, dry_run=False)
 
 
 def _open(spec: str | None) -> "ModelFile":

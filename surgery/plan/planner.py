@@ -16,6 +16,7 @@ from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Requantise, Reque
 from surgery.plan.experts import check_slice, slice_experts
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
 from surgery.plan.forms.stock import make_stock
+from surgery.plan.pieces import Encoded
 from surgery.plan.requantising import label_types, requantise, tensor_type_file
 from surgery.support.console import FORMS
 from surgery.support.errors import SurgeryError
@@ -45,6 +46,15 @@ class Plan:
         """The f16 KV cache that the cuts free at any context, in either kind of cache."""
         kv = KvCache(kv_ctx, kv_cache)
         return kv.size(self._draft.anatomy.blocks) - kv.size(self._child_blocks)
+
+    def check_has_bytes(self) -> None:
+        """Refuse a plan that can be priced but not written."""
+        for piece in self.pieces:
+            if isinstance(piece, Encoded) and piece.edit.packed is None:
+                raise SurgeryError(
+                    f"cannot write {piece.source} as {piece.edit.type_name}: its new bytes were not given, and "
+                    "`surgery` encodes nothing itself. `ablate fit` does."
+                )
 
     def tensor_type_file(self) -> str:
         """The child's types, for llama-quantize."""

@@ -4,6 +4,7 @@ Nothing in such a file names its past, and cut files carry no key for it. A reco
 header has the recorded shape and the weights are those of the recorded child, as nearly as their types allow.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from surgery.model_file import ModelFile, TensorInfo
 from surgery.plan import plan
 from surgery.plan.edits import summarise
 from surgery.plan.pieces import Constant, Content, Copy, Piece, Shares
-from surgery.provenance.documents import FileRecord, Record, edits_of
+from surgery.provenance.documents import FileRecord, Record, edits_of, encoded_tensors
 from surgery.provenance.record import json_value
 from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Hashed, InferredHistory
@@ -58,7 +59,7 @@ def history_of(file: ModelFile, relatives: Iterable[Path] = ()) -> History:
     if sha256 in records:
         return History(records[sha256])
     confirmed, unchecked = list[tuple[Record, Hashed]](), list[Record]()
-    for record in (record for record in records.values() if _has_its_shape(file, record)):
+    for record in (record for record in records.values() if _may_descend_from(file, record)):
         if not (found := _recorded_tensors(record, places)):
             unchecked.append(record)
         elif _has_these_weights(file, found[1]):
@@ -91,7 +92,18 @@ def _same_surgeries(first: Record, second: Record) -> bool:
 
 
 def _fits(record: Record) -> list[str | None]:
-    return [tensor.get("sha256") for tensor in record["tensors_added"] if tensor.get("content") == Content.REPAIR.value]
+    repairs = [tensor for tensor in record["tensors_added"] if tensor.get("content") == Content.REPAIR.value]
+    return [tensor.get("sha256") for tensor in repairs + encoded_tensors(record)]
+
+
+def _may_descend_from(file: ModelFile, record: Record) -> bool:
+    """Every quantisation of a parent is near to every other, so requantised tensors count only if they are the same."""
+    encoded = sorted(encoded_tensors(record), key=lambda tensor: tensor["bytes"])
+    return (
+        _has_its_shape(file, record)
+        and all(file.tensors[tensor["name"]].type.name == tensor["type"] for tensor in encoded)
+        and all(hashlib.sha256(file.data(t["name"]).data).hexdigest() == t.get("sha256") for t in encoded)
+    )
 
 
 def _has_its_shape(file: ModelFile, record: Record) -> bool:
@@ -148,7 +160,7 @@ def _candidates(wanted: FileRecord, places: Sequence[Path]) -> Iterator[Path]:
 
 
 def _reader(parent: ModelFile, piece: Piece) -> Reader | None:
-    """None for a fitted matrix, which a recipe does not hold."""
+    """None for a fitted or requantised matrix, which a recipe does not hold."""
     if isinstance(piece, Copy):
         return parent.data(piece.source).__getitem__
     if isinstance(piece, Shares):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict, assert_never
 
 from surgery.plan.edits import Edit, Remove, Replace, Requantise, Slice, parse_edits, summarise
+from surgery.plan.pieces import Content
 from surgery.provenance.evidence import Excerpt
 from surgery.provenance.results import Measurement
 from surgery.provenance.runtimes import Runtime
@@ -114,7 +115,12 @@ def edits_of(recipe: Recipe) -> tuple[Edit, ...]:
     return parse_edits([*recipe["cuts"], *types], dict.fromkeys(recipe.get("repaired", ())))
 
 
-def changes_of(recipe: Recipe) -> list[str]:
-    """What a recipe does, for people, in a few words however many tensors it names."""
-    count = len(recipe.get("types", ()))
-    return summarise(recipe["cuts"]) + [f"{count:,} tensor{'s' * (count > 1)} requantised"] * bool(count)
+def in_words(recipe: Recipe) -> str:
+    """Such as `without attn:3, and with 120 tensors requantised`: short, however much it names."""
+    cuts, count = ", ".join(summarise(recipe["cuts"])), len(recipe.get("types", ()))
+    clauses = {f"without {cuts}": cuts, f"with {count:,} tensor{'s' * (count > 1)} requantised": count}
+    return ", and ".join(clause for clause, applies in clauses.items() if applies)
+
+
+def encoded_tensors(record: PlanRecord) -> list[TensorRecord]:
+    return [tensor for tensor in record["tensors_changed"] if tensor.get("content") == Content.ENCODED.value]

@@ -42,14 +42,16 @@ class Grounds:
         return cls("the evidence", hashlib.sha256(hashed.encode()).hexdigest(), model, conditions, [row])
 
 
-Evidence = str | Path | Mapping[str, Any] | Grounds  # a map's folder, file or contents, or what a search found
+Evidence = str | Path | Mapping[str, Any] | Grounds  # a map's folder, file or contents, or what a search or a fit found
 
 
 def excerpt(evidence: Evidence, cuts: Sequence[Cut], model_sha256: Callable[[], str]) -> Excerpt:
     """What provenance keeps of the evidence: its hash, its conditions, and the rows of these cuts."""
     grounds = evidence if isinstance(evidence, Grounds) else _read_map(evidence)
     check_model(grounds.name, grounds.model, model_sha256, "Map this model, or leave out --evidence.")
-    rows = [row for row in grounds.rows if row["cut"] != UNCUT_ROW and set(parse_cuts(row["cut"])) <= set(cuts)]
+    rows = list(grounds.rows)
+    if not isinstance(evidence, Grounds):  # a choice comes with its own row alone, and a fit's names no cut
+        rows = [row for row in rows if row["cut"] != UNCUT_ROW and set(parse_cuts(row["cut"])) <= set(cuts)]
     return {"map_sha256": grounds.sha256, **grounds.conditions, "rows": rows}
 
 

@@ -31,6 +31,10 @@ from surgery.writing import stream
 
 SPARE_BYTES = 1 << 20  # for SURGERY.json
 MAX_LABEL_CHARACTERS = 60
+_NOT_REPRODUCIBLE = (
+    "An encoding is reproducible only with the same instruction set and the same libraries; `surgery verify` checks a "
+    "copy on any machine. "
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,10 @@ class Removal:
 
     def cautions(self) -> list[str]:
         """Where the evidence falls short of justifying what was removed."""
-        if not (evidence := self.record["evidence"]):
+        if not (evidence := self.record["evidence"]) or "fit" in self.record:  # a fit measures its own result
             return []
+        if self.plan.requantised:
+            return ["The evidence did not measure the new types: run `ablate score`."]
         if "ranked_by" in evidence:
             return ranking_cautions(evidence, len(self.plan.cuts))
         unmeasured = ["The map did not measure the loss of experts: run `ablate score`."] * bool(self.plan.slices)
@@ -61,6 +67,8 @@ class Removal:
     evidence=arguments.path_or_object,
     parent_source=arguments.text,
     repairs=arguments.by_block,
+    encoding=arguments.json_object,
+    fit=arguments.json_object,
     dry_run=arguments.flag,
     sync=arguments.flag,
     expected_sha256=arguments.text,
@@ -75,6 +83,8 @@ def remove(
     evidence: Evidence | None = None,
     parent_source: str | None = None,
     repairs: Mapping[int, ArrayLike] | None = None,
+    encoding: Mapping[str, Any] | None = None,
+    fit: Mapping[str, Any] | None = None,
     kv_ctx: int = 4096,
     kv_cache: str = "full",
     kv: KvCache | None = None,
@@ -90,12 +100,17 @@ def remove(
     [width, width] matrix for each block whose cut attention it replaces. With `sync`, the call returns only when the
     file is on the disk. A child whose hash is not `expected_sha256` is discarded. A dry run does not look at the
     output's folder; `check_output` does.
+
+    With `Requantise` edits, `encoding` is what a replay gives to its `encoder` to get their bytes again. `fit` says how
+    the edits were chosen. Both are stored as they are.
     """
+    if encoding is not None and not (isinstance(encoder := encoding.get("encoder"), str) and encoder):
+        raise SurgeryError('an encoding must name its encoder, as in {"encoder": "fit"}.')
     edits = parse_edits(cuts, dict.fromkeys(repairs or ()))
     parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
     rankings = read_rankings(evidence, parent, lambda: hash_model(parent, show_progress))
     if keep_experts is not None:
-        if len(cuts_of(edits)) < len(edits):
+        if any(isinstance(edit, Slice) for edit in edits):
             raise SurgeryError("--keep-experts chooses the experts itself. Name no expert with --sublayer beside it.")
         without_mlp = [cut.block for cut in cuts_of(edits) if cut.covers("mlp")]
         edits += slices_keeping(rankings, parent, keep_experts, without_mlp)
@@ -104,6 +119,7 @@ def remove(
     matrices = {edit.cut.block: _matrix(edit, repairs or {}, width) for edit in edits if isinstance(edit, Replace)}
     path = default_output(parent, chosen, planned.slices) if output is None else Path(output)
     if not dry_run:
+        planned.check_has_bytes()
         discard_abandoned(path)
         check_output(parent, path, planned.size)
     history = surgery_json.records_beside(parent.path)
@@ -114,27 +130,34 @@ def remove(
     elif evidence is not None:
         justification = excerpt(evidence, chosen, lambda: hash_model(parent, show_progress))
 
+    encoded = stream.EncodedHashes()
+
     def record(parent_sha256: Any, child_sha256: Any) -> Record:
         names = FileName(name=parent.path.name, sha256=parent_sha256, source=source, revision=revision)
-        return {
-            **make_record(planned, matrices, names, FileName(name=path.name, sha256=child_sha256)),
+        child = FileName(name=path.name, sha256=child_sha256)
+        made: Record = {
+            **make_record(planned, matrices, names, child, encoding, encoded.by_name()),
             "evidence": justification,
             "measurements": [],
             "earlier": _earlier(history, parent_sha256),
             "tool": f"gguf-surgery {version('gguf-surgery')}",
         }
+        return made if fit is None else made | {"fit": dict(fit)}
 
     if dry_run:
         return Removal(path, planned, record(None, None))
     with whole_or_nothing(path, overwrite=False, sync=sync) as partial:
         with _progress(f"Writing {path.name}", planned.size, show_progress) as advance:
-            parent_sha256, child_sha256 = stream.write(planned, partial, matrices, parent.known_sha256(), advance)
+            parent_sha256, child_sha256 = stream.write(
+                planned, partial, matrices, parent.known_sha256(), advance, encoded
+            )
         parent.check_unchanged()
         hashing.remember(parent.fingerprint, parent_sha256)
         if expected_sha256 not in (None, child_sha256):
             raise SurgeryError(
                 f"the result has SHA-256 {child_sha256[:12]}, not the expected {str(expected_sha256)[:12]}. "
-                "Nothing was written."
+                + _NOT_REPRODUCIBLE * bool(planned.requantised)
+                + "Nothing was written."
             )
         # The record goes first: one without a model is harmless, but a model without one has lost its history.
         check_target(path, overwrite=False)
@@ -156,7 +179,7 @@ def default_output(parent: ModelFile, cuts: Sequence[Cut], slices: Sequence[Slic
         label = f"{len(cuts)}cuts-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
     if slices:
         label += f"{'-' * bool(label)}{len(slices[0].experts)}of{Anatomy.of(parent).experts}experts"
-    return Path(f"{parent.stem}-{label}-removed.gguf")
+    return Path(f"{parent.stem}-{label}-removed.gguf" if label else f"{parent.stem}-requantised.gguf")
 
 
 def check_output(parent: ModelFile, path: Path, size: int) -> None:

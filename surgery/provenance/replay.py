@@ -1,18 +1,22 @@
 """Make a cut model again from a recipe or a SURGERY.json, and prove it by its hash."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
+from typing import cast
 from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from surgery.model_file import ModelFile
+from surgery.plan import plan
+from surgery.plan.edits import Edit
 from surgery.provenance import surgery_json
-from surgery.provenance.documents import RECIPE_VERSION, Recipe, edits_of
-from surgery.provenance.removal import Removal, check_output, hash_model, remove
+from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, Recipe, edits_of
+from surgery.provenance.encoders import encoded_edits, encoder_of
+from surgery.provenance.removal import Removal, check_output, default_output, hash_model, remove
 from surgery.sources.locate import locate
 from surgery.support import arguments
 from surgery.support.errors import SurgeryError
@@ -25,6 +29,7 @@ from surgery.support.json_files import read_json, validate, version_of
     output=arguments.path,
     child=arguments.text,
     repairs=arguments.by_block,
+    corpus=arguments.several(arguments.path),
 )
 def replay(
     recipe_path: str | Path,
@@ -33,16 +38,24 @@ def replay(
     *,
     child: str | None = None,
     repairs: Mapping[int, ArrayLike] | None = None,
+    corpus: str | Path | Iterable[str | Path] = (),
     show_progress: bool = False,
 ) -> Removal:
     """Replay a recipe on `model`. From a SURGERY.json, `model` may be any ancestor of the chosen `child`.
 
-    A recipe does not hold the fitted matrices of a repair, so a repaired model needs them in `repairs`.
+    A recipe does not hold the fitted matrices of a repair, so a repaired model needs them in `repairs`. Nor does it
+    hold requantised tensors: their encoder makes them again, from `corpus` if they were fitted on the user's own text.
     """
     chains = _chains(Path(recipe_path), child)
     parent = ModelFile.open(locate(model))
     steps = _steps_from(chains, parent, hash_model(parent, show_progress), Path(recipe_path))
+    texts = [Path(text) for text in cast(Iterable[str | Path], corpus)]
+    if texts and not any("types" in step for step in steps):
+        raise SurgeryError("this recipe requantises nothing, so it needs no text. Leave out --corpus.")
     for step in steps:
+        if "types" in step:
+            encoder_of(step)
+            continue  # which may supply the repairs too
         needed = step.get("repaired", [])
         if needed and (step is not steps[-1] or sorted(repairs or {}) != sorted(needed)):
             raise SurgeryError(
@@ -56,14 +69,24 @@ def replay(
         check_output(parent, path, 0)
 
     def run(step: Recipe, source: ModelFile, target: Path | None) -> Removal:
+        if "types" not in step:
+            return write(step, source, edits_of(step), target)
+        planned = plan(source, edits_of(step), step["form"])
+        target = target or default_output(source, planned.cuts, planned.slices)
+        check_output(source, target, 2 * planned.size)  # the encoder's files, and then the child
+        with tempfile.TemporaryDirectory(prefix=".replay-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
+            return write(step, source, encoded_edits(step, source, Path(scratch), texts, show_progress), target)
+
+    def write(step: Recipe, source: ModelFile, edits: Sequence[Edit], target: Path | None) -> Removal:
         published = step["parent"].get("source")
         return remove(
             source,
-            edits_of(step),
+            edits,
             target,
             form=step["form"],
             parent_source=published and f"{published}@{step['parent'].get('revision') or ''}",
             repairs=repairs if step.get("repaired") else None,
+            encoding=step.get("encoding"),
             show_progress=show_progress,
             expected_sha256=step.get("child", {}).get("sha256"),
         )
@@ -95,7 +118,7 @@ def read_matrices(path: Path) -> dict[int, ArrayLike]:
 def _chains(path: Path, child: str | None) -> list[list[Recipe]]:
     """For each model that the file can make, the recipes that lead to it, oldest first."""
     document = read_json(path, "a recipe or a SURGERY.json")
-    if version_of(document) == RECIPE_VERSION:
+    if version_of(document) in (RECIPE_VERSION, TYPED_RECIPE_VERSION):
         validate(document, "recipe", path)
         return [[document]]
     records = surgery_json.read_records(path)

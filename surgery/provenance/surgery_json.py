@@ -61,6 +61,8 @@ def store(model_path: Path, record: Record, *, sync: bool) -> Record:
                 and twin["parent"]["sha256"] == record["parent"]["sha256"]
             ):
                 record["evidence"] = record["evidence"] or twin["evidence"]
+                if "fit" in twin:
+                    record.setdefault("fit", twin["fit"])
         kept = [old for old in records if not _superseded(old, model_path, sha256)]
         _write(folder / FILE_NAME, [*kept, record], sync)
     return record

@@ -10,14 +10,14 @@ import numpy as np
 
 from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
-from surgery.plan.pieces import Copy, Fitted, Piece, Shares
+from surgery.plan.pieces import Copy, Encoded, Fitted, Piece, Shares
 from surgery.provenance import surgery_json
-from surgery.provenance.documents import FileName, Record, edits_of
+from surgery.provenance.documents import FileName, Record, edits_of, encoded_tensors
 from surgery.provenance.record import make_record
 from surgery.support import hashing
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
-from surgery.writing.stream import Stream
+from surgery.writing.stream import EncodedHashes, Stream
 
 # What a record says about runtimes and methods is advice, whose wording may change between versions.
 _ADVICE = ("runtimes", "methods")
@@ -104,15 +104,21 @@ def _differences(
     yield from _header_differences(child, planned)
     # A fitted matrix cannot be rebuilt. It is taken from the child, and held to its recorded hash below.
     repairs = {p.block: child.data(p.info.name).tobytes() for p in planned.pieces if isinstance(p, Fitted)}
-    yield from _byte_differences(child, planned, repairs, advance)
+    encoded = EncodedHashes()  # and likewise a requantised tensor
+    yield from _byte_differences(child, planned, repairs, encoded, advance)
 
     parent_names = FileName(
         name=stated["name"], sha256=stated["sha256"], source=stated.get("source"), revision=stated.get("revision")
     )
-    rebuilt = make_record(planned, repairs, parent_names, {"name": record["child"]["name"], "sha256": child_sha256})
-    for found, recorded in zip(rebuilt["tensors_added"], record["tensors_added"], strict=False):
-        if found["name"] == recorded["name"] and found["sha256"] != recorded.get("sha256"):
-            yield f"the added tensor {found['name']} does not have its recorded SHA-256"
+    child_names = FileName(name=record["child"]["name"], sha256=child_sha256)
+    rebuilt = make_record(planned, repairs, parent_names, child_names, recipe.get("encoding"), encoded.by_name())
+    for kind, ours, theirs in (
+        ("added", rebuilt["tensors_added"], record["tensors_added"]),
+        ("requantised", encoded_tensors(rebuilt), encoded_tensors(record)),
+    ):
+        for found, recorded in zip(ours, theirs, strict=False):
+            if found["name"] == recorded["name"] and found["sha256"] != recorded.get("sha256"):
+                yield f"the {kind} tensor {found['name']} does not have its recorded SHA-256"
     if child_sha256 != record["child"]["sha256"]:
         yield f"the file's SHA-256 is {child_sha256}, but the record says {record['child']['sha256']}"
     for key, value in rebuilt.items():
@@ -141,15 +147,18 @@ def _header_differences(child: ModelFile, planned: Plan) -> Iterator[str]:
             yield f"the header lists {found_name} where {name} should be"
 
 
-def _byte_differences(child: ModelFile, planned: Plan, repairs: dict[int, bytes], advance: Advance) -> Iterator[str]:
+def _byte_differences(
+    child: ModelFile, planned: Plan, repairs: dict[int, bytes], encoded: EncodedHashes, advance: Advance
+) -> Iterator[str]:
     at = 0
     with Stream(planned, repairs, hash_parent=False) as stream, child.path.open("rb") as file:
         for piece, expected in stream.chunks():
             found = file.read(len(expected))
             if len(found) < len(expected):
                 break
+            encoded.update(piece, found)
             unequal = np.frombuffer(found, np.uint8) != np.frombuffer(expected, np.uint8)
-            if unequal.any():
+            if unequal.any() and not isinstance(piece, Encoded):
                 yield _wrong_byte(child, piece, at + int(unequal.argmax()))
                 return
             at += len(found)

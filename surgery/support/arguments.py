@@ -3,6 +3,7 @@
 A rule takes an argument's name and value, and returns the value as a plain Python one or refuses it.
 """
 
+import json
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -155,6 +156,17 @@ def keywords(**rules: Rule) -> Rule:
         return {key: rules[key](key, item) for key, item in value.items() if item is not None}
 
     return rule
+
+
+def json_object(name: str, value: Any) -> dict[str, Any]:
+    """A copy, as it will be read back from a file."""
+    try:
+        copy = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        copy = None
+    if not isinstance(copy, dict):
+        raise _refuse(name, "a dict of plain values and finite numbers", value)
+    return copy
 
 
 def by_block(name: str, value: Any) -> dict[int, Any]:

@@ -48,6 +48,8 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
         group = TensorChange(change=kind, name=pattern, blocks=blocks, tensors=[name for _, name in members])
         tensors.append(group | {"shift": in_a} if kind == "moved" else group | {"a": in_a, "b": in_b})
     keys = list(_key_changes(a, b))
+    # Where the experts have a new type, the router's rows still say which of them stayed.
+    witnesses = {_folded(name)[0]: name for name in kept if name.endswith((".ffn_down_exps.weight", "_inp.weight"))}
     document: Diff = {
         "schema_version": "gguf-surgery.diff.v1",
         "a": {"name": a.path.name, "bytes": a.size, "tensors": len(a.tensors)},
@@ -58,9 +60,9 @@ def diff(a: ModelFile, b: ModelFile, *, compare_bytes: bool = True, advance: Adv
         "keys": keys,
         "tensors": tensors,
         "experts_lost": [
-            {"block": block, "experts": sorted(set(range(a.tensors[name].shape[0])) - set(experts))}
-            for name, experts in kept.items()
-            if name.endswith(".ffn_down_exps.weight") and (block := _folded(name)[0]) is not None
+            {"block": block, "experts": sorted(set(range(a.tensors[name].shape[0])) - set(kept[name]))}
+            for block, name in witnesses.items()
+            if block is not None
         ],
     }
     a.check_unwritten()

@@ -1,17 +1,19 @@
 """The results of the `surgery` commands, as text for people."""
 
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from surgery.plan.edits import summarise
-from surgery.provenance.documents import Record
+from surgery.provenance.documents import Record, encoded_tensors
 from surgery.provenance.runtimes import Runtime
 from surgery.support.console import human_bytes, show, show_table
 from surgery.views.diff import ranges
 from surgery.views.documents import BlockRow, Cost, Diff, Inspection, Items, KeyChange, TensorChange, Value
 
 MAX_VALUE_CHARACTERS = 70
+MOST_ALIKE_ROWS = 4  # more that differ only in their types and sizes, as after a fit, are shown as one
 
 
 def show_removal(record: Record, path: str, dry_run: bool) -> None:
@@ -25,6 +27,8 @@ def show_removal(record: Record, path: str, dry_run: bool) -> None:
         f"{len(group)} {what}" for what, group in zip(("removed", "added", "changed"), groups, strict=True) if group
     ]
     show(f"Tensors     {', '.join([*tensors, str(record['tensors_unchanged'])])} kept byte for byte")
+    if types := Counter(tensor["type"] for tensor in encoded_tensors(record)):
+        show(f"New types   {', '.join(f'{count} {name}' for name, count in types.most_common())}")
     share = record["bytes_freed"] / record["parent"]["bytes"]
     show(f"Freed       {_exact(record['bytes_freed'])} of weights, {share:.2%} of the file")
     cache = "full-length" if kv["cache"] == "full" else "window-only"
@@ -57,9 +61,8 @@ def show_inspection(report: Inspection) -> None:
     _show_runtimes(report["runtimes"])
     if report["blocks"]:
         show()
-        rows = _grouped((_block_row(block), block["index"]) for block in report["blocks"])
         headings = ["Blocks", "Attention", "Heads/KV x size", "MLP width", "Types", "Size"]
-        show_table(headings, ([ranges(blocks), *row] for row, blocks in rows.items()), right=[3, 5])
+        show_table(headings, _block_rows(report["blocks"]), right=[3, 5])
     if report["cuts"]:
         _show_costs(report)
     for note in report["notes"]:
@@ -71,7 +74,7 @@ def show_diff(report: Diff) -> None:
         show(f"{label}  {file['name']}: {_exact(file['bytes'])}, {file['tensors']} tensors")
     if report["tensors"]:
         show()
-        show_table(["Tensor", "Difference", "Blocks"], map(_tensor_row, report["tensors"]))
+        show_table(["Tensor", "Difference", "Blocks"], _tensor_rows(report["tensors"]))
     if lost := report["experts_lost"]:
         show()
         show_table(
@@ -97,17 +100,34 @@ def _shape(report: Inspection) -> list[str]:
     return parts
 
 
-def _block_row(block: BlockRow) -> tuple[str, ...]:
+def _block_rows(blocks: list[BlockRow]) -> Iterator[list[str]]:
+    details = [(_block_shape(block), (*block["types"], block["bytes"])) for block in blocks]
+    for (shape, _), alike in _grouped(zip(_coarsened(details), blocks, strict=True)).items():
+        types = " ".join(sorted({name for block in alike for name in block["types"]}))
+        yield [ranges(block["index"] for block in alike), *shape, types, _span([block["bytes"] for block in alike])]
+
+
+def _coarsened(rows: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Each row is a kind and a detail. A kind with too many different details loses them."""
+    counts = Counter(kind for kind, _ in set(rows))
+    return [(kind, detail if counts[kind] <= MOST_ALIKE_ROWS else None) for kind, detail in rows]
+
+
+def _span(sizes: Sequence[int]) -> str:
+    return " to ".join(dict.fromkeys(map(human_bytes, (min(sizes), max(sizes)))))
+
+
+def _block_shape(block: BlockRow) -> tuple[str, ...]:
     kind = block["kind"] + (f" {block['window']:,}" if block["kind"] == "sliding" else "")
     if block["kv_donor"] is not None and block["kind"] in ("sliding", "global"):
         kind += f", KV of {block['kv_donor']}"
     heads = f"{block['heads']}/{block['kv_heads']} x {block['head_size']}" if block["kv_heads"] else "-"
     width = f"{block['mlp_width']:,}" + " (experts)" * block["experts"] if block["mlp_width"] else "none"
-    return kind, heads, width, " ".join(block["types"]), human_bytes(block["bytes"])
+    return kind, heads, width
 
 
 def _cost_row(cost: Cost) -> tuple[str | None, ...]:
-    sizes = cost["bytes_freed"], cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]
+    sizes = cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]
     return *(human_bytes(size or 0) for size in sizes), cost["method"]
 
 
@@ -116,8 +136,10 @@ def _show_costs(report: Inspection) -> None:
     rows = []
     for kind in ("attn", "mlp", "block"):
         costs = [cost for cost in report["cuts"] if cost["cut"].startswith(kind) and not cost["refusal"]]
-        groups = _grouped((_cost_row(cost), int(cost["cut"].partition(":")[2])) for cost in costs)
-        rows += [[kind, *row, ranges(blocks)] for row, blocks in groups.items()]
+        details = [(_cost_row(cost), human_bytes(cost["bytes_freed"] or 0)) for cost in costs]
+        for (row, _), alike in _grouped(zip(_coarsened(details), costs, strict=True)).items():
+            blocks = ranges(int(cost["cut"].partition(":")[2]) for cost in alike)
+            rows.append([kind, _span([cost["bytes_freed"] or 0 for cost in alike]), *row, blocks])
     show_table(["Cut", "Weights", "KV, full", "KV, window", "Method", "Blocks"], rows, right=[1, 2, 3])
     for refusal, cuts in _grouped((cost["refusal"], cost["cut"]) for cost in report["cuts"] if cost["refusal"]).items():
         show(f"Refused ({', '.join(cuts)}): {refusal}")
@@ -127,6 +149,24 @@ def _show_runtimes(runtimes: list[Runtime]) -> None:
     for number, runtime in enumerate(runtimes):
         note = f" ({runtime['note']})" if runtime["note"] else ""
         show(f"{'' if number else 'Loads in':12}{runtime['name']}: {runtime['loads']}{note}")
+
+
+def _tensor_rows(groups: list[TensorChange]) -> Iterator[list[str]]:
+    """Tensors of one name that were given several types share a row, which counts each type."""
+
+    def kind(group: TensorChange) -> tuple[object, ...]:
+        if group["change"] not in ("type", "shape"):
+            return (id(group),)
+        return group["name"], group["a"], str(group["b"]).partition(" ")[2]  # a change of shape has it after the type
+
+    for (*_, shape), alike in _grouped((kind(group), group) for group in groups).items():
+        if len(alike) == 1:
+            yield _tensor_row(alike[0])
+            continue
+        alike.sort(key=lambda group: -len(group["tensors"]))
+        types = ", ".join(f"{len(group['tensors'])} {group['b'].partition(' ')[0]}" for group in alike)
+        blocks = ranges(sorted(block for group in alike for block in group["blocks"]))
+        yield [alike[0]["name"], f"{alike[0]['a']} -> {types} {shape}".rstrip(), blocks]
 
 
 def _tensor_row(group: TensorChange) -> list[str]:

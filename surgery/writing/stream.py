@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -56,10 +56,25 @@ class Hasher:
         self._thread.shutdown(cancel_futures=True)
 
 
+class EncodedHashes:
+    """The SHA-256 of each requantised tensor, which nothing but its encoder can make again."""
+
+    def __init__(self) -> None:
+        self._digests = defaultdict[str, Any](hashlib.sha256)
+
+    def update(self, piece: Piece | None, chunk: Chunk) -> None:
+        if isinstance(piece, Encoded):
+            self._digests[piece.info.name].update(chunk)
+
+    def by_name(self) -> dict[str, str]:
+        return {name: digest.hexdigest() for name, digest in self._digests.items()}
+
+
 class Stream(ExitStack):
     """The bytes of a planned child. A chunk is valid until the next is asked for, and for `child_hasher`.
 
-    Files are read, not mapped: mapped pages would count as this process's memory.
+    Files are read, not mapped: mapped pages would count as this process's memory. A requantised tensor whose
+    edit has no bytes comes as zeros, for a caller that only checks the rest.
     """
 
     def __init__(self, plan: Plan, repairs: Mapping[int, bytes], *, hash_parent: bool) -> None:
@@ -102,6 +117,8 @@ class Stream(ExitStack):
                 yield from constant_chunks(piece)
             case Fitted():
                 yield self.repairs[piece.block]
+            case Encoded() if piece.edit.packed is None:
+                yield from constant_chunks(Constant(piece.info, None, Content.ZEROS))
             case Encoded():
                 yield from encoded_chunks(piece)
             case _:
@@ -164,7 +181,6 @@ def constant_chunks(piece: Constant) -> Iterator[Chunk]:
 
 def encoded_chunks(piece: Encoded) -> Iterator[Chunk]:
     """Views of the edit's own bytes, but for shares so small that they are gathered."""
-    assert piece.edit.packed is not None, f"{piece.source} has no bytes yet"
     whole, shares = np.asarray(piece.edit.packed).reshape(-1), piece.shares
     runs = [whole]
     if shares:
@@ -176,13 +192,21 @@ def encoded_chunks(piece: Encoded) -> Iterator[Chunk]:
 
 
 def write(
-    plan: Plan, target: Path, repairs: Mapping[int, bytes], parent_sha256: str | None, advance: Advance
+    plan: Plan,
+    target: Path,
+    repairs: Mapping[int, bytes],
+    parent_sha256: str | None,
+    advance: Advance,
+    encoded: EncodedHashes | None = None,
 ) -> tuple[str, str]:
     """Write the child to `target`. Returns the parent's SHA-256, computed unless it is given, and the child's."""
+    plan.check_has_bytes()
     with Stream(plan, repairs, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
         writer = DirectWriter(file, lambda: stream.child_hasher.seconds)
-        for _, chunk in stream.chunks():
+        for piece, chunk in stream.chunks():
             stream.child_hasher.update(chunk)
+            if encoded:
+                encoded.update(piece, chunk)
             writer.write(chunk)
             advance(len(chunk))
         writer.finish()
