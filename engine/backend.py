@@ -15,9 +15,10 @@ from engine.tensor_types import block_shape
 from surgery.loading import limits
 
 Array = Any
-Activation = Literal["silu", "gelu", "xielu", "softcap"]
+Activation = Literal["silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip"]
 NO_MASS_NATS = 80.0  # a token this far below the best has no mass. The CPU's `exp` is 0 from there.
 TOP_TOKENS = 20
+LEAST_WEIGHT = 2.0**-14  # as in llama.cpp
 MAX_HEAD_SIZE, MAX_HEADS_PER_KV, MAX_COLUMNS = limits.MAX_HEAD_SIZE, limits.MAX_HEADS_PER_KV, limits.MAX_COLUMNS
 
 
@@ -103,10 +104,26 @@ class Heads:
     size: int
     scale: float
     window: int | None  # counts the token itself
+    sinks: Array | None = field(default=None, compare=False)  # [count]: one more score for each head, of no value
 
     @property
     def reach(self) -> int:
         return self.window or 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Gating:
+    """A routing other than the usual one. An expert's probability is the softmax of the scores, or their sigmoid.
+
+    Experts are chosen by probability plus `bias`, within the `groups_used` of `groups` equal runs whose best two add up
+    to most. They are weighted by probability alone. One whose score is minus infinity counts as absent, bit for bit.
+    """
+
+    sigmoid: bool = False
+    normalised: bool = True  # the weights are divided by their sum, or by LEAST_WEIGHT if that is more
+    bias: Array | None = None  # [experts]
+    groups: int = 1
+    groups_used: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,13 +219,29 @@ class Backend(Protocol):
         """
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
-        """`kind(x) * times`. xielu takes (a_p, a_n, beta, eps), after softplus; softcap takes the cap."""
+        """`kind(x) * times`. xielu takes (a_p, a_n, beta, eps), after softplus; softcap takes the cap.
+
+        swish takes (slope, cap), and is `y * sigmoid(slope * y)` of `y = min(x, cap)`. clip takes (limit, offset), and
+        adds the offset after clipping to within the limit of 0.
+        """
 
     def add(self, x: Array, y: Array, y_scale: float = 1.0) -> Array: ...
     def scale(self, x: Array, factor: float) -> Array: ...
     def columns(self, x: Array, start: int, count: int) -> Array: ...
-    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        """Each row's `used` best experts, weighted by the softmax over those, times their scales."""
+    def beside(self, x: Array, y: Array) -> Array:
+        """The columns of x, and then those of y."""
+
+    def reshape(self, x: Array, width: int) -> Array:
+        """The same memory, in rows of `width`."""
+
+    def take(self, x: Array, indices: Array) -> Array:
+        """The rows of x at int32 `indices`."""
+
+    def scale_rows(self, x: Array, factors: Array) -> Array:
+        """Each row times its factor, of [rows, 1]."""
+
+    def route(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None = None) -> Routing:
+        """Each row's `used` best experts, weighted by the softmax over those or as `gating` says, times any scales."""
 
     def dispatch(self, x: Array, routing: Routing) -> Array:
         """A copy of its row of x for each slot."""

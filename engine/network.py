@@ -48,7 +48,7 @@ class Network:
         architecture = ARCHITECTURES[file.architecture](ops, weights, self.anatomy, admitted.constants)
         self._architecture = architecture
         self._residual_scale = architecture.residual_scale()
-        self.context_length = admitted.constants.context_length
+        self.constants, self.context_length = admitted.constants, admitted.constants.context_length
         self.embedding = Sublayer(**weights.gather(architecture.embedding))
         self.steps = [step for block in self.anatomy.blocks for step in self._steps_of(block)]
         self.head = Sublayer(**weights.gather(architecture.head))
@@ -80,7 +80,7 @@ class Network:
                 kv = None if block.is_linear else block.kv_owner
                 yield Step(block.index, "attn", norm, kv, kv_format=held, **weights.gather(attention, block))
         if block.has_mlp:
-            norm = architecture.norm(prefix + "ffn_norm")
+            norm = architecture.norm(prefix + self.anatomy.family.mlp_norm)
             yield Step(block.index, "mlp", norm, **weights.gather(architecture.mlp, block))
         if (tail := weights.gather(architecture.tail, block))["function"]:
             yield Step(block.index, "tail", identity, **tail)

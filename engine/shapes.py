@@ -1,7 +1,7 @@
 """The shape of each operation's result, once its arguments are found to be what the kernels trust them to be.
 
-A kernel sees only addresses, so it would turn a wrong shape, type or stride into wrong numbers. Token ids and
-positions are values, not shapes: `Network.batch` checks those.
+A kernel sees only addresses, so it would turn a wrong shape, type or stride into wrong numbers. Token ids,
+positions and other indices are values, not shapes: `Network.batch` checks those that come from outside.
 """
 
 from collections.abc import Iterator
@@ -11,14 +11,24 @@ from typing import Any
 import numpy as np
 
 from engine import backend
-from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, Routing, ScanRule, State
+from engine.backend import Array, Backend, Batch, Gating, Heads, Matrix, Past, Routing, ScanRule, State
 from engine.tensor_types import block_shape, is_quantised
 
 Shape = tuple[int, ...]
 _INDICES = (np.int32, np.int64)
 _CACHE_TYPES = {"F32": np.float32, "F16": np.float16, "Q8_0": np.uint8, "Q4_0": np.uint8}
 _LEAST_HADAMARD = 32  # a warp, and any register
-_PARAMETERS = {"silu": 0, "gelu": 0, "xielu": 4, "softcap": 1, "scaled": 1}
+_PARAMETERS = {
+    "silu": 0,
+    "gelu": 0,
+    "xielu": 4,
+    "softcap": 1,
+    "scaled": 1,
+    "sigmoid": 0,
+    "relu2": 0,
+    "swish": 2,
+    "clip": 2,
+}
 
 
 def require(holds: object, what: str) -> None:
@@ -92,6 +102,7 @@ def attend(q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past 
     group, rest = divmod(heads.count, heads.kv_count)
     require(not rest and group <= backend.MAX_HEADS_PER_KV, "as many heads on each KV head, up to the limit")
     require(heads.size <= backend.MAX_HEAD_SIZE, "smaller heads")
+    _expect((heads.count,), sinks=heads.sinks)
     keys_and_values(k, v, batch, heads.kv_count, heads.size, past)
     return _expect((len(k), heads.count * heads.size), q=q)
 
@@ -114,9 +125,11 @@ def held_as(type_name: str, values: int) -> tuple[int, Any]:
     return values // weights * size, _CACHE_TYPES[type_name]
 
 
-def empty_past(ops: Backend, type_name: str, kv_heads: int, capacity: int, size: int) -> Past:
+def empty_past(ops: Backend, type_name: str, kv_heads: int, capacity: int, size: int, keys_only: bool = False) -> Past:
+    """`keys_only` is for an attention that gives its keys as its values, which then share their memory."""
     length, dtype = held_as(type_name, size)
-    keys, values = (ops.empty((kv_heads, capacity, length), dtype) for _ in "kv")
+    keys = ops.empty((kv_heads, capacity, length), dtype)
+    values = keys if keys_only else ops.empty(keys.shape, dtype)
     return Past(keys, values, type_name if is_quantised(type_name) else None)
 
 
@@ -160,10 +173,32 @@ def columns(x: Array, start: int, count: int) -> Shape:
     return len(x), count
 
 
-def empty_routing(ops: Backend, scores: Array, used: int, expert_scales: Array | None) -> Routing:
+def beside(x: Array, y: Array) -> Shape:
+    return len(x), _rows(x)[1] + _expect((len(x), y.shape[-1]), y=y)[1]
+
+
+def reshape(x: Array, width: int) -> Shape:
+    require(_rows(x) and width > 0 and x.size % width == 0, f"values that divide into rows of {width}")
+    return x.size // width, width
+
+
+def take(x: Array, indices: Array) -> Shape:
+    return *_expect((len(indices),), (np.int32,), indices=indices), _rows(x)[1]
+
+
+def scale_rows(x: Array, factors: Array) -> Shape:
+    _expect((len(x), 1), factors=factors)
+    return _rows(x)
+
+
+def empty_routing(
+    ops: Backend, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None
+) -> Routing:
     rows, count = _rows(scores)
     require(0 < used <= count, f"1 to {count} experts for a row")
-    _expect((count,), expert_scales=expert_scales)
+    _expect((count,), expert_scales=expert_scales, bias=gating and gating.bias)
+    if gating and gating.groups != 1:
+        require(0 < 2 * gating.groups <= count and count % gating.groups == 0, "equal groups of two experts or more")
     lists = (ops.empty((length,), np.int32) for length in (rows * used, rows * used, count + 1))
     return Routing(ops.empty((rows, used), np.int32), ops.empty((rows, used)), *lists)
 

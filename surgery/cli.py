@@ -48,6 +48,13 @@ def main() -> None:
 @_output_option
 @_form_option("declared drops the tensors; stock is the smallest file that llama.cpp runs; zeroed keeps every shape.")
 @click.option(
+    "--min-build",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The oldest llama.cpp that will run the stock file. From 11549 it deletes any block of gemma3 and gpt-oss, "
+    "which older builds then run wrongly without a warning.",
+)
+@click.option(
     "--evidence",
     metavar="FILE",
     help="The map.json that justifies the cuts, or the experts.json or imatrix that ranks the experts.",

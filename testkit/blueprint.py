@@ -34,6 +34,8 @@ class Blueprint:
     biased: tuple[str, ...] = ()  # tensors that have a bias, such as "attn_q"
     global_values: bool = True  # Gemma 4: whether global blocks have `attn_v`
     unused_kv: bool = False  # Gemma 4: whether shared blocks keep the K, V and K-norm that they never read
+    mlp_norm: str = "ffn_norm"
+    optional: tuple[str, ...] = ()  # those that it has of attn_sinks, exp_probs_b.bias and ffn_gate_inp_shexp
     constants: dict[str, np.ndarray] = field(default_factory=dict)  # tensors that are not random, by full name
 
     def full_key(self, key: str) -> str:
@@ -52,9 +54,9 @@ class Blueprint:
             groups[f"blk.{block}."] = self._attention(block) | self._mlp(block) | self._block_extras()
         for prefix, group in groups.items():
             for name, shape in group.items():
-                shapes[prefix + (name if name.endswith(".scale") else f"{name}.weight")] = shape
+                shapes[prefix + (name if name.endswith((".scale", ".bias")) else f"{name}.weight")] = shape
                 if name in self.biased:
-                    shapes[f"{prefix}{name}.bias"] = shape[:1]
+                    shapes[f"{prefix}{name}.bias"] = shape[:-1] or shape
         return shapes
 
     def small_tensor(self, name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray | None:
@@ -63,7 +65,7 @@ class Blueprint:
             values = self.constants[name]
         elif name.endswith(".bias"):
             values = rng.normal(0, 0.3, shape)
-        elif name.endswith(("ffn_gate_inp.weight", "position_embd.weight")):
+        elif name.endswith(("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "position_embd.weight")):
             values = rng.normal(0, shape[-1] ** -0.5, shape)
         elif len(shape) > 1:
             return None
@@ -132,7 +134,8 @@ class Blueprint:
     def _mlp(self, block: int) -> dict[str, Shape]:
         width, hidden = self.keys["embedding_length"], self._at("feed_forward_length", block)
         experts, expert_hidden = self.keys.get("expert_count", 0), self.keys.get("expert_feed_forward_length", hidden)
-        shapes: dict[str, Shape] = {"ffn_norm": (width,)}
+        shapes: dict[str, Shape] = {self.mlp_norm: (width,)}
+        experts *= block >= self.keys.get("leading_dense_block_count", 0)
         if not experts or self.architecture == "gemma4":
             if self.architecture not in ("phi3", "apertus", "gpt2"):
                 shapes["ffn_gate"] = (hidden, width)
@@ -148,7 +151,10 @@ class Blueprint:
                     shapes[name] = (width,)
             else:
                 shapes["ffn_gate_exps"] = shapes["ffn_up_exps"] = (experts, expert_hidden, width)
-        if experts and (shared := self.keys.get("expert_shared_feed_forward_length")):
+            beside = {"exp_probs_b.bias": (experts,), "ffn_gate_inp_shexp": (width,)}
+            shapes |= {name: shape for name, shape in beside.items() if name in self.optional}
+        counted = self.keys.get("expert_shared_count", 0) * expert_hidden
+        if experts and (shared := self.keys.get("expert_shared_feed_forward_length", counted)):
             shapes["ffn_gate_shexp"] = shapes["ffn_up_shexp"] = (shared, width)
             shapes["ffn_down_shexp"] = (width, shared)
         if self.architecture in ("gemma3", "gemma4"):

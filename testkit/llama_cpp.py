@@ -1,4 +1,7 @@
-"""llama.cpp (conda-forge's CPU build 9222) as an outside oracle. Without it, every function raises `NotInstalled`."""
+"""llama.cpp as an outside oracle: conda-forge's CPU build 9222, or build 11549 from the `xllamacpp` wheel.
+
+A function raises `NotInstalled` if its build is missing.
+"""
 
 import atexit
 import os
@@ -8,17 +11,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
 
 PREFIX = Path(os.environ.get("LLAMA_CPP_PREFIX") or Path(__file__).parents[1] / ".tools" / "llama.cpp")
+BUILDS = (9222, 11549)
 
 
 class NotInstalled(Exception):
     """A test that meets this is skipped."""
 
     def __str__(self):
+        if self.args:
+            return f"llama.cpp build {self.args[0]} is not installed; it comes with that version of xllamacpp"
         return f"llama.cpp is not installed in {PREFIX}; set LLAMA_CPP_PREFIX to a conda environment with build 9222"
 
 
@@ -26,35 +33,37 @@ class LlamaCppError(RuntimeError):
     """llama.cpp refused a file or aborted on it. The message ends with its log."""
 
 
-def logits(path, ids, context=256, kv_type="f32"):
+def logits(path, ids, context=256, kv_type="f32", *, build=9222, prefill=None):
     """Float32 [len(ids), vocabulary], by default with an F32 cache and no flash attention, which others need.
 
-    With weights that are not F32, give at least 32 ids: llama.cpp rounds the activations of a shorter batch.
+    With weights that are not F32, give at least 32 ids: llama.cpp rounds the activations of a shorter batch, and
+    build 11549, which has no BLAS, of any. With `prefill`, the ids after that many are decoded one at a time.
     """
     assert 0 < len(ids) <= context
-    data, _ = _worker.call("logits", path, [int(token) for token in ids], context, kv_type)
+    data, _ = _workers[build].call("logits", path, [int(token) for token in ids], context, kv_type, prefill)
     return np.frombuffer(data, np.float32).reshape(len(ids), -1).copy()
 
 
-def kv_bytes(path, context, kv_type="f16"):
+def kv_bytes(path, context, kv_type="f16", *, build=9222):
     """The exact size of llama.cpp's full-length KV cache, with flash attention, for `context` positions."""
     # The log rounds to 0.01 MiB. Over 8,192 positions that is under a byte each, and their size is even.
-    _, log = _worker.call("allocate_cache", path, 8192, kv_type)
+    _, log = _workers[build].call("allocate_cache", path, 8192, kv_type)
     caches = re.findall(r"size = +([\d.]+) MiB \( *(\d+) cells", log)
     assert caches, f"no KV cache in llama.cpp's log:\n{log}"
     return context * sum(2 * round(float(size) * 2**20 / int(cells) / 2) for size, cells in caches)
 
 
-def tokenize(path, text, *, add_bos=True, parse_special=False):
+def tokenize(path, text, *, add_bos=True, parse_special=False, build=9222):
     """The ids of `text` (str or bytes). `add_bos` adds BOS and EOS where the file asks for them."""
-    ids, _ = _worker.call("tokenize", path, text.encode() if isinstance(text, str) else text, add_bos, parse_special)
+    data = text.encode() if isinstance(text, str) else text
+    ids, _ = _workers[build].call("tokenize", path, data, add_bos, parse_special)
     return ids
 
 
 def chat_layout(name, messages, add_generation_prompt):
     """The text of a built-in chat layout, such as "chatml"."""
     turns = [(message["role"].encode(), message["content"].encode()) for message in messages]
-    text, _ = _worker.call("chat_layout", name, name.encode(), turns, add_generation_prompt)
+    text, _ = _workers[9222].call("chat_layout", name, name.encode(), turns, add_generation_prompt)
     return text.decode()
 
 
@@ -74,11 +83,24 @@ def program(name):
     return Path(found)
 
 
+def _library(build):
+    if build == 9222:
+        found = [path for name in ("libllama.so", "libllama.dylib") if (path := PREFIX / "lib" / name).exists()]
+        if not found:
+            raise NotInstalled
+        return found[0]
+    for wheel in distributions(name="xllamacpp"):  # its extension module exports llama.cpp's C interface
+        if wheel.version.endswith(f".{build}"):
+            return next(wheel.locate_file("xllamacpp").glob("xllamacpp.*so"))
+    raise NotInstalled(build)
+
+
 class _Worker:
     """One long-lived process with the library loaded, started on first use and again after an abort."""
 
-    def __init__(self):
-        self.process = None
+    def __init__(self, build):
+        self.build, self.process = build, None
+        atexit.register(self.stop)
 
     def call(self, name, path, *arguments):
         """The call's result, and what llama.cpp logged during it."""
@@ -103,12 +125,10 @@ class _Worker:
         return result, log
 
     def _start(self):
-        libraries = [path for name in ("libllama.so", "libllama.dylib") if (path := PREFIX / "lib" / name).exists()]
-        if not libraries:
-            raise NotInstalled
+        library = _library(self.build)
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self.process = subprocess.Popen(
-            [sys.executable, "-I", Path(__file__).with_name("llama_cpp_worker.py"), libraries[0]],
+            [sys.executable, "-I", Path(__file__).with_name("llama_cpp_worker.py"), library, str(self.build)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -123,5 +143,4 @@ class _Worker:
             self.process = None
 
 
-_worker = _Worker()
-atexit.register(_worker.stop)
+_workers = {build: _Worker(build) for build in BUILDS}

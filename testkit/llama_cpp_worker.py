@@ -1,6 +1,6 @@
 """Serves pickled calls into libllama from stdin. It is its own process because llama.cpp aborts on some files.
 
-The structures mirror llama.h of build 9222; they pass by value, and other builds lay them out differently.
+The structures mirror llama.h of builds 9222 and 11549; they pass by value, and each build lays them out differently.
 """
 
 import ctypes
@@ -42,6 +42,36 @@ class ContextParams(ctypes.Structure):
         (c_void_p, "samplers"),
         (c_size_t, "n_samplers"),
     )
+
+
+class ModelParams11549(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "devices tensor_buft_overrides"),
+        (c_int32, "n_gpu_layers split_mode load_mode lazy_mode main_gpu"),
+        (c_void_p, "tensor_split progress_callback progress_callback_user_data kv_overrides"),
+        (c_bool, "vocab_only check_tensors use_extra_bufts no_host no_alloc load_mtp"),
+    )
+
+
+class ContextParams11549(ctypes.Structure):
+    _fields_ = _fields(
+        (c_int32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_outputs_max n_outputs_max_per_seq"),
+        (c_int32, "n_threads n_threads_batch ctx_type rope_scaling_type pooling_type attention_type flash_attn_type"),
+        (c_float, "rope_freq_base rope_freq_scale yarn_ext_factor yarn_attn_factor yarn_beta_fast yarn_beta_slow"),
+        (c_int32, "yarn_orig_ctx"),
+        (c_float, "defrag_thold"),
+        (c_void_p, "cb_eval cb_eval_user_data"),
+        (c_int32, "type_k type_v"),
+        (c_size_t, "moe_cache_size"),
+        (c_void_p, "abort_callback abort_callback_data"),
+        (c_bool, "embeddings offload_kqv no_perf op_offload swa_full kv_unified"),
+        (c_void_p, "samplers"),
+        (c_size_t, "n_samplers"),
+        (c_void_p, "ctx_other"),
+    )
+
+
+LAYOUTS = {9222: {}, 11549: {ModelParams: ModelParams11549, ContextParams: ContextParams11549}}
 
 
 class Batch(ctypes.Structure):
@@ -101,15 +131,19 @@ def _cache(kv_type, flash):
     return {"type_k": KV_TYPES[kv_type], "type_v": KV_TYPES[kv_type], "flash_attn_type": int(flash)}
 
 
-def logits(library, path, ids, length, kv_type):
-    model, count = Model(library, path), len(ids)
-    tokens, wanted = (c_int32 * count)(*ids), (ctypes.c_int8 * count)(*[1] * count)
-    batch = Batch(n_tokens=count, token=ctypes.addressof(tokens), logits=ctypes.addressof(wanted))
-    with model.context(n_ctx=length, n_batch=count, n_ubatch=count, **_cache(kv_type, kv_type != "f32")) as ctx:
-        if library.llama_decode(ctx, batch) != 0:
-            raise Refused("could not decode the tokens")
-        size = count * library.llama_vocab_n_tokens(model.vocabulary) * ctypes.sizeof(c_float)
-        return ctypes.string_at(library.llama_get_logits(ctx), size)
+def logits(library, path, ids, length, kv_type, prefill=None):
+    """The first `prefill` ids, by default all, are one batch; the rest go one at a time."""
+    model, first, rows = Model(library, path), prefill or len(ids), []
+    with model.context(n_ctx=length, n_batch=first, n_ubatch=first, **_cache(kv_type, kv_type != "f32")) as ctx:
+        for part in (ids[:first], *([token] for token in ids[first:])):
+            count = len(part)
+            tokens, wanted = (c_int32 * count)(*part), (ctypes.c_int8 * count)(*[1] * count)
+            batch = Batch(n_tokens=count, token=ctypes.addressof(tokens), logits=ctypes.addressof(wanted))
+            if library.llama_decode(ctx, batch) != 0:
+                raise Refused("could not decode the tokens")
+            size = count * library.llama_vocab_n_tokens(model.vocabulary) * ctypes.sizeof(c_float)
+            rows.append(ctypes.string_at(library.llama_get_logits(ctx), size))
+    return b"".join(rows)
 
 
 def allocate_cache(library, path, length, kv_type):
@@ -140,11 +174,12 @@ def chat_layout(library, _, name, turns, add_prompt):
     return text.value
 
 
-def serve(library_path):
+def serve(library_path, build):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the library prints belongs in the log
     library = ctypes.CDLL(library_path)
-    for name, (result, *arguments) in SIGNATURES.items():
+    for name, kinds in SIGNATURES.items():
+        result, *arguments = (LAYOUTS[build].get(kind, kind) for kind in kinds)
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     library.llama_backend_init()
 
@@ -160,4 +195,4 @@ def serve(library_path):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(sys.argv[1], int(sys.argv[2]))

@@ -14,8 +14,9 @@ import numpy as np
 from ablation.sweep.lockstep import UNCUT
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step
-from engine.backend import Array, Backend, Routing
+from engine.backend import Array, Backend, Gating, Routing
 from engine.network import Network
+from engine.reference.gating import preferences, probabilities
 from surgery.anatomy import Anatomy
 from surgery.support.errors import SurgeryError
 
@@ -36,7 +37,7 @@ def observation_type(anatomy: Anatomy) -> np.dtype:
             ("gram", "<f4", (count * (count + 1) // 2,)),  # the upper triangle, over the stream's squared norm
             ("saliency", "<f4", (anatomy.experts_used,)),  # routing weight times the norm of the expert's output
             ("order", "<u2", (anatomy.experts,)),  # all the experts, best first
-            ("logits", "<f2", (anatomy.experts,)),  # the router's, in that order, less the best
+            ("logits", "<f2", (anatomy.experts,)),  # the router's less the best, or log-probabilities; in that order
         ]
     )
 
@@ -90,10 +91,24 @@ def _observe_step(network: Network, step: Step, stream: Stream) -> tuple[Stream,
     np.divide(gram, energy, observed["gram"], where=energy > 0)
     used = ops.slots[:, : anatomy.experts_used]
     observed["saliency"] = ops.weights * np.sqrt(_squares(download(ops.outputs)))[used]
-    observed["order"] = order = np.argsort(-scores, kind="stable")
-    logits = np.take_along_axis(scores, order, 1)
-    observed["logits"] = np.maximum(logits - logits[:, :1], _LOWEST_LOGIT)
+    observed["order"], logits = _ranked(ops, scores)
+    observed["logits"] = np.maximum(logits, _LOWEST_LOGIT)
     return advanced, observed
+
+
+def _ranked(ops: "_Nudging", scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's experts in the order in which it would take them, and their logits."""
+    if not (gating := ops.gating):
+        order = np.argsort(-scores, kind="stable")
+        logits = np.take_along_axis(scores, order, 1)
+        return order, logits - logits[:, :1]
+    # The candidates come as the back end chose them. The rest follow as they would if their groups were chosen.
+    wanted = preferences(scores, replace(gating, groups=1, groups_used=1))
+    places = np.full(scores.shape, ops.experts.shape[1])
+    np.put_along_axis(places, ops.experts, np.arange(ops.experts.shape[1]), 1)
+    order = np.lexsort((-wanted, places))
+    with np.errstate(divide="ignore"):
+        return order, np.log(np.take_along_axis(probabilities(scores, gating), order, 1))
 
 
 def _squares(rows: np.ndarray) -> np.ndarray:
@@ -115,8 +130,8 @@ class _Nudging:
     def __getattr__(self, operation: str) -> Callable[..., Any]:
         return lambda *arguments: self._once(operation, getattr(self._ops, operation), *arguments)
 
-    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        return self._once("route", self._widened, scores, used, expert_scales)
+    def route(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None) -> Routing:
+        return self._once("route", self._widened, scores, used, expert_scales, gating)
 
     def combine(self, y: Array, routing: Routing) -> Array:
         ops, self.outputs = self._ops, y
@@ -126,19 +141,22 @@ class _Nudging:
         slots, weights = (ops.upload(values[:, [self.nudged]].copy()) for values in (self.slots, self._scaled_nudges))
         return ops.add(mixed, ops.combine(y, replace(routing, slots=slots, weights=weights)))
 
-    def _widened(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
+    def _widened(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None) -> Routing:
         ops = self._ops
-        routing = ops.route(scores, self._candidates, expert_scales)
+        routing = ops.route(scores, self._candidates, expert_scales, gating)
+        self.gating = gating and replace(
+            gating, bias=None if gating.bias is None else ops.download(gating.bias).ravel()
+        )
         self.scores, self.slots = scores, ops.download(routing.slots)
-        self.weights = ops.download(ops.route(scores, used, expert_scales).weights)
+        self.experts = ops.download(routing.experts)[self.slots]
+        self.weights = ops.download(ops.route(scores, used, expert_scales, gating).weights)
         # A norm after the experts is not linear, so each nudge is the one that barring would give: an expert in use
         # loses its weight, and an understudy gains that of the last in use.
-        shares = np.maximum(ops.download(ops.route(scores, used, None).weights), _LEAST_NUDGE)
+        shares = np.maximum(ops.download(ops.route(scores, used, None, gating).weights), _LEAST_NUDGE)
         spare = self._candidates - used
         self.nudges = self._scaled_nudges = np.hstack([-shares, shares[:, -1:].repeat(spare, 1)])
         if expert_scales is not None:
-            experts = ops.download(routing.experts)[self.slots]
-            self._scaled_nudges = self.nudges * ops.download(expert_scales).ravel()[experts]
+            self._scaled_nudges = self.nudges * ops.download(expert_scales).ravel()[self.experts]
         return replace(routing, weights=ops.upload(np.pad(self.weights, ((0, 0), (0, spare)))))
 
     def _once(self, name: str, operation: Callable[..., Any], *arguments: Any) -> Any:

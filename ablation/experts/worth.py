@@ -82,6 +82,7 @@ class Appraisal:
         weights, worth = np.repeat(self._weights, np.diff(self._starts)), []
         with progress("Ranking experts", len(paths)) as advance:
             for block, path in zip(self._blocks, paths, strict=True):
-                worth.append(choosing.worth(block, np.asarray(np.memmap(path, self._type, "r")), weights))
+                observed = np.asarray(np.memmap(path, self._type, "r"))
+                worth.append(choosing.worth(block, observed, weights, self._network.constants.experts))
                 advance(1)
         return worth

@@ -2,10 +2,11 @@
 
 from engine.architectures.sublayer import Layer
 from engine.architectures.transformer import Embedding, Transformer
-from surgery.anatomy import BlockSpec
 
 
 class Gpt2(Transformer):
+    activation = "gelu"
+
     def norm(self, name: str, size: int = 0) -> Layer:
         weight, bias = self.weights.vector(name), self.weights.vector(name, "bias")
         return lambda ops, x: ops.norm(x, self.width, self.eps, weight, bias)
@@ -14,7 +15,3 @@ class Gpt2(Transformer):
         tokens = super().embedding()
         positions = self.weights.table("position_embd")
         return lambda ops, batch: ops.add(tokens(ops, batch), ops.embed(positions, batch.positions))
-
-    def dense_mlp(self, block: BlockSpec) -> Layer:
-        up, down = self.mlp_matrix(block, "up"), self.mlp_matrix(block, "down")
-        return lambda ops, h: ops.matmul(ops.activate("gelu", ops.matmul(h, up)), down)

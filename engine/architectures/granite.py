@@ -1,4 +1,4 @@
-"""Granite: Llama with four scale factors. Its experts may have a shared one beside them."""
+"""Granite: Llama with four scale factors."""
 
 from engine.architectures.llama import Llama
 from engine.architectures.sublayer import Layer
@@ -14,13 +14,6 @@ class Granite(Llama):
 
     def attention_scale(self, block: BlockSpec) -> float:
         return self.constants.attention_scale or super().attention_scale(block)
-
-    def routed_mlp(self, block: BlockSpec) -> Layer:
-        routed = super().routed_mlp(block)
-        if not self.constants.shared_expert_width:
-            return routed
-        shared = self.gated_mlp(block, "gate_shexp", "up_shexp", "down_shexp")
-        return lambda ops, h: ops.add(routed(ops, h), shared(ops, h))
 
     def head(self) -> Layer:
         factor = 1 / self.constants.logit_divisor

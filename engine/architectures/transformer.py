@@ -133,7 +133,7 @@ class Transformer:
         return lambda ops, h, stream: ops.matmul(h, matrix)
 
     def mlp(self, block: BlockSpec) -> Branch:
-        body = self.routed_mlp(block) if self.anatomy.experts else self.dense_mlp(block)
+        body = self.routed_mlp(block) if block.expert_width else self.dense_mlp(block)
         finish = self.norm(f"blk.{block.index}.post_ffw_norm") if self.family.sandwich_norms else identity
         return lambda ops, h, stream: finish(ops, body(ops, h))
 
@@ -141,19 +141,42 @@ class Transformer:
         """The matrix for "gate", "up" or "down", or for one of a shared expert's, such as "up_shexp"."""
         return self.weights.matrix(f"blk.{block.index}.ffn_{part}")
 
-    def dense_mlp(self, block: BlockSpec) -> Layer:
-        return self.gated_mlp(block, "gate", "up", "down")
+    def activate(self, ops: Scope, x: Array, up: Array | None) -> Array:
+        """Of an MLP's gate and up products, or of the up one alone where there is no gate."""
+        return ops.activate(self.activation, x, up)
 
-    def gated_mlp(self, block: BlockSpec, *parts: str) -> Layer:
-        gate, up, down = (self.mlp_matrix(block, part) for part in parts)
-        return lambda ops, h: ops.matmul(ops.activate(self.activation, ops.matmul(h, gate), ops.matmul(h, up)), down)
+    def dense_mlp(self, block: BlockSpec) -> Layer:
+        return self.feed_forward(block, "", self.family.separate_gate or self.family.fused_gate)
+
+    def feed_forward(self, block: BlockSpec, suffix: str, gated: bool) -> Layer:
+        gate = self.mlp_matrix(block, "gate" + suffix) if gated else None
+        up, down = self.mlp_matrix(block, "up" + suffix), self.mlp_matrix(block, "down" + suffix)
+        if gate is None:
+            return lambda ops, h: ops.matmul(self.activate(ops, ops.matmul(h, up), None), down)
+        return lambda ops, h: ops.matmul(self.activate(ops, ops.matmul(h, gate), ops.matmul(h, up)), down)
 
     def routed_mlp(self, block: BlockSpec) -> Layer:
-        router, experts = self.weights.matrix(f"blk.{block.index}.ffn_gate_inp"), self.experts(block)
-        return lambda ops, h: experts(ops, h, ops.matmul(h, router))
+        router, experts, spec = self.mlp_matrix(block, "gate_inp"), self.experts(block), self.constants.experts
+        latent = [self.mlp_matrix(block, f"latent_{way}") for way in ("down", "up") if spec.latent_width]
+        shared = self.shared_expert(block) if spec.shared_width else None
+
+        def mix(ops: Scope, h: Array) -> Array:
+            scores = ops.matmul(h, router)
+            y = experts(ops, ops.matmul(h, latent[0]) if latent else h, scores)
+            y = ops.matmul(y, latent[1]) if latent else y
+            return ops.add(y, shared(ops, h)) if shared else y
+
+        return mix
+
+    def shared_expert(self, block: BlockSpec) -> Layer:
+        body = self.feed_forward(block, "_shexp", self.family.mixture.gated)
+        if self.family.mixture.shared != "gated":
+            return body
+        gate = self.mlp_matrix(block, "gate_inp_shexp")
+        return lambda ops, h: ops.scale_rows(body(ops, h), ops.activate("sigmoid", ops.matmul(h, gate)))
 
     def experts(self, block: BlockSpec) -> Callable[[Scope, Array, Array], Array]:
-        return mixture(self.ops, self.weights, self.anatomy, block, self.activation)
+        return mixture(self.ops, self.weights, self.anatomy, block, self.constants.experts, self.activate)
 
     def tail(self, block: BlockSpec) -> Branch | None:
         """What the block does to the stream after its two sublayers."""

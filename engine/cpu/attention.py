@@ -73,6 +73,16 @@ def _weigh(
         store(sums, i, load(sums, i) * shrink)
 
 
+@inlined
+def _begin(state: Pointer, sinks: Pointer, head: int) -> None:
+    """A sink is a first score, which has a weight and no value."""
+    store(state, 0, _HIDDEN)
+    store(state, LANES, 0.0)
+    if sinks is not None:
+        store(state, 0, sinks[head])
+        state[LANES] = 1.0
+
+
 @compiled
 def _fetch(fresh: Pointer, cached: Pointer, from_cache: bool, read: Any, size: int, to: Pointer) -> None:
     if from_cache:
@@ -100,6 +110,7 @@ def attend_batch(
     capacity: int,
     length: int,
     scale: float,
+    sinks: Pointer,
 ) -> None:
     """All the queries of one chunk of rows that read one KV head. Query n is head n % group of row n // group."""
     chunk, kv_head = divmod(task, kv_heads)
@@ -121,8 +132,7 @@ def attend_batch(
         for i in range(0, padded, LANES):
             store(queries, n * padded + i, load(source, i, size - i) * scale)
             store(sums, n * padded + i, 0.0)
-        store(states, 2 * n * LANES, _HIDDEN)
-        store(states, (2 * n + 1) * LANES, 0.0)
+        _begin(at(states, 2 * n * LANES), sinks, kv_head * group + n % group)
 
     oldest = max(0, start - window + 1)
     for block in range(oldest // KEY_BLOCK * KEY_BLOCK, stop, KEY_BLOCK):
@@ -179,12 +189,12 @@ def attend_token(
     capacity: int,
     length: int,
     scale: float,
+    sinks: Pointer,
 ) -> None:
     """One head of one token, whose own key is in the cache already. The cache holds only what the token can see."""
     state, scores, sums = scratch, at(scratch, 2 * LANES), at(scratch, 2 * LANES + KEY_BLOCK)
     q, visible = at(q, head * size), min(positions[0] + 1, capacity)
-    store(state, 0, _HIDDEN)
-    store(state, LANES, 0.0)
+    _begin(state, sinks, head)
     for i in range(0, size, LANES):
         store(sums, i, 0.0)
     for block in range(0, visible, KEY_BLOCK):

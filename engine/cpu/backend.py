@@ -14,6 +14,7 @@ from engine.backend import (
     Backend,
     Batch,
     Comparison,
+    Gating,
     Heads,
     Matrix,
     Past,
@@ -133,6 +134,7 @@ class CpuBackend:
             len(chunks) * heads.kv_count,
             *(q, k, v, past.keys, past.values, kv_types.codec(past.type_name).read, batch.positions, chunks, out),
             *(heads.count, heads.kv_count, heads.size, heads.reach, *past.keys.shape[1:], float(heads.scale)),
+            heads.sinks,
         )
         return out
 
@@ -201,15 +203,39 @@ class CpuBackend:
         self._launch_over(rowwise.gather, len(x), count, x[:, start:], None, out, x.shape[1], count)
         return out
 
-    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        routing = shapes.empty_routing(self, scores, used, expert_scales)
-        self._launch(ranking.route, 1, scores, expert_scales, *vars(routing).values(), *scores.shape, used)
+    def beside(self, x: Array, y: Array) -> Array:
+        out = self.empty(shapes.beside(x, y))
+        self._launch_over(rowwise.beside, *out.shape, x, y, out, x.shape[1], y.shape[1])
+        return out
+
+    def reshape(self, x: Array, width: int) -> Array:
+        return x.reshape(shapes.reshape(x, width))
+
+    def take(self, x: Array, indices: Array) -> Array:
+        out = self.empty(shapes.take(x, indices))
+        self._launch_over(rowwise.gather, *out.shape, x, indices, out, x.shape[1], x.shape[1])
+        return out
+
+    def scale_rows(self, x: Array, factors: Array) -> Array:
+        out = self.empty(shapes.scale_rows(x, factors))
+        self._launch_over(rowwise.scale_rows, *x.shape, x, factors, out, x.shape[1])
+        return out
+
+    def route(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None = None) -> Routing:
+        routing, (rows, count) = shapes.empty_routing(self, scores, used, expert_scales, gating), scores.shape
+        ranked: tuple[Array, Array | None] = scores, None
+        if gating:
+            odds, preferences = self.empty(scores.shape), self.empty(scores.shape)
+            rules = count, gating.sigmoid, gating.groups, gating.groups_used
+            self._launch_over(ranking.gate, rows, 16 * count, scores, gating.bias, odds, preferences, *rules)
+            ranked = preferences, odds
+        normalised = not gating or gating.normalised
+        self._launch(ranking.route, 1, *ranked, expert_scales, *vars(routing).values(), rows, count, used, normalised)
         return routing
 
     def dispatch(self, x: Array, routing: Routing) -> Array:
-        width, out = x.shape[1], self.empty(shapes.dispatch(x, routing))
-        self._launch_over(rowwise.gather, len(out), width, x, routing.sources, out, width, width)
-        return out
+        shapes.dispatch(x, routing)
+        return self.take(x, routing.sources)
 
     def combine(self, y: Array, routing: Routing) -> Array:
         (rows, used), width = routing.slots.shape, y.shape[1]
@@ -285,6 +311,7 @@ class _Recorder(CpuBackend):
             heads.count,
             *(q, past.keys, past.values, codec.score, codec.mix, batch.positions, out),
             *(heads.count // heads.kv_count, heads.size, *past.keys.shape[1:], float(heads.scale)),
+            heads.sinks,
         )
         return out
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from engine.backend import TOP_TOKENS
+from engine.backend import LEAST_WEIGHT, TOP_TOKENS
 from engine.cpu.target import LANES
 from engine.cpu.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, total, widen
 
@@ -25,10 +25,51 @@ def _best(scores: Pointer, count: int, best: Pointer, kept: int) -> None:
                 best[place] = i
 
 
+def gate(
+    rows: range,
+    scratch: Pointer,
+    scores: Pointer,
+    bias: Pointer,
+    probabilities: Pointer,
+    preferences: Pointer,
+    count: int,
+    sigmoid: bool,
+    groups: int,
+    groups_used: int,
+) -> None:
+    """What a `Gating` weights each expert by, and what it chooses by. Sums go in order, so a 0 changes no bit."""
+    size = count // groups
+    for row in rows:
+        given, odds, wanted = at(scores, row * count), at(probabilities, row * count), at(preferences, row * count)
+        peak, mass = given[0], 0.0
+        if not sigmoid:
+            for i in range(count):
+                peak = max(peak, given[i])
+            for i in range(count):
+                mass += math.exp(given[i] - peak)
+        for i in range(count):
+            odds[i] = 1 / (1 + math.exp(-given[i])) if sigmoid else math.exp(given[i] - peak) / mass
+            wanted[i] = -np.inf if given[i] == -np.inf else odds[i]
+            if bias is not None:
+                wanted[i] += bias[i]
+        for group in range(groups):
+            best = second = np.float32(-np.inf)
+            for i in range(group * size, (group + 1) * size):
+                best, second = max(best, wanted[i]), max(second, min(best, wanted[i]))
+            scratch[group] = best + second
+        for group in range(groups):
+            ahead = 0
+            for other in range(groups):
+                ahead += scratch[other] > scratch[group] or (scratch[other] == scratch[group] and other < group)
+            for i in range(size if ahead >= groups_used else 0):
+                wanted[group * size + i] = -np.inf
+
+
 def route(
     task: int,
     scratch: Pointer,
     scores: Pointer,
+    probabilities: Pointer,
     expert_scales: Pointer,
     slots: Pointer,
     weights: Pointer,
@@ -38,18 +79,27 @@ def route(
     rows: int,
     count: int,
     used: int,
+    normalised: bool,
 ) -> None:
-    """Choose each row's experts, then give out the slots by a counting sort. `slots` holds the choices meanwhile."""
+    """Choose each row's experts, then give out the slots by a counting sort. `slots` holds the choices meanwhile.
+
+    Without `probabilities` to weight them by, the softmax of the chosen scores is taken.
+    """
     for expert in range(count + 1):
         starts[expert] = 0
     for row in range(rows):
         row_scores, chosen, mass = at(scores, row * count), at(slots, row * used), 0.0
         _best(row_scores, count, chosen, used)
         for i in range(used):
-            mass += math.exp(row_scores[chosen[i]] - row_scores[chosen[0]])
+            if probabilities is None:
+                weights[row * used + i] = math.exp(row_scores[chosen[i]] - row_scores[chosen[0]])
+            else:
+                weights[row * used + i] = probabilities[row * count + chosen[i]]
+            mass += weights[row * used + i]
             starts[chosen[i]] += 1
         for i in range(used):
-            weights[row * used + i] = math.exp(row_scores[chosen[i]] - row_scores[chosen[0]]) / mass
+            if normalised:
+                weights[row * used + i] /= LEAST_WEIGHT if mass < LEAST_WEIGHT else mass
             if expert_scales is not None:
                 weights[row * used + i] *= expert_scales[chosen[i]]
     for expert in range(count):

@@ -119,6 +119,29 @@ def softcap(x: Vector, parameters: Pointer) -> Vector:
 
 
 @inlined
+def sigmoid(x: Vector, parameters: Pointer) -> Vector:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@inlined
+def relu2(x: Vector, parameters: Pointer) -> Vector:
+    return if_less(x, 0.0, 0.0, x * x)
+
+
+@inlined
+def swish(x: Vector, parameters: Pointer) -> Vector:
+    slope, cap = parameters[0], parameters[1]
+    capped = if_less(cap, x, cap, x)
+    return capped / (1.0 + exp(capped * -slope))
+
+
+@inlined
+def clip(x: Vector, parameters: Pointer) -> Vector:
+    limit, offset = parameters[0], parameters[1]
+    return if_less(limit, x, limit, if_less(x, -limit, -limit, x)) + offset
+
+
+@inlined
 def scaled(x: Vector, parameters: Pointer) -> Vector:
     return x * parameters[0]
 
@@ -151,6 +174,18 @@ def gather(rows: range, scratch: Pointer, x: Pointer, sources: Pointer, out: Poi
         if sources is not None:
             source = sources[row]
         copy(at(x, source * stride), at(out, row * width), width)
+
+
+def beside(rows: range, scratch: Pointer, x: Pointer, y: Pointer, out: Pointer, left: int, right: int) -> None:
+    for row in rows:
+        copy(at(x, row * left), at(out, row * (left + right)), left)
+        copy(at(y, row * right), at(out, row * (left + right) + left), right)
+
+
+def scale_rows(rows: range, scratch: Pointer, x: Pointer, factors: Pointer, out: Pointer, width: int) -> None:
+    for row in rows:
+        for i in range(0, width, LANES):
+            store(out, row * width + i, load(x, row * width + i, width - i) * factors[row], width - i)
 
 
 def combine(

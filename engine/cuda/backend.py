@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from engine.backend import (
     Backend,
     Batch,
     Comparison,
+    Gating,
     Heads,
     Matrix,
     Past,
@@ -185,7 +187,7 @@ class CudaBackend:
         self._launch_threads(
             attention.attend,
             len(q) * heads.count * parts * WARP,
-            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, out, states),
+            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, out, states),
             *(len(q), heads.count, heads.kv_count, heads.reach, past.keys.shape[1], past.keys.shape[-1], parts),
             *(float(heads.scale), Constant(heads.size), Constant(-(-heads.size // WARP))),
         )
@@ -258,20 +260,46 @@ class CudaBackend:
         self._copy_rows(x.flat(start), None, None, out, out.shape, x.shape[1], count)
         return out
 
-    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        routing, (rows, count) = shapes.empty_routing(self, scores, used, expert_scales), scores.shape
+    def beside(self, x: Array, y: Array) -> Array:
+        out = self.empty(shapes.beside(x, y))
+        for start, part in ((0, x), (x.shape[1], y)):
+            self._copy_rows(part, None, None, out.flat(start), part.shape, part.shape[1], out.shape[1])
+        return out
+
+    def reshape(self, x: Array, width: int) -> Array:
+        return replace(x, shape=shapes.reshape(x, width))
+
+    def take(self, x: Array, indices: Array) -> Array:
+        out = self.empty(shapes.take(x, indices))
+        self._copy_rows(x, indices, None, out, out.shape, x.shape[1], x.shape[1])
+        return out
+
+    def scale_rows(self, x: Array, factors: Array) -> Array:
+        out = self.empty(shapes.scale_rows(x, factors))
+        self._launch_threads(rowwise.scale_rows, x.size, x, factors, out, x.size, x.shape[1])
+        return out
+
+    def route(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None = None) -> Routing:
+        routing, (rows, count) = shapes.empty_routing(self, scores, used, expert_scales, gating), scores.shape
         chosen, lists = self.empty((rows, used), np.int32), (routing.sources, routing.experts, routing.starts)
+        ranked: tuple[Array, Array | None] = scores, None
+        if gating:
+            odds, preferences, merits = (self.empty((rows, width)) for width in (count, count, gating.groups))
+            rules = rows, count, gating.sigmoid, gating.groups, gating.groups_used
+            threads = min(THREADS, round_up(count, WARP))
+            self._launch(ranking.gate, rows, threads, scores, gating.bias, odds, preferences, merits, *rules)
+            ranked = preferences, odds
+        sizes = rows, count, used, not gating or gating.normalised
         self._launch_threads(
-            ranking.choose_experts, rows * WARP, scores, expert_scales, chosen, routing.weights, rows, count, used
+            ranking.choose_experts, rows * WARP, *ranked, expert_scales, chosen, routing.weights, *sizes
         )
         threads = _threads_for(rows * used)
         self._launch(ranking.assign_slots, count + 1, threads, chosen, routing.slots, *lists, rows * used, count, used)
         return routing
 
     def dispatch(self, x: Array, routing: Routing) -> Array:
-        out = self.empty(shapes.dispatch(x, routing))
-        self._copy_rows(x, routing.sources, None, out, out.shape, x.shape[1], x.shape[1])
-        return out
+        shapes.dispatch(x, routing)
+        return self.take(x, routing.sources)
 
     def combine(self, y: Array, routing: Routing) -> Array:
         out, (rows, used) = self.empty(shapes.combine(y, routing)), routing.slots.shape

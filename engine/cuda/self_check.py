@@ -6,7 +6,7 @@ from contextlib import suppress
 import gguf
 import numpy as np
 
-from engine.backend import Array, Backend, Batch, Heads, Matrix, Past, ScanRule
+from engine.backend import Array, Backend, Batch, Gating, Heads, Matrix, Past, ScanRule
 from engine.compiling import cache_key
 from engine.reference.backend import ReferenceBackend
 from surgery.support.cache import cache_dir
@@ -57,6 +57,8 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
         "rounding for a KV cache": ops.round_to("Q4_0", x),
         "activation": ops.activate("gelu", x, y),
         "mixture of experts": ops.combine(ops.matmul(ops.dispatch(x, routing), experts, routing), routing),
+        "gating of experts": ops.route(y, 3, None, Gating(True, True, weight, 4, 2)).weights,
+        "scaling of rows": ops.scale_rows(x, ops.upload(normal(_ROWS, 1))),
     }
     yield from ((name, ops.download(array)) for name, array in arrays.items())
     alone = ops.download(ops.matmul(x[-1:], dense))

@@ -33,4 +33,22 @@ def softcap(x: np.ndarray, cap: float) -> np.ndarray:
     return cap * np.tanh(x / cap)
 
 
-ACTIVATIONS: dict[str, Callable[..., np.ndarray]] = {"silu": silu, "gelu": gelu, "xielu": xielu, "softcap": softcap}
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def relu2(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0) ** 2
+
+
+def swish(x: np.ndarray, slope: float, cap: float) -> np.ndarray:
+    return np.minimum(x, cap) * sigmoid(slope * np.minimum(x, cap))
+
+
+def clip(x: np.ndarray, limit: float, offset: float) -> np.ndarray:
+    return np.clip(x, -limit, limit) + offset
+
+
+ACTIVATIONS: dict[str, Callable[..., np.ndarray]] = {
+    function.__name__: function for function in (silu, gelu, xielu, softcap, sigmoid, relu2, swish, clip)
+}

@@ -15,6 +15,7 @@ from engine.backend import (
     Backend,
     Batch,
     Comparison,
+    Gating,
     Heads,
     Matrix,
     Past,
@@ -23,6 +24,7 @@ from engine.backend import (
     State,
 )
 from engine.reference.activations import ACTIVATIONS, gelu_from_table
+from engine.reference.gating import preferences, probabilities, weights
 
 Array = np.ndarray
 
@@ -62,8 +64,10 @@ def _attention(q: Array, k: Array, v: Array, heads: Heads) -> Array:
     k, v = (np.repeat(x, heads.count // heads.kv_count, axis=1) for x in (k, v))
     age = np.subtract.outer(np.arange(len(k) - len(q), len(k)), np.arange(len(k)))
     scores = np.einsum("qhd,khd->hqk", q, k, optimize=True) * heads.scale
-    weights = np.exp(_log_softmax(np.where((age >= 0) & (age < heads.reach), scores, -np.inf)))
-    return np.einsum("hqk,khd->qhd", weights, v, optimize=True)
+    scores = np.where((age >= 0) & (age < heads.reach), scores, -np.inf)
+    if heads.sinks is not None:
+        scores = np.dstack([scores, np.repeat(heads.sinks[:, None], len(q), 1)])
+    return np.einsum("hqk,khd->qhd", np.exp(_log_softmax(scores))[..., : len(k)], v, optimize=True)
 
 
 class ReferenceBackend:
@@ -203,14 +207,30 @@ class ReferenceBackend:
     def columns(self, x: Array, start: int, count: int) -> Array:
         return x[:, start : start + count].copy()
 
-    def route(self, scores: Array, used: int, expert_scales: Array | None) -> Routing:
-        chosen = _best(scores, used)
-        weights = np.exp(_log_softmax(_wide(np.take_along_axis(scores, chosen, 1))))
+    def beside(self, x: Array, y: Array) -> Array:
+        return np.hstack([x, y])
+
+    def reshape(self, x: Array, width: int) -> Array:
+        return x.reshape(-1, width)
+
+    def take(self, x: Array, indices: Array) -> Array:
+        return x[indices]
+
+    def scale_rows(self, x: Array, factors: Array) -> Array:
+        return x * factors
+
+    def route(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None = None) -> Routing:
+        if gating:
+            chosen = _best(preferences(scores, gating), used)
+            shares = weights(np.take_along_axis(probabilities(scores, gating), chosen, 1), gating)
+        else:
+            chosen = _best(scores, used)
+            shares = np.exp(_log_softmax(_wide(np.take_along_axis(scores, chosen, 1))))
         choice_in_slot = np.argsort(chosen.ravel(), kind="stable")
         experts = chosen.ravel()[choice_in_slot]
         return Routing(
             slots=np.argsort(choice_in_slot).reshape(chosen.shape).astype(np.int32),
-            weights=_rounded(weights if expert_scales is None else weights * expert_scales[chosen]),
+            weights=_rounded(shares if expert_scales is None else shares * expert_scales[chosen]),
             sources=(choice_in_slot // used).astype(np.int32),
             experts=experts.astype(np.int32),
             starts=np.searchsorted(experts, np.arange(scores.shape[1] + 1)).astype(np.int32),

@@ -22,7 +22,8 @@ class BlockSpec:
     is_recurrent: bool = False
     is_prediction: bool = False  # a multi-token-prediction head, which the ordinary forward pass does not run
     tensors: dict[str, TensorInfo] = field(default_factory=dict, compare=False, repr=False)  # without `blk.N.`
-    expert_width: int = 0
+    expert_width: int = 0  # 0 where the MLP is dense
+    mlp_norm: str = "ffn_norm"
 
     @property
     def has_attention(self) -> bool:
@@ -49,6 +50,11 @@ class BlockSpec:
         return self.kv_heads > 0 and self.kv_donor is None and not self.is_prediction
 
     @property
+    def keys_only(self) -> bool:
+        """Whether the keys serve as the values too, as in latent attention, so that only they are cached."""
+        return self.value_size == 0
+
+    @property
     def has_experts(self) -> bool:
         return "ffn_down_exps.weight" in self.tensors
 
@@ -61,9 +67,13 @@ class BlockSpec:
     def kv_owner(self) -> int:
         return self.index if self.kv_donor is None else self.kv_donor
 
+    def role(self, name: str) -> Role:
+        """Of one of its tensors. `post_attention_norm` is the attention's in some families and the MLP's in others."""
+        return Role.MLP_NORM if stem_of(name) == self.mlp_norm else role_of(name)
+
     def named(self, *roles: Role) -> list[str]:
         """The names, without `blk.N.`, of the block's tensors that have one of these roles."""
-        return [name for name in self.tensors if role_of(name) in roles]
+        return [name for name in self.tensors if self.role(name) in roles]
 
     def kv_bytes(self, kv_ctx: int, kv_cache: str = "full") -> int:
         """The block's f16 KV cache at a context of `kv_ctx`. A "window" cache keeps only a sliding block's window."""
@@ -105,14 +115,15 @@ class BlockSpec:
         return list(dict.fromkeys(stems))
 
     def _mlp_stems(self, family: Family, experts: bool) -> list[str]:
-        stems = ["ffn_norm"] + ["post_ffw_norm"] * family.sandwich_norms
+        stems = [family.mlp_norm] + ["post_ffw_norm"] * family.sandwich_norms
+        experts = experts and self.expert_width > 0
         if family.dense_beside_experts:
             experts = any("_exps." in name or name.startswith("ffn_gate_inp.") for name in self.tensors)
             stems += ["post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2"] * experts
         if experts:
             fused = "ffn_gate_up_exps.weight" in self.tensors
             stems += ["ffn_gate_inp", "ffn_down_exps"] + (
-                ["ffn_gate_up_exps"] if fused else ["ffn_gate_exps", "ffn_up_exps"]
+                ["ffn_gate_up_exps"] if fused else ["ffn_gate_exps"] * family.mixture.gated + ["ffn_up_exps"]
             )
         if family.dense_beside_experts or not experts:
             stems += ["ffn_up", "ffn_down"] + ["ffn_gate"] * family.separate_gate

@@ -22,7 +22,7 @@ _STEMS = {
     Role.ATTENTION: "attn_q attn_k attn_v attn_qkv attn_output attn_q_norm attn_k_norm",
     Role.ATTENTION_NORM: "attn_norm post_attention_norm",
     Role.MLP: "ffn_gate ffn_up ffn_down ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_gate_up_exps ffn_down_exps "
-    "ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp exp_probs_b",
+    "ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp exp_probs_b ffn_latent_down ffn_latent_up",
     Role.MLP_NORM: "ffn_norm post_ffw_norm post_ffw_norm_1 post_ffw_norm_2 pre_ffw_norm_2",
     Role.BLOCK: "inp_gate proj post_norm layer_output_scale",
     Role.PREDICTION: "nextn",
@@ -61,12 +61,31 @@ def role_of(local_name: str) -> Role:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """How an architecture's experts differ from llama's, and which keys llama.cpp reads for them."""
+
+    # "chosen" is a softmax over the chosen scores alone, which routing groups do not go with.
+    gating: Literal["softmax", "sigmoid", "chosen"] = "softmax"
+    stated_gating: bool = False  # expert_gating_func overrides that
+    stated_weights: bool = False  # expert_weights_norm, false unless stated, and expert_weights_scale
+    selection_bias: Literal["none", "optional", "required"] = "none"
+    # A shared expert, of a stated width or as wide as a stated count of experts. A "gated" one has a scalar gate.
+    shared: Literal["none", "width", "count", "gated"] = "none"
+    gated: bool = True  # the experts, and the shared one, have a gate matrix
+    biased: bool = False
+    latent: bool = False  # moe_latent_size narrows the routed experts' input and output
+    leading_dense: bool = False  # the first leading_dense_block_count blocks have a dense MLP instead
+
+
+@dataclass(frozen=True)
 class Family:
     """How an architecture's blocks differ from llama's. Shared code asks for these traits, never for a name."""
 
     fused_qkv: bool = False
     qk_norm: bool = False
     sandwich_norms: bool = False  # a norm on each sublayer's result too
+    mlp_norm: str = "ffn_norm"  # the stem of the norm before the MLP
+    mixture: Mixture = Mixture()
     separate_gate: bool = True
     optional_v: bool = False  # without attn_v, the values come from attn_k
     dense_beside_experts: bool = False
@@ -76,6 +95,7 @@ class Family:
     has_tail: bool = False  # a block may have tensors that belong to neither sublayer
     experts_share_width: bool = False  # with no width of their own, the experts in use divide the MLP's among them
     windows: Literal["none", "period", "array"] = "none"  # how llama.cpp reads sliding_window_pattern
+    window_period: int = 6  # where that key is absent: the last block of each period is global
     width_scaled_at: int | None = None  # the block count at which attention is scaled by width over heads
     idle_attention: Literal["zeroed", "stub", "dropped"] = "zeroed"  # the least that llama.cpp runs
     uneven_twin: str | None = None  # the same mathematics, under a name that has per-block shapes
@@ -111,8 +131,8 @@ FAMILIES = {
     ),
     "apertus": Family(qk_norm=True, separate_gate=False, untied=True, xielu=True),
     "phi3": Family(fused_qkv=True, separate_gate=False, fused_gate=True, partial_rope=True),
-    "granite": Family(multipliers=True),
-    "granitemoe": Family(multipliers=True),
+    "granite": Family(multipliers=True, mixture=Mixture(shared="width")),
+    "granitemoe": Family(multipliers=True, mixture=Mixture(shared="width")),
     "gpt2": Family(fused_qkv=True, separate_gate=False, layer_norms=True, learned_positions=True),
 }
 UNKNOWN = Family(alike_blocks=False)  # all that may be assumed of any other architecture

@@ -127,9 +127,9 @@ def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
     return tuple(_Survey(contents, {}).blocks())
 
 
-def gemma3_slides(pattern: object, count: int) -> list[bool]:
+def gemma3_slides(pattern: object, count: int, usual: int = 6) -> list[bool]:
     """Which blocks slide, where `Family.windows` is a period, in builds of llama.cpp that ignore an array."""
-    period = pattern if isinstance(pattern, int) else 6
+    period = pattern if isinstance(pattern, int) else usual
     return [period == 0 or index % period != period - 1 for index in range(count)]
 
 
@@ -219,7 +219,7 @@ class _Survey:
         pattern = self.get(key)
         sliding: Sequence[int]
         if self.family.windows == "period" and not isinstance(pattern, list):
-            sliding = gemma3_slides(pattern, self.count)
+            sliding = gemma3_slides(pattern, self.count, self.family.window_period)
         elif self.family.windows != "none" or (not self.known and isinstance(pattern, list)):
             sliding = [int(pattern)] * self.count if isinstance(pattern, bool) else self.per_block(key)
         else:
@@ -245,6 +245,7 @@ class _Survey:
         owners = self.count - self.whole("attention.shared_kv_layers", 0) * self.may_share
         last_owner = {windows[index]: index for index in range(owners)}
         predictors = self.count - self.whole("nextn_predict_layers", 0)
+        dense = self.whole("leading_dense_block_count", 0) if self.family.mixture.leading_dense else 0
         for index, (window, tensors) in enumerate(zip(windows, self.tensors, strict=True)):
             if index >= owners and window not in last_owner:
                 raise SurgeryError(
@@ -264,7 +265,9 @@ class _Survey:
                 is_recurrent=Role.RECURRENT in roles,
                 is_prediction=index >= predictors or Role.PREDICTION in roles,
                 tensors=tensors,
-                expert_width=(down.shape[-1] if down and down.shape else stated) * bool(self.experts),
+                expert_width=(down.shape[-1] if down and down.shape else stated)
+                * bool(self.experts and index >= dense),
+                mlp_norm=self.family.mlp_norm,
             )
 
     def doubt(self, blocks: tuple[BlockSpec, ...]) -> str | None:

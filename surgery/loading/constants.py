@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from surgery.anatomy import Anatomy
+from surgery.loading.experts import ExpertSpec, read_experts
 from surgery.loading.keys import Keys, Refusal
 from surgery.loading.rope import RopeSpec, read_rope
 
@@ -22,7 +23,7 @@ class Constants:
     residual_scale: float = 1.0
     attention_scale: float | None = None
     logit_divisor: float = 1.0
-    shared_expert_width: int = 0
+    experts: ExpertSpec = field(default_factory=ExpertSpec)
     xielu: Mapping[str, list[float]] = field(default_factory=dict)  # each of XIELU, for each block
 
 
@@ -35,11 +36,9 @@ def read_constants(keys: Keys) -> Constants:
         eps = keys.number("attention.layer_norm_epsilon" if family.layer_norms else _RMS_EPSILON)
     kinds = {} if family.learned_positions else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
     ropes = {kind: read_rope(keys, *kind, from_ollama) for kind in kinds}
-    constants = Constants(eps, _context_length(keys), ropes, _softcap(keys))
+    constants = Constants(eps, _context_length(keys), ropes, _softcap(keys), experts=read_experts(keys))
     if family.has_tail:
         keys.read |= {"attention.shared_kv_layers", "embedding_length_per_layer_input"}  # in the anatomy
-    if not anatomy.experts:
-        keys.pass_over("expert_")
     if family.xielu:
         constants = replace(constants, xielu={name: _xielu(anatomy, name) for name in XIELU})
     return _with_multipliers(keys, constants) if family.multipliers else constants
@@ -85,7 +84,7 @@ def _xielu(anatomy: Anatomy, name: str) -> list[float]:
 
 
 def _with_multipliers(keys: Keys, constants: Constants) -> Constants:
-    """Granite's four factors, for which 0 means absent, its shared expert, and its switch for the rotation."""
+    """Granite's four factors, for which 0 means absent, and its switch for the rotation."""
     if not (divisor := keys.number("logit_scale")):
         keys.assume(f"sets {keys.prefix}logit_scale to 0, which cannot divide the logits, so 1 is used")
     if not (turns := keys.get("rope.scaling.finetuned", True)):
@@ -97,5 +96,4 @@ def _with_multipliers(keys: Keys, constants: Constants) -> Constants:
         residual_scale=keys.number("residual_scale", 0) or 1.0,
         attention_scale=keys.number("attention.scale", 0) or None,
         logit_divisor=divisor or 1.0,
-        shared_expert_width=keys.number("expert_shared_feed_forward_length", 0) if keys.anatomy.experts else 0,
     )

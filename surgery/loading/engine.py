@@ -63,8 +63,6 @@ def _check_mathematics(anatomy: Anatomy) -> None:
     prefix = anatomy.architecture
     if anatomy.get(f"{prefix}.attention.causal") is False:
         raise Refusal(f"{prefix}.attention.causal is false, so it is an encoder and predicts no next token")
-    if anatomy.experts and anatomy.expert_groups > anatomy.expert_groups_used:
-        raise Refusal(f"{prefix}.expert_group_count asks for experts to be chosen by groups, which is not supported")
     if any(block.is_prediction for block in anatomy.blocks):
         raise Refusal(f"it has multi-token-prediction blocks ({prefix}.nextn_predict_layers), which are not supported")
     if llama_cpp.HADAMARD in anatomy.fields:

@@ -70,6 +70,12 @@ class Keys:
             raise Refusal(f"{self.prefix}{name} should be a number of 0 or more, not {value!r:.40}")
         return value
 
+    def count(self, name: str, default: Any = REQUIRED) -> int:
+        """A key that must be a whole number, 0 or more."""
+        if type(value := self.number(name, default)) is not int:
+            raise Refusal(f"{self.prefix}{name} should be a whole number, not {value!r:.40}")
+        return value
+
     def guessed(self, name: str, default: float, *, by_ollama: bool = False) -> Any:
         """A number that models differ in and converters write, so that its absence is worth a word."""
         if name not in self:

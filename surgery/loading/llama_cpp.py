@@ -1,12 +1,12 @@
-"""What llama.cpp accepts. Tests hold every rule here to its CPU build 9222."""
+"""What llama.cpp accepts. Tests hold every rule here to its CPU build 9222, or to 11549 for a file that needs it."""
 
 from collections.abc import Iterator
 
 from gguf import GGUFValueType
 
-from surgery.anatomy import Anatomy, gemma3_slides
+from surgery.anatomy import Anatomy
 from surgery.anatomy.families import UNKNOWN, Role, split_name, stem_of
-from surgery.loading import vocabulary
+from surgery.loading import builds, vocabulary
 from surgery.loading.constants import XIELU
 from surgery.loading.keys import Refusal
 from surgery.loading.limits import TENSOR_TYPES
@@ -64,21 +64,24 @@ def judge(anatomy: Anatomy, *, in_ollama: bool = False) -> Verdict:
         return Verdict("untested", "it should, if it runs other models of this architecture")
     if part := vocabulary.unfamiliar(anatomy):
         return Verdict("untested", f"it should, if it has {part}")
+    if need := max(builds.needs(anatomy), key=lambda need: (need.silent, need.build), default=None):
+        outcome = "and gives wrong results without a warning" if need.silent else "and refuses the file"
+        return Verdict("yes", f"from build {builds.oldest_build(anatomy)}; {need.reason}, {outcome}")
     return YES
 
 
 def changed_since_tested_build(anatomy: Anatomy) -> Iterator[str]:
     """What build 9222 loads and then ignores, where later builds apply it."""
+    yield from _ignored_scales(anatomy)
+    yield from (need.reason for need in builds.needs(anatomy) if need.silent)
+
+
+def _ignored_scales(anatomy: Anatomy) -> Iterator[str]:
     for block in anatomy.blocks:
         roles = [Role.ATTENTION] * block.is_linear + [Role.MLP] * (anatomy.architecture not in _APPLIES_MLP_SCALES)
         if scales := [name for name in block.named(*roles) if name.endswith(".scale")]:
             yield f"build 9222 ignores blk.{block.index}.{scales[0]}"
             break
-    if anatomy.family.windows == "period" and any(block.window for block in anatomy.blocks):
-        pattern = anatomy.get(f"{anatomy.architecture}.attention.sliding_window_pattern")
-        slides = gemma3_slides(pattern, len(anatomy.blocks))
-        if any(bool(block.window) != slides[block.index] for block in anatomy.blocks):
-            yield "build 9222 ignores an array in attention.sliding_window_pattern"
 
 
 def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
@@ -107,7 +110,7 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
     if defect := vocabulary.defect(anatomy):
         yield defect
     if not in_ollama:  # which follows later builds
-        yield from (f"{difference}; later builds apply it" for difference in changed_since_tested_build(anatomy))
+        yield from (f"{difference}; later builds apply it" for difference in _ignored_scales(anatomy))
 
 
 def _to_the_cuts(anatomy: Anatomy) -> Iterator[str]:
@@ -180,6 +183,8 @@ def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
         yield f"it divides the logits by {keys.prefix}logit_scale, which is 0"
     if not anatomy.experts and (anatomy.experts_used or keys.get("expert_group_count", 0)):
         yield "it refuses counts of experts in a model that has none"
+    if anatomy.expert_groups > 1 and not 0 < keys.get("expert_group_used_count", 0) < anatomy.expert_groups:
+        yield f"it wants {keys.prefix}expert_group_used_count to be below the number of groups"
     first = anatomy.blocks[0]
     sizes = {block.head_size for block in anatomy.blocks if not block.window}
     if "attention.value_length" not in keys and sizes - {anatomy.width // first.heads}:

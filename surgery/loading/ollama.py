@@ -1,7 +1,7 @@
 """What Ollama accepts, from its source. It has not been run, so the best that is said of it is "untested"."""
 
 from surgery.anatomy import Anatomy
-from surgery.loading import llama_cpp
+from surgery.loading import builds, llama_cpp
 from surgery.loading.verdict import Verdict, no
 
 _IN_ITS_OWN_ENGINE = ("gemma3", "gemma4", "qwen3", "qwen3moe")  # of the architectures that are known here
@@ -17,6 +17,8 @@ def judge_earlier(anatomy: Anatomy) -> Verdict:
     """0.24 has an engine of its own for some architectures, and leaves the others to llama.cpp."""
     if anatomy.architecture not in _IN_ITS_OWN_ENGINE:
         verdict = llama_cpp.judge(anatomy)
+        if verdict.loads == "yes" and (need := next(builds.needs(anatomy), None)):
+            return no(f"its copy of llama.cpp is too old: {need.reason}")
         return verdict if verdict.loads != "yes" else Verdict("untested", "it should, through its copy of llama.cpp")
     heads = anatomy.fields.get(f"{anatomy.architecture}.attention.head_count")
     if heads and heads.count is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.families import KV_STEMS, Role, role_of, split_name, stem_of
+from surgery.anatomy.families import KV_STEMS, Role, split_name, stem_of
 from surgery.loading.constants import Constants
 from surgery.loading.keys import Refusal
 from surgery.loading.rope import LONG_FACTORS, PLAIN_FACTORS, SHORT_FACTORS
@@ -16,7 +16,7 @@ OLLAMA_EXPERT_SCALES = "ffn_gate_inp.per_expert_scale"  # for ffn_down_exps.scal
 ROPE_FACTORS = tuple(f"{name}.weight" for name in (PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS))
 # For hardware that rounds activations, or a cache, to a narrow float. Float32 has no need of them.
 _CALIBRATION = (".input_scale", ".k_scale", ".v_scale")
-_UNSCALED = ("ffn_gate_inp", "inp_gate", "proj")
+_UNSCALED = ("ffn_gate_inp", "ffn_gate_inp_shexp", "inp_gate", "proj")
 
 
 def applied_tensors(anatomy: Anatomy, constants: Constants) -> dict[str, Shape]:
@@ -44,7 +44,7 @@ def is_idle(anatomy: Anatomy, name: str) -> bool:
         return True
     if not (parts := split_name(name)) or parts[0] >= len(anatomy.blocks):
         return name.startswith(OTHER_MODALITIES + EMBEDDING_HEADS)
-    block, role = anatomy.blocks[parts[0]], role_of(parts[1])
+    block, role = anatomy.blocks[parts[0]], anatomy.blocks[parts[0]].role(parts[1])
     if name.endswith(_CALIBRATION):
         return stem_of(parts[1]) in KV_STEMS  # a cache's, beside fused or absent matrices
     # Some files keep the norms of a removed sublayer, or the K and V of a block that reads a donor's.
@@ -91,8 +91,12 @@ def _outside_the_blocks(anatomy: Anatomy, constants: Constants) -> dict[str, Sha
 def _in_block(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> dict[str, Shape]:
     family, sizes = anatomy.family, _weight_shapes(anatomy, constants, block)
     stems = block.stems(family, anatomy.experts > 0, anatomy.per_layer_width > 0)
-    if block.has_mlp and constants.shared_expert_width:
-        stems += ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"]
+    mixture, is_routed = family.mixture, "ffn_down_exps" in stems
+    if is_routed and constants.experts.shared_width:
+        stems += ["ffn_gate_shexp"] * mixture.gated + ["ffn_up_shexp", "ffn_down_shexp"]
+        stems += ["ffn_gate_inp_shexp"] * (mixture.shared == "gated")
+    if is_routed and constants.experts.latent_width:
+        stems += ["ffn_latent_down", "ffn_latent_up"]
     maybe = ["attn_v"] * ("attn_k" in stems) + ["layer_output_scale"] * family.has_tail
     stems += [stem for stem in maybe if f"{stem}.weight" in block.tensors]
     shapes = {f"{stem}.weight": sizes.get(stem, (anatomy.width,)) for stem in stems}
@@ -105,8 +109,11 @@ def _in_block(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> dict[
             case (rows, _):
                 optional |= {} if block.is_linear and stem == "attn_output" else {f"{stem}.bias": (rows,)}
                 optional |= {} if stem in _UNSCALED else {f"{stem}.scale": (1,)}
-            case (experts, _, _):
+            case (experts, rows, _) if stem.endswith("_exps"):
                 optional[f"{stem}.scale"] = (experts,)
+                shapes |= {f"{stem}.bias": (experts, rows)} if mixture.biased else {}
+    if is_routed and mixture.selection_bias != "none":
+        (shapes if mixture.selection_bias == "required" else optional)["exp_probs_b.bias"] = (anatomy.experts,)
     apart = {f"attn_{part}.bias": sizes[f"attn_{part}"][:1] for part in "qkv"}
     if "attn_qkv" in stems and "attn_qkv.bias" not in block.tensors and apart.keys() <= block.tensors.keys():
         optional |= apart
@@ -121,7 +128,8 @@ def _weight_shapes(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> 
     """By stem. Any that is not here is a norm of the stream."""
     width, experts, per_layer = anatomy.width, anatomy.experts, anatomy.per_layer_width
     queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
-    dense, routed, shared = block.mlp_width, block.expert_width, constants.shared_expert_width
+    dense, routed, shared = block.mlp_width, block.expert_width, constants.experts.shared_width
+    latent = constants.experts.latent_width or width
     return {
         "attn_q": (queries, width),
         "attn_k": (keys, width),
@@ -134,10 +142,13 @@ def _weight_shapes(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> 
         "ffn_up": (2 * dense if anatomy.family.fused_gate else dense, width),
         "ffn_down": (width, dense),
         "ffn_gate_inp": (experts, width),
-        "ffn_gate_exps": (experts, routed, width),
-        "ffn_up_exps": (experts, routed, width),
-        "ffn_gate_up_exps": (experts, 2 * routed, width),
-        "ffn_down_exps": (experts, width, routed),
+        "ffn_gate_exps": (experts, routed, latent),
+        "ffn_up_exps": (experts, routed, latent),
+        "ffn_gate_up_exps": (experts, 2 * routed, latent),
+        "ffn_down_exps": (experts, latent, routed),
+        "ffn_latent_down": (latent, width),
+        "ffn_latent_up": (width, latent),
+        "ffn_gate_inp_shexp": (1, width),
         "ffn_gate_shexp": (shared, width),
         "ffn_up_shexp": (shared, width),
         "ffn_down_shexp": (width, shared),

@@ -20,7 +20,8 @@ HEADS, KV_HEADS, MLP_WIDTH = "attention.head_count", "attention.head_count_kv", 
 class Draft:
     """Starts as a copy of the parent. Edits name blocks by the parent's numbers, so renumbering comes last."""
 
-    def __init__(self, parent: ModelFile, anatomy: Anatomy) -> None:
+    def __init__(self, parent: ModelFile, anatomy: Anatomy, min_build: int = 0) -> None:
+        self.min_build = min_build  # builds of llama.cpp before this one may run the child wrongly
         self.parent, self.anatomy, self.path = parent, anatomy, parent.path
         self.architecture = parent.architecture
         self.fields = dict(parent.fields)
@@ -32,6 +33,7 @@ class Draft:
         }
         # For each block of the child, the parent's blocks that its attention and its MLP come from.
         self.origins = [(block.index, block.index) for block in anatomy.blocks]
+        self.silenced = set[int]()  # the parent's blocks whose attention adds nothing, once the stock form has chosen
         self.methods: dict[Cut | Slice, tuple[str, str]] = {}  # a word for how, and a clause for the user
 
     @property
@@ -97,7 +99,7 @@ class Draft:
     def make_linear(self, block: BlockSpec, kind: GGMLQuantizationType, content: Content, heads: int) -> None:
         """Turn a block's attention into one square matrix on its normed input, with no bias and no norm after it."""
         self.drop(block, [name for name in block.named(Role.ATTENTION) if name != "attn_output.weight"])
-        self.drop(block, [name for name in block.tensors if stem_of(name) == "post_attention_norm"])
+        self.drop(block, [name for name in block.named(Role.ATTENTION_NORM) if stem_of(name) == "post_attention_norm"])
         self.put(block, "attn_output", kind, (self.anatomy.width, self.anatomy.width), content)
         self.set_heads(block, heads, 0)
 

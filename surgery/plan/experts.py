@@ -18,8 +18,6 @@ from surgery.plan.edits import Slice
 from surgery.plan.pieces import shares_of
 from surgery.support.errors import SurgeryError
 
-_SHARED_BY_EXPERTS = ("ffn_latent_down", "ffn_latent_up")
-
 
 def check_slice(anatomy: Anatomy, edit: Slice, cuts: Iterable[Cut] = ()) -> None:
     """Refuse experts that a model cannot lose even in memory."""
@@ -38,6 +36,14 @@ def check_slice(anatomy: Anatomy, edit: Slice, cuts: Iterable[Cut] = ()) -> None
             f"block {edit.block} would keep {left} experts, and each token uses {anatomy.experts_used}. Keep at least "
             "that many."
         )
+    if anatomy.expert_groups > 1 and anatomy.family is not UNKNOWN:
+        size = count // anatomy.expert_groups
+        group, lost = Counter(expert // size for expert in edit.experts).most_common(1)[0]
+        if size - lost < (least := _least_in_a_group(anatomy)):
+            raise SurgeryError(
+                f"routing group {group} of block {edit.block} would keep {size - lost} of its {size} experts. Keep at "
+                f"least {least} in each."
+            )
 
 
 def check_count(anatomy: Anatomy, kept: int) -> None:
@@ -49,8 +55,7 @@ def check_count(anatomy: Anatomy, kept: int) -> None:
             f"cannot keep {kept} experts: the model has {count} in a block, and each token uses {used}. "
             + (f"Keep from {used} to {count - 1}." if used < count else "None can go.")
         )
-    # llama.cpp ranks a group by its two best experts, and finds a token's experts within its best groups alone.
-    least = groups * max(2, -(-used // anatomy.expert_groups_used))
+    least = groups * _least_in_a_group(anatomy)
     if groups > 1 and (kept % groups or kept < least):
         raise SurgeryError(
             f"cannot keep {kept} experts: they are routed in {groups} equal groups. Keep a multiple of {groups}, and "
@@ -97,6 +102,11 @@ def slice_experts(draft: Draft, slices: Sequence[Slice], cuts: Sequence[Cut]) ->
         draft.methods[edit] = ("sliced", f"sliced out, so that each block keeps {kept} of its {count}")
 
 
+def _least_in_a_group(anatomy: Anatomy) -> int:
+    """A group is ranked by its two best experts, and a token finds all of its experts within its best groups."""
+    return max(2, -(-anatomy.experts_used // anatomy.expert_groups_used))
+
+
 def _require_experts(anatomy: Anatomy) -> None:
     if not anatomy.expert_blocks:
         raise SurgeryError(f"this {anatomy.architecture} model has no experts. Cut a sublayer instead, such as mlp:3.")
@@ -118,7 +128,7 @@ def _sliceable(draft: Draft, block: BlockSpec) -> list[TensorInfo]:
     doubtful = [
         block.tensors[name]
         for name in block.named(Role.UNKNOWN)
-        if draft.family is UNKNOWN and name.startswith(("ffn_", "exp")) and not name.startswith(_SHARED_BY_EXPERTS)
+        if draft.family is UNKNOWN and name.startswith(("ffn_", "exp"))
     ]
     for tensor in block.expert_tensors:
         shares_groups = len(tensor.shape) == 1 and GGML_QUANT_SIZES[tensor.type][0] > 1

@@ -31,7 +31,7 @@ class Plan:
         self._draft, self._child_blocks = draft, declared_blocks(draft)
         self.parent, self.edits, self.form = draft.parent, edits, form
         self.kv, self.kv_ctx, self.kv_cache = kv, kv.context, kv.cache
-        self.cuts = cuts_of(edits)
+        self.cuts, self.min_build = cuts_of(edits), draft.min_build or None
         self.repaired = tuple(edit.cut.block for edit in edits if isinstance(edit, Replace))
         self.slices = tuple(edit for edit in edits if isinstance(edit, Slice))
         self.requantised = tuple(edit for edit in edits if isinstance(edit, Requantise))
@@ -93,13 +93,17 @@ def plan(
     *,
     repaired: Iterable[int] = (),
     kv: KvCache | None = None,
+    min_build: int | None = None,
 ) -> Plan:
     """Plan the edits, or raise SurgeryError with the reason why they cannot be written in this form.
 
     `repaired` lists blocks whose cut attention is replaced by a square matrix. `kv` is both KV options in one.
+    With `min_build`, the stock form may write what builds of llama.cpp before that one run wrongly without a warning.
     """
     if form not in FORMS:
         raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
+    if min_build is not None and form != "stock":
+        raise SurgeryError(f"--min-build is a choice within the stock form, not the {form} one. Add --form stock.")
     anatomy = Anatomy.of(model_file)
     edits = parse_edits(cuts, dict.fromkeys(repaired))
     types_only = bool(edits) and all(isinstance(edit, Requantise) for edit in edits)
@@ -129,7 +133,7 @@ def plan(
     if slices and form == "zeroed":
         raise SurgeryError("the zeroed form keeps every shape, so it cannot lose experts. Use --form stock.")
 
-    draft = Draft(model_file, anatomy)
+    draft = Draft(model_file, anatomy, min_build or 0)
     if len(model_file.paths) > 1:
         for key in SPLIT_KEYS:
             draft.fields.pop(key, None)

@@ -132,7 +132,8 @@ def _recorded_tensors(
         return _named(child), [(tensor, child.data(tensor.name).__getitem__) for tensor in tensors]
     if parent := _find(record["parent"], places):
         with suppress(SurgeryError):  # a recipe that this release would refuse
-            pieces = plan(parent, edits_of(record["recipe"]), record["recipe"]["form"]).pieces
+            recipe = record["recipe"]
+            pieces = plan(parent, edits_of(recipe), recipe["form"], min_build=recipe.get("min_build")).pieces
             return _named(parent), [(piece.info, _reader(parent, piece)) for piece in pieces]
     return None
 

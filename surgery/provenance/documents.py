@@ -33,6 +33,7 @@ class Recipe(TypedDict):
     cuts: list[str]
     form: str
     repaired: NotRequired[list[int]]
+    min_build: NotRequired[int]
     types: NotRequired[dict[str, str]]
     encoding: NotRequired[dict[str, Any]]
     child: NotRequired[FileName]
@@ -76,6 +77,7 @@ class PlanRecord(TypedDict):
     kv_bytes_freed: int
     kv: KvRecord
     runtimes: list[Runtime]
+    llama_cpp_build: NotRequired[int | None]
 
 
 class Record(PlanRecord):

@@ -11,7 +11,7 @@ from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
 from surgery.plan.pieces import Constant, Content, Copy, Encoded, Fitted, Piece
 from surgery.provenance.documents import FileName, FileRecord, PlanRecord, TensorRecord, make_recipe
-from surgery.provenance.runtimes import runtimes
+from surgery.provenance.runtimes import oldest_llama_cpp, runtimes
 from surgery.writing.stream import constant_chunks
 
 
@@ -33,10 +33,13 @@ def make_record(
     added = [piece for piece in plan.pieces if isinstance(piece, Constant | Fitted) and not piece.source]
     changed = [piece for piece in plan.pieces if piece.source and not isinstance(piece, Copy)]
     bytes_added = sum(piece.info.nbytes for piece in added)
+    recipe = make_recipe(plan.edits, plan.form, parent, child, encoding)
+    if plan.min_build:
+        recipe["min_build"] = plan.min_build
     return {
         "parent": _summary(parent, before, plan.parent.size, len(plan.parent.tensors)),
         "child": _summary(child, plan.child, plan.size, len(plan.pieces)),
-        "recipe": make_recipe(plan.edits, plan.form, parent, child, encoding),
+        "recipe": recipe,
         "methods": [
             {"cut": str(cut), "method": method, "explanation": explanation}
             for cut, (method, explanation) in plan.methods.items()
@@ -60,6 +63,7 @@ def make_record(
             "child_bytes": plan.kv.size(plan.child.blocks),
         },
         "runtimes": runtimes(plan.child),
+        "llama_cpp_build": oldest_llama_cpp(plan.child),
     }
 
 

@@ -63,6 +63,7 @@ class Removal:
     model=arguments.path_or_object,
     output=arguments.path,
     form=arguments.text,
+    min_build=arguments.whole(1),
     keep_experts=arguments.whole(1),
     evidence=arguments.path_or_object,
     parent_source=arguments.text,
@@ -79,6 +80,7 @@ def remove(
     output: str | Path | None = None,
     *,
     form: str = "declared",
+    min_build: int | None = None,
     keep_experts: int | None = None,
     evidence: Evidence | None = None,
     parent_source: str | None = None,
@@ -95,6 +97,7 @@ def remove(
 ) -> Removal:
     """Write `model` without `cuts`, and its record in SURGERY.json. The same request gives the same bytes.
 
+    With `min_build`, the stock form may write what builds of llama.cpp before that one run wrongly without a warning.
     `evidence` is a map.json or an equal dict; for `keep_experts`, the number that each block keeps, it is an
     experts.json or an imatrix. `parent_source` is `owner/repo@revision`. `repairs` holds a
     [width, width] matrix for each block whose cut attention it replaces. With `sync`, the call returns only when the
@@ -114,7 +117,7 @@ def remove(
             raise SurgeryError("--keep-experts chooses the experts itself. Name no expert with --sublayer beside it.")
         without_mlp = [cut.block for cut in cuts_of(edits) if cut.covers("mlp")]
         edits += slices_keeping(rankings, parent, keep_experts, without_mlp)
-    planned = plan(parent, edits, form, kv_ctx, kv_cache, kv=kv)
+    planned = plan(parent, edits, form, kv_ctx, kv_cache, kv=kv, min_build=min_build)
     chosen, width = planned.cuts, planned.child.width
     matrices = {edit.cut.block: _matrix(edit, repairs or {}, width) for edit in edits if isinstance(edit, Replace)}
     path = default_output(parent, chosen, planned.slices) if output is None else Path(output)

@@ -84,6 +84,7 @@ def replay(
             edits,
             target,
             form=step["form"],
+            min_build=step.get("min_build"),
             parent_source=published and f"{published}@{step['parent'].get('revision') or ''}",
             repairs=repairs if step.get("repaired") else None,
             encoding=step.get("encoding"),

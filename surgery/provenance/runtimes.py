@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 from surgery.anatomy import Anatomy
-from surgery.loading import engine, llama_cpp, ollama, runner
+from surgery.loading import builds, engine, llama_cpp, ollama, runner
 
 _JUDGES = {
     "gguf-engine": engine.judge,
@@ -23,3 +23,8 @@ class Runtime(TypedDict):
 def runtimes(anatomy: Anatomy) -> list[Runtime]:
     verdicts = {name: judge(anatomy) for name, judge in _JUDGES.items()}
     return [Runtime(name=name, loads=loads, note=note) for name, (loads, note) in verdicts.items()]
+
+
+def oldest_llama_cpp(anatomy: Anatomy) -> int | None:
+    """The oldest build known to run the file rightly. Older ones were not tried."""
+    return builds.oldest_build(anatomy) if llama_cpp.judge(anatomy).loads == "yes" else None

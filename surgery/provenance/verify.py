@@ -20,7 +20,7 @@ from surgery.support.hashing import Advance
 from surgery.writing.stream import EncodedHashes, Stream
 
 # What a record says about runtimes and methods is advice, whose wording may change between versions.
-_ADVICE = ("runtimes", "methods")
+_ADVICE = ("runtimes", "llama_cpp_build", "methods")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,14 @@ def _differences(
             f"{stated['name']} ({stated['sha256'][:12]})"
         )
     try:
-        planned = plan(parent, edits_of(recipe), recipe["form"], record["kv"]["context"], record["kv"]["cache"])
+        planned = plan(
+            parent,
+            edits_of(recipe),
+            recipe["form"],
+            record["kv"]["context"],
+            record["kv"]["cache"],
+            min_build=recipe.get("min_build"),
+        )
     except SurgeryError as error:
         yield f"the recorded recipe does not apply to the parent: {str(error).rstrip('.')}"
         return

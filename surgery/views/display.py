@@ -37,6 +37,8 @@ def show_removal(record: Record, path: str, dry_run: bool) -> None:
         f"(f16, {cache} cache, context {kv['context']:,})"
     )
     _show_runtimes(record["runtimes"])
+    if build := record.get("llama_cpp_build"):
+        show(f"llama.cpp   build {build} is the oldest known to run it")
     if not dry_run:
         show(f"SHA-256     {child['sha256']}, recorded in SURGERY.json")
 

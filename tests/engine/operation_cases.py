@@ -14,7 +14,7 @@ import gguf
 import numba
 import numpy as np
 
-from engine.backend import MAX_HEAD_SIZE, Batch, Heads, Matrix, Past, ScanRule, State
+from engine.backend import MAX_HEAD_SIZE, Batch, Gating, Heads, Matrix, Past, ScanRule, State
 from engine.reference.backend import ReferenceBackend
 from engine.shapes import empty_past
 from engine.tensor_types import DECODERS
@@ -208,6 +208,13 @@ def attention(on):
     for heads, cache_type in product(kinds, ("Q8_0", "Q4_0")):
         name = f"attend-{heads.count}x{heads.size}-{cache_type}"
         yield Case(name, partial(through_a_cache, heads, cache_type, lengths[0]))
+    heads = Heads(6, 2, 6, 0.4, 5 if on == "simulator" else 150)
+
+    def with_sinks(run, ops):
+        return run(replace(heads, sinks=ops.upload(2 * normal(6))), ops=ops)
+
+    yield Case("attend-sinks-sequences", partial(with_sinks, partial(separate_sequences, lengths=lengths)))
+    yield Case("attend-sinks-F16", partial(with_sinks, partial(through_a_cache, cache_type="F16", length=lengths[0])))
     yield Case("remember-float16", rounded_by_a_half_precision_cache, atol=0)
 
 
@@ -316,13 +323,21 @@ def rowwise(on):
         return ops.activate(kind, x, times, *parameters)
 
     x = np.concatenate([np.linspace(-12, 12, 995), [-1e4, -100, 100, 1e4]]).astype(np.float32).reshape(3, 333)
-    y = normal(3, 333)
-    for function in [("silu",), ("gelu",), ("xielu", 0.8, 1.1, 0.5, -1e-6), ("softcap", 5.0)]:
+    y, others = normal(3, 333), [("sigmoid",), ("relu2",), ("swish", 1.702, 7.0), ("clip", 7.0, 1.0)]
+    for function in [("silu",), ("gelu",), ("xielu", 0.8, 1.1, 0.5, -1e-6), ("softcap", 5.0), *others]:
         yield from both_paths(f"activate-{function[0]}", activate, [x], None, *function, atol=2e-6, rtol=1e-6)
         yield from both_paths(f"activate-{function[0]}-times", activate, [x, y], *function, rtol=1e-6)
     yield from both_paths("add", operation("add"), [x, y], 0.3, rtol=1e-6)
     yield from both_paths("scale", operation("scale"), [x], 2, atol=0)
     yield from both_paths("columns", operation("columns"), [x], 7, 50, atol=0)
+    yield from both_paths("beside", operation("beside"), [x, normal(3, 21)], atol=0)
+    yield from both_paths("scale_rows", operation("scale_rows"), [x, normal(3, 1)], rtol=1e-6)
+    yield from both_paths("take", lambda ops, rows, x: ops.take(x, rows), [np.array([2, 2, 0], np.int32)], y, atol=0)
+
+    def of_each_head(ops, x):
+        return ops.reshape(ops.columns(ops.reshape(x, 111), 5, 20), 60)
+
+    yield from both_paths("reshape", of_each_head, [x], atol=0)
 
     def with_numpy_numbers(ops, x):
         x = ops.norm(ops.columns(x, np.int64(7), np.int32(50)), np.int64(25), np.float32(0.1), None)
@@ -347,6 +362,26 @@ def experts(on):
     matrix = random_matrix("Q8_0", count, 24, 64).part(4, 19)
     yield from both_paths("experts", mix, [normal(rows, 64), scores], normal(count), matrix)
     yield Case("route", fields, atol=1e-6)
+
+    def gated(gating, ops):
+        """Barring two experts of each group must give the bits of a router that lacks them."""
+        scores, kept = 3 * normal(rows, 20) - np.linspace(0, 16, rows, dtype=np.float32)[:, None], np.arange(20) % 5 > 1
+        found = []
+        for given, columns in ((np.where(kept, scores, -np.inf), ...), (scores[:, kept], kept)):
+            bias = None if gating.bias is None else ops.upload(gating.bias[columns])
+            routing = ops.route(ops.upload(given.copy()), 3, None, replace(gating, bias=bias))
+            found.append([ops.download(array) for array in vars(routing).values()])
+        np.testing.assert_array_equal(found[0][1], found[1][1])
+        np.testing.assert_array_equal(found[0][3], np.flatnonzero(kept)[found[1][3]])
+        yield from found[0]
+
+    bias = normal(20) / 4
+    for name, gating in {
+        "unnormalised": Gating(normalised=False),
+        "softmax-groups": Gating(bias=bias, groups=4, groups_used=1),
+        "sigmoid-groups": Gating(True, True, bias, 4, 2),
+    }.items():
+        yield Case(f"route-{name}", partial(gated, gating), atol=1e-6)
 
 
 def comparisons(on):

@@ -16,7 +16,7 @@ from surgery.anatomy import Anatomy
 from surgery.anatomy.families import FAMILIES
 from surgery.loading import limits, vocabulary
 from surgery.model_file import ModelFile
-from surgery.provenance.runtimes import runtimes
+from surgery.provenance.runtimes import oldest_llama_cpp, runtimes
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
 from tests.support.mutations import LONGROPE, MUTATIONS, VISION, beside, both, keys, one_more_token, retyped
@@ -77,7 +77,7 @@ CASES = {
     "an I8 matrix": "| llama",
     "vision": "| gemma3 gemma4",
     "an array for the usual windows": "gemma3 |",
-    "an array for other windows": "| gemma3",
+    "an array for other windows": "gemma3 |",
     "only sliding blocks": "| gemma3",
     "one more token": "| gemma3",
     "no merges": "| llama",
@@ -127,7 +127,7 @@ def test_what_is_said_is_true(mutated, mutation, variant, runs):
     assert verdicts["gguf-engine"] == ("no" if ours is None else "yes")
     assert verdicts["llama.cpp"] == ("yes" if runs else "no")
     try:
-        theirs = llama_cpp.logits(path, TOKENS)
+        theirs = llama_cpp.logits(path, TOKENS, build=oldest_llama_cpp(Anatomy.survey(ModelFile.open(path))) or 9222)
     except llama_cpp.LlamaCppError:
         assert not runs
     else:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from engine import devices
-from engine.backend import MAX_HEAD_SIZE, Activation, Backend, Heads, Matrix, Past, ScanRule, State
+from engine.backend import MAX_HEAD_SIZE, Activation, Backend, Gating, Heads, Matrix, Past, ScanRule, State
 from engine.cpu import launch, rowwise
 from engine.reference.backend import ReferenceBackend
 from engine.tensor_types import DECODERS
@@ -111,6 +111,13 @@ def misuses(ops):
         ("x is float64", lambda ops: ops.scale(double, 2.0)),
         ("within the 64", lambda ops: ops.columns(x, 60, 5)),
         ("1 to 3 experts", lambda ops: ops.route(scores, 4, None)),
+        ("equal groups", lambda ops: ops.route(scores, 1, None, Gating(groups=2))),
+        ("bias is float32 (5,)", lambda ops: ops.route(scores, 1, None, Gating(bias=vector))),
+        ("sinks is float32 (5,)", lambda ops: ops.attend(x, narrow, narrow, batch, replace(heads, sinks=vector), past)),
+        ("y is float32 (3, 32)", lambda ops: ops.beside(x, narrow[1:])),
+        ("rows of 48", lambda ops: ops.reshape(x, 48)),
+        ("indices is float32", lambda ops: ops.take(x, vector)),
+        ("factors is float32 (4, 3)", lambda ops: ops.scale_rows(x, scores)),
         ("x is float32 (3, 64)", lambda ops: ops.dispatch(x[1:], routing)),
         ("y is float32 (4, 64)", lambda ops: ops.combine(x, routing)),
         ("variant is float32 (4, 32)", lambda ops: ops.compare(x, narrow, ids)),

@@ -35,6 +35,7 @@ def attend(
     values: Pointer,
     type_name: str,
     positions: Pointer,
+    sinks: Pointer,
     out: Output,
     states: Output,
     rows: int,
@@ -62,6 +63,9 @@ def attend(
             query[j] = q[(row * heads + head) * size + j * WARP + lane] if j * WARP + lane < size else ZERO
             sums[j] = ZERO
         peak, mass = _HIDDEN, ZERO
+        if sinks is not None:  # noqa: SIM102 (numba prunes only a plain test)
+            if part == 0:  # a sink is a first score, which has a weight and no value
+                peak, mass = sinks[head], ONE
         for seen in range(max(0, position - window + 1) + part, position + 1, parts):
             own_row = row - (position - seen)  # negative before the batch's first row
             if own_row >= 0:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from engine.backend import NO_MASS_NATS, TOP_TOKENS
+from engine.backend import LEAST_WEIGHT, NO_MASS_NATS, TOP_TOKENS
 from engine.cuda.kernels.thread import (
+    ONE,
     ZERO,
     Output,
     Pointer,
@@ -17,6 +18,7 @@ from engine.cuda.kernels.thread import (
 )
 from engine.cuda.layout import MAX_THREADS, WARP
 
+_ABSENT, _LEAST_WEIGHT = np.float32(-np.inf), np.float32(LEAST_WEIGHT)
 _INDEX_BITS = (1 << 31) - 1
 _TOP_RANK = (1 << 63) - 1
 _NO_RANK = -(1 << 63) + _INDEX_BITS  # below every score, and names index 0
@@ -39,9 +41,61 @@ def _index_of(rank: int) -> int:
     return _INDEX_BITS - int(rank & _INDEX_BITS)
 
 
-def choose_experts(
-    scores: Pointer, expert_scales: Pointer, chosen: Output, weights: Output, rows: int, count: int, used: int
+def gate(
+    scores: Pointer,
+    bias: Pointer,
+    probabilities: Output,
+    preferences: Output,
+    merits: Output,
+    rows: int,
+    count: int,
+    sigmoid: int,
+    groups: int,
+    groups_used: int,
 ) -> None:
+    """What a `Gating` weights each expert by, and what it chooses by. `merits`, [rows, groups], is room to work in."""
+    size = count // groups
+    for row in blocks_share(rows):
+        given, wanted = gpu.at(scores, row * count), gpu.at(preferences, row * count)
+        merit, peak, mass = gpu.at(merits, row * groups), given[0], ZERO
+        if not sigmoid:  # every thread sums them all in order, so that an absent expert changes no bit
+            for i in range(count):
+                peak = max(peak, given[i])
+            for i in range(count):
+                mass += gpu.exp(given[i] - peak)
+        for i in across_block(count):
+            value = ONE / (ONE + gpu.exp(-given[i])) if sigmoid else gpu.exp(given[i] - peak) / mass
+            probabilities[row * count + i] = value
+            if bias is not None:
+                value += bias[i]
+            wanted[i] = _ABSENT if given[i] == _ABSENT else value
+        gpu.barrier()
+        for group in across_block(groups):
+            best = second = _ABSENT
+            for i in range(group * size, (group + 1) * size):
+                best, second = max(best, wanted[i]), max(second, min(best, wanted[i]))
+            merit[group] = best + second
+        gpu.barrier()
+        for i in across_block(count):
+            own, ahead = i // size, 0
+            for other in range(groups):
+                ahead += 1 if merit[other] > merit[own] or (merit[other] == merit[own] and other < own) else 0
+            if ahead >= groups_used:
+                wanted[i] = _ABSENT
+
+
+def choose_experts(
+    scores: Pointer,
+    probabilities: Pointer,
+    expert_scales: Pointer,
+    chosen: Output,
+    weights: Output,
+    rows: int,
+    count: int,
+    used: int,
+    normalised: int,
+) -> None:
+    """Without `probabilities` to weight them by, the softmax of the chosen scores is taken."""
     lane = gpu.thread() % WARP
     for row in warps_share(rows):
         row_scores, first, rank, mass = gpu.at(scores, row * count), row * used, _TOP_RANK, ZERO
@@ -49,11 +103,15 @@ def choose_experts(
             rank = warp_max(_best_below(row_scores, range(lane, count, WARP), rank))
             if lane == 0:
                 chosen[choice] = _index_of(rank)
-                weights[choice] = gpu.exp(row_scores[chosen[choice]] - row_scores[chosen[first]])
+                if probabilities is None:
+                    weights[choice] = gpu.exp(row_scores[chosen[choice]] - row_scores[chosen[first]])
+                else:
+                    weights[choice] = probabilities[row * count + chosen[choice]]
                 mass += weights[choice]
         if lane == 0:
             for choice in range(first, first + used):
-                weights[choice] /= mass
+                if normalised:
+                    weights[choice] /= _LEAST_WEIGHT if mass < _LEAST_WEIGHT else mass
                 if expert_scales is not None:
                     weights[choice] *= expert_scales[chosen[choice]]
 

@@ -17,8 +17,8 @@ from engine.cuda.kernels.thread import (
     threads_share,
 )
 
-FUNCTIONS = ("scaled", "silu", "gelu", "xielu", "softcap")
-_SILU, _GELU, _XIELU, _SOFTCAP = range(1, len(FUNCTIONS))
+FUNCTIONS = ("scaled", "silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip")
+_SILU, _GELU, _XIELU, _SOFTCAP, _SIGMOID, _RELU2, _SWISH, _CLIP = range(1, len(FUNCTIONS))
 _GELU_SLOPE = np.float32(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = np.float32(0.044715 * 2 * math.sqrt(2 / math.pi))
 
@@ -88,6 +88,15 @@ def apply(
             value = (a * u * u if u > ZERO else b * (gpu.expm1(min(u, d)) - u)) + c * u
         elif function == _SOFTCAP:
             value = a * gpu.tanh(u / a)
+        elif function == _SIGMOID:
+            value = ONE / (ONE + gpu.exp(-u))
+        elif function == _RELU2:
+            value = ZERO if u < ZERO else u * u
+        elif function == _SWISH:
+            capped = b if u > b else u  # unlike `min`, this keeps a NaN
+            value = capped / (ONE + gpu.exp(-a * capped))
+        elif function == _CLIP:
+            value = (a if u > a else -a if u < -a else u) + b
         else:
             value = a * u
         if times is not None:
@@ -121,6 +130,11 @@ def copy_rows(
                 if bias is not None:
                     value += bias[i]
             gpu.write(out, row * out_stride + i, value)
+
+
+def scale_rows(x: Pointer, factors: Pointer, out: Output, count: int, width: int) -> None:
+    for i in threads_share(count):
+        out[i] = x[i] * factors[i // width]
 
 
 def combine(y: Pointer, slots: Pointer, weights: Pointer, out: Output, rows: int, used: int, width: int) -> None:

@@ -16,7 +16,8 @@ from surgery.anatomy.families import KV_STEMS, Role, stem_of
 from surgery.model_file.header import Field
 from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
 from surgery.plan.edits import CutEdit, Remove, Replace
-from surgery.plan.forms.renumbering import renumber, undeletable
+from surgery.plan.forms.numbered import undeletable
+from surgery.plan.forms.renumbering import renumber
 from surgery.plan.pieces import Content
 from surgery.support.errors import SurgeryError
 
@@ -78,19 +79,23 @@ class _Stock:
         """Choose the blocks that remain. Returns why each of the idle ones among them cannot go."""
         idle = self.no_block | {i for i in self.no_attention & self.no_mlp if not self.blocks[i].named(Role.BLOCK)}
         everything = range(len(self.blocks))
-        stays = undeletable(self.draft, idle, set(everything) - self.no_attention)
+        busy = [index for index in everything if index not in idle] if self.draft.family.alike_blocks else []
+        # An attention with no MLP and the next MLP with no attention can form one block, which deletes the second.
+        halves = {second for first, second in pairwise(busy) if first in self.no_mlp and second in self.no_attention}
+        stays = undeletable(self.draft, idle | halves, set(everything) - self.no_attention)
         kept = [index for index in everything if index not in idle or index in stays]
         if not kept:
             raise SurgeryError("these cuts leave no block, and llama.cpp needs one. Keep at least one sublayer.")
         for index in idle - stays.keys():
             self.ways["attn", index] = self.ways["mlp", index] = ("deleted", "block deleted, later blocks renumbered")
         origins = {index: (index, index) for index in kept}
-        for first, second in pairwise(kept if self.draft.family.alike_blocks else []):
-            if first in self.no_mlp and second in self.no_attention:
+        for first, second in pairwise(kept):
+            if second in halves and second not in stays:
                 origins[first] = (first, second)
                 del origins[second]
                 explanation = f"attention {first} and MLP {second} now form one block, later blocks renumbered"
                 self.ways["mlp", first] = self.ways["attn", second] = ("merged", explanation)
+        self.draft.silenced = self.no_attention
         self.draft.origins = list(origins.values())
         return stays
 

@@ -1,0 +1,109 @@
+"""What llama.cpp infers from the number of a block, or of blocks: which can go, and which keys must then be stated."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from gguf import GGML_QUANT_SIZES, GGUFValueType
+
+from surgery.anatomy import gemma3_slides
+from surgery.anatomy.families import UNKNOWN
+from surgery.loading.builds import NEWER_BUILD, WINDOW_PATTERN
+from surgery.model_file.header import Field
+from surgery.plan.draft import Draft
+from surgery.support.errors import SurgeryError
+
+# Gemma 4 tensors that hold one share for each block, and the NumPy axis along which the shares lie.
+PER_LAYER_AXES = {"per_layer_token_embd.weight": 1, "per_layer_model_proj.weight": 0}
+
+
+def undeletable(draft: Draft, removable: Collection[int], attending: Collection[int]) -> dict[int, str]:
+    """Those of the `removable` blocks that llama.cpp needs, to run the others as before, each with the reason."""
+    if draft.family is UNKNOWN:
+        return dict.fromkeys(removable, f"blocks of {draft.architecture} may depend on their number")
+    if draft.family.windows == "period":
+        return _for_the_windows(draft, removable, attending)
+    return _needed_blocks(draft, removable) if draft.family.windows == "array" else {}
+
+
+def restate(draft: Draft) -> None:
+    """Once blocks are deleted, write what llama.cpp would otherwise infer wrongly."""
+    blocks = draft.anatomy.blocks
+    if draft.family.windows == "period" and _may_list_windows(draft):
+        slides, usual = [bool(blocks[index].window) for index, _ in draft.origins], _slides_by_number(draft)
+        live = [number for number, (index, _) in enumerate(draft.origins) if index not in draft.silenced]
+        if isinstance(draft.get(draft.key(WINDOW_PATTERN)), list) or any(slides[n] != usual[n] for n in live):
+            draft.fields[draft.key(WINDOW_PATTERN)] = Field.array(GGUFValueType.BOOL, slides)
+
+
+def kind_keeping_deletions(
+    kinds: Sequence[object], removable: Collection[int], attending: Collection[int]
+) -> dict[int, set[int]]:
+    """By how many go, blocks whose deletion leaves each of the `attending` on a number of its own kind."""
+    ways: dict[int, set[int]] = {0: set()}
+    for index, kind in enumerate(kinds):
+        deleting = {gone + 1: way | {index} for gone, way in ways.items()} if index in removable else {}
+        ways = deleting | {
+            gone: way for gone, way in ways.items() if index not in attending or kinds[index - gone] == kind
+        }
+    return ways
+
+
+def _may_list_windows(draft: Draft) -> bool:
+    return draft.min_build >= NEWER_BUILD and bool(draft.get(draft.key("attention.sliding_window")))
+
+
+def _slides_by_number(draft: Draft) -> list[bool]:
+    pattern = draft.get(draft.key(WINDOW_PATTERN))
+    return gemma3_slides(pattern, len(draft.anatomy.blocks), draft.family.window_period)
+
+
+def _for_the_windows(draft: Draft, removable: Collection[int], attending: Collection[int]) -> dict[int, str]:
+    blocks, slides, scaled_at = draft.anatomy.blocks, _slides_by_number(draft), draft.family.width_scaled_at
+    windowed = bool(draft.get(draft.key("attention.sliding_window")))
+
+    def traits(kinds: Iterable[bool], count: int) -> tuple[bool, set[bool]]:
+        # The attention scale may go by the block count, and llama.cpp aborts when one kind of block runs out.
+        return count == scaled_at, set(kinds) if windowed else set()
+
+    ways, before = kind_keeping_deletions(slides, removable, attending if windowed else ()), traits(slides, len(blocks))
+    gone = ways[max(n for n in ways if traits(slides[: len(blocks) - n], len(blocks) - n) == before)]
+    listed = set(removable) - _last_of_their_kind(draft, removable).keys()
+    if listed and len(blocks) - len(listed) == scaled_at:
+        listed.remove(max(listed))
+    could_list = windowed and len(blocks) != scaled_at and len(listed) > len(gone)
+    if could_list and _may_list_windows(draft):
+        gone = listed
+    reason = (
+        f"llama.cpp takes {draft.architecture}'s windows{' and attention scale' * bool(scaled_at)} from block numbers, "
+        "which deleting would change"
+    )
+    if could_list and not _may_list_windows(draft):
+        reason += f" (--min-build {NEWER_BUILD} lists the windows instead, which older builds silently ignore)"
+    return dict.fromkeys(set(removable) - gone, reason)
+
+
+def _last_of_their_kind(draft: Draft, removable: Collection[int]) -> dict[int, str]:
+    owners = [block for block in draft.anatomy.blocks if block.kv_donor is None]
+    kinds = {window: [b.index for b in owners if b.window == window] for window in {b.window for b in owners}}
+    return {
+        kind[-1]: f"llama.cpp needs one {'sliding' if window else 'global'} block"
+        for window, kind in kinds.items()
+        if all(index in removable for index in kind)
+    }
+
+
+def _needed_blocks(draft: Draft, idle: Collection[int]) -> dict[int, str]:
+    anatomy = draft.anatomy
+    for name, axis in PER_LAYER_AXES.items() if anatomy.per_layer_width else ():
+        table = draft.pieces[name].info if name in draft.pieces else None
+        if not table or len(table.shape) != 2 or table.shape[axis] != len(anatomy.blocks) * anatomy.per_layer_width:
+            raise SurgeryError(
+                f"{name} is missing, or does not hold one share for each block. Convert the model again."
+            )
+        if axis and anatomy.per_layer_width % GGML_QUANT_SIZES[table.type][0]:
+            return dict.fromkeys(idle, f"its per-layer embedding does not end on a {table.type.name} group")
+    needed = _last_of_their_kind(draft, idle)
+    if any(block.kv_donor is not None and block.index not in idle for block in anatomy.blocks):
+        # llama.cpp takes the last two owners as the donors, whatever they are.
+        donors = {block.window: block.index for block in anatomy.blocks if block.kv_donor is None}.values()
+        needed |= {index: "later blocks take their keys and values from it" for index in donors if index in idle}
+    return needed
