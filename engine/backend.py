@@ -5,7 +5,7 @@ changes its inputs, so streams can branch without copying. A row's result depend
 not on the other rows of the batch, and not on the number of threads. `engine.reference` has each one's formula.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -228,6 +228,9 @@ class Backend(Protocol):
     def add(self, x: Array, y: Array, y_scale: float = 1.0) -> Array: ...
     def scale(self, x: Array, factor: float) -> Array: ...
     def columns(self, x: Array, start: int, count: int) -> Array: ...
+    def stack(self, parts: Sequence[Array]) -> Array:
+        """The rows of each part, one part after another."""
+
     def beside(self, x: Array, y: Array) -> Array:
         """The columns of x, and then those of y."""
 

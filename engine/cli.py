@@ -1,5 +1,6 @@
 """The `gguf-engine` command."""
 
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -8,39 +9,66 @@ from typing import Any
 import click
 
 import engine
-from engine.options import device_options
+from engine.options import ACTIVATIONS, FASTEST, device_options
 from surgery.support.console import (
     Commands,
     human_bytes,
     json_option,
     model_option,
-    printable,
     say,
     show_json,
     show_table,
 )
 
+_USUAL_CONTEXT = 4096
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-def _generation_options(command: Callable[..., Any]) -> Callable[..., Any]:
+_without_option = click.option(
+    "--without", multiple=True, metavar="CUTS", help="Mask these cuts, such as attn:3,expert:7.2."
+)
+_context_option = click.option(
+    "-c",
+    "--ctx",
+    type=click.IntRange(2),
+    help=f"The most tokens in one conversation. [default: {_USUAL_CONTEXT}, or the model's context if less]",
+)
+
+
+def _generation_options(activations: str) -> _Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in (
+            click.option("--force", is_flag=True, help="Load a model whose envelope says outside-envelope."),
+            click.option(
+                "--activations",
+                type=click.Choice(ACTIVATIONS),
+                default=activations,
+                show_default=True,
+                help="int16 rounds the inputs of matrix products, which is faster on a CPU; float32 is exact.",
+            ),
+            click.option(
+                "--kv-type",
+                type=click.Choice(["f32", "f16", "q8_0", "q4_0"]),
+                default="f32",
+                show_default=True,
+                help="The KV cache's type, as llama.cpp's -ctk and -ctv: 32, 16, 8.5 or 4.5 bits a value.",
+            ),
+        ):
+            command = option(command)
+        return device_options(command)
+
+    return decorate
+
+
+def _sampling_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
-        click.option("--force", is_flag=True, help="Load a model whose envelope says outside-envelope."),
         click.option(
-            "--activations",
-            type=click.Choice(["float32", "int16"]),
-            default="float32",
-            show_default=True,
-            help="int16 rounds what meets quantised weights while generating, which is faster on a CPU.",
+            "--top-p", type=float, default=1.0, help="Sample among the tokens that hold this share. [default: 1]"
         ),
-        click.option(
-            "--kv-type",
-            type=click.Choice(["f32", "f16", "q8_0", "q4_0"]),
-            default="f32",
-            show_default=True,
-            help="The KV cache's type, as llama.cpp's -ctk and -ctv: 32, 16, 8.5 or 4.5 bits a value.",
-        ),
+        click.option("--top-k", type=int, default=0, help="Sample among this many tokens. [default: all]"),
+        click.option("--temperature", type=float, default=0.0, help="0, the default, always takes the best token."),
     ):
         command = option(command)
-    return device_options(command)
+    return command
 
 
 @click.group(cls=Commands)
@@ -63,12 +91,10 @@ def main() -> None:
 @click.option("-c", "--ctx", type=click.IntRange(1), help="Positions in the KV cache. [default: the prompt and -n]")
 @click.option("--chat", is_flag=True, help="Send the prompt through the file's chat template.")
 @click.option("--system", help="A system message; implies --chat.")
-@click.option("--without", multiple=True, metavar="CUTS", help="Mask these cuts, such as attn:3,expert:7.2.")
-@click.option("--temperature", type=float, default=0.0, help="0, the default, always takes the best token.")
-@click.option("--top-k", type=int, default=0, help="Sample among this many tokens. [default: all]")
-@click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that hold this share. [default: 1]")
+@_without_option
+@_sampling_options
 @click.option("--seed", type=int, default=0, show_default=True, help="For sampling.")
-@_generation_options
+@_generation_options(FASTEST)
 @click.option("-v", "--verbose", is_flag=True, help="Describe the model, the KV cache and the speed, on stderr.")
 def run(
     model: str | None,
@@ -92,6 +118,7 @@ def run(
       gguf-engine run -m model.gguf --chat -p "Name three rivers." -v
     """
     from engine.generation.chat import chat_prompt
+    from engine.generation.terminal import write_generated
 
     sampling = engine.Sampling(**sampling_settings)
     loaded = engine.load(model, without=without, force=force, **device)
@@ -123,12 +150,119 @@ def run(
         say(f"kv cache {kv_size}: {kv_type}, {session.kv_blocks} blocks, context {session.context}")
     started = time.perf_counter()
     for piece in loaded.generate(ids, tokens, sampling, session):
-        # A model must not send escape sequences to a terminal; a pipe gets its text unchanged.
-        sys.stdout.write(printable(piece, keep="\n\t\u200c\u200d") if sys.stdout.isatty() else piece)
-        sys.stdout.flush()
+        write_generated(piece)
     sys.stdout.write("\n")
     if verbose:
         say(f"{session.length} positions, {len(ids)} of them the prompt, in {time.perf_counter() - started:.2f} s")
+
+
+def _matching(pattern: str, example: str) -> Callable[..., tuple[str, ...]]:
+    def check(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+        values = tuple(value.lower().removesuffix("/") for value in values)
+        if wrong := [value for value in values if not re.fullmatch(pattern, value)]:
+            raise click.BadParameter(f"{wrong[0]!r} is not of the form {example}.")
+        return values
+
+    return check
+
+
+@main.command()
+@model_option
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs --api-key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="GGUF_ENGINE_API_KEY", show_envvar=True, help="What clients must send.")
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    callback=_matching(r"[\w.-]+", "llm.example.org, with no port"),
+    help="Another name by which clients reach the server, as through a tunnel.",
+)
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    metavar="ORIGIN",
+    callback=_matching(r"[a-z][a-z0-9+.-]*://[^/\s*]+", "http://localhost:3000"),
+    help="A site whose pages may call the server from a browser.",
+)
+@click.option("--parallel", type=click.IntRange(1, 256), default=4, show_default=True, help="Sequences at a time.")
+@click.option("--queue", type=click.IntRange(0), default=64, show_default=True, help="Sequences that may wait.")
+@_context_option
+@click.option("--withhold-incomplete", is_flag=True, help="Leave out a tool call that was cut short.")
+@_without_option
+@_generation_options(FASTEST)
+def serve(
+    model: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    ctx: int | None,
+    withhold_incomplete: bool,
+    without: tuple[str, ...],
+    force: bool,
+    device: dict[str, Any],
+    **scheduling: Any,
+) -> None:
+    """Serve a model over OpenAI's API, under /v1.
+
+    \b
+    Example:
+      gguf-engine serve -m model.gguf --port 8080
+    """
+    from engine.server.listening import listen
+
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise click.BadParameter("a key is one or more ASCII characters, with no space.", param_hint="--api-key")
+    with listen(host, port, api_key is not None) as listener:
+        from engine.generation.scheduler import Scheduler
+        from engine.server import running
+        from engine.server.access import Access
+        from engine.server.service import Service
+
+        loaded = engine.load(model, without=without, force=force, **device)
+        scheduler = Scheduler(loaded, context=ctx or min(_USUAL_CONTEXT, loaded.network.context_length), **scheduling)
+        access = Access(api_key, (host.lower(), *allow_host), allow_origin)
+        running.serve(Service(loaded, scheduler, withhold_incomplete), access, listener)
+
+
+@main.command()
+@model_option
+@click.option("--system", help="A system message.")
+@click.option("-n", "--tokens", type=click.IntRange(1), help="The most tokens in a reply. [default: what fits]")
+@_context_option
+@_without_option
+@_sampling_options
+@click.option("--seed", type=click.IntRange(0), help="For sampling. [default: a new one for each reply]")
+@_generation_options(FASTEST)
+def chat(
+    model: str | None,
+    system: str | None,
+    tokens: int | None,
+    ctx: int | None,
+    without: tuple[str, ...],
+    seed: int | None,
+    kv_type: str,
+    activations: str,
+    force: bool,
+    device: dict[str, Any],
+    **sampling_settings: Any,
+) -> None:
+    """Hold a conversation in the terminal.
+
+    \b
+    Example:
+      gguf-engine chat -m model.gguf --system "Answer briefly."
+    """
+    from engine.generation.scheduler import Scheduler
+    from engine.generation.terminal import Conversation
+
+    sampling = engine.Sampling(**sampling_settings)
+    loaded = engine.load(model, without=without, force=force, **device)
+    context = ctx or min(_USUAL_CONTEXT, loaded.network.context_length)
+    scheduler = Scheduler(loaded, parallel=1, queue=0, context=context, kv_type=kv_type, activations=activations)
+    Conversation(loaded, scheduler, system, tokens, sampling, seed).hold()
 
 
 @main.command()
@@ -137,7 +271,7 @@ def run(
 @click.option("-p", "--prompt-tokens", type=click.IntRange(1), default=512, show_default=True, help="Prefill length.")
 @click.option("-n", "--tokens", type=click.IntRange(1), default=64, show_default=True, help="Tokens decoded after it.")
 @click.option("-r", "--repeats", type=click.IntRange(1), default=3, show_default=True, help="The median is reported.")
-@_generation_options
+@_generation_options("float32")
 @json_option
 def bench(
     models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, device: dict[str, Any], **settings: Any

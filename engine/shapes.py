@@ -4,7 +4,7 @@ A kernel sees only addresses, so it would turn a wrong shape, type or stride int
 positions and other indices are values, not shapes: `Network.batch` checks those that come from outside.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -171,6 +171,11 @@ def elementwise(function: str, parameters: tuple[float, ...], x: Array, times: A
 def columns(x: Array, start: int, count: int) -> Shape:
     require(0 <= start < start + count <= _rows(x)[1], f"columns within the {x.shape[-1]} that there are")
     return len(x), count
+
+
+def stack(parts: Sequence[Array]) -> Shape:
+    width = parts[0].shape[-1]
+    return sum(_expect((len(part), width), part=part)[0] for part in parts), width
 
 
 def beside(x: Array, y: Array) -> Shape:

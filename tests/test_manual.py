@@ -66,8 +66,11 @@ def test_every_help_has_an_example_of_its_own_command_that_runs(downloads):
             examples += lines
 
     makers_first = sorted(examples, key=lambda words: words[1] not in ("remove", "map"))
-    for words in makers_first:
-        run(*words)
+    for program, name, *arguments in makers_first:
+        if name == "serve":  # it runs until it is stopped, as in tests/engine/server
+            PROGRAMS[program].commands[name].make_context(name, arguments)
+        else:
+            run(program, name, *arguments)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())

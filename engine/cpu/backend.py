@@ -1,6 +1,6 @@
 """The engine's operations on the CPU: each works out its shapes and tasks, and launches a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -201,6 +201,14 @@ class CpuBackend:
     def columns(self, x: Array, start: int, count: int) -> Array:
         out = self.empty(shapes.columns(x, start, count))
         self._launch_over(rowwise.gather, len(x), count, x[:, start:], None, out, x.shape[1], count)
+        return out
+
+    def stack(self, parts: Sequence[Array]) -> Array:
+        out, first = self.empty(shapes.stack(parts)), 0
+        for part in parts:
+            rows, width = part.shape
+            self._launch_over(rowwise.gather, rows, width, part, None, out[first:], width, width)
+            first += rows
         return out
 
     def beside(self, x: Array, y: Array) -> Array:

@@ -1,7 +1,7 @@
 """The engine's operations on a GPU: each works out its shapes, and queues kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,14 +24,14 @@ from engine.backend import (
     ScanRule,
     State,
 )
-from engine.compiling import plain
+from engine.compiling import plain, say_once
 from engine.cuda.device import ALIGNMENT, Constant, Device, Launch
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
 from engine.cuda.kernels import attention, kv_types, ranking, recurrent, rowwise, weights
 from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, Panel
-from surgery.support.console import human_bytes, say
+from surgery.support.console import human_bytes
 
 _MOST_PARTS = 256  # that one head's keys are dealt into
 _WEIGHTS_ROOM = 2 << 30  # an expanded panel, a sublayer, and a large head
@@ -260,6 +260,13 @@ class CudaBackend:
         self._copy_rows(x.flat(start), None, None, out, out.shape, x.shape[1], count)
         return out
 
+    def stack(self, parts: Sequence[Array]) -> Array:
+        out, first = self.empty(shapes.stack(parts)), 0
+        for part in parts:
+            self._copy_rows(part, None, None, out[first:], part.shape, out.shape[1], out.shape[1])
+            first += len(part)
+        return out
+
     def beside(self, x: Array, y: Array) -> Array:
         out = self.empty(shapes.beside(x, y))
         for start, part in ((0, x), (x.shape[1], y)):
@@ -326,7 +333,7 @@ def capture(ops: CudaBackend, step: Callable[[Backend], Array]) -> Callable[[], 
         return _Recorder(ops).record(step)
     except MemoryError:
         pass  # left before going on, so that the exception lets go of the recorder and of what it holds
-    say(
+    say_once(
         f"The model does not fit in {human_bytes(ops.memory.budget)} of GPU memory. Its first blocks stay there and "
         "the rest are sent again for every token, so --device cpu may be faster."
     )

@@ -39,6 +39,11 @@ class DeviceArray:
         address = self.address + start * math.prod(self.shape[1:]) * self.dtype.itemsize
         return DeviceArray(address, (max(0, stop - start), *self.shape[1:]), self.dtype, self.owner)
 
+    def reshape(self, *shape: int) -> "DeviceArray":
+        if math.prod(shape) != self.size:
+            raise ValueError(f"{self.shape} cannot be read as {shape}")
+        return DeviceArray(self.address, shape, self.dtype, self.owner)
+
     def flat(self, start: int = 0) -> "DeviceArray":
         """Every value from `start` on, in one dimension."""
         return DeviceArray(self.address, (self.size,), self.dtype, self.owner)[start:]

@@ -55,6 +55,7 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
         "Mamba-2 scan": ops.scan(keys, keys, pairs, pairs, None, batch, rule, None),
         "Hadamard transform": ops.hadamard(x, _WIDTH),
         "rounding for a KV cache": ops.round_to("Q4_0", x),
+        "stacking of rows": ops.stack([y[3:], x]),
         "activation": ops.activate("gelu", x, y),
         "mixture of experts": ops.combine(ops.matmul(ops.dispatch(x, routing), experts, routing), routing),
         "gating of experts": ops.route(y, 3, None, Gating(True, True, weight, 4, 2)).weights,

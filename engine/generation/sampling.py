@@ -12,21 +12,24 @@ from surgery.support.errors import SurgeryError
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy. Otherwise temperature applies first, then top-k (0 is off), then top-p (1 is off)."""
+    """Temperature 0 is greedy. Otherwise temperature applies first, then top-k, top-p and min-p, where they are set."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0  # of the best token's probability
 
     def __post_init__(self) -> None:
-        check_fields(self, temperature=number, top_p=number)
+        check_fields(self, temperature=number, top_p=number, min_p=number)
         if not 0 <= self.temperature < math.inf:
             raise SurgeryError(f"temperature must be 0 (greedy) or a positive number, not {self.temperature}.")
         if self.top_k < 0:
             raise SurgeryError(f"top-k must be 0 (no limit) or a positive whole number, not {self.top_k}.")
         if not 0 < self.top_p <= 1:
             raise SurgeryError(f"top-p must be above 0 and at most 1 (no limit), not {self.top_p}.")
+        if not 0 <= self.min_p <= 1:
+            raise SurgeryError(f"min-p must be from 0 (no limit) to 1, not {self.min_p}.")
         if self.seed < 0:
             raise SurgeryError(f"the seed must be 0 or a positive whole number, not {self.seed}.")
         check_fields(self, top_k=whole(0), seed=whole(0))
@@ -51,7 +54,7 @@ class Sampler:
         if self._sampling.temperature == 0:
             return best
 
-        ids = _largest(logits, self._sampling.top_k) if 0 < self._sampling.top_k < logits.size else None
+        ids = largest(logits, self._sampling.top_k) if 0 < self._sampling.top_k < logits.size else None
         weights = np.subtract(logits if ids is None else logits[ids], logits[best], dtype=np.float64)
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, which is right
             weights /= self._sampling.temperature
@@ -59,12 +62,14 @@ class Sampler:
         if self._sampling.top_p < 1:
             nucleus = _nucleus(weights, self._sampling.top_p)
             ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
+        if self._sampling.min_p:
+            weights[weights < self._sampling.min_p] = 0  # the best token's weight is 1
         totals = np.cumsum(weights, out=weights)
         drawn = int(totals.searchsorted(self._random.random() * totals[-1], side="right"))
         return drawn if ids is None else int(ids[drawn])
 
 
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
+def largest(values: np.ndarray, count: int) -> np.ndarray:
     """Indices of the `count` largest values, found without a sort. A tie goes to the lower index."""
     threshold = np.partition(values, -count)[-count]
     above = np.flatnonzero(values > threshold)
@@ -78,4 +83,4 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     candidates = np.flatnonzero(weights >= (1 - share) * total / weights.size)
     running = np.cumsum(np.sort(weights[candidates])[::-1])
     count = min(int(running.searchsorted(share * total)) + 1, candidates.size)
-    return candidates[_largest(weights[candidates], count)]
+    return candidates[largest(weights[candidates], count)]

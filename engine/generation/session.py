@@ -1,19 +1,19 @@
 """One growing sequence with its KV cache: a prompt goes in as batches, and then one token at a time."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
-from engine.backend import Array, Backend, Past
+from engine.backend import Array, Past
+from engine.generation.batching import DecodeStep
 from engine.network import Network, Variant
+from engine.options import ACTIVATIONS
 from engine.shapes import empty_past
 from surgery.anatomy.kv import KV_TYPES, check_kv_type
 from surgery.support.errors import SurgeryError
 
 __all__ = ["ACTIVATIONS", "KV_TYPES", "Session"]
 
-ACTIVATIONS = ("float32", "int16")
 _PREFILL_ROWS = 512  # bounds the memory of a long prompt; results do not depend on it
 
 
@@ -25,49 +25,58 @@ class Session:
         network.check_length(context, "the context asked for")
         self._network, self._variant, self._activations = network, Variant(variant.edits, kv_type=kv_type), activations
         self.context, self.length = context, 0
-        self._cache: dict[int, Past] = {}
+        self.cache: dict[int, Past] = {}
         for block in network.cached_blocks(variant):
             shape = block.kv_heads, min(context, block.window or context), block.head_size
-            self._cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape)
-        self._token = network.batch([[0]], context)
-        self._replay: Callable[[], np.ndarray] | None = None
+            self.cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape)
+        self._step: DecodeStep | None = None
 
     @property
     def kv_bytes(self) -> int:
-        return sum(past.keys.nbytes + past.values.nbytes for past in self._cache.values())
+        return sum(past.keys.nbytes + past.values.nbytes for past in self.cache.values())
 
     @property
     def kv_blocks(self) -> int:
-        return len(self._cache)
+        return len(self.cache)
 
     def prefill(self, ids: Sequence[int]) -> np.ndarray:
         """Append the tokens, and return the logits after the last: float32 [vocabulary]."""
         if not len(ids):
             raise SurgeryError("the prompt is empty, and this model adds no token of its own to start from.")
         self.check_room(len(ids))
-        network = self._network
         for start in range(0, len(ids), _PREFILL_ROWS):
-            batch = network.batch([ids[start : start + _PREFILL_ROWS]], self.context, self.length)
-            stream = network.forward(batch, self._variant, self._cache)
-            self.length += batch.lengths[0]
-        return network.vouched(network.ops.download(network.head_of(self._variant)(network.ops, stream.x[-1:]))[0])
+            hidden = self.append(ids[start : start + _PREFILL_ROWS])
+        return self.logits_of(hidden[-1:])[0]
+
+    def append(self, ids: Sequence[int], activations: str | None = None) -> Array:
+        """Append the tokens as one batch, and return the stream after the last step: [len(ids), width]."""
+        self.check_room(len(ids))
+        network = self._network
+        batch = network.batch([ids], self.context, self.length)
+        ops = network.ops.with_activations(activations or self._activations)
+        stream = network.forward(batch, self._variant, self.cache, ops)
+        self.length += len(ids)
+        return stream.x
+
+    def logits_of(self, hidden: Array, activations: str | None = None) -> np.ndarray:
+        """float32 [rows, vocabulary], for rows that `append` returned."""
+        network = self._network
+        ops = network.ops.with_activations(activations or self._activations)
+        return network.vouched(ops.download(network.head_of(self._variant)(ops, hidden)))
 
     def decode(self, token: int) -> np.ndarray:
         """Append one token, and return the logits after it. The next call overwrites them."""
         if not 0 <= token < self._network.anatomy.vocabulary_size:
             raise SurgeryError(f"{token} is not the id of one of the model's tokens.")
         self.check_room(1)
-        ops = self._network.ops
-        ops.write(self._token.ids, np.array([token], np.int32))
-        ops.write(self._token.positions, np.array([self.length], np.int32))
-        if self._replay is None:
-            self._replay = ops.capture(self._step, self._activations)
+        self._step = self._step or self.step_with(())
         self.length += 1
-        return self._network.vouched(self._replay()[0])
+        return self._step([token], [self.length - 1])[0]
 
-    def _step(self, ops: Backend) -> Array:
-        stream = self._network.forward(replace(self._token, memo={}), self._variant, self._cache, ops)
-        return self._network.head_of(self._variant)(ops, stream.x)
+    def step_with(self, others: Sequence["Session"]) -> DecodeStep:
+        """A step for this session and then the others, which have its model and its settings."""
+        sessions = [self, *others]
+        return DecodeStep(self._network, self._variant, self.context, self._activations, [s.cache for s in sessions])
 
     def check_room(self, tokens: int) -> None:
         if self.length + tokens > self.context:

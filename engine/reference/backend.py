@@ -1,6 +1,6 @@
 """Each operation as its formula: worked out in float64, and rounded once to float32. Speed and memory do not count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -206,6 +206,9 @@ class ReferenceBackend:
 
     def columns(self, x: Array, start: int, count: int) -> Array:
         return x[:, start : start + count].copy()
+
+    def stack(self, parts: Sequence[Array]) -> Array:
+        return np.concatenate(parts)
 
     def beside(self, x: Array, y: Array) -> Array:
         return np.hstack([x, y])

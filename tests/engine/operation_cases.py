@@ -330,6 +330,8 @@ def rowwise(on):
     yield from both_paths("add", operation("add"), [x, y], 0.3, rtol=1e-6)
     yield from both_paths("scale", operation("scale"), [x], 2, atol=0)
     yield from both_paths("columns", operation("columns"), [x], 7, 50, atol=0)
+    yield Case("stack", lambda ops: [ops.download(ops.stack([ops.upload(x)[1:], ops.upload(y)]))], atol=0)
+    yield from both_paths("stack-rows", lambda ops, x: ops.stack([x[i : i + 1] for i in range(len(x))]), [x], atol=0)
     yield from both_paths("beside", operation("beside"), [x, normal(3, 21)], atol=0)
     yield from both_paths("scale_rows", operation("scale_rows"), [x, normal(3, 1)], rtol=1e-6)
     yield from both_paths("take", lambda ops, rows, x: ops.take(x, rows), [np.array([2, 2, 0], np.int32)], y, atol=0)

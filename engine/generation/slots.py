@@ -1,0 +1,109 @@
+"""A session that outlives its request, so that a later prompt can start from what it holds.
+
+Only what a batch computed is used again. A decoded token's keys differ from a batch's in their last bits, so a reply
+that comes back in the next prompt is read afresh, and a prompt gives the same bits whatever was cached.
+
+A full-length cache can be cut back to any position. A sliding window that has wrapped cannot, so it is saved at the
+places from which a later prompt is likely to go on.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backend import Array, Backend, Past
+from engine.generation.session import Session
+
+MARGIN = 16  # tokens: the next turn may part from a prompt this near its end, where the template opened the reply
+_NO_TOKENS = np.empty(0, np.int64)
+
+
+class _Snapshot(NamedTuple):
+    """In host memory, and never changed, so slots share it."""
+
+    windows: list[np.ndarray]
+
+
+def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if differing.size else length
+
+
+def _arrays(past: Past) -> list[Array]:
+    return [past.keys] if past.values is past.keys else [past.keys, past.values]
+
+
+class Slot:
+    def __init__(self, ops: Backend, session: Session) -> None:
+        self._ops, self.session = ops, session
+        arrays = [array for past in session.cache.values() for array in _arrays(past)]
+        self._full = [array for array in arrays if array.shape[1] == session.context]
+        self._windows = [array for array in arrays if array.shape[1] < session.context]
+        # While the session is no longer than this, it can be cut back.
+        self._rewind_limit = min((array.shape[1] for array in self._windows), default=session.context)
+        self.clear()
+
+    def clear(self) -> None:
+        self.tokens, self.session.length = _NO_TOKENS, 0  # the session's first tokens, as far as a batch computed them
+        self._snapshots: dict[int, _Snapshot] = {}
+
+    def shared(self, prompt: np.ndarray) -> int:
+        return _shared_length(self.tokens, prompt)
+
+    def reusable(self, prompt: np.ndarray) -> int:
+        """How much of the prompt it can supply. The last token is always computed, for its logits."""
+        shared = self.shared(prompt[:-1])
+        if self._is_live(shared):
+            return shared
+        return max((length for length in self._snapshots if length <= shared), default=0)
+
+    def _is_live(self, length: int) -> bool:
+        """Whether the session as it stands holds all that follows from its first `length` tokens."""
+        return self.session.length == length or self.session.length <= self._rewind_limit
+
+    def adopt(self, source: "Slot", length: int) -> None:
+        """Hold just the first tokens of `source`, which may be this slot. `length` is what its `reusable` gave."""
+        tokens = source.tokens[:length]
+        if length and not (source is self and self._is_live(length)):
+            first = self.shared(tokens)  # equal tokens have equal keys already
+            for ours, theirs in zip(self._full, source._full, strict=True):
+                self._copy_positions(ours, theirs, first, length)
+            self._restore(source._snapshots.get(length) or source._snapshot())
+        self._snapshots = {at: snapshot for at, snapshot in source._snapshots.items() if at <= length}
+        self.tokens, self.session.length = tokens, length
+
+    def _copy_positions(self, target: Array, source: Array, first: int, end: int) -> None:
+        heads, capacity, width = target.shape
+        target, source = (array.reshape(heads * capacity, width) for array in (target, source))
+        for start in range(0, heads * capacity, capacity) if first < end else ():
+            rows = slice(start + first, start + end)
+            self._ops.write(target[rows], self._ops.download(source[rows]))
+
+    def _snapshot(self) -> _Snapshot:
+        return _Snapshot([self._ops.download(array).copy() for array in self._windows])
+
+    def _restore(self, snapshot: _Snapshot) -> None:
+        for array, values in zip(self._windows, snapshot.windows, strict=True):
+            self._ops.write(array, values)
+
+    def places_to_save(self, prompt: np.ndarray, fork: int, final_length: int) -> list[int]:
+        """Just before the prompt's end, and at `fork`, where it parts from another, as after a system message."""
+        if final_length <= self._rewind_limit:
+            return []
+        near_end = len(prompt) - MARGIN
+        is_worth_it = len(self.tokens) + 2 * MARGIN <= fork < near_end
+        return [fork] * is_worth_it + [near_end] * (near_end >= MARGIN)
+
+    def read(self, prompt: np.ndarray, most: int, saves: Sequence[int]) -> Array:
+        """Append the next tokens of a prompt whose start it holds, and return their rows of the stream."""
+        first = len(self.tokens)
+        if first in saves and first not in self._snapshots:
+            for place in sorted(self._snapshots)[1:-1]:  # the earliest serves other conversations, and the latest this
+                del self._snapshots[place]
+            self._snapshots[first] = self._snapshot()
+        end = min(first + most, len(prompt), *(place for place in saves if place > first))
+        hidden = self.session.append(prompt[first:end].tolist())
+        self.tokens = prompt[:end]
+        return hidden

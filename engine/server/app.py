@@ -1,0 +1,102 @@
+"""The routes, and the way of a request to them."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from engine.server import tokenising
+from engine.server.access import Access, Checked
+from engine.server.chat import chat_completions
+from engine.server.completions import completions
+from engine.server.errors import ApiError, json_response
+from engine.server.fields import Fields
+from engine.server.service import Service
+from surgery.support.console import human_bytes
+from surgery.support.errors import SurgeryError
+
+MOST_BODY_BYTES = 32 << 20
+_BODY_SECONDS = 60  # or a client that stops sending would hold up a shutdown for ever
+
+
+def application(service: Service, access: Access) -> ASGIApp:
+    def posted(path: str, prepare: Callable[[Service, Fields], ASGIApp]) -> Route:
+        async def endpoint(request: Request) -> Any:
+            body = await _body(request)
+            return await run_in_threadpool(lambda: prepare(service, Fields.parse(body)))
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def shown(path: str, describe: Callable[..., Any]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            return json_response(describe(**request.path_params))
+
+        return Route(path, endpoint)
+
+    def health() -> dict[str, Any]:
+        free, waiting = service.scheduler.load()
+        return {"status": "ok", "slots": service.scheduler.parallel, "slots_free": free, "waiting": waiting}
+
+    def model(name: str) -> dict[str, Any]:
+        if name != service.name:
+            raise ApiError(f"this server has only {service.name}.", "model", "model_not_found", 404)
+        return service.description()
+
+    routes = [
+        posted("/v1/chat/completions", chat_completions),
+        posted("/v1/completions", completions),
+        posted("/tokenize", tokenising.tokenize),
+        posted("/detokenize", tokenising.detokenize),
+        shown("/tokenizer_info", lambda: tokenising.tokenizer_info(service)),
+        shown("/v1/models", lambda: {"object": "list", "data": [service.description()]}),
+        shown("/v1/models/{name}", model),
+        shown("/health", health),
+    ]
+    middleware = [
+        Middleware(Checked, access.check_source),
+        # Between the two checks, since a browser asks for leave without the key.
+        Middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]),
+        Middleware(Checked, access.check_key),
+    ]
+    handlers = dict.fromkeys((SurgeryError, HTTPException, ClientDisconnect, Exception), _error_response)
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+
+
+async def _body(request: Request) -> bytes:
+    def check_size(size: int) -> None:
+        if size > MOST_BODY_BYTES:
+            raise ApiError(f"the body is over {human_bytes(MOST_BODY_BYTES)}.", code="request_too_large", status=413)
+
+    check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for part in request.stream():
+                check_size(len(body) + len(part))
+                body += part
+    except TimeoutError:
+        raise ApiError(f"the body did not arrive within {_BODY_SECONDS} s.", status=408) from None
+    return bytes(body)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.url.path[:100]} is not one of this server's routes."
+        response = ApiError(message, code="unknown_url", status=error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, ClientDisconnect):
+        return ApiError("the body was cut short.").response()
+    if isinstance(error, SurgeryError):
+        return ApiError.refusal(error).response()
+    # Starlette raises it again after this, and uvicorn logs it.
+    return ApiError(f"the server failed with {type(error).__name__}. Its log has the details.", status=500).response()

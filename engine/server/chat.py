@@ -1,0 +1,111 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from engine.generation.job import Job, Piece, Rating
+from engine.generation.tools import Reply
+from engine.server.answering import Answer, Document, Kind
+from engine.server.asking import MOST_TOKENS, MOST_TOP_LOGPROBS, Asked
+from engine.server.errors import ApiError
+from engine.server.fields import Fields
+from engine.server.service import Service, finite
+
+_KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+
+def chat_completions(service: Service, fields: Fields) -> Answer:
+    if not isinstance(messages := fields.take("messages"), list) or not messages:
+        raise fields.wrong("messages", "a list of one or more messages", messages)
+    max_tokens, top_logprobs = _max_tokens(fields), _top_logprobs(fields)
+    template_options = fields.mapping("chat_template_kwargs")
+    if effort := fields.text("reasoning_effort", ""):
+        template_options["reasoning_effort"] = effort
+    options = {name: fields.take(name) for name in ("tools", "tool_choice", "parallel_tool_calls", "response_format")}
+    withhold = fields.flag("withhold_incomplete", service.withhold_incomplete)
+    asked = Asked.take(fields, service)
+    if asked.ignore_eos and (options["tools"] or options["response_format"]):
+        raise ApiError(
+            "ignore_eos cannot go with tools or response_format, which say where a reply ends.", "ignore_eos"
+        )
+    service.check_characters(sum(map(_characters, messages)), "messages")
+    service.scheduler.check_room(asked.choices)
+
+    replies: list[Reply] = []
+    for _ in range(asked.choices):
+        reply = service.chat.begin(
+            messages,
+            **options,
+            stop=asked.stop,
+            template_options=template_options or None,
+            withhold_incomplete=withhold,
+            max_tokens=max_tokens,
+        )
+        budget = service.budget(len(reply.prompt), max_tokens, "messages")
+        replies.append(reply)
+    service.warn_once(replies[0].notes)
+    jobs = asked.jobs(service, replies, budget, top_logprobs=top_logprobs)
+    return Answer(service, _KIND, asked, [_Choice(service, *pair) for pair in zip(jobs, replies, strict=True)])
+
+
+def _max_tokens(fields: Fields) -> int | None:
+    given = {fields.whole(name, 1, MOST_TOKENS) for name in ("max_tokens", "max_completion_tokens")} - {None}
+    if len(given) > 1:
+        raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+    return next(iter(given), None)
+
+
+def _top_logprobs(fields: Fields) -> int | None:
+    wanted, top = fields.flag("logprobs"), fields.whole("top_logprobs", 0, MOST_TOP_LOGPROBS)
+    if top and not wanted:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return (top or 0) if wanted else None
+
+
+def _characters(message: Any) -> int:
+    """Of what is sure to be in the prompt: templates drop an assistant's reasoning."""
+    content = message.get("content") if isinstance(message, dict) and message.get("role") != "assistant" else None
+    parts = content if isinstance(content, list) else [content]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return 1 + sum(len(text) for text in texts if isinstance(text, str))
+
+
+class _Choice:
+    def __init__(self, service: Service, job: Job, reply: Reply) -> None:
+        self._service, self.job, self._reply = service, job, reply
+        self._has_begun = False
+
+    def chunks(self, pieces: Sequence[Piece], is_last: bool) -> list[Document]:
+        chunks = [] if self._has_begun else [_chunk({"role": "assistant", "content": ""})]
+        self._has_begun = True
+        for piece in pieces:
+            logprobs = self._logprobs([piece])
+            if piece.deltas or (logprobs and logprobs["content"]):
+                first, *others = piece.deltas or [{}]
+                chunks += [_chunk(first) | {"logprobs": logprobs}, *map(_chunk, others)]
+        return [*chunks, _chunk({}) | self._ending()] if is_last else chunks
+
+    def whole(self, pieces: Sequence[Piece]) -> Document:
+        return {"message": self._reply.message(), "logprobs": self._logprobs(pieces), **self._ending()}
+
+    def _ending(self) -> Document:
+        incomplete = self._reply.incomplete
+        return {"finish_reason": self._reply.finish_reason} | ({"incomplete": incomplete} if incomplete else {})
+
+    def _logprobs(self, pieces: Sequence[Piece]) -> Document | None:
+        """As OpenAI does, it leaves out the token that ends the turn."""
+        if self.job.settings.top_logprobs is None:
+            return None
+        ratings = (piece.rating for piece in pieces if piece.rating)
+        return {"content": [self._rated(r) for r in ratings if r.token not in self._service.tokenizer.stop_ids]}
+
+    def _rated(self, rating: Rating) -> Document:
+        return self._token(rating.token, rating.logprob) | {"top_logprobs": [self._token(*pair) for pair in rating.top]}
+
+    def _token(self, token: int, logprob: float) -> Document:
+        piece = self._service.tokenizer.piece(token)
+        return {"token": self._service.spelling(token), "logprob": finite(logprob), "bytes": list(piece)}
+
+
+def _chunk(delta: Document) -> Document:
+    return {"delta": delta, "logprobs": None, "finish_reason": None}
