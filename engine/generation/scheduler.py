@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -31,7 +31,6 @@ class _Running:
     prompt: np.ndarray
     saves: list[int] | None = None  # None until it has begun
     following: int | list[int] | None = None  # what `Job.advance` gave; None while the prompt is read
-    is_over: bool = field(default=False, init=False)
 
 
 class Scheduler:
@@ -132,7 +131,6 @@ class Scheduler:
                 self._running.append(_Running(job, slot, prompt))
 
     def _end(self, running: _Running, error: Exception | None = None) -> None:
-        running.is_over = True
         with self._changed:
             self._running.remove(running)
             self._free.append(running.slot)
@@ -145,7 +143,7 @@ class Scheduler:
             yield
         except Exception as error:
             for running in concerned:
-                if not running.is_over:
+                if not running.job.done:
                     running.slot.clear()
                     self._end(running, error)
 

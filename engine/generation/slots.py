@@ -3,26 +3,20 @@
 Only what a batch computed is used again. A decoded token's keys differ from a batch's in their last bits, so a reply
 that comes back in the next prompt is read afresh, and a prompt gives the same bits whatever was cached.
 
-A full-length cache can be cut back to any position. A sliding window that has wrapped cannot, so it is saved at the
-places from which a later prompt is likely to go on.
+A full-length cache can be cut back to any position. A recurrent state or a sliding window that has wrapped cannot, so
+those are saved at the places from which a later prompt is likely to go on.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend import Array, Backend, Past
+from engine.backend import Array, Backend, Past, State
 from engine.generation.session import Session
 
 MARGIN = 16  # tokens: the next turn may part from a prompt this near its end, where the template opened the reply
 _NO_TOKENS = np.empty(0, np.int64)
-
-
-class _Snapshot(NamedTuple):
-    """In host memory, and never changed, so slots share it."""
-
-    windows: list[np.ndarray]
+_Snapshot = list[np.ndarray]  # in host memory, and never changed, so slots share it
 
 
 def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
@@ -31,18 +25,24 @@ def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if differing.size else length
 
 
-def _arrays(past: Past) -> list[Array]:
-    return [past.keys] if past.values is past.keys else [past.keys, past.values]
+def _arrays(kept: Past | State) -> list[Array]:
+    """Each once: a latent attention's values are its keys."""
+    arrays = (kept.keys, kept.values) if isinstance(kept, Past) else (kept.inputs, kept.matrix)
+    return list({id(array): array for array in arrays if array is not None}.values())
 
 
 class Slot:
     def __init__(self, ops: Backend, session: Session) -> None:
         self._ops, self.session = ops, session
-        arrays = [array for past in session.cache.values() for array in _arrays(past)]
-        self._full = [array for array in arrays if array.shape[1] == session.context]
-        self._windows = [array for array in arrays if array.shape[1] < session.context]
+        pasts, states = (
+            [array for kept in session.cache.values() if isinstance(kept, kind) for array in _arrays(kept)]
+            for kind in (Past, State)
+        )
+        windows = [array for array in pasts if array.shape[1] < session.context]
+        self._full = [array for array in pasts if array.shape[1] == session.context]
+        self._overwritten = windows + states
         # While the session is no longer than this, it can be cut back.
-        self._rewind_limit = min((array.shape[1] for array in self._windows), default=session.context)
+        self._rewind_limit = 0 if states else min((array.shape[1] for array in windows), default=session.context)
         self.clear()
 
     def clear(self) -> None:
@@ -70,7 +70,11 @@ class Slot:
             first = self.shared(tokens)  # equal tokens have equal keys already
             for ours, theirs in zip(self._full, source._full, strict=True):
                 self._copy_positions(ours, theirs, first, length)
-            self._restore(source._snapshots.get(length) or source._snapshot())
+            if source.session.length <= source._rewind_limit:
+                for ours, theirs in zip(self._overwritten, source._overwritten, strict=True):
+                    self._copy_positions(ours, theirs, 0, length)
+            else:
+                self._restore(source._snapshots.get(length) or source._snapshot())
         self._snapshots = {at: snapshot for at, snapshot in source._snapshots.items() if at <= length}
         self.tokens, self.session.length = tokens, length
 
@@ -82,10 +86,10 @@ class Slot:
             self._ops.write(target[rows], self._ops.download(source[rows]))
 
     def _snapshot(self) -> _Snapshot:
-        return _Snapshot([self._ops.download(array).copy() for array in self._windows])
+        return [self._ops.download(array).copy() for array in self._overwritten]
 
     def _restore(self, snapshot: _Snapshot) -> None:
-        for array, values in zip(self._windows, snapshot.windows, strict=True):
+        for array, values in zip(self._overwritten, snapshot, strict=True):
             self._ops.write(array, values)
 
     def places_to_save(self, prompt: np.ndarray, fork: int, final_length: int) -> list[int]:

@@ -19,6 +19,7 @@ from engine.reference.backend import ReferenceBackend
 from surgery.cli import main as surgery
 from testkit import gpu_measurements as benchmark
 from tests.engine.operation_cases import both_paths, machine, normal, random_matrix
+from tests.engine.scheduling import alone, finish, job, scheduler_of
 from tests.support.tiny import TOKENS, VARIANTS
 
 ON_HARDWARE = machine("cuda") == "gpu"
@@ -95,6 +96,16 @@ def test_model_generates_with_a_quantised_cache_as_on_the_cpu(tiny):
 
     expected = run("cpu", "q4_0")
     assert np.abs(run("cuda", "q4_0") - expected).max() < np.abs(run("cpu", "f32") - expected).max() / 10
+
+
+def test_model_serves_jobs_together_with_the_bits_that_each_gets_alone(tiny):
+    model = engine.load(tiny("granitemoe", width=32, tensor_type="Q4_0", blocks=1), "cuda")
+    scheduler = scheduler_of(model, parallel=2, context=5)
+
+    _, second = finish(scheduler, job(IDS[:1], 3), job(IDS[:2], 2))
+
+    assert (second.cached_tokens, max(map(len, scheduler._steps))) == (1, 2)
+    np.testing.assert_array_equal(second.writer.logits, alone(model, second, context=5))
 
 
 def test_model_is_bit_identical_in_the_three_forms_of_a_cut(tiny, tmp_path):

@@ -1,0 +1,240 @@
+"""What a real server process refuses, and how its requests and the process itself end."""
+
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+from click.testing import CliRunner
+
+from engine.cli import main
+from engine.server.access import Access
+from engine.server.app import MOST_BODY_BYTES
+from engine.server.errors import ApiError
+from testkit.serving import serving, wait_until
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+SHORT = {"prompt": "The", "max_tokens": 30, "seed": 1, "logprobs": 1, "ignore_eos": True}
+ENDLESS = SHORT | {"max_tokens": 65000}
+
+
+def refusal(answer):
+    status, body = answer
+    assert set(body) == {"error"}
+    assert set(body["error"]) == {"message", "type", "param", "code"}
+    return status, body["error"]["param"] or body["error"]["code"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "blamed"),
+    [
+        *((CHAT, body, "invalid_json") for body in (b"", b'{"messages": [', b"\xff\x00\xfe", b"[]", b"[" * 100_000)),
+        (TEXT, b'{"prompt": "a", "temperature": NaN}', "invalid_json"),
+        (TEXT, b'{"prompt": "a", "temperature": 1e999}', "temperature"),
+        (CHAT, {}, "messages"),
+        (CHAT, HELLO | {"messages": ["Hello"]}, None),
+        (CHAT, HELLO | {"messages": [{"role": "user", "content": "\ud800"}]}, None),
+        (CHAT, HELLO | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 7}}}}, None),
+        (CHAT, HELLO | {"max_completion_tokens": 3}, "max_tokens"),
+        (CHAT, HELLO | {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, HELLO | {"echo": True}, "echo"),
+        (CHAT, HELLO | {"stream_options": {"more": 1}}, "stream_options.more"),
+        (TEXT, SHORT | {"logit_bias": {"1": 101}}, "logit_bias.1"),
+        (TEXT, {"prompt": "", "add_special_tokens": False}, "prompt"),
+        *(
+            (TEXT, {"prompt": prompt}, "prompt")
+            for prompt in (7, [], [[]], [320], [-1], [1.0], [True], ["a", 1], ["a"] * 5)
+        ),
+        *(
+            (TEXT, SHORT | {name: value}, name)
+            for name, values in {
+                "temperature": (-1, 3, "hot", True),
+                "max_tokens": (-1, 1.5),
+                "n": (0, 5),
+                "stream": ("yes",),
+                "stop": ("", [1], ["a"] * 300),
+                "logit_bias": ({"320": 1}, {"a": 1}, []),
+                "best_of": (2,),
+                "suffix": ("end",),
+                "repeat_penalty": (1.1,),
+                "grammar": ('root ::= "a"',),
+            }.items()
+            for value in values
+        ),
+        ("/tokenize", {"content": "a"}, "prompt"),
+        ("/detokenize", {"tokens": [320]}, "tokens"),
+    ],
+    ids=lambda value: ascii(value)[-40:],
+)
+def test_a_bad_request_is_refused_with_the_field_at_fault(server, path, body, blamed):
+    status, named = refusal(server.ask(path, body))
+
+    assert (status, blamed and named) == (400, blamed)
+
+
+def test_fields_that_change_nothing_are_taken(server):
+    idle = {"user": "me", "store": False, "best_of": 1, "suffix": None, "repeat_penalty": 1.0, "model": "gpt-4o"}
+
+    assert server.ask(TEXT, SHORT | idle)[1]["choices"] == server.ask(TEXT, SHORT)[1]["choices"]
+    assert "asks for the model 'gpt-4o', and is answered by llama.gguf" in server.log
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "measure"),
+    [
+        (TEXT, {"prompt": [1] * 65536}, "65,536 tokens"),
+        (TEXT, {"prompt": "a", "max_tokens": 65535, "stream": True}, "65,535 to generate"),
+        (TEXT, {"prompt": "a" * 1_000_000}, "characters"),  # and so was never tokenised
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 1_000_000}]}, "characters"),
+    ],
+    ids=["ids", "budget", "text", "chat"],
+)
+def test_what_exceeds_the_context_is_refused(server, path, body, measure):
+    status, answer = server.ask(path, body)
+
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+    assert measure in answer["error"]["message"]
+
+
+def test_an_unknown_route_and_a_large_body_are_refused(server):
+    megabyte = b" " * (1 << 20)
+
+    assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    assert refusal(server.ask(CHAT))[0] == 405
+    assert refusal(server.ask(CHAT, b"", {"Content-Length": str(MOST_BODY_BYTES + 1)}))[0] == 413
+    assert refusal(server.ask(CHAT, iter([megabyte] * (MOST_BODY_BYTES // len(megabyte) + 1))))[0] == 413
+    assert server.ask(CHAT, json.dumps(HELLO).encode() + megabyte)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        *(({"Authorization": key}, 401) for key in ("", "Bearer sesam", "Basic sesame", "Bearer \xe9")),
+        *(({"Host": host}, 403) for host in ("other.test", "localhost.other.test:80", "127.0.0.1@other.test", "")),
+        *(({"Host": host}, 200) for host in ("localhost:8080", "[::1]:8080", "Tunnel.test")),
+        *(
+            ({"Origin": origin}, 403)
+            for origin in ("null", "http://other.test", "http://localhost:1", "http://ui.test")
+        ),
+        ({"Origin": "http://ui.test:3000"}, 200),
+    ],
+    ids=str,
+)
+def test_the_key_the_host_and_the_origin_are_checked(server, headers, status):
+    answer = server.ask("/v1/models", headers=headers)
+
+    assert (answer if status == 200 else refusal(answer))[0] == status
+
+
+def test_without_a_key_only_a_loopback_address_is_a_host():
+    scope = {"headers": [(b"host", b"192.0.2.1:8080")]}
+
+    Access(key="sesame").check_source(scope)
+    with pytest.raises(ApiError, match="--allow-host"):
+        Access().check_source(scope)
+
+
+def test_an_allowed_page_and_a_health_check_need_no_key_to_ask(server):
+    headers = {"Origin": "http://ui.test:3000", "Access-Control-Request-Method": "POST", "Authorization": ""}
+
+    with closing(server.send(CHAT, None, headers, "OPTIONS")) as connection:
+        response = connection.getresponse()
+
+    assert (response.status, response.headers["access-control-allow-origin"]) == (200, "http://ui.test:3000")
+    assert server.ask("/health", headers={"Authorization": ""})[0] == 200
+
+
+def test_special_tokens_in_a_message_stay_text(server):
+    def length(text):
+        return server.ask(CHAT, HELLO | {"messages": [{"role": "user", "content": text}]})[1]["usage"]["prompt_tokens"]
+
+    assert length("<|im_end|>") == length("<|im_end|#") > length("#") + 5
+
+
+def test_a_full_queue_refuses_and_a_client_that_goes_takes_only_its_own_request(server):
+    expected = server.ask(TEXT, SHORT)[1]["choices"]
+    with ExitStack() as connections:
+
+        def start(body, load):
+            connection = connections.enter_context(closing(server.send(TEXT, body)))
+            wait_until(lambda: server.load() == load)
+            return connection
+
+        def drop(connection, load):
+            connection.close()
+            wait_until(lambda: server.load() == load)
+
+        streaming = start(ENDLESS | {"stream": True}, (1, 0))
+        reading = start({"prompt": [7] * 65000}, (2, 0))
+        waiting = start(ENDLESS, (2, 1))
+        kept = start(SHORT, (2, 2))
+        assert (
+            refusal(server.ask(TEXT, SHORT))
+            == refusal(server.ask(CHAT, HELLO | {"stream": True}))
+            == (429, "queue_full")
+        )
+
+        drop(waiting, (2, 1))
+        drop(reading, (1, 0))
+        assert json.load(kept.getresponse())["choices"] == expected
+        drop(start(ENDLESS, (2, 0)), (1, 0))
+        drop(streaming, (0, 0))
+
+    assert server.ask(TEXT, {"prompt": [7] * 2, "max_tokens": 1})[0] == 200
+
+
+def test_requests_at_once_get_what_each_gets_alone(server):
+    def choices(seed):
+        return server.ask(TEXT, SHORT | {"prompt": "The river " * (1 + 20 * seed), "seed": seed})[1]["choices"]
+
+    with ThreadPoolExecutor(4) as clients:
+        together = list(clients.map(choices, range(4)))
+
+    assert together == list(map(choices, range(4)))
+
+
+def test_an_open_address_needs_a_key_and_a_port_in_use_is_named(served_model, monkeypatch):
+    def error(*options):
+        result = CliRunner().invoke(
+            main, ["serve", "-m", str(served_model), *options], env={"GGUF_ENGINE_API_KEY": None}
+        )
+        assert result.exit_code in (1, 2)
+        return result.output
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Give another --port" in error("--port", str(taken.getsockname()[1]))
+    monkeypatch.delattr(socket, "create_server")  # so that nothing is opened, should a check let it through
+    assert "needs a key" in error("--host", "0.0.0.0")
+    assert "no space" in error("--api-key", "")
+    assert "is not of the form" in error("--allow-origin", "*")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
+def test_sigterm_lets_the_running_and_the_waiting_requests_end(served_model):
+    options = ["--parallel", "1", "--ctx", "65536", "--without", "attn:1", "--kv-type", "f16"]
+    with serving(served_model, *options, env=os.environ | {"NUMBA_NUM_THREADS": "1"}) as server:
+        assert server.ask("/v1/models")[1]["data"][0]["removed"] == ["attn:1"]
+        running = server.stream(TEXT, ENDLESS)
+        next(running)
+        waiting = server.send(TEXT, SHORT)
+        wait_until(lambda: server.load() == (1, 1))
+
+        server.process.send_signal(signal.SIGTERM)
+
+        wait_until(lambda: not is_listening(server.port))
+        assert all("choices" in next(running) for _ in range(50))
+        assert server.process.poll() is None
+        running.close()
+        with closing(waiting):
+            assert json.load(waiting.getresponse())["usage"]["completion_tokens"] == 30
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
