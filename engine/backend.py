@@ -15,7 +15,7 @@ from engine.tensor_types import block_shape
 from surgery.loading import limits
 
 Array = Any
-Activation = Literal["silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip"]
+Activation = Literal["scaled", "silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip"]
 NO_MASS_NATS = 80.0  # a token this far below the best has no mass. The CPU's `exp` is 0 from there.
 TOP_TOKENS = 20
 LEAST_WEIGHT = 2.0**-14  # as in llama.cpp
@@ -219,7 +219,7 @@ class Backend(Protocol):
         """
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
-        """`kind(x) * times`. xielu takes (a_p, a_n, beta, eps), after softplus; softcap takes the cap.
+        """`kind(x) * times`. scaled takes a factor; xielu (a_p, a_n, beta, eps), after softplus; softcap the cap.
 
         swish takes (slope, cap), and is `y * sigmoid(slope * y)` of `y = min(x, cap)`. clip takes (limit, offset), and
         adds the offset after clipping to within the limit of 0.

@@ -13,9 +13,10 @@ from engine.architectures.stream import Stream
 from engine.architectures.sublayer import NO_TAP, Step, Sublayer, Tap
 from engine.architectures.transformer import Branch, identity
 from engine.architectures.weights import Weights
-from engine.backend import Backend, Batch, Matrix, Past
+from engine.backend import Backend, Batch, Matrix
 from engine.variant import Variant
 from surgery.anatomy import Anatomy, BlockSpec
+from surgery.anatomy.recurrence import Recurrence
 from surgery.loading import Refusal, admit, check_architecture
 from surgery.model_file import ModelFile
 from surgery.plan.edits import REPAIR_TYPE
@@ -50,7 +51,7 @@ class Network:
         self._residual_scale = architecture.residual_scale()
         self.constants, self.context_length = admitted.constants, admitted.constants.context_length
         self.embedding = Sublayer(**weights.gather(architecture.embedding))
-        self.steps = [step for block in self.anatomy.blocks for step in self._steps_of(block)]
+        self.steps = [step for block in self.anatomy.trunk for step in self._steps_of(block)]
         self.head = Sublayer(**weights.gather(architecture.head))
         self.head_flops = self.head.flops
         weights.check_nothing_is_left()
@@ -64,6 +65,8 @@ class Network:
         is_donor = bool(self.anatomy.kv_readers(block.index))
 
         def attention(block: BlockSpec) -> Branch:
+            if block.recurrence:
+                return architecture.recurrent(block)
             if block.is_linear:
                 return architecture.linear_attention(block)
             return architecture.attention(
@@ -77,7 +80,7 @@ class Network:
                     block.index, "kv", norm, kv_format=held, **weights.gather(architecture.keys_and_values, block)
                 )
             if block.has_attention:
-                kv = None if block.is_linear else block.kv_owner
+                kv = block.kv_owner if block.attends else None
                 yield Step(block.index, "attn", norm, kv, kv_format=held, **weights.gather(attention, block))
         if block.has_mlp:
             norm = architecture.norm(prefix + self.anatomy.family.mlp_norm)
@@ -139,9 +142,9 @@ class Network:
         return replace(stream, x=result if step.kind == "tail" else ops.add(stream.x, result, self._residual_scale))
 
     def forward(
-        self, batch: Batch, variant: Variant, cache: Mapping[int, Past], ops: Backend | None = None, tap: Tap = NO_TAP
+        self, batch: Batch, variant: Variant, cache: Mapping[int, Any], ops: Backend | None = None, tap: Tap = NO_TAP
     ) -> Stream:
-        """The stream after every step. The batch's keys and values go into the cache, for the blocks that it has."""
+        """The stream after every step. Each `Past` and `State` in the cache, by block, takes in the batch."""
         stream = replace(self.start(batch, ops, tap, variant), cache=cache)
         for step in self.steps:
             stream = self.advance(stream, step, variant, ops, tap)
@@ -159,3 +162,8 @@ class Network:
         """The blocks whose keys and values a live attention reads."""
         owners = {step.kv for step in filter(None, map(variant.edited, self.steps))}
         return [block for block in self.anatomy.blocks if block.index in owners]
+
+    def recurrent_blocks(self, variant: Variant) -> dict[int, Recurrence]:
+        """By block, the recurrent mixers that are neither cut nor replaced."""
+        cut = {cut.block for cut in variant.cuts if cut.covers("attn")}
+        return {b.index: b.recurrence for b in self.anatomy.trunk if b.recurrence and b.index not in cut}

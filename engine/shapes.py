@@ -13,6 +13,7 @@ import numpy as np
 from engine import backend
 from engine.backend import Array, Backend, Batch, Gating, Heads, Matrix, Past, Routing, ScanRule, State
 from engine.tensor_types import block_shape, is_quantised
+from surgery.anatomy.recurrence import Recurrence
 
 Shape = tuple[int, ...]
 _INDICES = (np.int32, np.int64)
@@ -131,6 +132,11 @@ def empty_past(ops: Backend, type_name: str, kv_heads: int, capacity: int, size:
     keys = ops.empty((kv_heads, capacity, length), dtype)
     values = keys if keys_only else ops.empty(keys.shape, dtype)
     return Past(keys, values, type_name if is_quantised(type_name) else None)
+
+
+def empty_state(ops: Backend, mixer: Recurrence) -> State:
+    matrix = ops.empty((mixer.heads, mixer.key_size, mixer.inner // mixer.heads)) if mixer.heads else None
+    return State(ops.empty((mixer.taps - 1, mixer.channels)), matrix)
 
 
 def convolve(x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Shape:

@@ -45,6 +45,7 @@ def main() -> None:
     "repeatable.",
 )
 @click.option("--keep-experts", type=click.IntRange(1), metavar="K", help="Keep each block's K best, by --evidence.")
+@click.option("--drop-prediction", is_flag=True, help="Drop the multi-token-prediction blocks, which changes no logit.")
 @_output_option
 @_form_option("declared drops the tensors; stock is the smallest file that llama.cpp runs; zeroed keeps every shape.")
 @click.option(
@@ -74,8 +75,8 @@ def remove(model: str | None, cuts: tuple[str, ...], output: str | None, as_json
     """
     from surgery.provenance import removal
 
-    if not cuts and options["keep_experts"] is None:
-        raise click.UsageError("Missing option '--sublayer' or '--keep-experts'.")
+    if not cuts and options["keep_experts"] is None and not options["drop_prediction"]:
+        raise click.UsageError("Missing option '--sublayer', '--keep-experts' or '--drop-prediction'.")
     result = removal.remove(model, cuts, output, show_progress=True, **options)
     _report(result, as_json, options["dry_run"])
     if options["dry_run"]:

@@ -14,10 +14,13 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType, TokenType
 
+from testkit import recurrent_blueprint as recurrent
+
 Shape = tuple[int, ...]
 
 _UNPREFIXED = ("quantize.", "general.", "tokenizer.", "split.", "xielu.", "prism.")
-_QK_NORM = {"qwen3", "qwen3moe", "gemma3", "gemma4", "apertus"}
+_WHOLE_NAMES = (".scale", ".bias", "ssm_a", "ssm_d")  # any other ends in .weight
+_QK_NORM = {*recurrent.QWENS, "lfm2", "qwen3", "qwen3moe", "gemma3", "gemma4", "apertus"}
 _CONTROL_TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 _COMMON_PIECES = [
     *(" the", " and", " of", " to", " in", " is", " that", " it", " was", " for", " with", " on", " be", " model"),
@@ -51,10 +54,10 @@ class Blueprint:
         shapes = {name: values.shape for name, values in self.constants.items()}
         groups = {"": self._global_shapes()}
         for block in range(self.keys["block_count"]):
-            groups[f"blk.{block}."] = self._attention(block) | self._mlp(block) | self._block_extras()
+            groups[f"blk.{block}."] = self._block(block)
         for prefix, group in groups.items():
             for name, shape in group.items():
-                shapes[prefix + (name if name.endswith((".scale", ".bias")) else f"{name}.weight")] = shape
+                shapes[prefix + (name if name.endswith(_WHOLE_NAMES) else f"{name}.weight")] = shape
                 if name in self.biased:
                     shapes[f"{prefix}{name}.bias"] = shape[:-1] or shape
         return shapes
@@ -63,6 +66,8 @@ class Blueprint:
         """Values for a tensor that stays F32 in any quantisation, or None for a matrix that takes the file's type."""
         if name in self.constants:
             values = self.constants[name]
+        elif (constant := recurrent.constant_values(name, shape, rng)) is not None:
+            values = constant
         elif name.endswith(".bias"):
             values = rng.normal(0, 0.3, shape)
         elif name.endswith(("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "position_embd.weight")):
@@ -92,7 +97,8 @@ class Blueprint:
 
     def _global_shapes(self) -> dict[str, Shape]:
         width = self.keys["embedding_length"]
-        shapes: dict[str, Shape] = {"token_embd": (self.vocabulary, width), "output_norm": (width,)}
+        norm = "token_embd_norm" if self.architecture == "lfm2" else "output_norm"
+        shapes: dict[str, Shape] = {"token_embd": (self.vocabulary, width), norm: (width,)}
         if not self.tied:
             shapes["output"] = (self.vocabulary, width)
         if self.architecture == "gpt2":
@@ -103,8 +109,20 @@ class Blueprint:
             shapes["per_layer_proj_norm"] = (per_layer,)
         return shapes
 
+    def _block(self, block: int) -> dict[str, Shape]:
+        width = self.keys["embedding_length"]
+        if block >= self.keys["block_count"] - self.keys.get("nextn_predict_layers", 0):
+            return self._attention(block) | self._mlp(block) | recurrent.prediction_shapes(width)
+        if self.architecture not in recurrent.NEMOTRONS:
+            return self._attention(block) | self._mlp(block) | self._block_extras()
+        if not self._at("feed_forward_length", block):
+            return self._attention(block)
+        return {"attn_norm" if name == self.mlp_norm else name: shape for name, shape in self._mlp(block).items()}
+
     def _attention(self, block: int) -> dict[str, Shape]:
         width = self.keys["embedding_length"]
+        if recurrent.is_recurrent(self.architecture, self.keys, block):
+            return {"attn_norm": (width,), **recurrent.mixer_shapes(self.architecture, self.keys, self.optional)}
         heads = self._at("attention.head_count", block)
         kv_heads = self._at("attention.head_count_kv", block, heads)
         if heads == 0:
@@ -118,7 +136,7 @@ class Blueprint:
         if self.architecture in ("phi3", "gpt2"):
             shapes["attn_qkv"] = ((heads + 2 * kv_heads) * head, width)
         else:
-            shapes["attn_q"] = (heads * head, width)
+            shapes["attn_q"] = (heads * head * (2 if self.architecture in recurrent.QWENS else 1), width)
             shapes["attn_k"] = shapes["attn_v"] = (kv_heads * head, width)
         shapes["attn_output"] = (width, heads * head)
         if self.architecture in _QK_NORM:
@@ -159,6 +177,11 @@ class Blueprint:
             shapes["ffn_down_shexp"] = (width, shared)
         if self.architecture in ("gemma3", "gemma4"):
             shapes["post_ffw_norm"] = (width,)
+        if latent := self.keys.get("moe_latent_size"):
+            shapes |= {"ffn_latent_down": (latent, width), "ffn_up_exps": (experts, expert_hidden, latent)}
+            shapes |= {"ffn_latent_up": (width, latent), "ffn_down_exps": (experts, latent, expert_hidden)}
+        if self.architecture in recurrent.NEMOTRONS:
+            return {name: shape for name, shape in shapes.items() if not name.startswith("ffn_gate") or "_inp" in name}
         return shapes
 
     def _block_extras(self) -> dict[str, Shape]:

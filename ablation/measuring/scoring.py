@@ -221,11 +221,7 @@ def lost_unexercised_attention(study: Study) -> bool:
         return False
 
     def live(network: Network) -> int:
-        blocks = [
-            block
-            for block in network.anatomy.blocks
-            if block.window is None and block.has_attention and not block.is_linear
-        ]
+        blocks = [block for block in network.anatomy.trunk if block.window is None and block.attends]
         # The zeroed and stock forms may leave an attention in place with an output matrix of zeros.
         return sum(not is_zeroed(network, Cut("attn", block.index)) for block in blocks)
 

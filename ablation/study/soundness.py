@@ -24,9 +24,9 @@ def check_whole(file: ModelFile, allow_zeros: bool) -> None:
 
 def is_zeroed(network: Network, cut: Cut) -> bool:
     """Whether the sublayer's output matrices are all zeros, as the zeroed and stock forms leave them."""
-    stems = tuple(stem for kind, stem in (("attn", "attn_output"), ("mlp", "ffn_down")) if cut.covers(kind))
-    tensors = network.anatomy.blocks[cut.block].tensors
-    outputs = [tensor.name for name, tensor in tensors.items() if name.startswith(stems) and ".scale" not in name]
+    block = network.anatomy.blocks[cut.block]
+    stems = tuple(stem for kind, stem in (("attn", block.mixer_output), ("mlp", "ffn_down")) if cut.covers(kind))
+    outputs = [tensor.name for name, tensor in block.tensors.items() if name.startswith(stems) and "scale" not in name]
     return bool(outputs) and all(is_zeros(network.file, name) for name in outputs)
 
 

@@ -1,6 +1,6 @@
 """The architectures that the engine runs, by their `general.architecture`."""
 
-from engine.architectures import apertus, gemma3, gemma4, gpt2, granite, llama, phi3, qwen
+from engine.architectures import apertus, gemma3, gemma4, gpt2, granite, llama, nemotron, phi3, qwen
 from engine.architectures.transformer import Transformer
 
 ARCHITECTURES: dict[str, type[Transformer]] = {
@@ -10,10 +10,17 @@ ARCHITECTURES: dict[str, type[Transformer]] = {
     "gemma4": gemma4.Gemma4,
     "gpt2": gpt2.Gpt2,
     "granite": granite.Granite,
+    "granitehybrid": granite.Granite,
     "granitemoe": granite.Granite,
+    "lfm2": Transformer,
     "llama": llama.Llama,
+    "nemotron_h": nemotron.NemotronH,
+    "nemotron_h_moe": nemotron.NemotronH,
     "phi3": phi3.Phi3,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
     "qwen3moe": qwen.Qwen3Moe,
+    "qwen35": qwen.Qwen35,
+    "qwen35moe": qwen.Qwen35,
+    "qwen3next": qwen.Qwen35,
 }

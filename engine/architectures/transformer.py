@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.architectures import rope
 from engine.architectures.experts import mixture
+from engine.architectures.recurrent import MixerBuilder, columns_of_each
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Layer, Scope, Slot
 from engine.architectures.weights import Weights
@@ -61,7 +62,7 @@ class Transformer:
         return 1.0
 
     def head(self) -> Layer:
-        norm, project = self.norm("output_norm"), self.output()
+        norm, project = self.norm(self.family.output_norm), self.output()
         return lambda ops, x: project(ops, norm(ops, x))
 
     def output(self) -> Layer:
@@ -95,6 +96,7 @@ class Transformer:
         if not self.weights.has(prefix + "qkv"):
             return self.weights.matrix(prefix + part)
         q_rows, kv_rows = block.heads * block.head_size, block.kv_heads * block.head_size
+        q_rows *= 2 if self.family.gated_attention else 1
         places = {"q": (0, q_rows), "k": (q_rows, kv_rows), "v": (q_rows + kv_rows, kv_rows)}
         apart = self.weights.has(prefix + "q", "bias")
         bias = np.concatenate([self.weights.values(prefix + name, "bias") for name in places]) if apart else None
@@ -119,14 +121,20 @@ class Transformer:
         finish = self.norm(f"blk.{block.index}.post_attention_norm") if self.family.sandwich_norms else identity
 
         def attend(ops: Scope, h: Array, stream: Stream) -> Array:
-            q, past = position(ops, ops.matmul(h, query), stream.batch), stream.cache.get(owner.index)
+            q, gate, size = ops.matmul(h, query), None, block.head_size
+            if self.family.gated_attention:
+                q, gate = (columns_of_each(ops, q, 2 * size, start, size) for start in (0, size))
+            q, past = position(ops, q, stream.batch), stream.cache.get(owner.index)
             k, v = own_kv(ops, h, stream) if own_kv else stream.shared_kv[owner.index]
             mixed = ops.attend(q, k, v, stream.batch, heads, past)
             if own_kv and past:
                 ops.remember(past, k, v, stream.batch)
-            return finish(ops, ops.matmul(mixed, output))
+            return finish(ops, ops.matmul(mixed if gate is None else ops.activate("sigmoid", gate, mixed), output))
 
         return attend
+
+    def recurrent(self, block: BlockSpec) -> Branch:
+        return MixerBuilder(self.ops, self.weights, block, self.eps).build()
 
     def linear_attention(self, block: BlockSpec) -> Branch:
         matrix = self.weights.matrix(f"blk.{block.index}.attn_output")

@@ -55,8 +55,9 @@ class Weights:
         return fields | {"flops": 2 * self._multiplied.total()}
 
     def values(self, name: str, suffix: str = "weight") -> np.ndarray:
-        """A small tensor, as float32 on the host."""
-        return gguf.dequantize(self._data(f"{name}.{suffix}"), self._file.tensors[f"{name}.{suffix}"].type)
+        """A small tensor, as float32 on the host. With no suffix, `name` is its whole name."""
+        name = f"{name}.{suffix}" if suffix else name
+        return gguf.dequantize(self._data(name), self._file.tensors[name].type)
 
     def optional_values(self, name: str, suffix: str) -> np.ndarray | None:
         return self.values(name, suffix) if self.has(name, suffix) else None

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.backend import Array, Past
+from engine.backend import Array, Past, State
 from engine.generation.batching import DecodeStep
 from engine.network import Network, Variant
 from engine.options import ACTIVATIONS
-from engine.shapes import empty_past
+from engine.shapes import empty_past, empty_state
 from surgery.anatomy.kv import KV_TYPES, check_kv_type
 from surgery.support.errors import SurgeryError
 
@@ -25,19 +25,27 @@ class Session:
         network.check_length(context, "the context asked for")
         self._network, self._variant, self._activations = network, Variant(variant.edits, kv_type=kv_type), activations
         self.context, self.length = context, 0
-        self.cache: dict[int, Past] = {}
+        self.cache: dict[int, Past | State] = {}
         for block in network.cached_blocks(variant):
             shape = block.kv_heads, min(context, block.window or context), block.head_size
             self.cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape)
+        for index, mixer in network.recurrent_blocks(variant).items():
+            self.cache[index] = empty_state(network.ops, mixer)
         self._step: DecodeStep | None = None
 
     @property
     def kv_bytes(self) -> int:
-        return sum(past.keys.nbytes + past.values.nbytes for past in self.cache.values())
+        return sum(past.keys.nbytes + past.values.nbytes for past in self.cache.values() if isinstance(past, Past))
 
     @property
     def kv_blocks(self) -> int:
-        return len(self.cache)
+        return sum(isinstance(past, Past) for past in self.cache.values())
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the recurrent mixers, which `kv_bytes` leaves out."""
+        states = (state for state in self.cache.values() if isinstance(state, State))
+        return sum(array.nbytes for state in states for array in vars(state).values() if array is not None)
 
     def prefill(self, ids: Sequence[int]) -> np.ndarray:
         """Append the tokens, and return the logits after the last: float32 [vocabulary]."""

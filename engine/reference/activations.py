@@ -6,6 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 
+def scaled(x: np.ndarray, factor: float) -> np.ndarray:
+    return x * factor
+
+
 def silu(x: np.ndarray) -> np.ndarray:
     return x * (1 + np.tanh(x / 2)) / 2  # x * sigmoid(x), in a form that cannot overflow
 
@@ -50,5 +54,5 @@ def clip(x: np.ndarray, limit: float, offset: float) -> np.ndarray:
 
 
 ACTIVATIONS: dict[str, Callable[..., np.ndarray]] = {
-    function.__name__: function for function in (silu, gelu, xielu, softcap, sigmoid, relu2, swish, clip)
+    function.__name__: function for function in (scaled, silu, gelu, xielu, softcap, sigmoid, relu2, swish, clip)
 }

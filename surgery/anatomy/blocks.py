@@ -1,12 +1,14 @@
-"""One block of a model: its shape, its tensors and its share of the KV cache."""
+"""One block of a model: its shape, its tensors and what it keeps of a text."""
 
 from dataclasses import dataclass, field
 
 from surgery.anatomy.families import KV_STEMS, Family, Role, is_per_expert, role_of, stem_of
+from surgery.anatomy.recurrence import Recurrence
 from surgery.model_file.header import TensorInfo
 from surgery.support.errors import SurgeryError
 
 KV_CACHES = ("full", "window")
+_RECURRENT_GATES = ("attn_gate", "attn_qkv_gate")  # a delta net's, though they are named as an attention's would be
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,33 @@ class BlockSpec:
     tensors: dict[str, TensorInfo] = field(default_factory=dict, compare=False, repr=False)  # without `blk.N.`
     expert_width: int = 0  # 0 where the MLP is dense
     mlp_norm: str = "ffn_norm"
+    recurrence: Recurrence | None = None  # the mixer in the attention's place, in an architecture that is known
 
     @property
     def has_attention(self) -> bool:
-        """Whether the attention sublayer adds to the stream. True of a linear block too."""
+        """Whether the attention sublayer adds to the stream. True of a linear block and a recurrent one too."""
         return self.heads > 0
+
+    @property
+    def attends(self) -> bool:
+        """Whether that sublayer really is an attention, over keys and values."""
+        return self.heads > 0 and self.kv_heads > 0
+
+    @property
+    def mixer(self) -> str | None:
+        """The kind of what `attn:N` cuts."""
+        if self.recurrence:
+            return self.recurrence.kind
+        return "attention" if self.attends else "linear" if self.is_linear else None
+
+    @property
+    def mixer_output(self) -> str:
+        return self.recurrence.output if self.recurrence else "attn_output"
+
+    @property
+    def state_bytes(self) -> int:
+        """What a recurrent mixer keeps of one sequence. Unlike a KV cache, it does not grow with the context."""
+        return self.recurrence.state_bytes if self.recurrence else 0
 
     @property
     def has_mlp(self) -> bool:
@@ -37,7 +61,7 @@ class BlockSpec:
     @property
     def is_linear(self) -> bool:
         """The attention is one square matrix, `attn_output`, on the normed input."""
-        return self.heads > 0 and self.kv_heads == 0
+        return self.heads > 0 and self.kv_heads == 0 and not self.recurrence
 
     @property
     def is_empty(self) -> bool:
@@ -69,6 +93,8 @@ class BlockSpec:
 
     def role(self, name: str) -> Role:
         """Of one of its tensors. `post_attention_norm` is the attention's in some families and the MLP's in others."""
+        if self.recurrence and (role_of(name) is Role.RECURRENT or stem_of(name) in _RECURRENT_GATES):
+            return Role.ATTENTION
         return Role.MLP_NORM if stem_of(name) == self.mlp_norm else role_of(name)
 
     def named(self, *roles: Role) -> list[str]:
@@ -83,7 +109,7 @@ class BlockSpec:
         return 2 * positions * self.kv_heads * (self.head_size + self.value_size) if self.owns_kv else 0
 
     def stems(self, family: Family, experts: bool, per_layer: bool) -> list[str]:
-        """The weights that the block's live sublayers need."""
+        """The weights that the block's live sublayers need, but for those of its `recurrence`."""
         stems = self._attention_stems(family) + (self._mlp_stems(family, experts) if self.has_mlp else [])
         if per_layer and not self.is_empty:
             stems += ["inp_gate", "proj", "post_norm"]
@@ -91,17 +117,21 @@ class BlockSpec:
 
     def missing(self, family: Family, experts: bool, per_layer: bool) -> list[str]:
         """The full names of those that the file lacks."""
-        stems = self.stems(family, experts, per_layer)
-        return [f"blk.{self.index}.{stem}.weight" for stem in stems if f"{stem}.weight" not in self.tensors]
+        names = [f"{stem}.weight" for stem in self.stems(family, experts, per_layer)]
+        names += self.recurrence.tensors(self.tensors) if self.recurrence else ()
+        return [f"blk.{self.index}.{name}" for name in names if name not in self.tensors]
 
     def undeclared(self) -> list[str]:
         """The full names of matrices that belong to a sublayer which the header declares absent."""
         names = [] if self.has_mlp else self.named(Role.MLP)
         if not self.has_attention:
+            names += self.named(Role.RECURRENT)
             names += [name for name in self.named(Role.ATTENTION) if not (self.kv_heads and stem_of(name) in KV_STEMS)]
         return [self.tensors[name].name for name in names if name.endswith(".weight")]
 
     def _attention_stems(self, family: Family) -> list[str]:
+        if self.recurrence:
+            return ["attn_norm"]
         if self.is_linear:
             return ["attn_norm", "attn_output"]
         fused = "attn_qkv.weight" in self.tensors or (family.fused_qkv and "attn_q.weight" not in self.tensors)

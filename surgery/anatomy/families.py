@@ -6,6 +6,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import Literal
 
+from surgery.anatomy.recurrence import DeltaNet, GroupedDeltaNet, Mamba2, Recurrence, ShortConvolution
+
 
 class Role(Enum):
     ATTENTION = "attention"
@@ -86,6 +88,12 @@ class Family:
     sandwich_norms: bool = False  # a norm on each sublayer's result too
     mlp_norm: str = "ffn_norm"  # the stem of the norm before the MLP
     mixture: Mixture = Mixture()
+    recurrence: type[Recurrence] | None = None  # the mixer of the blocks that have no attention
+    recurs_by_number: bool = False  # a period or a list says which those are, in place of a 0 in head_count_kv
+    lone_sublayers: bool = False  # a block is a mixer or an MLP, so a 0 in a per-block array marks a kind and not a cut
+    gated_attention: bool = False  # attn_q gives each head a gate too
+    unpositioned: bool = False  # attention has no rotary embedding, whatever the keys say
+    output_norm: str = "output_norm"
     separate_gate: bool = True
     optional_v: bool = False  # without attn_v, the values come from attn_k
     dense_beside_experts: bool = False
@@ -111,12 +119,32 @@ class Family:
 
 
 _GEMMA = Family(qk_norm=True, sandwich_norms=True, alike_blocks=False, partial_rope=True)
+_QWEN35 = Family(
+    recurrence=DeltaNet,
+    recurs_by_number=True,
+    gated_attention=True,
+    qk_norm=True,
+    partial_rope=True,
+    mlp_norm="post_attention_norm",
+)
+_QWEN35_MOE = replace(_QWEN35, mixture=Mixture(shared="gated"), experts_share_width=True)
+_NEMOTRON = Family(recurrence=Mamba2, lone_sublayers=True, unpositioned=True, mlp_norm="attn_norm", separate_gate=False)
+_NEMOTRON_EXPERTS = Mixture(
+    gating="sigmoid", stated_weights=True, selection_bias="required", shared="width", gated=False, latent=True
+)
 FAMILIES = {
     "llama": Family(uneven_twin="deci"),
     "deci": Family(per_block_shapes=True, idle_attention="dropped"),
     "qwen2": Family(),
     "qwen3": Family(qk_norm=True),
     "qwen3moe": Family(qk_norm=True, experts_share_width=True),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35_MOE,
+    "qwen3next": replace(_QWEN35_MOE, recurrence=GroupedDeltaNet),
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h_moe": replace(_NEMOTRON, mixture=_NEMOTRON_EXPERTS, experts_share_width=True),
+    "lfm2": Family(recurrence=ShortConvolution, qk_norm=True, output_norm="token_embd_norm"),
+    "granitehybrid": Family(recurrence=Mamba2, multipliers=True, mixture=Mixture(shared="width")),
     "gemma3": replace(_GEMMA, windows="period", width_scaled_at=62, softcap=0, ollama_defaults=True),
     "gemma4": replace(
         _GEMMA,

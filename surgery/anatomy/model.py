@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from surgery.anatomy.blocks import BlockSpec
 from surgery.anatomy.cuts import KINDS, MAX_BLOCKS, Cut, parse_cuts
 from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, role_of, split_name, stem_of
+from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, Recurrence, recurs_by_number
 from surgery.model_file import ModelFile
 from surgery.model_file.header import Field, TensorInfo
 from surgery.support.errors import SurgeryError
@@ -65,17 +66,36 @@ class Anatomy:
     def expert_blocks(self) -> tuple[BlockSpec, ...]:
         return tuple(block for block in self.blocks if self.experts and block.has_experts)
 
+    @property
+    def trunk(self) -> tuple[BlockSpec, ...]:
+        """The blocks that the logits come through: all but the multi-token-prediction heads."""
+        return tuple(block for block in self.blocks if not block.is_prediction)
+
+    @property
+    def prediction_cuts(self) -> tuple[Cut, ...]:
+        """Those that drop the multi-token-prediction heads, which changes no logit."""
+        return tuple(Cut("block", block.index) for block in self.blocks if block.is_prediction)
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent mixers' float32 state, for one sequence of any length."""
+        return sum(block.state_bytes for block in self.blocks)
+
+    def extent(self, cut: Cut) -> Cut:
+        """What a cut takes out of a file: the whole block, where a block is one sublayer."""
+        return Cut("block", cut.block) if self.family.lone_sublayers else cut
+
     def kv_readers(self, index: int) -> tuple[int, ...]:
         """The blocks whose live attention reads the keys and values of block `index`."""
-        return tuple(b.index for b in self.blocks if b.kv_donor == index and b.has_attention and not b.is_linear)
+        return tuple(b.index for b in self.blocks if b.kv_donor == index and b.attends)
 
     def kv_bytes(self, kv_ctx: int, kv_cache: str = "full") -> int:
         """The whole model's f16 KV cache."""
         return sum(block.kv_bytes(kv_ctx, kv_cache) for block in self.blocks)
 
     def possible_cuts(self) -> tuple[Cut, ...]:
-        """Every single cut that `check` accepts, in order."""
-        cuts = (Cut(kind, block.index) for block in self.blocks for kind in KINDS)
+        """Every single cut of the trunk that `check` accepts, in order."""
+        cuts = (Cut(kind, block.index) for block in self.trunk for kind in KINDS)
         return tuple(cut for cut in cuts if self._objection(cut) is None)
 
     def check(self, cuts: str | Iterable[str | Cut]) -> tuple[Cut, ...]:
@@ -95,7 +115,8 @@ class Anatomy:
             return f"block {cut.block} is out of range. The model has {count} blocks, numbered 0 to {count - 1}"
         block = self.blocks[cut.block]
         if block.is_prediction:
-            return f"block {cut.block} is a multi-token-prediction head, not part of the model's forward pass"
+            objection = f"block {cut.block} is a multi-token-prediction head, which goes only whole: --drop-prediction"
+            return None if cut.kind == "block" else objection
         if cut in self.absent or block.is_empty:
             return "it is already removed from this file"
         if cut.kind == "attn" and not block.has_attention:
@@ -124,7 +145,8 @@ def survey(contents: Contents) -> Anatomy:
 
 def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
     """The blocks as the keys alone describe them, with no tensors: enough to count KV, and much quicker."""
-    return tuple(_Survey(contents, {}).blocks())
+    is_hybrid = FAMILIES.get(contents.architecture, UNKNOWN).recurrence  # its keys do not tell a repair from a mixer
+    return tuple(_Survey(contents, contents.tensors if is_hybrid else {}).blocks())
 
 
 def gemma3_slides(pattern: object, count: int, usual: int = 6) -> list[bool]:
@@ -171,7 +193,7 @@ class _Survey:
             per_layer_width=self.per_layer_width,
             experts=self.experts,
             blocks=blocks,
-            absent=tuple(_declared(blocks)) if self.known or not doubt else (),
+            absent=tuple(_declared(blocks, self.family)) if self.known or not doubt else (),
             faults=tuple(self.faults(blocks)),
             doubt=doubt,
             experts_used=self.used,
@@ -227,6 +249,31 @@ class _Survey:
         window = self.whole("attention.sliding_window", None if self.family.windows == "array" else 0)
         return [window if window and slides else None for slides in sliding]
 
+    def recurrences(self, kv_heads: list[int], trunk: int) -> list[Recurrence | None]:
+        """For each block, the recurrent mixer that the keys put in it, unless it has been cut or replaced."""
+        if not self.family.recurrence:
+            return [None] * self.count
+        mixer = self.family.recurrence.read(self.width, self.whole)
+        recurs: Sequence[int] = [not count for count in kv_heads]
+        if self.family.recurs_by_number and self.get(LISTED) is not None:
+            recurs = self.per_block(LISTED)
+        elif self.family.recurs_by_number:
+            if not (period := self.whole(PERIOD, USUAL_PERIOD)):
+                raise SurgeryError(f"{self.architecture}.{PERIOD} in {self.file.path} is 0, and should be 1 or more.")
+            recurs = recurs_by_number(period, self.count)
+        return [mixer if recurs[index] and index < trunk else None for index in range(self.count)]
+
+    def hybrid(self, block: BlockSpec, recurrence: Recurrence | None) -> BlockSpec:
+        """A hybrid's header gives every block the attention's head count, whatever its kind."""
+        if self.family.lone_sublayers and block.has_mlp:
+            return replace(block, heads=0, kv_heads=0)
+        if self.family.lone_sublayers:  # its one norm is the mixer's
+            block = replace(block, mlp_norm=UNKNOWN.mlp_norm)
+        is_repaired = block.is_linear and "attn_output.weight" in block.tensors
+        if not recurrence or not block.heads or is_repaired:
+            return block
+        return replace(block, kv_heads=0, is_recurrent=True, recurrence=recurrence)
+
     def blocks(self) -> Iterator[BlockSpec]:
         heads = self.per_block("attention.head_count")
         kv_heads = self.per_block("attention.head_count_kv", heads)
@@ -246,6 +293,7 @@ class _Survey:
         last_owner = {windows[index]: index for index in range(owners)}
         predictors = self.count - self.whole("nextn_predict_layers", 0)
         dense = self.whole("leading_dense_block_count", 0) if self.family.mixture.leading_dense else 0
+        recurrences = self.recurrences(kv_heads, predictors)
         for index, (window, tensors) in enumerate(zip(windows, self.tensors, strict=True)):
             if index >= owners and window not in last_owner:
                 raise SurgeryError(
@@ -254,13 +302,13 @@ class _Survey:
             sizes = (sliding_key_size, sliding_value_size) if window else (key_size, value_size)
             donor = last_owner[window] if index >= owners else None
             block = _declared_block(index, heads[index], kv_heads[index], *sizes, window, donor, mlp_widths[index])
-            if not tensors and not self.experts and index < predictors:
+            if not tensors and not self.experts and index < predictors and not self.family.recurrence:
                 yield block
                 continue
             roles, down = list(map(role_of, tensors)), tensors.get("ffn_down_exps.weight")
             # Runtimes differ in which key gives the experts' width, so the tensor is asked first.
             stated = expert_widths[index] or mlp_widths[index] // sharing
-            yield replace(
+            block = replace(
                 block,
                 is_recurrent=Role.RECURRENT in roles,
                 is_prediction=index >= predictors or Role.PREDICTION in roles,
@@ -269,6 +317,7 @@ class _Survey:
                 * bool(self.experts and index >= dense),
                 mlp_norm=self.family.mlp_norm,
             )
+            yield self.hybrid(block, recurrences[index]) if self.family.recurrence and index < predictors else block
 
     def doubt(self, blocks: tuple[BlockSpec, ...]) -> str | None:
         """Why the tensors' roles are not certain. An unknown architecture passes only if it is laid out like llama."""
@@ -276,7 +325,7 @@ class _Survey:
         if self.strays:
             return f"{self.strays[0]} lies beyond the model's {self.count} blocks"
         for block in blocks:
-            if block.is_recurrent:
+            if block.is_recurrent and not block.recurrence:
                 return f"block {block.index} of this {self.architecture} model is recurrent, which is not supported"
         for block in (block for block in blocks if not block.is_prediction):
             for name in block.named(Role.UNKNOWN, *([] if self.family.has_tail else [Role.BLOCK])):
@@ -298,6 +347,8 @@ class _Survey:
         if not self.known:
             return
         for block in (block for block in blocks if not block.is_prediction):
+            if block.recurrence and (fault := block.recurrence.fault()):
+                yield fault
             for name in block.missing(self.family, self.experts > 0, self.per_layer_width > 0):
                 yield f"tensor {name} is missing, and the header does not declare that sublayer removed"
             for name in block.undeclared():
@@ -309,10 +360,11 @@ class _Survey:
                 yield f"block {block.index} reads the keys and values of block {block.kv_donor}, which has none"
 
 
-def _declared(blocks: Iterable[BlockSpec]) -> Iterator[Cut]:
+def _declared(blocks: Iterable[BlockSpec], family: Family) -> Iterator[Cut]:
     for block in (block for block in blocks if not block.is_prediction):
         if block.is_empty:
             yield Cut("block", block.index)
+        if block.is_empty or (family.lone_sublayers and (block.has_attention or block.has_mlp)):
             continue
         if not block.has_attention:
             yield Cut("attn", block.index)

@@ -4,9 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surgery.anatomy import Anatomy, gemma3_slides
+from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, Mamba2, recurs_by_number
 
 OLDER_BUILD, NEWER_BUILD = 9222, 11549
 WINDOW_PATTERN = "attention.sliding_window_pattern"
+# The oldest build known to skip an architecture's multi-token-prediction heads.
+SKIPS_PREDICTION = {
+    **dict.fromkeys(("qwen35", "qwen35moe", "glm4moe"), OLDER_BUILD),
+    **dict.fromkeys(("qwen3next", "nemotron_h_moe", "deepseek2"), NEWER_BUILD),
+}
 
 
 class Need(NamedTuple):
@@ -21,6 +27,15 @@ def needs(anatomy: Anatomy) -> Iterator[Need]:
         pattern = anatomy.get(f"{anatomy.architecture}.{WINDOW_PATTERN}")
         if [bool(block.window) for block in blocks] != gemma3_slides(pattern, len(blocks), family.window_period):
             yield Need(NEWER_BUILD, f"build {OLDER_BUILD} ignores an array in {WINDOW_PATTERN}", silent=True)
+    if family.recurs_by_number and anatomy.get(f"{anatomy.architecture}.{LISTED}") is not None:
+        period, kinds = anatomy.get(f"{anatomy.architecture}.{PERIOD}"), [b.is_recurrent for b in anatomy.trunk]
+        if kinds != recurs_by_number(period if type(period) is int and period else USUAL_PERIOD, len(kinds)):
+            yield Need(NEWER_BUILD, f"build {OLDER_BUILD} does not read {LISTED}", silent=False)
+    if any(isinstance(b.recurrence, Mamba2) and b.recurrence.inner % (b.recurrence.key_size or 1) for b in blocks):
+        yield Need(NEWER_BUILD, f"build {OLDER_BUILD} wants ssm.state_size to divide ssm.inner_size", silent=False)
+    if anatomy.prediction_cuts and SKIPS_PREDICTION.get(anatomy.architecture) == NEWER_BUILD:
+        reason = f"build {OLDER_BUILD} does not know its multi-token-prediction head, which --drop-prediction removes"
+        yield Need(NEWER_BUILD, reason, silent=False)
 
 
 def oldest_build(anatomy: Anatomy) -> int:

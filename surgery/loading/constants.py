@@ -34,7 +34,8 @@ def read_constants(keys: Keys) -> Constants:
         eps = keys.guessed(_RMS_EPSILON, 1e-6, by_ollama=True)
     else:
         eps = keys.number("attention.layer_norm_epsilon" if family.layer_norms else _RMS_EPSILON)
-    kinds = {} if family.learned_positions else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
+    turns = not family.learned_positions and not family.unpositioned
+    kinds = {} if not turns else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
     ropes = {kind: read_rope(keys, *kind, from_ollama) for kind in kinds}
     constants = Constants(eps, _context_length(keys), ropes, _softcap(keys), experts=read_experts(keys))
     if family.has_tail:
@@ -85,9 +86,10 @@ def _xielu(anatomy: Anatomy, name: str) -> list[float]:
 
 def _with_multipliers(keys: Keys, constants: Constants) -> Constants:
     """Granite's four factors, for which 0 means absent, and its switch for the rotation."""
-    if not (divisor := keys.number("logit_scale")):
+    is_hybrid = keys.anatomy.family.recurrence is not None  # most have no rotation, and Bamba has no factors
+    if not (divisor := keys.number("logit_scale", 1.0) if is_hybrid else keys.number("logit_scale")):
         keys.assume(f"sets {keys.prefix}logit_scale to 0, which cannot divide the logits, so 1 is used")
-    if not (turns := keys.get("rope.scaling.finetuned", True)):
+    if not (turns := keys.get("rope.scaling.finetuned", True)) and not is_hybrid:
         keys.assume(f"sets {keys.prefix}rope.scaling.finetuned to false, which switches its rotary embedding off")
     return replace(
         constants,

@@ -63,8 +63,6 @@ def _check_mathematics(anatomy: Anatomy) -> None:
     prefix = anatomy.architecture
     if anatomy.get(f"{prefix}.attention.causal") is False:
         raise Refusal(f"{prefix}.attention.causal is false, so it is an encoder and predicts no next token")
-    if any(block.is_prediction for block in anatomy.blocks):
-        raise Refusal(f"it has multi-token-prediction blocks ({prefix}.nextn_predict_layers), which are not supported")
     if llama_cpp.HADAMARD in anatomy.fields:
         raise Refusal(f"{llama_cpp.HADAMARD} says that its weights are stored rotated, which is not supported")
 
@@ -75,7 +73,10 @@ def _check_limits(anatomy: Anatomy, shapes: dict[str, Shape]) -> None:
             raise Refusal(f"{name} has the tensor type {kind}, which is not supported")
         if shape[-1] > MAX_COLUMNS:
             raise Refusal(f"{name} has rows of {shape[-1]:,} values, and the limit is {MAX_COLUMNS:,}")
-    for block in (block for block in anatomy.blocks if block.has_attention and not block.is_linear):
+    for mixer in filter(None, (block.recurrence for block in anatomy.blocks)):
+        if mixer.key_size > MAX_HEAD_SIZE:
+            raise Refusal(f"its {mixer.kind} has keys of {mixer.key_size:,}, and the limit is {MAX_HEAD_SIZE:,}")
+    for block in (block for block in anatomy.trunk if block.attends):
         if block.heads > MAX_HEADS_PER_KV * anatomy.blocks[block.kv_owner].kv_heads:
             raise Refusal(f"block {block.index} has {block.heads} heads, and a KV head serves up to {MAX_HEADS_PER_KV}")
         if block.value_size != block.head_size or block.head_size > MAX_HEAD_SIZE:

@@ -6,12 +6,12 @@ from gguf import GGUFValueType
 
 from surgery.anatomy import Anatomy
 from surgery.anatomy.families import UNKNOWN, Role, split_name, stem_of
-from surgery.loading import builds, vocabulary
+from surgery.loading import builds, hybrids, vocabulary
 from surgery.loading.constants import XIELU
 from surgery.loading.keys import Refusal
 from surgery.loading.limits import TENSOR_TYPES
 from surgery.loading.reading import Reading, read
-from surgery.loading.tensors import OLLAMA_EXPERT_SCALES, OTHER_MODALITIES, ROPE_FACTORS
+from surgery.loading.tensors import OLLAMA_EXPERT_SCALES, OLLAMA_PREDICTION, OTHER_MODALITIES, ROPE_FACTORS
 from surgery.loading.verdict import YES, Verdict, no
 
 HADAMARD = "prism.hadamard.version"
@@ -41,9 +41,21 @@ _ONLY_IN = {
     }.items()
     for name in names.split()
 }
-_APPLIES_MLP_SCALES = ("llama", "qwen3", "qwen3moe", "gemma4")
-_HEADS_FILL_THE_WIDTH = ("qwen2", "phi3", "gpt2")
-_HAS_OWN_EXPERT_WIDTH = ("qwen3moe", "gemma4")
+_QWEN_HYBRIDS, _MAMBAS = "qwen35 qwen35moe qwen3next", "nemotron_h nemotron_h_moe granitehybrid"
+for _names, _hybrids in {
+    "attn_q.bias attn_k.bias attn_v.bias attn_qkv.weight": f"{_QWEN_HYBRIDS} {_MAMBAS} lfm2",
+    "ssm_dt.bias": f"{_QWEN_HYBRIDS} {_MAMBAS}",
+    "ssm_conv1d.bias attn_output.bias ffn_up.bias ffn_down.bias": _MAMBAS,
+    "ffn_gate.bias rope_freqs.weight": "granitehybrid",
+    "ffn_gate_inp.weight": "qwen35moe qwen3next nemotron_h_moe granitehybrid",
+    "ffn_gate_up_exps.weight": "qwen35moe qwen3next",
+    "exp_probs_b.bias": "nemotron_h_moe",
+    "dense_2.weight dense_2.bias": "lfm2",
+}.items():
+    _ONLY_IN |= {name: _ONLY_IN.get(name, []) + _hybrids.split() for name in _names.split()}
+_APPLIES_MLP_SCALES = ("qwen35", "qwen35moe", "nemotron_h", "llama", "qwen3", "qwen3moe", "gemma4")
+_HEADS_FILL_THE_WIDTH = ("lfm2", "qwen2", "phi3", "gpt2")
+_HAS_OWN_EXPERT_WIDTH = ("qwen35moe", "qwen3next", "nemotron_h_moe", "qwen3moe", "gemma4")
 _GEMMA4_KEYS = ("embedding_length_per_layer_input", "attention.key_length_swa", "attention.value_length_swa")
 _FLOAT_KEYS = """
     attention.layer_norm_rms_epsilon attention.layer_norm_epsilon attention.scale rope.freq_base rope.freq_base_swa
@@ -98,6 +110,9 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
         yield str(refusal)
         return
     mended = in_ollama and anatomy.family.windows != "none"
+    yield from hybrids.llama_cpp_objections(anatomy, next(iter(reading.constants.ropes.values()), None))
+    if anatomy.prediction_cuts and anatomy.architecture not in builds.SKIPS_PREDICTION:
+        yield f"it has no multi-token-prediction head in {anatomy.architecture}; --drop-prediction removes it"
     yield from _to_the_tensors(anatomy, reading, mended)
     yield from _to_the_keys(anatomy, reading)
     yield from _to_the_shapes(anatomy)
@@ -142,7 +157,7 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
         if local in _ONLY_IN:
             known = architecture in _ONLY_IN[local] or (mended and local == OLLAMA_EXPERT_SCALES)
         else:
-            known = not local.endswith((".bias", ".k_scale", ".v_scale"))
+            known = not local.endswith((".bias", ".k_scale", ".v_scale")) and not name.startswith(OLLAMA_PREDICTION)
         if not known:
             yield f"build 9222 has no place for {name} in {architecture}"
         if not tensor.nbytes:
@@ -157,7 +172,7 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
                 yield f"it refuses {name} {'when' if long else 'unless'} rope.scaling.type is longrope"
     for block in anatomy.blocks:
         stems = set(map(stem_of, block.tensors))
-        if "attn_qkv.weight" in block.tensors and stems & {"attn_q", "attn_k", "attn_v"}:
+        if block.attends and "attn_qkv.weight" in block.tensors and stems & {"attn_q", "attn_k", "attn_v"}:
             yield f"build 9222 has no place for separate biases beside blk.{block.index}.attn_qkv.weight"
         if family.layer_norms:
             for stem in ("attn_qkv", "attn_output", "ffn_up", "ffn_down"):
@@ -179,24 +194,25 @@ def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
     for name in _GEMMA4_KEYS if family.windows == "array" else ():
         if name not in keys:
             yield f"the key {keys.prefix}{name} is missing"
-    if family.multipliers and not keys.number("logit_scale"):
+    if family.multipliers and not family.recurrence and not keys.number("logit_scale"):
         yield f"it divides the logits by {keys.prefix}logit_scale, which is 0"
     if not anatomy.experts and (anatomy.experts_used or keys.get("expert_group_count", 0)):
         yield "it refuses counts of experts in a model that has none"
     if anatomy.expert_groups > 1 and not 0 < keys.get("expert_group_used_count", 0) < anatomy.expert_groups:
         yield f"it wants {keys.prefix}expert_group_used_count to be below the number of groups"
-    first = anatomy.blocks[0]
+    first = next(block for block in anatomy.blocks if block.heads)
     sizes = {block.head_size for block in anatomy.blocks if not block.window}
     if "attention.value_length" not in keys and sizes - {anatomy.width // first.heads}:
         yield f"the key {keys.prefix}attention.value_length is missing"
     size = keys.get("rope.dimension_count", first.head_size)
-    if not family.partial_rope and not family.learned_positions and size != first.head_size:
+    if not family.partial_rope and not family.learned_positions and not family.unpositioned and size != first.head_size:
         yield f"it wants {keys.prefix}rope.dimension_count to be the head size, {first.head_size}"
 
 
 def _to_the_shapes(anatomy: Anatomy) -> Iterator[str]:
     architecture, blocks, first = anatomy.architecture, anatomy.blocks, anatomy.blocks[0]
-    if not anatomy.family.per_block_shapes and len({(b.heads, b.kv_heads, b.mlp_width) for b in blocks}) > 1:
+    uneven = len({(b.heads, b.kv_heads) for b in blocks if b.attends}) > 1 or len({b.mlp_width for b in blocks}) > 1
+    if not anatomy.family.per_block_shapes and not anatomy.family.lone_sublayers and uneven:
         yield f"it wants every block of {architecture} to have the same head counts and MLP width"
     if any(block.value_size != block.head_size for block in blocks):
         yield "it wants keys and values of one size"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from surgery.anatomy import Anatomy
 from surgery.loading.constants import Constants, read_constants
+from surgery.loading.hybrids import read_prediction, read_recurrence
 from surgery.loading.keys import Keys, Refusal
 from surgery.loading.tensors import Shape, applied_tensors, check_shapes, dead_biases, is_idle
 
@@ -22,12 +23,14 @@ def read(anatomy: Anatomy) -> Reading:
         raise Refusal(anatomy.faults[0])
     if anatomy.experts and not 0 < anatomy.experts_used <= anatomy.experts:
         raise Refusal(f"each token would use {anatomy.experts_used} of {anatomy.experts} experts")
+    read_prediction(keys)
+    read_recurrence(keys)
     constants = read_constants(keys)
     shapes, dead = applied_tensors(anatomy, constants), list(dead_biases(anatomy))
     check_shapes(anatomy, shapes)
     for block in anatomy.blocks:
         kv_heads = anatomy.blocks[block.kv_owner].kv_heads
-        if block.has_attention and not block.is_linear and block.heads % kv_heads:
+        if block.attends and block.heads % kv_heads:
             raise Refusal(f"block {block.index} has {block.heads} heads, which its {kv_heads} KV heads cannot share")
     for name in anatomy.tensors:
         if name not in shapes and name not in dead and not is_idle(anatomy, name):

@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 
 OTHER_MODALITIES = ("v.", "a.", "mm.", "vision.", "audio.", "model.vision_tower.")
 EMBEDDING_HEADS = ("cls.output.", "dense_2.", "dense_3.")  # these act on a pooled state, never on the logits
+OLLAMA_PREDICTION = "mtp."  # its converter keeps that head outside the blocks
 OLLAMA_EXPERT_SCALES = "ffn_gate_inp.per_expert_scale"  # for ffn_down_exps.scale
 ROPE_FACTORS = tuple(f"{name}.weight" for name in (PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS))
 # For hardware that rounds activations, or a cache, to a narrow float. Float32 has no need of them.
@@ -22,7 +23,7 @@ _UNSCALED = ("ffn_gate_inp", "ffn_gate_inp_shexp", "inp_gate", "proj")
 def applied_tensors(anatomy: Anatomy, constants: Constants) -> dict[str, Shape]:
     """By full name. It holds an optional tensor if the file does, and any other regardless."""
     shapes = _outside_the_blocks(anatomy, constants)
-    for block in anatomy.blocks:
+    for block in anatomy.trunk:
         shapes |= {f"blk.{block.index}.{name}": shape for name, shape in _in_block(anatomy, constants, block).items()}
     return shapes
 
@@ -43,8 +44,12 @@ def is_idle(anatomy: Anatomy, name: str) -> bool:
     if name.endswith(_CALIBRATION) and f"{name.rpartition('.')[0]}.weight" in anatomy.tensors:
         return True
     if not (parts := split_name(name)) or parts[0] >= len(anatomy.blocks):
-        return name.startswith(OTHER_MODALITIES + EMBEDDING_HEADS)
+        return name.startswith(
+            OTHER_MODALITIES + EMBEDDING_HEADS + (OLLAMA_PREDICTION,) * anatomy.family.recurs_by_number
+        )
     block, role = anatomy.blocks[parts[0]], anatomy.blocks[parts[0]].role(parts[1])
+    if block.is_prediction:
+        return role not in (Role.UNKNOWN, Role.RECURRENT)
     if name.endswith(_CALIBRATION):
         return stem_of(parts[1]) in KV_STEMS  # a cache's, beside fused or absent matrices
     # Some files keep the norms of a removed sublayer, or the K and V of a block that reads a donor's.
@@ -70,7 +75,7 @@ def _squeezed(shape: Shape) -> list[int]:
 
 def _outside_the_blocks(anatomy: Anatomy, constants: Constants) -> dict[str, Shape]:
     family, width, words = anatomy.family, anatomy.width, anatomy.vocabulary_size
-    shapes: dict[str, Shape] = {"token_embd.weight": (words, width), "output_norm.weight": (width,)}
+    shapes: dict[str, Shape] = {"token_embd.weight": (words, width), f"{family.output_norm}.weight": (width,)}
     optional: dict[str, Shape] = {"output.bias": (words,)}
     if family.untied or "output.weight" in anatomy.tensors:
         shapes["output.weight"], optional["output.scale"] = (words, width), (1,)
@@ -114,6 +119,9 @@ def _in_block(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> dict[
                 shapes |= {f"{stem}.bias": (experts, rows)} if mixture.biased else {}
     if is_routed and mixture.selection_bias != "none":
         (shapes if mixture.selection_bias == "required" else optional)["exp_probs_b.bias"] = (anatomy.experts,)
+    if block.recurrence:
+        shapes |= block.recurrence.tensors(block.tensors)
+        optional |= {f"{stem}.scale": (1,) for stem in block.recurrence.matrices(block.tensors)}
     apart = {f"attn_{part}.bias": sizes[f"attn_{part}"][:1] for part in "qkv"}
     if "attn_qkv" in stems and "attn_qkv.bias" not in block.tensors and apart.keys() <= block.tensors.keys():
         optional |= apart
@@ -128,13 +136,14 @@ def _weight_shapes(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> 
     """By stem. Any that is not here is a norm of the stream."""
     width, experts, per_layer = anatomy.width, anatomy.experts, anatomy.per_layer_width
     queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
+    with_gates = 2 * queries if anatomy.family.gated_attention else queries
     dense, routed, shared = block.mlp_width, block.expert_width, constants.experts.shared_width
     latent = constants.experts.latent_width or width
     return {
-        "attn_q": (queries, width),
+        "attn_q": (with_gates, width),
         "attn_k": (keys, width),
         "attn_v": (keys, width),
-        "attn_qkv": (queries + 2 * keys, width),
+        "attn_qkv": (with_gates + 2 * keys, width),
         "attn_output": (width, width if block.is_linear else queries),
         "attn_q_norm": (block.head_size,),
         "attn_k_norm": (block.head_size,),

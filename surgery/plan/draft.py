@@ -86,7 +86,7 @@ class Draft:
             self.pieces[old.name] = Constant(TensorInfo.of(old.name, kind, old.shape), old.name, content)
 
     def zero_attention(self, block: BlockSpec) -> None:
-        self.overwrite(block, _outputs(block, Role.ATTENTION, "attn_output"))
+        self.overwrite(block, _outputs(block, Role.ATTENTION, block.mixer_output))
 
     def zero_mlp(self, block: BlockSpec) -> None:
         self.overwrite(block, _outputs(block, Role.MLP, "ffn_down"))

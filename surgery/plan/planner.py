@@ -9,12 +9,14 @@ from surgery.anatomy import Anatomy, declared_blocks, survey
 from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import UNKNOWN
 from surgery.anatomy.kv import KvCache
+from surgery.loading.hybrids import PREDICTORS
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import aligned, encode_header
 from surgery.plan.draft import Draft
 from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Requantise, Request, Slice, cuts_of, parse_edits
 from surgery.plan.experts import check_slice, slice_experts
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
+from surgery.plan.forms.renumbering import drop_prediction
 from surgery.plan.forms.stock import make_stock
 from surgery.plan.pieces import Encoded
 from surgery.plan.requantising import label_types, requantise, tensor_type_file
@@ -41,6 +43,7 @@ class Plan:
         before = sum([tensor.nbytes for tensor in self.parent.tensors.values()])
         self.bytes_freed = before - sum([piece.info.nbytes for piece in self.pieces])  # of tensors, net of any added
         self.kv_bytes_freed = self.kv_freed(kv.context, kv.cache)
+        self.state_bytes_freed = draft.anatomy.state_bytes - sum(block.state_bytes for block in self._child_blocks)
 
     def kv_freed(self, kv_ctx: int, kv_cache: str) -> int:
         """The f16 KV cache that the cuts free at any context, in either kind of cache."""
@@ -115,14 +118,16 @@ def plan(
     chosen = anatomy.check(cuts_of(edits))
     if not edits:
         raise SurgeryError("no cut was named. Give one such as attn:3, mlp:3 or block:3.")
-    if len({cut.block for cut in (*anatomy.absent, *chosen) if cut.kind == "block"}) == len(anatomy.blocks):
+    heads = _chosen_heads(anatomy, chosen)
+    taken = (edit.cut if edit.repaired else anatomy.extent(edit.cut) for edit in edits if isinstance(edit, CutEdit))
+    if {Cut("block", block.index) for block in anatomy.trunk} <= {*anatomy.absent, *taken}:
         raise SurgeryError("these cuts remove every block. Keep at least one.")
     sublayers, slices, types = list[CutEdit](), list[Slice](), list[Requantise]()
     for edit in edits:
         match edit:
             case Remove() | Replace():
                 _check_cut(anatomy, edit, chosen, form)
-                sublayers.append(edit)
+                sublayers += [edit] * (edit.cut not in heads)
             case Slice():
                 check_slice(anatomy, edit, chosen)
                 slices.append(edit)
@@ -144,9 +149,23 @@ def plan(
         _WRITERS[form](draft, sublayers)
     else:
         form = "stock"  # there is nothing to declare
+    if heads:
+        drop_prediction(draft)
     if types:
         label_types(draft)
     return Plan(draft, edits, form, kv or KvCache(kv_ctx, kv_cache))
+
+
+def _chosen_heads(anatomy: Anatomy, cuts: tuple[Cut, ...]) -> tuple[Cut, ...]:
+    """The multi-token-prediction heads among the cuts. Each feeds the next, so they go all together or not at all."""
+    every = anatomy.prediction_cuts
+    if not (heads := tuple(cut for cut in cuts if cut in every)):
+        return ()
+    if anatomy.get(key := f"{anatomy.architecture}.{PREDICTORS}") != len(every):
+        raise SurgeryError(f"cannot remove {heads[0]}: it has nextn tensors, but {key} does not count it.")
+    if heads != every:
+        raise SurgeryError(f"the {len(every)} multi-token-prediction heads go only together. Use --drop-prediction.")
+    return heads
 
 
 def _check_cut(anatomy: Anatomy, edit: CutEdit, cuts: tuple[Cut, ...], form: str) -> None:

@@ -53,10 +53,11 @@ class Removal:
             return []
         if self.plan.requantised:
             return ["The evidence did not measure the new types: run `ablate score`."]
+        cuts = [cut for cut in self.plan.cuts if cut not in Anatomy.of(self.plan.parent).prediction_cuts]
         if "ranked_by" in evidence:
-            return ranking_cautions(evidence, len(self.plan.cuts))
+            return ranking_cautions(evidence, len(cuts))
         unmeasured = ["The map did not measure the loss of experts: run `ablate score`."] * bool(self.plan.slices)
-        return cautions(evidence, self.plan.cuts) + unmeasured
+        return cautions(evidence, cuts) + unmeasured
 
 
 @arguments.checked(
@@ -65,6 +66,7 @@ class Removal:
     form=arguments.text,
     min_build=arguments.whole(1),
     keep_experts=arguments.whole(1),
+    drop_prediction=arguments.flag,
     evidence=arguments.path_or_object,
     parent_source=arguments.text,
     repairs=arguments.by_block,
@@ -82,6 +84,7 @@ def remove(
     form: str = "declared",
     min_build: int | None = None,
     keep_experts: int | None = None,
+    drop_prediction: bool = False,
     evidence: Evidence | None = None,
     parent_source: str | None = None,
     repairs: Mapping[int, ArrayLike] | None = None,
@@ -112,6 +115,10 @@ def remove(
     edits = parse_edits(cuts, dict.fromkeys(repairs or ()))
     parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
     rankings = read_rankings(evidence, parent, lambda: hash_model(parent, show_progress))
+    if drop_prediction:
+        if not (heads := Anatomy.of(parent).prediction_cuts):
+            raise SurgeryError(f"{parent.path.name} has no multi-token-prediction block. Leave out --drop-prediction.")
+        edits = parse_edits([*edits, *(cut for cut in heads if cut not in cuts_of(edits))])
     if keep_experts is not None:
         if any(isinstance(edit, Slice) for edit in edits):
             raise SurgeryError("--keep-experts chooses the experts itself. Name no expert with --sublayer beside it.")

@@ -323,7 +323,7 @@ def rowwise(on):
         return ops.activate(kind, x, times, *parameters)
 
     x = np.concatenate([np.linspace(-12, 12, 995), [-1e4, -100, 100, 1e4]]).astype(np.float32).reshape(3, 333)
-    y, others = normal(3, 333), [("sigmoid",), ("relu2",), ("swish", 1.702, 7.0), ("clip", 7.0, 1.0)]
+    y, others = normal(3, 333), [("scaled", 0.7), ("sigmoid",), ("relu2",), ("swish", 1.702, 7.0), ("clip", 7.0, 1.0)]
     for function in [("silu",), ("gelu",), ("xielu", 0.8, 1.1, 0.5, -1e-6), ("softcap", 5.0), *others]:
         yield from both_paths(f"activate-{function[0]}", activate, [x], None, *function, atol=2e-6, rtol=1e-6)
         yield from both_paths(f"activate-{function[0]}-times", activate, [x, y], *function, rtol=1e-6)

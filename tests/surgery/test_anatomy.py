@@ -142,4 +142,4 @@ def test_a_prediction_block_is_not_counted_as_part_of_the_model(tmp_path):
     assert report["kv"]["full_bytes"] == 3 * 10 * 128
     assert plan(model, "attn:2").fields["predicts.attention.head_count"].value == [4, 4, 0, 4]
     with pytest.raises(SurgeryError, match="multi-token-prediction"):
-        plan(model, "block:3")
+        plan(model, "attn:3")

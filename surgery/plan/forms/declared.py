@@ -14,11 +14,13 @@ from surgery.support.errors import SurgeryError
 
 def declare(draft: Draft, edits: Sequence[CutEdit]) -> None:
     """Drop the tensors and put 0 in the per-block arrays."""
-    cuts = [edit.cut for edit in edits]
+    anatomy = draft.anatomy
+    cuts = [edit.cut if edit.repaired else anatomy.extent(edit.cut) for edit in edits]
     for edit in edits:
         match edit:
             case Remove(cut):
-                draft.methods[cut] = ("declared", _drop(draft, cut, surviving_readers(draft.anatomy, cut.block, cuts)))
+                readers = surviving_readers(anatomy, cut.block, cuts)
+                draft.methods[cut] = ("declared", _drop(draft, anatomy.extent(cut), readers))
             case Replace(cut):
                 draft.repair(draft.anatomy.blocks[cut.block])
             case _:
@@ -58,7 +60,8 @@ def zero(draft: Draft, edits: Sequence[CutEdit]) -> None:
                     draft.zero_mlp(block)
                 if cut.covers("tail"):
                     draft.neutralise_extras(block)
-                draft.methods[cut] = ("zeroed", "output zeroed; it keeps its size and its KV cache")
+                kept = "state" if block.recurrence and cut.covers("attn") else "KV cache"
+                draft.methods[cut] = ("zeroed", f"output zeroed; it keeps its size and its {kept}")
             case Replace():
                 raise SurgeryError(
                     "the zeroed form keeps every shape, so it cannot hold a repair. Use --form declared or stock."

@@ -6,9 +6,10 @@ from gguf import GGML_QUANT_SIZES, GGUFValueType
 
 from surgery.anatomy import gemma3_slides
 from surgery.anatomy.families import UNKNOWN
+from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, recurs_by_number
 from surgery.loading.builds import NEWER_BUILD, WINDOW_PATTERN
 from surgery.model_file.header import Field
-from surgery.plan.draft import Draft
+from surgery.plan.draft import HEADS, KV_HEADS, Draft
 from surgery.support.errors import SurgeryError
 
 # Gemma 4 tensors that hold one share for each block, and the NumPy axis along which the shares lie.
@@ -19,6 +20,8 @@ def undeletable(draft: Draft, removable: Collection[int], attending: Collection[
     """Those of the `removable` blocks that llama.cpp needs, to run the others as before, each with the reason."""
     if draft.family is UNKNOWN:
         return dict.fromkeys(removable, f"blocks of {draft.architecture} may depend on their number")
+    if draft.family.recurrence:
+        return _last_mixers(draft, removable)
     if draft.family.windows == "period":
         return _for_the_windows(draft, removable, attending)
     return _needed_blocks(draft, removable) if draft.family.windows == "array" else {}
@@ -27,6 +30,8 @@ def undeletable(draft: Draft, removable: Collection[int], attending: Collection[
 def restate(draft: Draft) -> None:
     """Once blocks are deleted, write what llama.cpp would otherwise infer wrongly."""
     blocks = draft.anatomy.blocks
+    if draft.family.recurrence:
+        _restate_mixers(draft)
     if draft.family.windows == "period" and _may_list_windows(draft):
         slides, usual = [bool(blocks[index].window) for index, _ in draft.origins], _slides_by_number(draft)
         live = [number for number, (index, _) in enumerate(draft.origins) if index not in draft.silenced]
@@ -45,6 +50,31 @@ def kind_keeping_deletions(
             gone: way for gone, way in ways.items() if index not in attending or kinds[index - gone] == kind
         }
     return ways
+
+
+def _last_mixers(draft: Draft, removable: Collection[int]) -> dict[int, str]:
+    """llama.cpp aborts on a hybrid that has lost either kind."""
+    blocks = [block for block in draft.anatomy.trunk if block.attends or block.recurrence]
+    kinds = {kind: [b.index for b in blocks if b.mixer == kind] for kind in {b.mixer for b in blocks}}
+    return {kept[0]: f"llama.cpp needs one {kind}" for kind, kept in kinds.items() if set(kept) <= set(removable)}
+
+
+def _restate_mixers(draft: Draft) -> None:
+    """A period where one fits, since every build reads that. An older build refuses a file that needs the list."""
+    kept = [draft.anatomy.blocks[index] for index, _ in draft.origins]
+    for name in (HEADS, KV_HEADS) if draft.family.recurs_by_number else (HEADS,):
+        counts = draft.get(draft.key(name))
+        if isinstance(counts, list) and len(set(counts) - {0}) == 1:  # left by an earlier declaration
+            draft.set_numbers(name, max(counts))
+    if not draft.family.recurs_by_number:
+        return
+    kinds = [block.is_recurrent for block in kept if not block.is_prediction]
+    period = kinds.index(False) + 1 if False in kinds else USUAL_PERIOD
+    if kinds == recurs_by_number(period, len(kinds)):
+        draft.fields.pop(draft.key(LISTED), None)
+        draft.set_numbers(PERIOD, period)
+    else:
+        draft.fields[draft.key(LISTED)] = Field.array(GGUFValueType.BOOL, [block.is_recurrent for block in kept])
 
 
 def _may_list_windows(draft: Draft) -> bool:

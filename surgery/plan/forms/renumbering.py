@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from surgery.anatomy.families import Role, split_name
+from surgery.loading.hybrids import PREDICTORS
 from surgery.model_file.header import Field
 from surgery.plan.draft import Draft
 from surgery.plan.forms.numbered import PER_LAYER_AXES, restate, undeletable
@@ -11,7 +12,7 @@ from surgery.plan.pieces import shares_of
 __all__ = ["renumber", "undeletable"]
 
 # Arrays under the architecture's prefix whose length equals the block count only by chance.
-_NOT_PER_BLOCK = ("vision.", "audio.", "mm.", "classifier.", "rope.dimension_sections", "rope.mrope_section")
+_NOT_PER_BLOCK = ("vision.", "audio.", "mm.", "classifier.", "rope.dimension_sections", "rope.mrope_", "mrope_")
 _MLP_KEYS = ("feed_forward", "expert", "xielu.")
 
 
@@ -33,6 +34,20 @@ def renumber(draft: Draft) -> None:
         if draft.anatomy.per_layer_width and name in draft.pieces:
             draft.pieces[name] = shares_of(draft.pieces[name], axis, before, kept)
     restate(draft)
+
+
+def drop_prediction(draft: Draft) -> None:
+    """After any form. The multi-token-prediction heads are the last blocks, so no other is renumbered."""
+    cuts, before = draft.anatomy.prediction_cuts, len(draft.origins)
+    del draft.origins[-len(cuts) :]
+    count = len(draft.origins)
+    draft.pieces = {name: piece for name, piece in draft.pieces.items() if (split_name(name) or [0])[0] < count}
+    for key, field in draft.fields.items():
+        if field.count == before and _is_per_block(draft, key):
+            draft.fields[key] = field.select(range(count))
+    for key, value in ((draft.key("block_count"), count), (draft.key(PREDICTORS), 0)):
+        draft.fields[key] = Field.number(draft.fields[key].type, value)
+    draft.methods |= dict.fromkeys(cuts, ("deleted", "multi-token-prediction head dropped, which changes no logit"))
 
 
 def _rename_tensors(draft: Draft) -> None:

@@ -40,7 +40,8 @@ class _Stock:
                     self.repaired.add(cut.block)
                 case _:
                     assert_never(edit)
-        gone = (*draft.anatomy.absent, *self.cuts)  # llama.cpp must also cope with what the parent only declares
+        # llama.cpp must also cope with what the parent only declares.
+        gone = [draft.anatomy.extent(cut) for cut in (*draft.anatomy.absent, *self.cuts)]
         self.no_block, self.no_attention, self.no_mlp = (
             {cut.block for cut in gone if cut.covers(part)} for part in ("block", "attn", "mlp")
         )
@@ -50,7 +51,9 @@ class _Stock:
         draft = self.draft
         stays = self.delete_blocks()
         attentions = [self.blocks[attention] for attention, _ in draft.origins]
-        idle_mlps = [self.blocks[mlp] for _, mlp in draft.origins if mlp in self.no_mlp]
+        idle_mlps = [
+            self.blocks[mlp] for _, mlp in draft.origins if mlp in self.no_mlp and not draft.family.lone_sublayers
+        ]
         linear = [
             b.index
             for b in attentions
@@ -67,9 +70,14 @@ class _Stock:
                 draft.neutralise_extras(block)
         for block in idle_mlps:
             self.ways["mlp", block.index] = self.silence_mlp(block)
-        if not any(draft.counts[KV_HEADS][block.index] for block in attentions):
+        if not any(draft.counts[KV_HEADS][block.index] for block in attentions if not block.is_prediction):
             raise SurgeryError(
                 "llama.cpp cannot run a model with no attention at all. Keep one, or use --form declared."
+            )
+        if draft.anatomy.absent and (kind := draft.family.recurrence) and not any(b.recurrence for b in attentions):
+            raise SurgeryError(
+                f"llama.cpp needs one {kind.kind}, and this file has already lost them all. Make all the cuts at once "
+                "from the original model with --form stock."
             )
         renumber(draft)
         self.write_counts()
@@ -84,7 +92,7 @@ class _Stock:
         halves = {second for first, second in pairwise(busy) if first in self.no_mlp and second in self.no_attention}
         stays = undeletable(self.draft, idle | halves, set(everything) - self.no_attention)
         kept = [index for index in everything if index not in idle or index in stays]
-        if not kept:
+        if all(self.blocks[index].is_prediction for index in kept):
             raise SurgeryError("these cuts leave no block, and llama.cpp needs one. Keep at least one sublayer.")
         for index in idle - stays.keys():
             self.ways["attn", index] = self.ways["mlp", index] = ("deleted", "block deleted, later blocks renumbered")
@@ -138,7 +146,7 @@ class _Stock:
             return self.stub_attention(block)
         self.require_tensors(block, block.has_attention and not block.is_linear, "attn")
         draft.zero_attention(block)
-        return self.zeroed("attention")
+        return self.zeroed("mixer" if block.recurrence else "attention")
 
     def stub_attention(self, block: BlockSpec) -> tuple[str, str]:
         draft, width, size = self.draft, self.draft.anatomy.width, block.head_size
@@ -222,7 +230,7 @@ class _Stock:
     def explain(self, stays: dict[int, str]) -> None:
         for cut in self.cuts:
             method, explanation = self.ways["attn" if cut.covers("attn") else "mlp", cut.block]
-            if cut.kind == "block" and cut.block in stays:
+            if self.draft.anatomy.extent(cut).kind == "block" and cut.block in stays:
                 how = "shrunk to stubs of zeros" if method == "stub" else "zeroed, which frees nothing"
                 explanation = f"{how}; it cannot be deleted, since {stays[cut.block]}"
             self.draft.methods[cut] = (method, explanation)
