@@ -1,4 +1,4 @@
-"""The three ways of turning ordinary text into ids: byte-level BPE, SentencePiece and Gemma 4's BPE.
+"""The three ways of turning ordinary text into ids: byte-level BPE, SentencePiece and BPE over characters.
 
 They look pairs up in the header's own strings. A library would first convert every merge to its own tables, which for
 a large vocabulary costs more than the whole of a short run.
@@ -9,13 +9,16 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
 
+import numpy as np
 import regex
 
-from engine.tokenizer.merge import LONGEST_WORD, merge_pairs
+from engine.tokenizer.merge import merge_pairs
 from engine.tokenizer.pretokenizers import PRE_TOKENIZERS
 from engine.tokenizer.vocabulary import Vocabulary
+from surgery.loading.vocabulary import CHARACTER_LEVEL
 
 _CACHED_WORDS = 1 << 17
+_LONGEST_CACHED = 256  # characters
 _SPACE = "▁"
 _LLAMA3_TOKENS = {128_006: "<|start_header_id|>", 128_009: "<|eot_id|>"}
 _ALWAYS_OPENING = ("<|begin_of_text|>", "<bos>")  # Llama 3 and Gemma were never trained on text without these
@@ -36,7 +39,8 @@ class Algorithm(ABC):
 
     def encode(self, text: str) -> Iterator[int]:
         """The ids of text without special tokens. A byte that no token spells appears as the negative `~byte`."""
-        return chain.from_iterable(map(self._cached_word, self._words(self.prefix + text)))
+        words, cached, fresh = self._words(self.prefix + text), self._cached_word, self._encode_word
+        return chain.from_iterable(cached(word) if len(word) <= _LONGEST_CACHED else fresh(word) for word in words)
 
     @abstractmethod
     def unspell(self, token: str) -> bytes:
@@ -57,7 +61,7 @@ class ByteLevel(Algorithm):
         if name not in PRE_TOKENIZERS:
             raise vocabulary.refusal(
                 f"uses the pre-tokenizer {name!r}, which is not supported. "
-                f"Supported: {', '.join(sorted(PRE_TOKENIZERS))}"
+                f"Supported: {', '.join(sorted([*PRE_TOKENIZERS, *CHARACTER_LEVEL]))}"
             )
         pre_tokenizer = PRE_TOKENIZERS[name]
         self._patterns = [regex.compile(f"({pattern})") for pattern in pre_tokenizer.patterns]
@@ -93,8 +97,13 @@ class ByteLevel(Algorithm):
 class _CharacterLevel(Algorithm):
     """Merges start from characters, a space is spelled `▁`, and what is left over becomes `<0xNN>` tokens."""
 
+    _word: regex.Pattern[str]
+
     def unspell(self, token: str) -> bytes:
         return token.replace(_SPACE, " ").encode(errors="surrogateescape")
+
+    def _words(self, text: str) -> Iterable[str]:
+        return (match[0] for match in self._word.finditer(text.replace(" ", _SPACE)))
 
     def _look_up(self, symbols: list[str]) -> list[int]:
         ids = []
@@ -109,44 +118,43 @@ class _CharacterLevel(Algorithm):
 class SentencePiece(_CharacterLevel):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        self._ranks = (-vocabulary.per_token("scores", 0.0)).tolist()
+        _, ranks = np.unique(-vocabulary.per_token("scores", 0.0), return_inverse=True)  # equal scores stay equal
+        self._ranks = dict(zip(self._ids, ranks[list(self._ids.values())].tolist(), strict=True))
         if vocabulary.get("scores") is None:
             vocabulary.assume("has no tokenizer.ggml.scores, so words are split otherwise than in training")
         listing = " ".join(vocabulary.tokens)
-        character = "." if "\n" in listing else r"[^\n]"  # text without spaces is still merged a line at a time
-        self._word = regex.compile(_word_pattern(listing, _SPACE, character) + r"|\n", regex.DOTALL)
+        stop = "" if "\n" in listing else r"\n"  # text without spaces is still merged a line at a time
+        self._word = regex.compile(_word_pattern(listing, _SPACE, stop) + r"|\n")
         self.adds_bos = _adds_bos(vocabulary, True)
         is_gemma = str(vocabulary.architecture).startswith("gemma")  # trained without one; Ollama's files lack the key
         self.prefix = " " if vocabulary.flag("add_space_prefix", not is_gemma, "gets a leading space") else ""
 
-    def _words(self, text: str) -> Iterable[str]:
-        return (match[0] for match in self._word.finditer(text.replace(" ", _SPACE)))
-
     def _encode_word(self, word: str) -> list[int]:
-        return self._look_up(merge_pairs(word, self._rank, ""))
-
-    def _rank(self, joined: str) -> float | None:
-        token_id = self._ids.get(joined)
-        return None if token_id is None else self._ranks[token_id]
+        return self._look_up(merge_pairs(word, self._ranks.get, ""))
 
 
-class Gemma4(_CharacterLevel):
-    adds_bos = True
-
+class CharacterPairs(_CharacterLevel):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._ranks = _merge_ranks(vocabulary)
-        if vocabulary.get("add_bos_token") is False:
-            vocabulary.assume("asks for no BOS, but Gemma 4 needs one, so text starts with it, as in llama.cpp")
-        self._word = regex.compile(r"\n+|" + _word_pattern("\n".join(self._ranks), " " + _SPACE, r"[^\n]"))
+        self._word = regex.compile(r"\n+|" + _word_pattern("\n".join(self._ranks), " " + _SPACE, r"\n"))
+        self.adds_bos = self._opens_with_bos(vocabulary)
 
-    def _words(self, text: str) -> Iterable[str]:
-        return (match[0] for match in self._word.finditer(text.replace(" ", _SPACE)))
+    def _opens_with_bos(self, vocabulary: Vocabulary) -> bool:
+        return _adds_bos(vocabulary, False)
 
     def _encode_word(self, word: str) -> list[int]:
-        if word[0] == "\n" and word in self._ids:
-            return [self._ids[word]]
         return self._look_up(merge_pairs(word, self._ranks.get, " "))
+
+
+class Gemma4(CharacterPairs):
+    def _opens_with_bos(self, vocabulary: Vocabulary) -> bool:
+        if vocabulary.get("add_bos_token") is False:
+            vocabulary.assume("asks for no BOS, but Gemma 4 needs one, so text starts with it, as in llama.cpp")
+        return True
+
+    def _encode_word(self, word: str) -> list[int]:
+        return [self._ids[word]] if word[0] == "\n" and word in self._ids else super()._encode_word(word)
 
 
 def _pre_tokenizer_name(vocabulary: Vocabulary) -> str:
@@ -181,15 +189,25 @@ def _merge_ranks(vocabulary: Vocabulary) -> dict[str, int]:
     return dict(zip(reversed(merges), range(len(merges) - 1, -1, -1), strict=True))
 
 
-def _word_pattern(listing: str, seam: str, character: str) -> str:
-    """Match up to the next `▁` that no merge can attach to the character before it.
+def _word_pattern(listing: str, seam: str, stop: str) -> str:
+    """Match up to the next `▁` that no merge can attach to the character before it, or to one of `stop`.
 
     These vocabularies merge over whole lines. Ending a word at such a space gives the same ids and lets words be
     cached. `listing` holds all tokens or merges, in which `seam` follows every character that can be joined to a `▁`.
     """
     joinable = {part[-1:] for part in listing.split(seam)} | {_SPACE}
-    joined = rf"(?!(?<![{regex.escape(''.join(sorted(joinable)))}]){_SPACE}){character}"
-    return rf"{character}(?:{joined}){{0,{LONGEST_WORD}}}+"  # matching takes memory too, so it ends past the limit
+    first = f"[^{stop}]" if stop else "(?s:.)"
+    return rf"{first}(?:[^{_SPACE}{stop}]++|(?<=[{regex.escape(''.join(sorted(joinable)))}]){_SPACE}++)*+"
 
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"gpt2": ByteLevel, "llama": SentencePiece, "gemma4": Gemma4}
+
+
+def algorithm_of(vocabulary: Vocabulary) -> Algorithm:
+    if vocabulary.kind not in ALGORITHMS:
+        raise vocabulary.refusal(
+            f"uses the tokenizer {vocabulary.kind!r}, which is not supported. Supported: {', '.join(ALGORITHMS)}"
+        )
+    if vocabulary.kind == "gpt2" and not vocabulary.is_byte_level:
+        return CharacterPairs(vocabulary)
+    return ALGORITHMS[vocabulary.kind](vocabulary)

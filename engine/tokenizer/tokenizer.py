@@ -9,7 +9,7 @@ from functools import cache, cached_property
 import numpy as np
 from gguf import TokenType
 
-from engine.tokenizer.algorithms import ALGORITHMS
+from engine.tokenizer.algorithms import algorithm_of
 from engine.tokenizer.special import Fragment, Mask, SpecialTokens
 from engine.tokenizer.vocabulary import Vocabulary
 from surgery.model_file import ModelFile
@@ -44,12 +44,8 @@ class Tokenizer:
     """A model's own tokenizer. Build it with `Tokenizer.of`."""
 
     def __init__(self, vocabulary: Vocabulary, swallow_space: set[str]) -> None:
-        if vocabulary.kind not in ALGORITHMS:
-            raise vocabulary.refusal(
-                f"uses the tokenizer {vocabulary.kind!r}, which is not supported. Supported: {', '.join(ALGORITHMS)}"
-            )
         self.vocabulary = vocabulary
-        self._algorithm = ALGORITHMS[vocabulary.kind](vocabulary)
+        self._algorithm = algorithm_of(vocabulary)
         self._user_defined = SpecialTokens(vocabulary.user_defined, swallow_space)
         self._all_special = SpecialTokens(vocabulary.user_defined | vocabulary.controls, swallow_space)
         self._controls = SpecialTokens(vocabulary.controls)

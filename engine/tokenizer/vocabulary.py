@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
+from surgery.loading.vocabulary import CHARACTER_LEVEL
 from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
 
@@ -13,12 +14,37 @@ from surgery.support.errors import SurgeryError
 _TURN_ENDS = (
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>",
     "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
-    "<｜end▁of▁sentence｜>",
+    "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<|eot|>", "[e~[", "<|ifm|im_end|>",
 )  # fmt: skip
+_OUTRANK_END = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})  # beside these, <|end|> ends a part of a reply
 _INFILL_ROLES = {
-    "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
-    "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
-    "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
+    "fim_pre": (
+        "<|fim_prefix|>",
+        "<fim-prefix>",
+        "<fim_prefix>",
+        "<｜fim▁begin｜>",
+        "<PRE>",
+        "▁<PRE>",
+        "<|code_prefix|>",
+    ),
+    "fim_suf": (
+        "<|fim_suffix|>",
+        "<fim-suffix>",
+        "<fim_suffix>",
+        "<｜fim▁hole｜>",
+        "<SUF>",
+        "▁<SUF>",
+        "<|code_suffix|>",
+    ),
+    "fim_mid": (
+        "<|fim_middle|>",
+        "<fim-middle>",
+        "<fim_middle>",
+        "<｜fim▁end｜>",
+        "<MID>",
+        "▁<MID>",
+        "<|code_middle|>",
+    ),
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>",),
@@ -68,6 +94,10 @@ class Vocabulary:
             if self.ids[spelling] == token_id:
                 del self.ids[spelling]  # so that no merge of ordinary text can arrive at one
 
+    @property
+    def is_byte_level(self) -> bool:
+        return self.kind == "gpt2" and self.get("pre") not in CHARACTER_LEVEL
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._model_file.get(f"tokenizer.ggml.{key}", default)
 
@@ -105,7 +135,7 @@ class Vocabulary:
             self.assume(f"calls its vocabulary {self.kind!r}, but it is Gemma 4's and is read as that, as Ollama does")
             self.kind = "gemma4"
         bytes_ = [self.ids[spelling] for byte in range(256) if (spelling := f"<0x{byte:02X}>") in self.ids]
-        if self.kind != "gpt2":
+        if not self.is_byte_level:
             self.types[[i for i in bytes_ if self.types[i] == TokenType.NORMAL]] = TokenType.BYTE
         elif len(bytes_) > 128 and "▁" in self.ids:
             raise self.refusal(
@@ -136,5 +166,7 @@ class Vocabulary:
             turn_ends.remove(self.ids["</s>"])
             self.types[self.ids["</s>"]] = TokenType.NORMAL
         self.types[list(turn_ends)] = TokenType.CONTROL
+        if "<|end|>" in self.ids and any(self.ids.keys() >= spellings for spellings in _OUTRANK_END):
+            turn_ends.remove(self.ids["<|end|>"])
         listed = {i for i in self.get("eos_token_ids", ()) if 0 <= i < len(self.tokens)}  # Ollama's key
         return frozenset(turn_ends | listed | {i for role in _STOPPING_ROLES if (i := roles[role]) is not None})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from surgery.anatomy import Anatomy, gemma3_slides
 from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, Mamba2, recurs_by_number
+from surgery.loading import vocabulary
 
 OLDER_BUILD, NEWER_BUILD = 9222, 11549
 WINDOW_PATTERN = "attention.sliding_window_pattern"
@@ -23,6 +24,8 @@ class Need(NamedTuple):
 
 def needs(anatomy: Anatomy) -> Iterator[Need]:
     family, blocks = anatomy.family, anatomy.blocks
+    if vocabulary.PRE_TOKENIZERS.get(name := vocabulary.pre_tokenizer(anatomy)) == NEWER_BUILD:
+        yield Need(NEWER_BUILD, f"build {OLDER_BUILD} lacks the pre-tokenizer {name!r}", silent=False)
     if family.windows == "period" and anatomy.get(f"{anatomy.architecture}.attention.sliding_window"):
         pattern = anatomy.get(f"{anatomy.architecture}.{WINDOW_PATTERN}")
         if [bool(block.window) for block in blocks] != gemma3_slides(pattern, len(blocks), family.window_period):

@@ -76,6 +76,8 @@ def judge(anatomy: Anatomy, *, in_ollama: bool = False) -> Verdict:
         return Verdict("untested", "it should, if it runs other models of this architecture")
     if part := vocabulary.unfamiliar(anatomy):
         return Verdict("untested", f"it should, if it has {part}")
+    if vocabulary.PRE_TOKENIZERS[name := vocabulary.pre_tokenizer(anatomy)] is None:
+        return Verdict("untested", f"the pre-tokenizer {name!r} is newer than build {builds.NEWER_BUILD}")
     if need := max(builds.needs(anatomy), key=lambda need: (need.silent, need.build), default=None):
         outcome = "and gives wrong results without a warning" if need.silent else "and refuses the file"
         return Verdict("yes", f"from build {builds.oldest_build(anatomy)}; {need.reason}, {outcome}")

@@ -15,6 +15,7 @@ from engine.tokenizer import Tokenizer, algorithms, pretokenizers
 from surgery.anatomy import Anatomy
 from surgery.anatomy.families import FAMILIES
 from surgery.loading import limits, vocabulary
+from surgery.loading import llama_cpp as llama_cpp_rules
 from surgery.model_file import ModelFile
 from surgery.provenance.runtimes import oldest_llama_cpp, runtimes
 from surgery.support.errors import SurgeryError
@@ -138,7 +139,7 @@ def test_the_tables_that_surgery_cannot_import():
     assert DECODERS.keys() == limits.TENSOR_TYPES
     assert ARCHITECTURES.keys() == FAMILIES.keys()
     assert algorithms.ALGORITHMS.keys() == set(vocabulary.KINDS)
-    assert pretokenizers.PRE_TOKENIZERS.keys() == set(vocabulary.PRE_TOKENIZERS)
+    assert {*pretokenizers.PRE_TOKENIZERS, *vocabulary.CHARACTER_LEVEL} == set(vocabulary.PRE_TOKENIZERS)
 
 
 @pytest.mark.parametrize("mutation", ["no vocabulary", "an unknown pre-tokenizer"])
@@ -147,6 +148,20 @@ def test_a_file_that_takes_no_text_does_not_count_as_loading(mutated, mutation):
 
     assert our_logits(path) is None
     assert said(path)["gguf-engine"] == "no"
+
+
+@pytest.mark.parametrize(
+    ("pre", "answer", "reason"),
+    [("kimi-k2", "yes", ""), ("glm5", "yes", "from build 11549"), ("flint", "untested", "newer than build 11549")],
+)
+def test_a_pre_tokenizer_may_call_for_a_later_llama_cpp(tiny, pre, answer, reason):
+    path = tiny("llama", keys={"tokenizer.ggml.pre": pre})
+    verdict = llama_cpp_rules.judge(Anatomy.survey(ModelFile.open(path)))
+
+    assert said(path)["gguf-engine"] == "yes"
+    assert said(path)["llama.cpp"] == answer
+    assert reason in verdict.note
+    assert Tokenizer.of(ModelFile.open(path)).encode("a")
 
 
 def test_a_type_that_only_llama_cpp_has(tmp_path):

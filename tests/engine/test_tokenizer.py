@@ -1,9 +1,12 @@
+import random
+from itertools import product
+
 import pytest
 from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.tokenizer.merge import LONGEST_WORD, merge_pairs
+from engine.tokenizer import merge
 from surgery.support.errors import SurgeryError
 from tests.support.vocabularies import ALL_PARTS, CONTROLS, mixed_texts, tokenizer_of, write_vocabulary
 
@@ -69,28 +72,52 @@ def test_merges_never_make_a_control_token(tmp_path):
     assert tokenizer.bos_id in tokenizer.encode("x<s>", add_bos=False, parse_special=True)
 
 
-@given(st.text("ab", max_size=30), st.permutations(["a a", "a b", "b a", "b b", "aa b", "a ab", "ab ab", "aa aa"]))
-def test_merging_equals_the_plain_definition(word, merges):
+def by_definition(word, ranks):
     symbols = list(word)
     while ranked := [
-        (merges.index(pair), index)
+        (ranks[pair], index)
         for index in range(len(symbols) - 1)
-        if (pair := " ".join(symbols[index : index + 2])) in merges
+        if (pair := " ".join(symbols[index : index + 2])) in ranks
     ]:
         _, index = min(ranked)
         symbols[index : index + 2] = [symbols[index] + symbols[index + 1]]
+    return symbols
 
-    assert merge_pairs(word, {merge: rank for rank, merge in enumerate(merges)}.get, " ") == symbols
+
+@pytest.mark.parametrize("step", [1, 5, 32])
+def test_merging_in_steps_equals_the_plain_definition(monkeypatch, step):
+    monkeypatch.setattr(merge, "_STEP", step)
+    rng = random.Random(step)
+    symbols = ["".join(letters) for size in (1, 2, 3, 4) for letters in product("ab", repeat=size)]
+    for _ in range(150):  # ranks in any order and with ties, as no training gives them
+        ranks = {" ".join(pair): rng.randrange(20) for pair in product(symbols, repeat=2) if rng.random() < 0.7}
+        word = "".join(rng.choices("ab", (1, rng.random()), k=rng.randrange(100)))
+        assert merge.merge_pairs(word, ranks.get, " ") == by_definition(word, ranks)
+
+
+@pytest.mark.parametrize("length", [199, 200])
+def test_the_last_letter_of_a_word_can_decide_its_first_symbol(length):
+    word = "".join(map(chr, range(256, 256 + length)))
+    ranks = {f"{word[index]} {word[index + 1]}": length - index for index in range(length - 1)}
+    symbols = merge.merge_pairs(word, ranks.get, " ")
+
+    assert symbols == by_definition(word, ranks)
+    assert len(symbols[0]) == 2 - length % 2
 
 
 def test_one_very_long_word(tokenizer):
-    text = "".join(mixed_texts(2000, ["the", "cat", "camelCase", "it", "a"]))
+    text = "".join(mixed_texts(500, ["the", "cat", "camelCase", "it", "a"]))
     assert tokenizer.decode(tokenizer.encode(text, add_bos=False)) == text
 
 
-def test_a_word_past_the_limit_is_refused(tokenizer):
-    with pytest.raises(SurgeryError, match=r"a word of more than 1,048,576 .* break it into lines"):
-        tokenizer.encode("a" * (LONGEST_WORD * 20))
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma4"])
+def test_a_word_may_have_any_length(tmp_path, kind):
+    runs = ["q" * size for size in (1, 2, 4, 8, 16)]
+    keys = {"extra": [(run, TokenType.NORMAL) for run in runs], "merges": [f"{run} {run}" for run in runs[:-1]]}
+    tokenizer = tokenizer_of(write_vocabulary(tmp_path / "v.gguf", kind, add_space_prefix=False, **keys))
+    (one,), (sixteen,) = (tokenizer.encode(run, add_bos=False) for run in (runs[0], runs[-1]))
+
+    assert tokenizer.encode("q" * (2**20 + 1), add_bos=False) == [sixteen] * 2**16 + [one]
 
 
 def test_fingerprint_follows_the_tokens_alone(tmp_path):
@@ -114,7 +141,7 @@ def test_suppressed_ids_outside_the_vocabulary_are_dropped(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"pre": "viking"}, "v.gguf uses the pre-tokenizer 'viking'.*qwen2"),
+        ({"pre": "soprano"}, "v.gguf uses the pre-tokenizer 'soprano'.*qwen2"),
         ({"model": "bert"}, "uses the tokenizer 'bert'"),
         ({"model": "none"}, "has no vocabulary"),
         ({"kind": "gemma4", "model": "gpt2"}, "its tokens are SentencePiece's"),

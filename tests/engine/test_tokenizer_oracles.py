@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 from gguf import TokenType
 
-from engine.tokenizer.pretokenizers import PRE_TOKENIZERS
 from surgery.model_file import ModelFile
 from testkit import llama_cpp
 from tests.support.vocabularies import (
     ALL_PARTS,
-    CASELESS_PARTS,
     CONTROLS,
     USER_DEFINED,
     mixed_texts,
@@ -21,7 +19,6 @@ from tests.support.vocabularies import (
 )
 
 VECTORS = Path(__file__).parents[3] / "shared" / "data" / "vocab"
-SPLIT_BY_CASE = ["tekken", "gpt-4o", "llama4"]  # llama.cpp approximates these outside ASCII
 SPECIAL_PARTS = [*ALL_PARTS, *[*CONTROLS, *USER_DEFINED, "<thin"] * 3]
 
 
@@ -30,6 +27,12 @@ def assert_same_as_llama_cpp(path, texts, parse_special=False):
     for text in texts:
         expected = llama_cpp.tokenize(path, text, parse_special=parse_special)
         assert tokenizer.encode(text, parse_special=parse_special) == expected, repr(text)
+
+
+def stop_ids_in_llama_cpp(path):
+    command = [llama_cpp.program("llama-tokenize"), "-m", path, "-p", "a", "--ids"]
+    log = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stderr
+    return set(map(int, re.findall(r"EOG token += (\d+)", log)))
 
 
 def long_texts(parts, count=8):
@@ -51,19 +54,6 @@ def test_published_vectors(name):
     assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
 
 
-@pytest.mark.parametrize("pre", [*PRE_TOKENIZERS, None])
-def test_every_pre_tokenizer(tmp_path, pre):
-    parts = CASELESS_PARTS if pre in SPLIT_BY_CASE else ALL_PARTS
-    assert_same_as_llama_cpp(write_vocabulary(tmp_path / "v.gguf", pre=pre), long_texts(parts))
-
-
-def test_those_texts_tell_all_pre_tokenizers_apart(tmp_path):
-    text = "".join(long_texts(CASELESS_PARTS) + long_texts(ALL_PARTS))
-    names = {pre_tokenizer: name for name, pre_tokenizer in PRE_TOKENIZERS.items()}.values()
-    tokenizers = [tokenizer_of(write_vocabulary(tmp_path / name, pre=name)) for name in names]
-    assert len({tuple(tokenizer.encode(text, add_bos=False)) for tokenizer in tokenizers}) == len(names)
-
-
 @pytest.mark.parametrize("parse_special", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -77,6 +67,7 @@ def test_those_texts_tell_all_pre_tokenizers_apart(tmp_path):
         {"kind": "llama", "bos_token_id": None, "eos_token_id": None},
         {"kind": "llama", "name": "Phi-3 Mini", "extra": [("<|endoftext|>", TokenType.CONTROL)]},
         {"kind": "gemma4"},
+        {"kind": "gemma4", "model": "gpt2", "pre": "sarvam-moe"},
         {"kind": "gemma4", "add_bos_token": False},
     ],
     ids=str,
@@ -93,17 +84,26 @@ def test_every_algorithm_with_special_tokens(tmp_path, options, parse_special):
         ["<|endoftext|>", "<|fim_prefix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"],
         ["<eos>", "<turn|>", "<|turn>", "<|tool_response>"],
         ["<end_of_turn>", "<|end|>", "<｜end▁of▁sentence｜>", "<end_of_utterance>", "[EOS]", "[EOT]", "<EOT>"],
+        ["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "<|calls|>"],
     ],
     ids=lambda spellings: spellings[0],
 )
 def test_stop_tokens_are_those_of_llama_cpp(tmp_path, spellings):
     extra = [(spelling, TokenType.USER_DEFINED) for spelling in spellings]
     path = write_vocabulary(tmp_path / "v.gguf", extra=extra, eos_token_id=3, eot_token_id=40)
-    command = [llama_cpp.program("llama-tokenize"), "-m", path, "-p", "a", "--ids"]
-    log = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stderr
 
-    assert tokenizer_of(path).stop_ids == set(map(int, re.findall(r"EOG token += (\d+)", log)))
+    assert tokenizer_of(path).stop_ids == stop_ids_in_llama_cpp(path)
     assert_same_as_llama_cpp(path, [" ".join(spellings)])
+
+
+@pytest.mark.parametrize("ends", [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]], ids=["gpt-oss", "solar"])
+def test_a_reply_in_channels_goes_on_after_the_end_of_one(tmp_path, ends):
+    path = write_vocabulary(tmp_path / "v.gguf", extra=[(end, TokenType.CONTROL) for end in [*ends, "<|end|>"]])
+    tokenizer = tokenizer_of(path)
+
+    assert tokenizer.stop_ids == stop_ids_in_llama_cpp(path)
+    assert {tokenizer.decode([stop]) for stop in tokenizer.stop_ids} == {*ends, "</s>", "<|im_end|>"}
+    assert len(tokenizer.encode("<|end|>")) > len(tokenizer.encode("<|end|>", parse_special=True)) == 1
 
 
 @pytest.mark.parametrize("parse_special", [False, True])

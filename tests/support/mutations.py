@@ -178,6 +178,6 @@ MUTATIONS = {
     "one more token": one_more_token,
     "no merges": keys(tokenizer__ggml__merges=None),
     "no vocabulary": keys(tokenizer__ggml__model="no_vocab", vocab_size=VOCABULARY),
-    "an unknown pre-tokenizer": keys(tokenizer__ggml__pre="jais-2"),
+    "an unknown pre-tokenizer": keys(tokenizer__ggml__pre="whitespace"),
     "rotated weights": keys(prism__hadamard__version=1),
 }
