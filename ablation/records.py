@@ -92,6 +92,7 @@ class FileFacts(TypedDict):
     bytes: int
     kv_type: str
     kv_bytes: int
+    state_bytes: NotRequired[int]  # of its recurrent mixers, if it has any
     file_type: str | None  # as its header says
     bits_per_weight: float
     is_reference: bool

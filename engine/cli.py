@@ -148,6 +148,8 @@ def run(
         if barred := sum(len(edit.experts) for edit in loaded.variant.slices):
             say(f"experts barred {barred}")
         say(f"kv cache {kv_size}: {kv_type}, {session.kv_blocks} blocks, context {session.context}")
+        if session.state_bytes:
+            say(f"recurrent state {human_bytes(session.state_bytes)} ({session.state_bytes} bytes): f32, any context")
     started = time.perf_counter()
     for piece in loaded.generate(ids, tokens, sampling, session):
         write_generated(piece)

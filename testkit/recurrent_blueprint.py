@@ -54,7 +54,7 @@ def prediction_shapes(width: int) -> dict[str, Shape]:
 def constant_values(name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray | None:
     """For a mixer's tensor that stays F32. The rates run from a memory of a few tokens to one of a hundred."""
     if name.endswith("ssm_a"):
-        return -rng.permuted(np.geomspace(0.01, 0.6, shape[0])).reshape(shape)
+        return -rng.permuted(np.geomspace(0.01, 0.6, shape[0])).reshape(shape) * rng.uniform(0.8, 1.2, shape)
     if name.endswith(("ssm_conv1d.weight", "shortconv.conv.weight")):
         return rng.normal(0, 0.6, shape)
     return rng.uniform(0.6, 1.4, shape) if name.endswith(("ssm_d", "ssm_norm.weight")) else None

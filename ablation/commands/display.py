@@ -7,7 +7,7 @@ from pathlib import Path
 from ablation.probes.recall import recall_warning
 from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
 from ablation.report.stored import suggestion
-from ablation.report.templating import with_cache
+from ablation.report.templating import with_cache, with_mixer
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.provenance.results import Measurement, Metrics, PairedAccuracy, Row, SourceKld
@@ -20,7 +20,13 @@ def show_map(document: MapDocument, folder: Path, model: str) -> None:
     """`model` is how the user named it, for the command to run next."""
     rows, bar, protocol = document["rows"], document["bar"], document["protocol"]
     headings = ["cut", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "positions", "frees", "KV freed", "bar"]
-    show_table(headings, map(_cells, rows), right=range(1, 9))
+    lines = list(map(_cells, rows))
+    if is_hybrid := "mixers" in document["model"]:
+        headings[-1:-1] = ["state freed"]
+        for line, row in zip(lines, rows, strict=True):
+            line[0] = with_mixer(row["cut"], document["model"])
+            line[-1:-1] = [human_bytes(row.get("state_bytes_freed", 0))]
+    show_table(headings, lines, right=range(1, 9 + is_hybrid))
     show_by_source("cut", [row["cut"] for row in rows], rows)
     passing = [row["cut"] for row in rows if row["passes"] and row["cut"] != UNCUT_ROW]
     cuts = sum(row["cut"] != UNCUT_ROW for row in rows)
@@ -149,6 +155,9 @@ def show_search(document: SearchDocument, folder: Path, out: Path) -> None:
         f"\nWrote {out} without {_set_name(choice)}. It frees {human_bytes(choice['kv_bytes_freed'])} of KV cache "
         f"and {human_bytes(choice['bytes_freed'])} of weights."
     )
+    if "state_bytes_freed" in choice:
+        kinds = ", ".join(with_mixer(cut, document["model"]) for cut in choice["cuts"])
+        show(f"It also frees {human_bytes(choice['state_bytes_freed'])} of recurrent state. The cuts are {kinds}.")
     _show_measurement(out.name, document["held_out"])
     if choice["passes"] and not document["held_out"]["passes"]:
         show(

@@ -122,6 +122,8 @@ def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[Kv
         "cuts": [cut for step in history.steps for cut in summarise(step["recipe"]["cuts"])],
         "held_out": None,
     }
+    if state_bytes := Anatomy.of(file).state_bytes:
+        facts["state_bytes"] = state_bytes
     if history.inferred:
         facts["inferred_history"] = history.inferred
     rows = [facts | {"kv_type": cache.type, "kv_bytes": cache.size(blocks)} for cache in caches]

@@ -69,6 +69,7 @@ class Mapper:
         self._variants |= {str(cut): Variant([cut]) for cut in cuts}
         self._savings = {str(cut): _savings(study, cut, options.kv) for cut in cuts}
         self._savings[UNCUT_ROW] = {"bytes_freed": 0, "kv_bytes_freed": 0}
+        self._mixers = {str(cut): study.network.anatomy.mixer_of(cut) for cut in cuts}
         self._warnings = _warnings(study, cuts) + zeroed_warnings(study.network, cuts)
         self._written_at = -float("inf")
 
@@ -102,6 +103,9 @@ class Mapper:
         }
         measured = {name: sweep.row(name) for name in sweep.variants}
         rows: list[Row] = [{"cut": name, **row, **self._savings[name]} for name, row in measured.items() if row]
+        for row in rows:
+            if mixer := self._mixers.get(row["cut"]):
+                row["mixer"] = mixer
         rows.sort(key=lambda row: (row["kld"] is None, not row["passes"], row["kld"] or 0))
         best = [row["cut"] for row in rows if row["cut"] != UNCUT_ROW][:_ROWS_WITH_PASSAGES]
         document: MapDocument = {
@@ -158,7 +162,7 @@ def as_frame(document: MapDocument) -> pd.DataFrame:
 def _chosen_cuts(study: Study, options: MapOptions) -> list[Cut]:
     for kind in options.kinds:
         Cut(kind, 0)  # refuses a kind that does not exist
-    cuts = [cut for cut in cuts_in(study.network.anatomy, options.blocks) if cut.kind in options.kinds]
+    cuts = cuts_in(study.network.anatomy, options.blocks, options.kinds)
     if not cuts:
         raise SurgeryError("no cut is left to measure among those kinds and blocks. Widen --kinds or --blocks.")
     return cuts
@@ -169,7 +173,10 @@ def _savings(study: Study, cut: Cut, kv: KvCache) -> Savings:
         planned = plan(study.network.file, [cut], "declared", kv=kv)
     except SurgeryError as refusal:
         return {"bytes_freed": 0, "kv_bytes_freed": 0, "reason": str(refusal)}
-    return {"bytes_freed": planned.bytes_freed, "kv_bytes_freed": planned.kv_bytes_freed}
+    savings: Savings = {"bytes_freed": planned.bytes_freed, "kv_bytes_freed": planned.kv_bytes_freed}
+    if study.network.anatomy.family.recurrence:
+        savings["state_bytes_freed"] = planned.state_bytes_freed
+    return savings
 
 
 def _warnings(study: Study, cuts: list[Cut]) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ablation.records import CompareDocument, ComparedRow, Difference
 from ablation.report.templating import nats
+from surgery.support.console import human_bytes
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def _notes(row: ComparedRow) -> list[str]:
     notes = {
         "the reference": row["is_reference"],
         f"without {cuts}" + " (inferred)" * ("inferred_history" in row): bool(cuts),
+        f"{human_bytes(row.get('state_bytes', 0))} of recurrent state besides": "state_bytes" in row,
         "not held out": row["held_out"] is False,
         "not known to be held out": row["held_out"] is None and bool(cuts),
         f"failed: {row.get('failure')}": row["kld"] is None,

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from ablation.probes.recall import recall_warning
-from surgery.provenance.results import Measurement
+from surgery.provenance.results import Measurement, ModelRecord
 from surgery.support.console import human_bytes, printable
 
 NOT_MEASURED = "not measured"
@@ -39,6 +39,7 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
         "command": command,
         "local": local,
         "with_cache": with_cache,
+        "with_mixer": with_mixer,
         "recall_warning": recall_warning,
     }
     return templates
@@ -48,6 +49,13 @@ def with_cache(measurement: Measurement) -> str:
     """The end of a clause, which is empty for the usual cache."""
     kv_type = measurement["protocol"].get("kv_type")
     return f" with a {kv_type} KV cache" if kv_type else ""
+
+
+def with_mixer(cut: str, model: ModelRecord) -> str:
+    """`attn:2 (delta net)` in a model with several kinds of mixer, and otherwise the cut alone."""
+    mixers = enumerate(model.get("mixers", ()))
+    named = {f"{kind}:{block}": mixer for block, mixer in mixers for kind in ("attn", "block") if mixer}
+    return f"{cut} ({named[cut]})" if cut in named else cut
 
 
 def command(words: Iterable[str]) -> str:

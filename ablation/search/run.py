@@ -210,7 +210,7 @@ def _names(cuts: CutSet) -> list[str]:
 
 def _result(space: Space, trials: Trials, cuts: CutSet) -> SetResult:
     freed = space.savings(cuts)
-    return {
+    result: SetResult = {
         "repaired": repaired_blocks(cuts),
         "saving": space.saving(cuts),
         "bytes_freed": freed["bytes_freed"],
@@ -218,6 +218,9 @@ def _result(space: Space, trials: Trials, cuts: CutSet) -> SetResult:
         "flops_freed": freed["flops_freed"],
         **trials.known[cuts].row,
     }
+    if space.network.anatomy.family.recurrence:
+        result["state_bytes_freed"] = freed["state_bytes_freed"]
+    return result
 
 
 def _findings(study: Study, conditions: Conditions, space: Space, trials: Trials, explorer: Explorer) -> SearchDocument:

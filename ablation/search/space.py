@@ -133,6 +133,7 @@ class Space:
                 self._savings[cuts] = {
                     "bytes_freed": planned.bytes_freed,
                     "kv_bytes_freed": planned.kv_bytes_freed,
+                    "state_bytes_freed": planned.state_bytes_freed,
                     "flops_freed": self._flops_freed(planned),
                 }
             except SurgeryError as refusal:

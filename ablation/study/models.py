@@ -14,7 +14,7 @@ from engine.network import Network
 from engine.tokenizer import Tokenizer
 from engine.tokenizer.comparison import compare_vocabularies
 from surgery.anatomy import Anatomy
-from surgery.anatomy.cuts import Cut
+from surgery.anatomy.cuts import KINDS, Cut
 from surgery.model_file import ModelFile
 from surgery.sources.locate import locate
 from surgery.support.errors import SurgeryError
@@ -56,12 +56,14 @@ def window_length(networks: Sequence[Network], asked: int | None) -> int:
     return ctx
 
 
-def cuts_in(anatomy: Anatomy, blocks: Collection[int] | None) -> list[Cut]:
-    """Every possible cut of these blocks, or for None of all."""
+def cuts_in(anatomy: Anatomy, blocks: Collection[int] | None, kinds: Collection[str] = KINDS) -> list[Cut]:
+    """Every possible cut of these blocks, or for None of all. A block that is one sublayer is listed once."""
     for block in blocks or ():
         if not 0 <= block < len(anatomy.blocks):
             raise SurgeryError(f"block {block} is out of range. The model has blocks 0 to {len(anatomy.blocks) - 1}.")
-    return [cut for cut in anatomy.possible_cuts() if blocks is None or cut.block in blocks]
+    cuts = [cut for cut in anatomy.possible_cuts() if cut.kind in kinds and (blocks is None or cut.block in blocks)]
+    repeats = {anatomy.extent(cut) for cut in cuts if anatomy.extent(cut) != cut}
+    return [cut for cut in cuts if cut not in repeats]
 
 
 def unexercised_blocks(network: Network, ctx: int) -> list[int]:

@@ -11,6 +11,7 @@ from ablation.sweep.metrics import MARGIN_NATS
 from ablation.windows import Windows
 from engine.network import Network
 from engine.tokenizer import Tokenizer
+from surgery.anatomy.cuts import Cut
 from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Conditions, ModelRecord, Passage, ProtocolRecord, RuntimeRecord
 
@@ -20,13 +21,17 @@ LIMITS = "Agreement with the parent on this text is not a capability benchmark."
 def describe_model(network: Network) -> ModelRecord:
     file = network.file
     file.check_unchanged()  # every document names its models, so none is written of a file that has changed
-    return {
+    anatomy = network.anatomy
+    record: ModelRecord = {
         "name": file.path.name,
         "sha256": hash_model(file, show_progress=True),
         "bytes": file.size,
         "architecture": file.architecture,
-        "blocks": len(network.anatomy.blocks),
+        "blocks": len(anatomy.blocks),
     }
+    if anatomy.family.recurrence:
+        record["mixers"] = [anatomy.mixer_of(Cut("attn", block.index)) for block in anatomy.blocks]
+    return record
 
 
 def describe_conditions(text: Text, used: Windows, bar: Bar, kernel_sets: Sequence[dict[str, str]]) -> Conditions:

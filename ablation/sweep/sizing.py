@@ -33,6 +33,8 @@ def flops(network: Network, variant: Variant, ctx: int, first_step: int = 0) -> 
         block = network.anatomy.blocks[step.block]
         keys = 0 if step.kv is None else min(ctx / 2, block.window or ctx)
         total += step.flops + 4 * keys * block.heads * block.head_size
+        if block.recurrence and step.kind == "attn" and block.index not in variant.repairs:
+            total += block.recurrence.flops
     return total
 
 
@@ -124,7 +126,9 @@ def _row_bytes(network: Network) -> tuple[int, int]:
     anatomy, blocks = network.anatomy, network.anatomy.blocks
     shared_kv = sum(2 * block.kv_heads * block.head_size for block in blocks if anatomy.kv_readers(block.index))
     per_layer = 5 * len(blocks) * anatomy.per_layer_width
-    attention = max(6 * block.heads * block.head_size for block in blocks)
+    attention = max((9 if anatomy.family.gated_attention else 6) * block.heads * block.head_size for block in blocks)
+    # A mixer's inputs before and after their convolution and activation, and its gate, values and results.
+    attention = max(attention, *(3 * m.channels + 4 * m.inner if (m := b.recurrence) else 0 for b in blocks))
     experts = anatomy.experts_used * (3 * max(block.expert_width for block in blocks) + 2 * anatomy.width)
     widest = max(attention, experts, *(3 * block.mlp_width for block in blocks))
     return 4 * (anatomy.width + shared_kv), 4 * (widest + 4 * anatomy.width + per_layer)

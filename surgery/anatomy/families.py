@@ -143,8 +143,8 @@ FAMILIES = {
     "qwen3next": replace(_QWEN35_MOE, recurrence=GroupedDeltaNet),
     "nemotron_h": _NEMOTRON,
     "nemotron_h_moe": replace(_NEMOTRON, mixture=_NEMOTRON_EXPERTS, experts_share_width=True),
-    "lfm2": Family(recurrence=ShortConvolution, qk_norm=True, output_norm="token_embd_norm"),
-    "granitehybrid": Family(recurrence=Mamba2, multipliers=True, mixture=Mixture(shared="width")),
+    "lfm2": Family(recurrence=ShortConvolution, qk_norm=True, partial_rope=True, output_norm="token_embd_norm"),
+    "granitehybrid": Family(recurrence=Mamba2, multipliers=True, partial_rope=True, mixture=Mixture(shared="width")),
     "gemma3": replace(_GEMMA, windows="period", width_scaled_at=62, softcap=0, ollama_defaults=True),
     "gemma4": replace(
         _GEMMA,

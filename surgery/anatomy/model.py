@@ -81,6 +81,11 @@ class Anatomy:
         """The recurrent mixers' float32 state, for one sequence of any length."""
         return sum(block.state_bytes for block in self.blocks)
 
+    def mixer_of(self, cut: Cut) -> str | None:
+        """The kind of mixer that a cut takes, in a family that has more than one."""
+        block = self.blocks[cut.block]
+        return block.mixer if self.family.recurrence and cut.covers("attn") and not block.is_prediction else None
+
     def extent(self, cut: Cut) -> Cut:
         """What a cut takes out of a file: the whole block, where a block is one sublayer."""
         return Cut("block", cut.block) if self.family.lone_sublayers else cut

@@ -47,6 +47,11 @@ class Recurrence(ABC):
         """For one sequence, at any length."""
         return _FLOAT32_BYTES * ((self.taps - 1) * self.channels + self.inner * self.key_size)
 
+    @property
+    def flops(self) -> int:
+        """For one position, beside its matrix products: the convolution, and a write to and two reads of each head."""
+        return 2 * self.taps * self.channels + 6 * self.inner * self.key_size
+
     def fault(self) -> str | None:
         """Why its sizes do not make a mixer."""
         sizes = self.taps, self.inner, self.heads, self.groups, self.key_size

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from surgery.anatomy import Anatomy, gemma3_slides
-from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, Mamba2, recurs_by_number
+from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, GroupedDeltaNet, Mamba2, recurs_by_number
 from surgery.loading import vocabulary
 
 OLDER_BUILD, NEWER_BUILD = 9222, 11549
@@ -30,15 +30,27 @@ def needs(anatomy: Anatomy) -> Iterator[Need]:
         pattern = anatomy.get(f"{anatomy.architecture}.{WINDOW_PATTERN}")
         if [bool(block.window) for block in blocks] != gemma3_slides(pattern, len(blocks), family.window_period):
             yield Need(NEWER_BUILD, f"build {OLDER_BUILD} ignores an array in {WINDOW_PATTERN}", silent=True)
+    yield from _of_hybrids(anatomy)
+    if anatomy.prediction_cuts and SKIPS_PREDICTION.get(anatomy.architecture) == NEWER_BUILD:
+        reason = f"build {OLDER_BUILD} does not know its multi-token-prediction head, which --drop-prediction removes"
+        yield Need(NEWER_BUILD, reason, silent=False)
+
+
+def _of_hybrids(anatomy: Anatomy) -> Iterator[Need]:
+    family, blocks = anatomy.family, anatomy.trunk
     if family.recurs_by_number and anatomy.get(f"{anatomy.architecture}.{LISTED}") is not None:
-        period, kinds = anatomy.get(f"{anatomy.architecture}.{PERIOD}"), [b.is_recurrent for b in anatomy.trunk]
+        period, kinds = anatomy.get(f"{anatomy.architecture}.{PERIOD}"), [b.is_recurrent for b in blocks]
         if kinds != recurs_by_number(period if type(period) is int and period else USUAL_PERIOD, len(kinds)):
             yield Need(NEWER_BUILD, f"build {OLDER_BUILD} does not read {LISTED}", silent=False)
     if any(isinstance(b.recurrence, Mamba2) and b.recurrence.inner % (b.recurrence.key_size or 1) for b in blocks):
         yield Need(NEWER_BUILD, f"build {OLDER_BUILD} wants ssm.state_size to divide ssm.inner_size", silent=False)
-    if anatomy.prediction_cuts and SKIPS_PREDICTION.get(anatomy.architecture) == NEWER_BUILD:
-        reason = f"build {OLDER_BUILD} does not know its multi-token-prediction head, which --drop-prediction removes"
-        yield Need(NEWER_BUILD, reason, silent=False)
+    ignored = ["attn_q.bias", "attn_k.bias", "attn_v.bias"]
+    ignored += ["attn_q.scale", "attn_k.scale", "attn_v.scale"] * (family.recurrence is GroupedDeltaNet)
+    gated = [block.tensors for block in blocks if block.attends and family.gated_attention]
+    if found := [tensors[name].name for tensors in gated for name in ignored if name in tensors]:
+        yield Need(NEWER_BUILD, f"build {OLDER_BUILD} ignores {found[0]}", silent=True)
+    if any("attn_qkv.weight" in tensors for tensors in gated):
+        yield Need(NEWER_BUILD, f"build {OLDER_BUILD} aborts on a gated attention with attn_qkv", silent=False)
 
 
 def oldest_build(anatomy: Anatomy) -> int:

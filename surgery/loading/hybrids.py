@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from surgery.anatomy import Anatomy
+from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.families import Role
 from surgery.anatomy.recurrence import LISTED, PERIOD, DeltaNet, GroupedDeltaNet, Mamba2
 from surgery.loading.keys import Keys, Refusal
@@ -44,7 +44,8 @@ def read_prediction(keys: Keys) -> None:
             raise Refusal(f"{keys.prefix}{PREDICTORS} counts block {block.index}, which has no nextn tensors")
 
 
-def llama_cpp_objections(anatomy: Anatomy, rope: RopeSpec | None) -> Iterator[str]:
+def llama_cpp_objections(anatomy: Anatomy, rope: RopeSpec | None, mended: bool) -> Iterator[str]:
+    """If `mended`, Ollama has put what its own converter wrote into llama.cpp's layout."""
     family, architecture = anatomy.family, anatomy.architecture
     if not family.recurrence:
         return
@@ -57,18 +58,28 @@ def llama_cpp_objections(anatomy: Anatomy, rope: RopeSpec | None) -> Iterator[st
             continue
         for name in (name for name in _NEWEST_FUSED if name in block.tensors):
             yield f"builds up to 11549 have no place for blk.{block.index}.{name}, which the newest converter writes"
-        if "ssm_dt" in block.tensors:
+        if "ssm_dt" in block.tensors and not mended:
             yield f"it wants blk.{block.index}.ssm_dt under the name ssm_dt.bias"
         for tensor in (block.tensors[name] for name in mixer.constants(block.tensors)):
             if tensor.type.name != "F32":
                 yield f"it cannot compute with {tensor.name} as {tensor.type.name}"
+        if isinstance(mixer, Mamba2) and "ssm_conv1d.bias" not in block.tensors:
+            yield f"it aborts without blk.{block.index}.ssm_conv1d.bias"
+        if isinstance(mixer, GroupedDeltaNet) and (scales := _scales(block)):
+            yield f"builds up to 11549 ignore {scales[0]}"
         if isinstance(mixer, Mamba2) and not family.lone_sublayers and mixer.inner != 2 * anatomy.width:
             yield f"it wants ssm.inner_size to be twice the width of {architecture}"
+    if mended:
+        return
     kv_heads = anatomy.get(f"{architecture}.attention.head_count_kv")
     if family.recurs_by_number and isinstance(kv_heads, list) and len(set(kv_heads)) > 1:
         yield f"it wants one head_count_kv for every block of {architecture}"
     if family.recurrence is DeltaNet and rope:
         yield from _to_the_sections(anatomy, rope.size // 2)
+
+
+def _scales(block: BlockSpec) -> list[str]:
+    return [block.tensors[name].name for name in block.named(Role.ATTENTION) if name.endswith(".scale")]
 
 
 def _to_the_sections(anatomy: Anatomy, pairs: int) -> Iterator[str]:

@@ -44,6 +44,7 @@ _ONLY_IN = {
 _QWEN_HYBRIDS, _MAMBAS = "qwen35 qwen35moe qwen3next", "nemotron_h nemotron_h_moe granitehybrid"
 for _names, _hybrids in {
     "attn_q.bias attn_k.bias attn_v.bias attn_qkv.weight": f"{_QWEN_HYBRIDS} {_MAMBAS} lfm2",
+    "ssm_ba.scale shortconv.in_proj.scale shortconv.out_proj.scale": "",
     "ssm_dt.bias": f"{_QWEN_HYBRIDS} {_MAMBAS}",
     "ssm_conv1d.bias attn_output.bias ffn_up.bias ffn_down.bias": _MAMBAS,
     "ffn_gate.bias rope_freqs.weight": "granitehybrid",
@@ -53,7 +54,7 @@ for _names, _hybrids in {
     "dense_2.weight dense_2.bias": "lfm2",
 }.items():
     _ONLY_IN |= {name: _ONLY_IN.get(name, []) + _hybrids.split() for name in _names.split()}
-_APPLIES_MLP_SCALES = ("qwen35", "qwen35moe", "nemotron_h", "llama", "qwen3", "qwen3moe", "gemma4")
+_APPLIES_MLP_SCALES = ("qwen35", "qwen35moe", "nemotron_h", "nemotron_h_moe", "llama", "qwen3", "qwen3moe", "gemma4")
 _HEADS_FILL_THE_WIDTH = ("lfm2", "qwen2", "phi3", "gpt2")
 _HAS_OWN_EXPERT_WIDTH = ("qwen35moe", "qwen3next", "nemotron_h_moe", "qwen3moe", "gemma4")
 _GEMMA4_KEYS = ("embedding_length_per_layer_input", "attention.key_length_swa", "attention.value_length_swa")
@@ -63,13 +64,14 @@ _FLOAT_KEYS = """
 """
 _COUNT_KEYS = """
     block_count context_length embedding_length expert_count expert_used_count attention.key_length
-    attention.value_length rope.dimension_count rope.scaling.original_context_length
+    attention.value_length rope.dimension_count rope.scaling.original_context_length full_attention_interval
+    ssm.conv_kernel ssm.inner_size ssm.time_step_rank ssm.group_count ssm.state_size shortconv.l_cache
 """
 _PER_BLOCK_KEYS = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
 def judge(anatomy: Anatomy, *, in_ollama: bool = False) -> Verdict:
-    """`in_ollama` allows for what Ollama mends in its own Gemma files before llama.cpp sees them."""
+    """`in_ollama` allows for what Ollama mends in its own Gemma and Qwen files before llama.cpp sees them."""
     if reason := next(_objections(anatomy, in_ollama), None):
         return no(reason)
     if anatomy.family is UNKNOWN:
@@ -111,8 +113,8 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
     except Refusal as refusal:
         yield str(refusal)
         return
-    mended = in_ollama and anatomy.family.windows != "none"
-    yield from hybrids.llama_cpp_objections(anatomy, next(iter(reading.constants.ropes.values()), None))
+    mended = in_ollama and (anatomy.family.windows != "none" or anatomy.family.recurs_by_number)
+    yield from hybrids.llama_cpp_objections(anatomy, next(iter(reading.constants.ropes.values()), None), mended)
     if anatomy.prediction_cuts and anatomy.architecture not in builds.SKIPS_PREDICTION:
         yield f"it has no multi-token-prediction head in {anatomy.architecture}; --drop-prediction removes it"
     yield from _to_the_tensors(anatomy, reading, mended)
@@ -155,11 +157,15 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
             if not mended:
                 yield f"it wants vision and audio tensors, such as {name:.80}, in a file of their own"
             continue
+        if name.startswith(OLLAMA_PREDICTION):
+            if not mended:
+                yield f"it wants a prediction head to be a block, and has no place for {name:.80}"
+            continue
         local = parts[1] if (parts := split_name(name)) else name
         if local in _ONLY_IN:
             known = architecture in _ONLY_IN[local] or (mended and local == OLLAMA_EXPERT_SCALES)
         else:
-            known = not local.endswith((".bias", ".k_scale", ".v_scale")) and not name.startswith(OLLAMA_PREDICTION)
+            known = not local.endswith((".bias", ".k_scale", ".v_scale"))
         if not known:
             yield f"build 9222 has no place for {name} in {architecture}"
         if not tensor.nbytes:

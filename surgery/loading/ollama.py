@@ -1,10 +1,12 @@
 """What Ollama accepts, from its source. It has not been run, so the best that is said of it is "untested"."""
 
 from surgery.anatomy import Anatomy
+from surgery.anatomy.recurrence import LISTED
 from surgery.loading import builds, llama_cpp
 from surgery.loading.verdict import Verdict, no
 
-_IN_ITS_OWN_ENGINE = ("gemma3", "gemma4", "qwen3", "qwen3moe")  # of the architectures that are known here
+_ITS_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h", "nemotron_h_moe", "lfm2")
+_IN_ITS_OWN_ENGINE = ("gemma3", "gemma4", "qwen3", "qwen3moe", *_ITS_HYBRIDS)  # of those that are known here
 
 
 def judge_current(anatomy: Anatomy) -> Verdict:
@@ -25,6 +27,8 @@ def judge_earlier(anatomy: Anatomy) -> Verdict:
         return no("its own engine reads one head_count, and crashes on one for each block; use 0.30 or --form zeroed")
     if anatomy.absent:
         return no(llama_cpp.DECLARED)
+    if f"{anatomy.architecture}.{LISTED}" in anatomy.fields:
+        return no(f"its own engine does not read {LISTED}; use --form zeroed")
     verdict = llama_cpp.judge(anatomy, in_ollama=True)
     doubt = ", but 0.30 refuses this file" if verdict.loads == "no" else ""
     return Verdict("untested", f"its own engine runs {anatomy.architecture}{doubt}")

@@ -57,6 +57,11 @@ class KvRecord(TypedDict):
     child_bytes: int
 
 
+class StateRecord(TypedDict):
+    parent_bytes: int
+    child_bytes: int
+
+
 class PlanRecord(TypedDict):
     """The part of a record that follows from the parent and the recipe."""
 
@@ -76,6 +81,8 @@ class PlanRecord(TypedDict):
     file_bytes_freed: int
     kv_bytes_freed: int
     kv: KvRecord
+    state_bytes_freed: NotRequired[int]  # these two, if the parent has recurrent mixers
+    state: NotRequired[StateRecord]
     runtimes: list[Runtime]
     llama_cpp_build: NotRequired[int | None]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from surgery.anatomy import Anatomy
+from surgery.anatomy.cuts import Cut
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
 from surgery.plan.pieces import Constant, Content, Copy, Encoded, Fitted, Piece
@@ -36,12 +37,12 @@ def make_record(
     recipe = make_recipe(plan.edits, plan.form, parent, child, encoding)
     if plan.min_build:
         recipe["min_build"] = plan.min_build
-    return {
+    record: PlanRecord = {
         "parent": _summary(parent, before, plan.parent.size, len(plan.parent.tensors)),
         "child": _summary(child, plan.child, plan.size, len(plan.pieces)),
         "recipe": recipe,
         "methods": [
-            {"cut": str(cut), "method": method, "explanation": explanation}
+            {"cut": str(cut), "method": method, "explanation": explanation} | _mixer(before, cut)
             for cut, (method, explanation) in plan.methods.items()
         ],
         "declaration": _declaration(plan),
@@ -65,6 +66,15 @@ def make_record(
         "runtimes": runtimes(plan.child),
         "llama_cpp_build": oldest_llama_cpp(plan.child),
     }
+    if before.state_bytes:
+        record["state_bytes_freed"] = plan.state_bytes_freed
+        record["state"] = {"parent_bytes": before.state_bytes, "child_bytes": plan.child.state_bytes}
+    return record
+
+
+def _mixer(anatomy: Anatomy, cut: object) -> dict[str, str]:
+    kind = anatomy.mixer_of(cut) if isinstance(cut, Cut) else None
+    return {"mixer": kind} if kind else {}
 
 
 def describe_tensor(tensor: TensorInfo) -> TensorRecord:

@@ -14,6 +14,7 @@ class ModelRecord(Hashed):
     bytes: int
     architecture: str
     blocks: int
+    mixers: NotRequired[list[str | None]]  # each block's kind, in a family that has recurrent ones
 
 
 class CorpusRecord(Hashed):
@@ -105,11 +106,13 @@ class Metrics(Estimates):
 class Savings(TypedDict):
     bytes_freed: int
     kv_bytes_freed: int
+    state_bytes_freed: NotRequired[int]  # in a family that has recurrent mixers
     reason: NotRequired[str]  # why `surgery` cannot write the cut
 
 
 class Row(Metrics, Savings):
     cut: str  # or several with commas between, measured together
+    mixer: NotRequired[str]  # the kind that the cut takes, in such a family
 
 
 class Passage(TypedDict):

@@ -13,6 +13,7 @@ from surgery.views.diff import ranges
 from surgery.views.documents import BlockRow, Cost, Diff, Inspection, Items, KeyChange, TensorChange, Value
 
 MAX_VALUE_CHARACTERS = 70
+_STATE_BASIS = "(float32, for one sequence at any context)"
 MOST_ALIKE_ROWS = 4  # more that differ only in their types and sizes, as after a fit, are shown as one
 
 
@@ -20,7 +21,7 @@ def show_removal(record: Record, path: str, dry_run: bool) -> None:
     child, kv = record["child"], record["kv"]
     verb = "Would write" if dry_run else "Wrote"
     show(f"{verb} {path} ({human_bytes(child['bytes'])}, {record['recipe']['form']} form)")
-    for explanation, cuts in _grouped((method["explanation"], method["cut"]) for method in record["methods"]).items():
+    for explanation, cuts in _grouped((_explanation(method), method["cut"]) for method in record["methods"]).items():
         show(f"  {', '.join(summarise(','.join(cuts).split(',')))}: {explanation}")
     groups = record["tensors_removed"], record["tensors_added"], record["tensors_changed"]
     tensors = [
@@ -36,6 +37,9 @@ def show_removal(record: Record, path: str, dry_run: bool) -> None:
         f"KV freed    {_exact(record['kv_bytes_freed'])} of {human_bytes(kv['parent_bytes'])} "
         f"(f16, {cache} cache, context {kv['context']:,})"
     )
+    if state := record.get("state"):
+        freed = state["parent_bytes"] - state["child_bytes"]
+        show(f"State freed {_exact(freed)} of {human_bytes(state['parent_bytes'])} {_STATE_BASIS}")
     _show_runtimes(record["runtimes"])
     if build := record.get("llama_cpp_build"):
         show(f"llama.cpp   build {build} is the oldest known to run it")
@@ -59,6 +63,8 @@ def show_inspection(report: Inspection) -> None:
             f"KV cache    {human_bytes(kv['full_bytes'])} full-length, {human_bytes(kv['window_bytes'])} window-only "
             f"(f16, context {kv['context']:,})"
         )
+        if shape and shape["state_bytes"]:
+            show(f"State       {human_bytes(shape['state_bytes'])} in the recurrent mixers {_STATE_BASIS}")
         show(f"Removed     {', '.join(report['absent']) or 'nothing is declared absent'}")
     _show_runtimes(report["runtimes"])
     if report["blocks"]:
@@ -121,6 +127,8 @@ def _span(sizes: Sequence[int]) -> str:
 
 def _block_shape(block: BlockRow) -> tuple[str, ...]:
     kind = block["kind"] + (f" {block['window']:,}" if block["kind"] == "sliding" else "")
+    if block["state_bytes"]:
+        kind = f"{block['mixer']}, {human_bytes(block['state_bytes'])} of state"
     if block["kv_donor"] is not None and block["kind"] in ("sliding", "global"):
         kind += f", KV of {block['kv_donor']}"
     heads = f"{block['heads']}/{block['kv_heads']} x {block['head_size']}" if block["kv_heads"] else "-"
@@ -128,21 +136,26 @@ def _block_shape(block: BlockRow) -> tuple[str, ...]:
     return kind, heads, width
 
 
-def _cost_row(cost: Cost) -> tuple[str | None, ...]:
-    sizes = cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]
+def _explanation(method: dict[str, str]) -> str:
+    return (f"{method['mixer']}; " if "mixer" in method else "") + method["explanation"]
+
+
+def _cost_row(cost: Cost, with_state: bool) -> tuple[str | None, ...]:
+    sizes = [cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]] + [cost["state_bytes_freed"]] * with_state
     return *(human_bytes(size or 0) for size in sizes), cost["method"]
 
 
 def _show_costs(report: Inspection) -> None:
     show(f"\nWhat each cut would free in the {report['form']} form:")
-    rows = []
+    rows, with_state = [], any(block["state_bytes"] for block in report["blocks"])
     for kind in ("attn", "mlp", "block"):
         costs = [cost for cost in report["cuts"] if cost["cut"].startswith(kind) and not cost["refusal"]]
-        details = [(_cost_row(cost), human_bytes(cost["bytes_freed"] or 0)) for cost in costs]
+        details = [(_cost_row(cost, with_state), human_bytes(cost["bytes_freed"] or 0)) for cost in costs]
         for (row, _), alike in _grouped(zip(_coarsened(details), costs, strict=True)).items():
             blocks = ranges(int(cost["cut"].partition(":")[2]) for cost in alike)
             rows.append([kind, _span([cost["bytes_freed"] or 0 for cost in alike]), *row, blocks])
-    show_table(["Cut", "Weights", "KV, full", "KV, window", "Method", "Blocks"], rows, right=[1, 2, 3])
+    sizes = ["Weights", "KV, full", "KV, window"] + ["State"] * with_state
+    show_table(["Cut", *sizes, "Method", "Blocks"], rows, right=range(1, len(sizes) + 1))
     for refusal, cuts in _grouped((cost["refusal"], cost["cut"]) for cost in report["cuts"] if cost["refusal"]).items():
         show(f"Refused ({', '.join(cuts)}): {refusal}")
 

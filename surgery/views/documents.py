@@ -18,6 +18,7 @@ class KvTotals(KvSizes):
 class BlockRow(TypedDict):
     index: int
     kind: str
+    mixer: str | None
     heads: int
     kv_heads: int
     head_size: int
@@ -28,6 +29,7 @@ class BlockRow(TypedDict):
     types: list[str]
     bytes: int
     kv: KvSizes
+    state_bytes: int
 
 
 class Cost(TypedDict):
@@ -36,6 +38,7 @@ class Cost(TypedDict):
     bytes_freed: int | None
     kv_bytes_freed: int | None
     kv_window_bytes_freed: int | None
+    state_bytes_freed: int | None
     refusal: str | None
 
 

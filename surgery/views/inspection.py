@@ -8,6 +8,7 @@ from surgery.anatomy.families import UNKNOWN
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance.runtimes import runtimes
+from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 from surgery.views.documents import BlockRow, Cost, Inspection, KvSizes
 
@@ -46,6 +47,7 @@ def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> Ins
         "blocks": sum(not block.is_prediction for block in anatomy.blocks),
         "prediction_blocks": sum(block.is_prediction for block in anatomy.blocks),
         "recurrent_blocks": sum(block.is_recurrent for block in anatomy.blocks),
+        "state_bytes": anatomy.state_bytes,
         "width": anatomy.width,
         "vocabulary": anatomy.vocabulary_size,
         "context_length": anatomy.context_length,
@@ -75,6 +77,7 @@ def _block(block: BlockSpec, kv_ctx: int) -> BlockRow:
     return {
         "index": block.index,
         "kind": _kind(block),
+        "mixer": block.mixer,
         "heads": block.heads,
         "kv_heads": block.kv_heads,
         "head_size": block.head_size,
@@ -85,6 +88,7 @@ def _block(block: BlockSpec, kv_ctx: int) -> BlockRow:
         "types": sorted({tensor.type.name for tensor in block.tensors.values() if len(tensor.shape) > 1}),
         "bytes": sum(tensor.nbytes for tensor in block.tensors.values()),
         "kv": _kv(block, kv_ctx),
+        "state_bytes": block.state_bytes,
     }
 
 
@@ -108,6 +112,7 @@ def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> Cost:
             bytes_freed=None,
             kv_bytes_freed=None,
             kv_window_bytes_freed=None,
+            state_bytes_freed=None,
             refusal=str(error),
         )
     return {
@@ -116,6 +121,7 @@ def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> Cost:
         "bytes_freed": planned.bytes_freed,
         "kv_bytes_freed": planned.kv_bytes_freed,
         "kv_window_bytes_freed": planned.kv_freed(kv_ctx, "window"),
+        "state_bytes_freed": planned.state_bytes_freed,
         "refusal": None,
     }
 
@@ -124,6 +130,9 @@ def _notes(anatomy: Anatomy) -> list[str]:
     notes = [f"The file is not a whole model: {fault}." for fault in anatomy.faults[:5]]
     if len(anatomy.faults) > 5:
         notes.append(f"It has {len(anatomy.faults) - 5} more such faults.")
+    if heads := [tensor for block in anatomy.blocks if block.is_prediction for tensor in block.tensors.values()]:
+        size = human_bytes(sum(tensor.nbytes for tensor in heads))
+        notes.append(f"No logit uses multi-token prediction: `surgery remove --drop-prediction` frees {size}.")
     if anatomy.doubt:
         notes.append(f"It cannot be cut: {anatomy.doubt}.")
     if anatomy.family is UNKNOWN:

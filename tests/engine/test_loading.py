@@ -25,6 +25,14 @@ from tests.support.tiny import TOKENS, blueprint, tiny_model, tolerance
 
 # By mutation, the variants on which llama.cpp runs it, and after a bar those on which it does not.
 CASES = {
+    "mixer scales": "qwen35 nemotron_h granitehybrid | qwen3next lfm2",
+    "query biases": "qwen35 lfm2 |",
+    "no convolution bias": "| nemotron_h",
+    "a signed kernel": "| qwen35",
+    "no period": "qwen35moe |",
+    "no sections": "| qwen35",
+    "uneven sections": "qwen3next | qwen35",
+    "KV heads by kind": "| qwen35",
     "granite 4's keys": "granite llama |",
     "keys of other architectures": "llama-experts qwen3moe gemma3 |",
     "granite's keys": "llama deci apertus |",
@@ -41,7 +49,7 @@ CASES = {
     "no per-layer width": "| gemma4",
     "a whole rope base": "| llama gpt2",
     "a signed context": "| llama",
-    "a partial rotation": "gemma3 gemma4 | llama",
+    "a partial rotation": "gemma3 gemma4 lfm2 granitehybrid-bamba | llama",
     "a rotation of width over heads": "| qwen3",
     "the old linear key": "llama |",
     "no scaling": "llama |",

@@ -104,6 +104,14 @@ YARN = keys(rope__scaling__type="yarn", rope__scaling__factor=4.0, rope__scaling
 VISION = tensors({"v.blk.0.attn_q.weight": np.ones((8, 8)), "mm.input_projection.weight": np.ones((8, 8))})
 
 MUTATIONS = {
+    "mixer scales": beside("scale", "ssm_in", "ssm_out", "attn_qkv", "attn_gate", "ssm_alpha", "in_proj"),
+    "query biases": beside("bias", "attn_q."),
+    "no convolution bias": tensors({"blk.0.ssm_conv1d.bias": None}),
+    "a signed kernel": keys(ssm__conv_kernel=GGUFValue(4, GGUFValueType.INT32)),
+    "no period": keys(full_attention_interval=None),
+    "no sections": keys(rope__dimension_sections=None),
+    "uneven sections": keys(rope__dimension_sections=[4, 0, 0, 0]),
+    "KV heads by kind": keys(attention__head_count_kv=[0, 0, 0, 2]),
     "granite 4's keys": both(
         per_block,
         keys(ssm__conv_kernel=4, ssm__state_size=256, ssm__group_count=1, ssm__inner_size=128, ssm__time_step_rank=8),
