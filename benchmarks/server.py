@@ -56,7 +56,7 @@ WEATHER = {
 Random = np.random.Generator
 
 
-def words(rng: Random, count: int) -> str:
+def words(rng: Random, count: int | np.integer) -> str:
     return " ".join(rng.choice(WORDS, count))
 
 
@@ -156,7 +156,7 @@ def mixed_request(server: Server, number: int) -> str:
         long = plain | {"max_tokens": CONTEXT // 2, "ignore_eos": True}
         if rng.integers(2):
             with closing(server.stream(TEXT, long)) as events:
-                list(islice(events, rng.integers(1, 10)))
+                list(islice(events, int(rng.integers(1, 10))))
         else:  # at any moment, so that some are still waiting or being read
             with closing(server.send(TEXT, long | {"stream": bool(rng.integers(2))})):
                 time.sleep(rng.uniform(0, 0.05))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ class Server:
             response = connection.getresponse()
             return response.status, json.load(response)
 
-    def stream(self, path: str, body: dict) -> Iterator[Any]:
+    def stream(self, path: str, body: dict) -> Generator[Any, None, None]:
         """Each event's JSON. Closing it drops the connection."""
         with closing(self.send(path, body | {"stream": True})) as connection, connection.getresponse() as response:
             if response.status != 200:

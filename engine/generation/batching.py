@@ -1,22 +1,25 @@
-"""One recorded pass that adds a token to each of several sequences, so that the weights are read once for all.
+"""One pass that continues several sequences, each with its own cache, so that the weights are read once for all.
 
 A row meets the same arithmetic as it would alone: the matrix kernels keep rows apart, and an operation that reads or
-writes a sequence's cache is done once for each row.
+writes a cache is done once for each sequence.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, cast
 
 import numpy as np
 
 from engine.backend import Array, Backend, Batch
 from engine.network import Network, Variant
 
+Cache = Mapping[int, Any]  # one sequence's `Past` or `State`, by block
+
 
 class _Each(tuple[Any, ...]):
-    """What one block keeps of each sequence, in the order of the rows."""
+    """What one block keeps of each sequence, in the order of the batch."""
 
 
 class _SideBySide:
@@ -33,35 +36,43 @@ class _SideBySide:
             return operation(*arguments, **named)
         place, batch = next(pair for pair in enumerate(arguments) if isinstance(pair[1], Batch))
 
-        def of_row(row: int, index: int, argument: Any) -> Any:
+        def of_sequence(sequence: int, rows: slice, index: int, argument: Any) -> Any:
             if isinstance(argument, _Each):
-                return argument[row]
+                return argument[sequence]
             if index == place:
-                return Batch(batch.ids[row : row + 1], batch.positions[row : row + 1], (1,), batch.context)
-            return argument[row : row + 1] if index < place and hasattr(argument, "shape") else argument
+                return Batch(batch.ids[rows], batch.positions[rows], (batch.lengths[sequence],), batch.context)
+            return argument[rows] if index < place and hasattr(argument, "shape") else argument
 
-        rows = range(len(batch.lengths))
-        results = [operation(*(of_row(row, *pair) for pair in enumerate(arguments)), **named) for row in rows]
+        results = [
+            operation(*(of_sequence(sequence, rows, *pair) for pair in enumerate(arguments)), **named)
+            for sequence, rows in enumerate(rows_of(batch))
+        ]
         return None if results[0] is None else self._ops.stack(results)
 
 
-def _by_block(kept: Sequence[Mapping[int, Any]]) -> Mapping[int, Any]:
-    return kept[0] if len(kept) == 1 else {block: _Each(one[block] for one in kept) for block in kept[0]}
+def rows_of(batch: Batch) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(batch.lengths, initial=0))]
+
+
+def forward(network: Network, variant: Variant, ops: Backend, batch: Batch, caches: Sequence[Cache]) -> Array:
+    """The stream after the last step, for a batch with a sequence for each cache."""
+    if len(caches) == 1:
+        return network.forward(batch, variant, caches[0], ops).x
+    by_block = {block: _Each(cache[block] for cache in caches) for block in caches[0]}
+    return network.forward(batch, variant, by_block, cast(Backend, _SideBySide(ops))).x
 
 
 class DecodeStep:
-    """Recorded for these caches, which it keeps alive. Running it again costs no Python for a sublayer or a row."""
+    """A token for each of these caches. It is recorded, so running it costs no Python for a sublayer or a row."""
 
     def __init__(
-        self, network: Network, variant: Variant, context: int, activations: str, caches: Sequence[Mapping[int, Any]]
+        self, network: Network, variant: Variant, context: int, activations: str, caches: Sequence[Cache]
     ) -> None:
         self._network = network
         self._batch = batch = network.batch([[0]] * len(caches), context)
 
-        def step(ops: Any) -> Array:
-            ops = _SideBySide(ops) if len(caches) > 1 else ops
-            stream = network.forward(replace(batch, memo={}), variant, _by_block(caches), ops)
-            return network.head_of(variant)(ops, stream.x)
+        def step(ops: Backend) -> Array:
+            return network.head_of(variant)(ops, forward(network, variant, ops, replace(batch, memo={}), caches))
 
         self._replay = network.ops.capture(step, activations)
 

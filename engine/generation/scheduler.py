@@ -1,21 +1,23 @@
-"""Serves many jobs from one thread: each round reads a part of one prompt, then decodes a token for all the rest."""
+"""Serves many jobs from one thread: each round reads some tokens of prompts, then decodes a token for the rest."""
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
+from engine.backend import Array
 from engine.generation.batching import DecodeStep
 from engine.generation.job import Job
 from engine.generation.model import Model
-from engine.generation.slots import MARGIN, Slot
+from engine.generation.session import append, decode_step
+from engine.generation.slots import MARGIN, Slot, shared_length
 from surgery.support.errors import SurgeryError
 
-_ROWS_ALONE = 256  # of a prompt in one round, which bounds the wait of a new job and of a cancellation
-_ROWS_BESIDE_DECODERS = 64
+_ROWS_ALONE = 256  # of prompts in one round, which bounds the wait of a new job and of a cancellation
+_ROWS_BESIDE_DECODERS = 128
 _ROWS_OF_LOGITS = 64
 _RECORDED_ROWS = 32  # a recorded step keeps its activations. This many hold every set of four slots.
 
@@ -32,6 +34,11 @@ class _Running:
     saves: list[int] | None = None  # None until it has begun
     following: int | list[int] | None = None  # what `Job.advance` gave; None while the prompt is read
 
+    @property
+    def is_rating(self) -> bool:
+        """A score is a measurement, so nothing is rounded for speed. Such keys are not offered to other prompts."""
+        return self.job.settings.rates_prompt and self.following is None
+
 
 class Scheduler:
     """Any thread may submit and cancel. The one that loaded the model calls `run` or `step`."""
@@ -40,7 +47,8 @@ class Scheduler:
         self, model: Model, *, parallel: int, queue: int, context: int, kv_type: str, activations: str
     ) -> None:
         self.parallel, self.queue, self.context = parallel, queue, context
-        self._slots = [Slot(model.network.ops, model.session(context, kv_type, activations)) for _ in range(parallel)]
+        self._ops = model.network.ops
+        self._slots = [Slot(self._ops, model.session(context, kv_type, activations)) for _ in range(parallel)]
         self._free = list(self._slots)  # the longest unused first
         self._waiting: deque[Job] = deque()
         self._running: list[_Running] = []  # the one whose prompt has waited longest first
@@ -49,8 +57,8 @@ class Scheduler:
         self._is_stopped = False
 
     @property
-    def kv_bytes(self) -> int:
-        return sum(slot.session.kv_bytes for slot in self._slots)
+    def cache_bytes(self) -> int:
+        return sum(slot.session.kv_bytes + slot.session.state_bytes for slot in self._slots)
 
     def warm(self) -> None:
         """Compile the kernels now, and meet any want of memory, so that no request has to."""
@@ -105,11 +113,9 @@ class Scheduler:
         for running in [running for running in self._running if running.job.cancelled]:
             self._end(running)
         self._admit()
-        if reader := next((running for running in self._running if not isinstance(running.following, int)), None):
-            self._running.remove(reader)
-            self._running.append(reader)
-            with self._failing([reader]):
-                self._read(reader, _ROWS_BESIDE_DECODERS if self._decoders() else _ROWS_ALONE)
+        if parts := self._next_parts():
+            with self._failing(list(parts)):
+                self._read(parts)
         if decoders := self._decoders():
             with self._failing(decoders):
                 self._decode(decoders)
@@ -147,19 +153,54 @@ class Scheduler:
                     running.slot.clear()
                     self._end(running, error)
 
-    def _read(self, running: _Running, most: int) -> None:
-        session = running.slot.session
-        if isinstance(ending := running.following, list):
-            hidden, running.following = session.append(ending[:most]), ending[most:]
-            if not running.following:
-                self._advance(running, session.logits_of(hidden[-1:])[0])
-        elif running.job.settings.rates_prompt:
-            self._rate_prompt(running, most)
-        else:
-            self._catch_up(running)
-            hidden = running.slot.read(running.prompt, most, running.saves or ())
-            if session.length == len(running.prompt):
-                self._advance(running, session.logits_of(hidden[-1:])[0])
+    def _next_parts(self) -> dict[_Running, list[int]]:
+        """The tokens of this round's batch. Whoever has a part of it goes to the back of the line."""
+        readers = [running for running in self._running if not isinstance(running.following, int)]
+        left = _ROWS_ALONE if len(readers) == len(self._running) else _ROWS_BESIDE_DECODERS
+        parts: dict[_Running, list[int]] = {}
+        for running in [running for running in readers if running.is_rating == readers[0].is_rating]:
+            with self._failing([running]):
+                if left and (ids := self._next_part(running, left, parts)):
+                    parts[running], left = ids, left - len(ids)
+                    self._running.remove(running)
+                    self._running.append(running)
+        return parts
+
+    def _next_part(self, running: _Running, most: int, others: Iterable[_Running]) -> list[int]:
+        slot, prompt = running.slot, running.prompt
+        if isinstance(running.following, list):
+            return running.following[:most]
+        if running.is_rating:
+            if running.saves is None:
+                slot.clear()
+                running.saves = []
+            return prompt[slot.session.length :][:most].tolist()
+        self._catch_up(running)
+        if any(
+            other.following is None and shared_length(other.prompt, prompt) > len(slot.tokens) + MARGIN
+            for other in others
+        ):
+            return []  # it can take them from that one in the next round
+        return slot.next_part(prompt, most, running.saves or ())
+
+    def _read(self, parts: dict[_Running, list[int]]) -> None:
+        first = next(iter(parts))
+        is_rating = first.is_rating
+        rows = append({running.slot.session: ids for running, ids in parts.items()}, "float32" if is_rating else None)
+        last_rows: dict[_Running, Array] = {}
+        for running, hidden in zip(parts, rows, strict=True):
+            if is_rating:
+                with self._failing([running]):
+                    self._rate(running, hidden)
+                continue
+            if isinstance(running.following, list):
+                running.following = running.following[len(hidden) :]
+            else:
+                running.slot.note_read(running.prompt)
+            if not running.following and running.slot.session.length >= len(running.prompt):
+                last_rows[running] = hidden[-1:]
+        if last_rows:
+            self._advance(list(last_rows), first.slot.session.logits_of(self._ops.stack(list(last_rows.values()))))
 
     def _catch_up(self, running: _Running) -> None:
         """Take what any slot has of the prompt. Asking in every round lets equal prompts share their work."""
@@ -172,38 +213,34 @@ class Scheduler:
         if running.saves is None:
             running.saves = slot.places_to_save(prompt, fork, len(prompt) + job.settings.max_tokens)
 
-    def _rate_prompt(self, running: _Running, most: int) -> None:
-        """A score is a measurement, so nothing is rounded for speed. Such keys are not offered to other prompts."""
-        job, session = running.job, running.slot.session
-        if running.saves is None:
-            running.slot.clear()
-            running.saves = []
-        hidden = session.append(job.prompt[session.length : session.length + most], "float32")
+    def _rate(self, running: _Running, hidden: Array) -> None:
+        session = running.slot.session
         for first in range(0, len(hidden), _ROWS_OF_LOGITS):
             logits = session.logits_of(hidden[first : first + _ROWS_OF_LOGITS], "float32")
-            job.rate_prompt(logits)
-        if session.length == len(job.prompt):
-            self._advance(running, logits[-1])
+            running.job.rate_prompt(logits)
+        if session.length == len(running.prompt):
+            self._advance([running], logits[-1:])
 
     def _decode(self, decoders: Sequence[_Running]) -> None:
         sessions = [running.slot.session for running in decoders]
         tokens = [running.following for running in decoders if isinstance(running.following, int)]
         step = self._step_for(tuple(running.slot for running in decoders))
-        rows = step(tokens, [session.length for session in sessions])
-        for running, logits in zip(decoders, rows, strict=True):
-            running.slot.session.length += 1
-            with self._failing([running]):
-                self._advance(running, logits)
+        logits = step(tokens, [session.length for session in sessions])
+        for session in sessions:
+            session.length += 1
+        self._advance(decoders, logits)
 
     def _step_for(self, slots: tuple[Slot, ...]) -> DecodeStep:
         if slots not in self._steps:
             while self._steps and len(slots) + sum(map(len, self._steps)) > max(_RECORDED_ROWS, 2 * self.parallel):
                 self._steps.popitem(last=False)
-            self._steps[slots] = slots[0].session.step_with([slot.session for slot in slots[1:]])
+            self._steps[slots] = decode_step([slot.session for slot in slots])
         self._steps.move_to_end(slots)
         return self._steps[slots]
 
-    def _advance(self, running: _Running, logits: np.ndarray) -> None:
-        running.following = running.job.advance(logits, self.context - running.slot.session.length)
-        if running.following is None:
-            self._end(running)
+    def _advance(self, concerned: Sequence[_Running], logits: np.ndarray) -> None:
+        for running, row in zip(concerned, logits, strict=True):
+            with self._failing([running]):
+                running.following = running.job.advance(row, self.context - running.slot.session.length)
+                if running.following is None:
+                    self._end(running)

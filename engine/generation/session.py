@@ -1,11 +1,11 @@
 """One growing sequence with its KV cache: a prompt goes in as batches, and then one token at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from engine.backend import Array, Past, State
-from engine.generation.batching import DecodeStep
+from engine.generation import batching
 from engine.network import Network, Variant
 from engine.options import ACTIVATIONS
 from engine.shapes import empty_past, empty_state
@@ -31,7 +31,7 @@ class Session:
             self.cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape)
         for index, mixer in network.recurrent_blocks(variant).items():
             self.cache[index] = empty_state(network.ops, mixer)
-        self._step: DecodeStep | None = None
+        self._step: batching.DecodeStep | None = None
 
     @property
     def kv_bytes(self) -> int:
@@ -53,18 +53,8 @@ class Session:
             raise SurgeryError("the prompt is empty, and this model adds no token of its own to start from.")
         self.check_room(len(ids))
         for start in range(0, len(ids), _PREFILL_ROWS):
-            hidden = self.append(ids[start : start + _PREFILL_ROWS])
+            (hidden,) = append({self: ids[start : start + _PREFILL_ROWS]})
         return self.logits_of(hidden[-1:])[0]
-
-    def append(self, ids: Sequence[int], activations: str | None = None) -> Array:
-        """Append the tokens as one batch, and return the stream after the last step: [len(ids), width]."""
-        self.check_room(len(ids))
-        network = self._network
-        batch = network.batch([ids], self.context, self.length)
-        ops = network.ops.with_activations(activations or self._activations)
-        stream = network.forward(batch, self._variant, self.cache, ops)
-        self.length += len(ids)
-        return stream.x
 
     def logits_of(self, hidden: Array, activations: str | None = None) -> np.ndarray:
         """float32 [rows, vocabulary], for rows that `append` returned."""
@@ -77,15 +67,32 @@ class Session:
         if not 0 <= token < self._network.anatomy.vocabulary_size:
             raise SurgeryError(f"{token} is not the id of one of the model's tokens.")
         self.check_room(1)
-        self._step = self._step or self.step_with(())
+        self._step = self._step or decode_step([self])
         self.length += 1
         return self._step([token], [self.length - 1])[0]
-
-    def step_with(self, others: Sequence["Session"]) -> DecodeStep:
-        """A step for this session and then the others, which have its model and its settings."""
-        sessions = [self, *others]
-        return DecodeStep(self._network, self._variant, self.context, self._activations, [s.cache for s in sessions])
 
     def check_room(self, tokens: int) -> None:
         if self.length + tokens > self.context:
             raise SurgeryError(f"{self.length + tokens:,} tokens do not fit in a context of {self.context:,}.")
+
+
+def append(parts: Mapping[Session, Sequence[int]], activations: str | None = None) -> list[Array]:
+    """Append tokens to sessions of one model and settings, in one batch. Gives each one's rows of the final stream."""
+    first = next(iter(parts))
+    network, positions = first._network, []
+    for session, ids in parts.items():
+        session.check_room(len(ids))
+        positions.append(np.arange(session.length, session.length + len(ids), dtype=np.int32))
+    batch = network.batch(list(parts.values()), first.context)
+    network.ops.write(batch.positions, np.concatenate(positions))
+    ops = network.ops.with_activations(activations or first._activations)
+    hidden = batching.forward(network, first._variant, ops, batch, [session.cache for session in parts])
+    for session, ids in parts.items():
+        session.length += len(ids)
+    return [hidden[rows] for rows in batching.rows_of(batch)]
+
+
+def decode_step(sessions: Sequence[Session]) -> batching.DecodeStep:
+    """For sessions of one model and settings. Whoever runs it adds to their lengths."""
+    first, caches = sessions[0], [session.cache for session in sessions]
+    return batching.DecodeStep(first._network, first._variant, first.context, first._activations, caches)

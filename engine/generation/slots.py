@@ -19,7 +19,7 @@ _NO_TOKENS = np.empty(0, np.int64)
 _Snapshot = list[np.ndarray]  # in host memory, and never changed, so slots share it
 
 
-def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     differing = np.flatnonzero(a[:length] != b[:length])
     return int(differing[0]) if differing.size else length
@@ -50,7 +50,7 @@ class Slot:
         self._snapshots: dict[int, _Snapshot] = {}
 
     def shared(self, prompt: np.ndarray) -> int:
-        return _shared_length(self.tokens, prompt)
+        return shared_length(self.tokens, prompt)
 
     def reusable(self, prompt: np.ndarray) -> int:
         """How much of the prompt it can supply. The last token is always computed, for its logits."""
@@ -100,14 +100,14 @@ class Slot:
         is_worth_it = len(self.tokens) + 2 * MARGIN <= fork < near_end
         return [fork] * is_worth_it + [near_end] * (near_end >= MARGIN)
 
-    def read(self, prompt: np.ndarray, most: int, saves: Sequence[int]) -> Array:
-        """Append the next tokens of a prompt whose start it holds, and return their rows of the stream."""
+    def next_part(self, prompt: np.ndarray, most: int, saves: Sequence[int]) -> list[int]:
+        """The tokens to append next, of a prompt whose start it holds. Call `note_read` when they have been."""
         first = len(self.tokens)
         if first in saves and first not in self._snapshots:
             for place in sorted(self._snapshots)[1:-1]:  # the earliest serves other conversations, and the latest this
                 del self._snapshots[place]
             self._snapshots[first] = self._snapshot()
-        end = min(first + most, len(prompt), *(place for place in saves if place > first))
-        hidden = self.session.append(prompt[first:end].tolist())
-        self.tokens = prompt[:end]
-        return hidden
+        return prompt[first : min([first + most, *(place for place in saves if place > first)])].tolist()
+
+    def note_read(self, prompt: np.ndarray) -> None:
+        self.tokens = prompt[: self.session.length]

@@ -50,7 +50,7 @@ def serve(service: Service, access: Access, listener: socket.socket) -> None:
         try:
             say(
                 f"Serving {service.name} at {url_of(listener)}/v1: {scheduler.parallel} slots of {service.context:,} "
-                f"tokens, with up to {human_bytes(scheduler.kv_bytes)} of cache."
+                f"tokens, with up to {human_bytes(scheduler.cache_bytes)} of cache."
             )
             scheduler.run()
         finally:

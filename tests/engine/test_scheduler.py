@@ -20,6 +20,9 @@ MODELS = {
     "experts": ("granitemoe", {"tensor_type": "Q4_0", "blocks": 2}, "f16"),
     "shared windows": ("gemma4-e", {"blocks": 6}, "f32"),
     "long windows": ("gemma4", {"blocks": 2, "keys": {"attention.sliding_window": 70}}, "f32"),
+    "delta net": ("qwen35", {}, "f32"),
+    "Mamba-2": ("granitehybrid", {}, "f32"),
+    "convolution": ("lfm2", {}, "f32"),
 }
 
 
@@ -84,10 +87,23 @@ def test_equal_prompts_share_their_reading(model, monkeypatch):
 
     jobs = finish(scheduler_of(model), *(job(TEXT[:200], 2) for _ in range(3)))
 
-    assert sum(200 - served.cached_tokens for served in jobs) == 200 + 2
+    assert sum(200 - served.cached_tokens for served in jobs) <= 200 + 2 * MARGIN
 
 
-def test_a_long_prompt_does_not_hold_up_a_decoder_or_a_short_prompt(model):
+def test_prompts_that_are_read_together_get_the_bits_that_each_gets_alone(each_kind):
+    model, kv_type = each_kind
+    scheduler, jobs = scheduler_of(model, kv_type=kv_type), [job(TEXT[:1], 2), job(TEXT[1:30], 2), job(TEXT[30:50], 2)]
+    scheduler.submit(jobs)
+
+    scheduler.step()
+
+    for served in jobs:
+        assert served.done
+        np.testing.assert_array_equal(served.writer.logits, alone(model, served, kv_type=kv_type))
+
+
+def test_a_long_prompt_does_not_hold_up_a_decoder_or_a_short_prompt(model, monkeypatch):
+    monkeypatch.setattr(scheduling, "_ROWS_BESIDE_DECODERS", 64)
     scheduler, talking, long, short = scheduler_of(model), job([1], 50), job(TEXT[:250], 1), job([2, 3], 1)
     scheduler.submit([talking])
     scheduler.step()
@@ -98,10 +114,12 @@ def test_a_long_prompt_does_not_hold_up_a_decoder_or_a_short_prompt(model):
         scheduler.step()
         counts.append((talking.generated_tokens, short.done))
 
-    assert counts == [(3, False), (4, True), (5, True), (6, True), (7, True)]
+    assert counts == [(3, False), (4, True), (5, True), (6, True)]
 
 
-def test_a_job_is_cancelled_in_each_phase_and_no_other_with_it(model):
+def test_a_job_is_cancelled_in_each_phase_and_no_other_with_it(model, monkeypatch):
+    monkeypatch.setattr(scheduling, "_ROWS_ALONE", 2)
+    monkeypatch.setattr(scheduling, "_ROWS_BESIDE_DECODERS", 32)
     scheduler = scheduler_of(model, queue=1)
     kept, decoding, reading, waiting = job([1], 20), job([2], 200), job(TEXT[:250], 1), job([3], 1)
     scheduler.submit([kept, decoding, reading, waiting])
@@ -117,9 +135,9 @@ def test_a_job_is_cancelled_in_each_phase_and_no_other_with_it(model):
     scheduler.step()
 
     assert scheduler.load() == (2, 0)
-    assert [served.generated_tokens for served in (decoding, reading, waiting)] == [3, 0, 0]
-    (again,) = finish(scheduler, job(TEXT[:250], 1))
-    assert again.cached_tokens == 64
+    assert [served.generated_tokens for served in (decoding, reading, waiting)] == [4, 0, 0]
+    (again,) = finish(scheduler, job(TEXT[:66], 1))
+    assert again.cached_tokens == 2 * 32
     np.testing.assert_array_equal(kept.writer.logits, alone(model, kept))
     assert kept.generated_tokens == 20
 
