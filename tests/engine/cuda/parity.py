@@ -101,8 +101,10 @@ def test_model_generates_with_a_quantised_cache_as_on_the_cpu(tiny):
 def test_model_serves_jobs_together_with_the_bits_that_each_gets_alone(tiny):
     model = engine.load(tiny("granitemoe", width=32, tensor_type="Q4_0", blocks=1), "cuda")
     scheduler = scheduler_of(model, parallel=2, context=5)
+    scheduler.submit([job(IDS[:1], 3)])
+    scheduler.step()
 
-    _, second = finish(scheduler, job(IDS[:1], 3), job(IDS[:2], 2))
+    (second,) = finish(scheduler, job(IDS[:2], 2))
 
     assert (second.cached_tokens, max(map(len, scheduler._steps))) == (1, 2)
     np.testing.assert_array_equal(second.writer.logits, alone(model, second, context=5))
