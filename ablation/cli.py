@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ablation.commands.expert_commands import experts_command, imatrix_command
+from ablation.commands.fit_command import fit_command
 from ablation.commands.options import (
     blocks_option,
     error_rate_option,
@@ -30,6 +31,7 @@ def main() -> None:
     """
 
 
+main.add_command(fit_command)
 main.add_command(experts_command)
 main.add_command(imatrix_command)
 

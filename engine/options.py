@@ -7,25 +7,34 @@ from typing import Any
 
 import click
 
+from surgery.support.errors import SurgeryError
+
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("float32", "tf32", "bfloat16")
 ACTIVATIONS = ("float32", "int16")
 FASTEST = "int16"  # of those that add a KLD under 1e-4
 
 
-class ByteSize(click.ParamType):
-    """A number of bytes, typed as `8G`, `512MiB` or `1.5 GB`. Every unit is binary, as memory is sold."""
+def parse_size(typed: str, bare: bool = False) -> int:
+    """Bytes, typed as `8G`, `512MiB` or `1.5 GB`, or if `bare` with no unit. Every unit is binary, as memory is sold."""
+    text = typed.strip().lower()
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) *(?:([kmgt])(?:i?b)?|b)", text + "b" * (bare and text.isdecimal()))
+    if not match or not (size := int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))):
+        raise SurgeryError(f"{typed[:60]!r} is not a size. Give a number above 0 and a unit, such as 8G or 512MiB.")
+    return size
 
+
+class ByteSize(click.ParamType):
     name = "size"
 
+    def __init__(self, bare: bool = False) -> None:
+        self._bare = bare
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if isinstance(value, int):
-            return value
-        match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) *(?:([kmgt])(?:i?b)?|b)", value.strip().lower())
-        size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-        if not size:
-            self.fail(f"{value!r} is not a size. Give a number above 0 and a unit, such as 8G or 512MiB.", param, ctx)
-        return size
+        try:
+            return value if isinstance(value, int) else parse_size(value, self._bare)
+        except SurgeryError as error:
+            self.fail(str(error), param, ctx)
 
 
 def device_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,9 +1,11 @@
 """One model, any reference, and the text on which they are compared."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from copy import copy
 from pathlib import Path
 
+from ablation.corpus import Corpus
 from ablation.settings import Settings
 from ablation.study.bench import Bench, open_bench, store_identity
 from ablation.study.models import check_vocabularies, open_networks, open_tokenizer, window_length
@@ -21,10 +23,18 @@ from surgery.support.console import warn
 class Study:
     """Opening one checks all the input, and writes nothing."""
 
-    def __init__(self, model: str | Path | None, reference: str | Path | None, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: str | Path | None,
+        reference: str | Path | None,
+        settings: Settings,
+        default_corpus: Callable[[ModelFile], Corpus] | None = None,
+    ) -> None:
         self.settings, self.bar, self.corpus = settings, settings.bar, open_corpus(settings)
         self.networks = open_networks([model] if reference is None else [model, reference], settings)
         self.network, self.reference = self.networks[0], None if reference is None else self.networks[1]
+        if default_corpus and not settings.corpus:
+            self.corpus = default_corpus(self.network.file)
         self.tokenizer, self.ctx = open_tokenizer(self.network), window_length(self.networks, settings.ctx)
         self.text = cut_text(self.corpus, self.tokenizer, self.ctx, settings, self.network.file)
         self.windows = self.text.windows
@@ -38,9 +48,10 @@ class Study:
         warn(self.warnings)
 
     def of_child(self, path: Path) -> "Study":
-        """The same text and protocol, for a model cut from this one, which becomes its reference."""
+        """The same text and protocol, for a model cut from this one, which is its reference unless it has one itself."""
         study = copy(self)
-        study.network, study.reference = Network(ModelFile.open(path), self.network.ops), self.network
+        study.network = Network(ModelFile.open(path), self.network.ops)
+        study.reference = self.reference or self.network
         study.networks = [study.network, study.reference]
         return study
 

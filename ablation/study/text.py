@@ -31,7 +31,7 @@ def cut_text(corpus: Corpus, tokenizer: Tokenizer, ctx: int, settings: Settings,
     windows = cut_windows(corpus, tokenizer, ctx, settings.seed, file, parse_special=settings.parse_special)
     if corpus.model_written:
         say(
-            "Using the starter corpus, which is model-written. A decision deserves your own text: give it with "
+            f"Using the {corpus.name}, which is model-written. A decision deserves your own text: give it with "
             "--corpus."
         )
     if windows.repeats_dropped or windows.repeated_documents:

@@ -1,0 +1,77 @@
+"""`ablate fit`. Nothing heavy is imported here."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ablation.commands.options import settings_options, without
+from ablation.settings import Settings
+from engine.options import ByteSize
+from surgery.support.console import json_option, kv_options, model_option, show_json
+
+
+@click.command("fit")
+@model_option
+@click.option(
+    "-o",
+    "--out",
+    required=True,
+    metavar="FILE",
+    help="The model to write. With several sizes, each is added to its name.",
+)
+@click.option(
+    "--file-size",
+    multiple=True,
+    type=ByteSize(bare=True),
+    help="The most that the file may take, in bytes or such as 4.5G. Repeat it for a ladder.",
+)
+@click.option(
+    "--budget",
+    multiple=True,
+    type=ByteSize(bare=True),
+    help="The same for the file and its cache at --kv-ctx together.",
+)
+@click.option("--types", multiple=True, metavar="LIST", help="Use only these, such as Q4_0,Q8_0. [default: all]")
+@click.option(
+    "--without", multiple=True, metavar="LIST", help="Levers to leave alone: any of types,experts,cuts,repairs,cache."
+)
+@click.option("--reference", metavar="MODEL", help="Measure against this original, if the model is already quantised.")
+@click.option("--folder", metavar="DIR", help="For fit.json and the fit's state. [default: <output's stem>-fit]")
+@click.option(
+    "--fit-positions",
+    type=click.IntRange(1),
+    metavar="N",
+    help="To calibrate on. [default: --positions, or up to 32768]",
+)
+@click.option(
+    "--presets/--no-presets", default=True, help="Also measure llama-quantize's presets of similar size. [default: do]"
+)
+@click.option("--keep-work", is_flag=True, help="Keep the calibration and encoded tensors, for more sizes later.")
+@click.option(
+    "--corpus",
+    multiple=True,
+    metavar="PATH",
+    help="Text, JSON Lines or Parquet files, or folders. [default: a mix of prose, code, chat, languages and maths]",
+)
+@click.option("--positions", type=click.IntRange(1), metavar="N", help="To prove on. [default: up to 20480]")
+@without("scheduler", "corpus", "positions")
+@settings_options
+@kv_options
+@json_option
+def fit_command(model: str | None, out: str, settings: Settings, as_json: bool, **options: Any) -> None:
+    """Write the stock file with the least KLD in a size, or else the smallest under the bar. The same command resumes.
+
+    It chooses a type for each tensor, and weighs that against fewer experts, cut sublayers and a smaller cache.
+
+    \b
+    Example:
+      ablate fit -m model.gguf -o fitted.gguf --budget 12G --corpus my-text.txt
+    """
+    from ablation.commands.fitting import fit_and_report, show_fit
+
+    folder, document = fit_and_report(model, out, settings, **options)
+    if as_json:
+        show_json(document)
+    else:
+        show_fit(document, folder, Path(out).expanduser().parent)

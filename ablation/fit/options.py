@@ -1,0 +1,70 @@
+"""What the user asks of a fit."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from ablation.fit_records import GoalRecord, Lever
+from engine.encoding.tensor import encodable_types
+from engine.options import parse_size
+from surgery.anatomy.kv import KvCache
+from surgery.support.arguments import check_fields, choice, flag, path, several, text, whole
+from surgery.support.errors import SurgeryError
+
+LEVERS: tuple[Lever, ...] = get_args(Lever)
+MOST_GOALS = 32
+Sizes = int | str | Sequence[int | str]
+
+
+def _size(name: str, value: object) -> int:
+    return parse_size(value, bare=True) if isinstance(value, str) else whole(1)(name, value)
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    file_size: Sizes = ()
+    budget: Sizes = ()
+    types: str | Collection[str] = ()  # none: all
+    without: str | Collection[str] = ()  # levers
+    reference: str | Path | None = None
+    folder: str | Path | None = None
+    fit_positions: int | None = None
+    presets: bool = True
+    keep_work: bool = False
+    kv_ctx: int = KvCache.context
+    kv_cache: str = KvCache.cache
+
+    def __post_init__(self) -> None:
+        check_fields(self, file_size=several(_size), budget=several(_size), types=several(text), without=several(text))
+        check_fields(self, reference=path, folder=path, fit_positions=whole(1), presets=flag, keep_work=flag)
+        object.__setattr__(self, "kv_ctx", self.kv.context)
+        object.__setattr__(self, "types", tuple(sorted(set(_words(self.types, str.upper)))))
+        levers = {choice(*LEVERS)("--without", word) for word in _words(self.without, str.lower)}
+        object.__setattr__(self, "without", tuple(sorted(levers | ({"repairs"} if "cuts" in levers else set()))))
+        if unknown := [name for name in self.types if name not in encodable_types()]:
+            raise SurgeryError(
+                f"--types takes tensor types that can be encoded here, and {unknown[0][:40]!r} is none. Choose from "
+                f"{', '.join(encodable_types())}."
+            )
+        if self.types and "types" in self.without:
+            raise SurgeryError("--types names types to use, and --without types uses none. Leave one of them out.")
+        if self.file_size and self.budget:
+            raise SurgeryError("--file-size limits the file, and --budget the file with its cache. Give one of them.")
+        if len(self.goals) > MOST_GOALS:
+            raise SurgeryError(f"{len(self.goals)} sizes were given, and one fit makes at most {MOST_GOALS}.")
+
+    @property
+    def kv(self) -> KvCache:
+        return KvCache(self.kv_ctx, self.kv_cache)
+
+    @property
+    def goals(self) -> list[GoalRecord]:
+        """The smallest first."""
+        sizes = sorted(set(several(_size)("size", self.file_size or self.budget)))
+        goals = [GoalRecord(kind="file-size" if self.file_size else "budget", bytes=size) for size in sizes]
+        return goals or [GoalRecord(kind="bar", bytes=None)]
+
+
+def _words(values: str | Collection[str], case: Callable[[str], str]) -> list[str]:
+    return case(",".join(values)).replace(",", " ").split()

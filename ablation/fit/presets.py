@@ -1,0 +1,87 @@
+"""What a user would have without a fit: the types that llama-quantize gives each tensor under its usual presets."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from engine.tensor_types import block_shape
+from surgery.anatomy import Anatomy
+from surgery.plan.requantising import requantisable
+
+# Each preset's type for a tensor that no rule names.
+PRESETS = {
+    "IQ2_XS": "IQ2_XS",
+    "IQ2_M": "IQ2_S",
+    "Q2_K": "Q2_K",
+    "Q3_K_S": "Q3_K",
+    "Q3_K_M": "Q3_K",
+    "IQ4_XS": "IQ4_XS",
+    "Q4_K_M": "Q4_K",
+    "Q5_K_M": "Q5_K",
+    "Q6_K": "Q6_K",
+    "Q8_0": "Q8_0",
+}
+_FOR_NARROW_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "Q8_0": "Q8_0"}
+_VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
+_LOW = {"IQ2_XS": "Q2_K", "IQ2_M": "IQ3_S"}  # what these presets give the tensors that matter more
+_LARGE_MODEL_BLOCKS = 80  # by which llama.cpp knows a 70B model
+
+
+def preset_types(anatomy: Anatomy, preset: str) -> Mapping[str, str]:
+    tensors = requantisable(anatomy)
+    kinds = {tensor.name: _kind(tensor.name, "output.weight" not in anatomy.tensors) for tensor in tensors}
+    totals, seen, types = Counter(kinds.values()), Counter[str](), {}
+    # It goes through the blocks in order, and through a block by name.
+    for tensor in sorted(tensors, key=lambda tensor: (_block(tensor.name), tensor.name)):
+        kind, columns = kinds[tensor.name], tensor.shape[-1]
+        place = _block(tensor.name) if kind == "down" and anatomy.experts > 1 else seen[kind]
+        count = len(anatomy.blocks) if kind == "down" else totals[kind]
+        chosen = "Q8_0" if kind == "output" and columns % 256 else _rule(anatomy, preset, kind, place, count)
+        if columns % block_shape(chosen := chosen or PRESETS[preset])[0]:
+            chosen = "F16" if columns % 32 else _FOR_NARROW_ROWS.get(chosen, "IQ4_NL")
+        types[tensor.name] = chosen
+        seen[kind] += 1
+    return types
+
+
+def _block(name: str) -> int:
+    return int(name.split(".")[1]) if name.startswith("blk.") else -1
+
+
+def _kind(name: str, is_tied: bool) -> str:
+    stem = name.split(".")[-2]
+    if stem in ("token_embd", "per_layer_token_embd"):
+        return "output" if is_tied else "embedding"
+    return "values" if stem in _VALUES else "down" if stem.startswith("ffn_down") else stem
+
+
+def _rule(anatomy: Anatomy, preset: str, kind: str, place: int, count: int) -> str | None:
+    """For the tensor at this `place` among the `count` of its kind."""
+    first = anatomy.blocks[0]
+    grouped, eight = bool(first.kv_heads) and first.heads // first.kv_heads >= 4, anatomy.experts == 8
+    favoured = place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2
+    more_bits = "Q6_K" if favoured and preset in ("Q4_K_M", "Q5_K_M") else None
+    if kind == "output":
+        return "Q5_K" if preset in _LOW else None if preset == "Q8_0" else "Q6_K"
+    if low := _LOW.get(preset):
+        return {
+            "embedding": low,
+            "values": "Q4_K" if grouped or anatomy.experts >= 4 else low,
+            "attn_k": "Q4_K" if eight else None,
+            "down": low if place < count // 8 else None,
+            "attn_output": "Q5_K" if eight else low if preset == "IQ2_M" else None,
+        }.get(kind)
+    if eight and kind in ("values", "attn_k"):
+        return "Q8_0"
+    if kind == "values":
+        chosen = {
+            "Q2_K": "Q4_K" if grouped else "Q3_K",
+            "Q3_K_M": "Q5_K" if place < 2 else "Q4_K",
+            "IQ4_XS": "Q5_K" if grouped else None,
+        }.get(preset, more_bits)
+        is_large = len(anatomy.blocks) == _LARGE_MODEL_BLOCKS and first.heads != first.kv_heads
+        return "Q5_K" if is_large and (chosen or PRESETS[preset]) in ("Q3_K", "Q4_K") else chosen
+    if kind == "down":
+        return {"Q2_K": "Q3_K", "Q3_K_M": "Q5_K" if place < count // 16 else "Q4_K"}.get(preset, more_bits)
+    if kind == "attn_output" and eight:
+        return None if preset in ("Q5_K_M", "Q6_K", "Q8_0") else "Q5_K"
+    return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K"}.get(preset) if kind == "attn_output" else None

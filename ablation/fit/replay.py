@@ -1,0 +1,109 @@
+"""Makes a fit's tensors again from its recipe, for `surgery replay`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from ablation.fit.calibration import SPANS
+from ablation.fit.levers import repairs_of
+from ablation.fit.text import default_corpus
+from ablation.fit.workshop import METHOD, Workshop, platform_of
+from ablation.fit_records import EncodingRecord
+from ablation.settings import Settings
+from ablation.study import Study
+from ablation.study.text import cut_text, open_corpus
+from ablation.sweep.sizing import default_memory
+from ablation.sweep.store import window_key
+from ablation.windows import Windows
+from engine.devices import open_backend
+from engine.network import Network
+from engine.tokenizer import Tokenizer
+from surgery.model_file import ModelFile
+from surgery.plan.edits import Edit, Replace, Requantise
+from surgery.support.console import warn
+from surgery.support.errors import SurgeryError
+
+
+def describe_encoding(study: Study, fit: Windows, workshop: Workshop) -> EncodingRecord:
+    settings = study.settings
+    record = EncodingRecord(
+        encoder="fit",
+        method=METHOD,
+        corpus={"name": study.corpus.name, "sha256": study.corpus.sha256},
+        default_corpus=not settings.corpus,
+        parse_special=settings.parse_special,
+        ctx=fit.ctx,
+        seed=fit.seed,
+        windows=[window_key(window.ids) for window in fit],
+        span=workshop.span,
+        platform=platform_of(study.network),
+    )
+    if settings.text_field:
+        record["text_field"] = settings.text_field
+    return record
+
+
+def encode(
+    parent: ModelFile,
+    edits: Sequence[Edit],
+    encoding: Mapping[str, Any],
+    scratch: Path,
+    corpus: Sequence[Path],
+    show_progress: bool,
+) -> dict[str, np.ndarray]:
+    record = _checked(encoding)
+    if not (corpus or record["default_corpus"]):
+        raise SurgeryError(f"this fit was calibrated on {record['corpus']['name']}. Give that text with --corpus.")
+    settings = Settings(corpus, record.get("text_field"), seed=record["seed"], parse_special=record["parse_special"])
+    then = record["platform"]
+    device = "cuda" if then.get("backend") == "cuda" else "cpu"
+    network = Network(parent, open_backend(device, precision=then.get("precision", "float32")))
+    text = open_corpus(settings) if corpus else default_corpus(parent)
+    known = {
+        window_key(w.ids): w for w in cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
+    }
+    if not known.keys() >= set(record["windows"]):
+        raise SurgeryError(
+            f"{text.name} is not the text that this fit was calibrated on, which is {record['corpus']['name']} "
+            f"(SHA-256 {record['corpus']['sha256'][:12]}). Give the same paths with --corpus, in the same order."
+        )
+    if changed := [
+        f"{name} {now} (then {then.get(name)})" for name, now in platform_of(network).items() if then.get(name) != now
+    ]:
+        warn([f"the bytes may differ from the fit's, since this is {', '.join(changed)}."])
+    windows = [known[key] for key in record["windows"]]
+    ids = [window.ids for window in windows]
+    workshop = Workshop(network, ids, record["ctx"], record["span"], scratch, default_memory(network))
+    types = {edit.tensor: edit.type_name for edit in edits if isinstance(edit, Requantise)}
+    if unknown := types.keys() - workshop.tensors.keys():
+        raise SurgeryError(f"the recipe gives {min(unknown)} a type, which no fit does.")
+    made = {edit.tensor: edit.packed for edit in (*map(workshop.unchanged, types), *workshop.edits(types))}
+    if blocks := [edit.cut.block for edit in edits if isinstance(edit, Replace)]:
+        made |= {str(edit.cut): edit.packed for edit in repairs_of(workshop, windows, record["ctx"], blocks)}
+    return {name: packed for name, packed in made.items() if packed is not None}
+
+
+def _checked(encoding: Mapping[str, Any]) -> EncodingRecord:
+    if encoding.get("method") != METHOD:
+        raise SurgeryError("this fit's tensors were encoded by a later release. Upgrade gguf-surgery to replay it.")
+    kinds = {
+        "corpus": dict,
+        "default_corpus": bool,
+        "parse_special": bool,
+        "ctx": int,
+        "seed": int,
+        "windows": list,
+        "platform": dict,
+    }
+    if not (
+        all(isinstance(encoding.get(name), kind) for name, kind in kinds.items())
+        and all(
+            isinstance(text, str) for text in [*encoding["windows"], *map(encoding["corpus"].get, ("name", "sha256"))]
+        )
+        and encoding["windows"]
+        and encoding.get("span") in SPANS
+    ):
+        raise SurgeryError("the recipe's `encoding` is damaged. Use the recipe as the fit wrote it.")
+    return cast(EncodingRecord, encoding)

@@ -1,0 +1,125 @@
+"""The bytes of a file and of its cache, before either exists, and the command that runs it in those."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from ablation.fit.costs import probe_type
+from ablation.fit.options import FitOptions
+from ablation.study.caches import UNROUNDED
+from engine.encoding.tensor import encodable_types
+from engine.network import Network, Variant
+from surgery.anatomy import Anatomy
+from surgery.anatomy.kv import KvCache
+from surgery.model_file import TensorInfo
+from surgery.model_file.header import aligned
+from surgery.plan import plan
+from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
+from surgery.plan.pieces import Content
+from surgery.plan.requantising import requantisable
+
+LEFT_OUT = (
+    "The budget counts the file and the cache of one sequence. It leaves out llama.cpp's compute buffers, the program "
+    "itself, and the second copy of a tied embedding that a GPU gets."
+)
+_CACHE_CELLS, _MICRO_BATCH = 256, 512  # llama.cpp rounds a cache up to the first, and adds the second to a window
+
+
+@dataclass(frozen=True)
+class Structure:
+    """All that is chosen but the types."""
+
+    cuts: tuple[CutEdit, ...] = ()
+    slices: tuple[Slice, ...] = ()
+    kv_type: str = UNROUNDED
+
+    @property
+    def edits(self) -> list[Edit]:
+        return [*self.cuts, *self.slices]
+
+    def variant(self, types: Iterable[Requantise] = ()) -> Variant:
+        return Variant([*self.edits, *types], kv_type="f32" if self.kv_type == UNROUNDED else self.kv_type)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A structure's file, whatever the types."""
+
+    fixed: int  # the header, and the tensors that have no choice of type
+    cache: int
+    weights: Mapping[str, int]  # that are left of each tensor that has one
+    silent: Collection[str]  # those of them that a cut has zeroed
+    alignment: int
+
+    def tensor_bytes(self, name: str, type_name: str) -> int:
+        return aligned(round(self.weights[name] * bits(type_name)) // 8, self.alignment)
+
+    def file_bytes(self, types: Mapping[str, str]) -> int:
+        return self.fixed + sum(self.tensor_bytes(name, types[name]) for name in self.weights)
+
+
+def bits(type_name: str) -> float:
+    weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    return 8 * size / weights
+
+
+class Sizes:
+    """It reads no tensor."""
+
+    def __init__(self, network: Network, options: FitOptions) -> None:
+        self._file, self._options = network.file, options
+        self.tensors = {tensor.name: tensor for tensor in requantisable(network.anatomy)}
+        self.menus = {name: self._menu(tensor) for name, tensor in self.tensors.items()}  # each from the fewest bits
+        self.layout = cache(self._layout)
+
+    def _menu(self, tensor: TensorInfo) -> list[str]:
+        """A larger type than the parent's gains nothing, unless --types bars the parent's and all that are smaller."""
+        own, asked = tensor.type.name, self._options.types
+        names = () if "types" in self._options.without or not probe_type(tensor) else asked or encodable_types()
+        fitting = [name for name in names if tensor.shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType[name]][0] == 0]
+        menu = [name for name in fitting if bits(name) < bits(own)] + [own] * (not asked or own in asked)
+        return sorted(menu or fitting or [own], key=lambda name: (bits(name), name))
+
+    def _layout(self, structure: Structure) -> Layout:
+        """Every tensor is marked by a type that it does not have, which shows what became of it."""
+        marks = {name: probe_type(tensor) or tensor.type.name for name, tensor in self.tensors.items()}
+        planned = plan(self._file, [*structure.edits, *map(Requantise, marks, marks.values())], "stock")
+        pieces = {
+            piece.source: piece
+            for piece in planned.pieces
+            if piece.source in marks and piece.info.type.name == marks[piece.source] and piece.source
+        }
+        alignment = self._file.alignment
+        return Layout(
+            planned.size - sum(aligned(piece.info.nbytes, alignment) for piece in pieces.values()),
+            cache_bytes(planned.child, replace(self._options.kv, type=structure.kv_type)),
+            {name: math.prod(piece.info.shape) for name, piece in pieces.items()},
+            {name for name, piece in pieces.items() if piece.content is Content.ZEROS},
+            alignment,
+        )
+
+    def least(self, structure: Structure, with_cache: bool) -> int:
+        layout = self.layout(structure)
+        return layout.file_bytes({name: menu[0] for name, menu in self.menus.items()}) + layout.cache * with_cache
+
+    def most(self, structure: Structure) -> int:
+        return self.layout(structure).file_bytes({name: menu[-1] for name, menu in self.menus.items()})
+
+
+def cache_bytes(anatomy: Anatomy, kv: KvCache) -> int:
+    def cells(window: int | None) -> int:
+        wanted = min(kv.context, window + _MICRO_BATCH) if window and kv.cache == "window" else kv.context
+        return aligned(wanted, _CACHE_CELLS)
+
+    return sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
+
+
+def server_command(name: str, anatomy: Anatomy, kv: KvCache) -> list[str]:
+    """With --no-repack, since a CPU's repacked weights are a second copy beside the mapped file."""
+    words = ["llama-server", "-m", name, "-c", str(kv.context), "-np", "1", "--no-repack"]
+    if kv.type != UNROUNDED:
+        words += ["-ctk", kv.type, "-ctv", kv.type, "-fa", "on"]
+    return words + ["--swa-full"] * (kv.cache == "full" and any(block.window for block in anatomy.blocks))

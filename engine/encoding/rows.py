@@ -1,0 +1,101 @@
+"""Encodes some rows of a matrix, a panel of columns at a time."""
+
+from functools import cache
+
+import gguf
+import numpy as np
+from scipy.linalg import lapack
+
+from engine.cpu.target import LANES
+from engine.encoding import ggml
+from engine.encoding.feedback import Feedback, Panel
+from engine.encoding.grids import GRIDS, Grid, Rounded
+from engine.encoding.rounding import round_panel
+from engine.tensor_types import block_shape
+
+LATTICES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")  # several weights share each code
+_TRIES = 48
+_HEADROOM = 1.05  # of a block's largest scale: feedback widens the groups that come later
+_INWARD, _OUTWARD = 0.5, 0.9  # how far from the last level a group's extreme weight may land, in steps
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def encode_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[np.ndarray, np.ndarray]:
+    """float32 [rows, columns] as uint8 [rows, row bytes], and the squared error of each row's products."""
+    (count, columns), (block, block_bytes) = values.shape, block_shape(type_name)
+    rows = -(-count // LANES) * LANES
+    errors = np.zeros((columns, rows), np.float32)  # the weights, until they are rounded
+    errors[:, :count] = values.T[feedback.order]
+    packed, losses = np.empty((rows, columns // block, block_bytes), np.uint8), np.zeros(rows, np.float32)
+    for panel in feedback.panels():
+        part = panel.columns
+        targets = errors[part] + panel.earlier.T @ errors[: part.start]
+        places = feedback.order[part]
+        stored_order = np.argsort(places)
+        rounder = _round_to_grid if type_name in GRIDS else _round_with_ggml
+        blocks = rounder(targets, type_name, panel, stored_order, losses)
+        first = places.min() // block
+        packed[:, first : first + len(places) // block] = blocks.reshape(rows, -1, block_bytes)
+        errors[part] -= targets
+    return packed.reshape(rows, -1)[:count], losses[:count]
+
+
+def _round_to_grid(
+    targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
+) -> np.ndarray:
+    grid, (width, rows) = GRIDS[type_name], targets.shape
+    codes, factors = np.empty_like(targets), np.empty((2, width // grid.group, rows), np.float32)
+    units, (least, most) = _units(targets, grid), grid.multiples or (0, 0)
+    within, bounds = np.array(panel.within), (float(least), float(most))
+    round_panel(targets, within, grid.levels, _landings(grid), units, *bounds, grid.has_offset, codes, factors, losses)
+    factors = factors[:, stored_order[:: grid.group] // grid.group].transpose(0, 2, 1)  # [2, rows, groups]
+    stored = codes.astype(np.uint8)[stored_order].T.reshape(-1, block_shape(type_name)[0])
+    scales, minimums = np.rint(factors / np.where(units, units, np.inf)[..., None]).astype(np.int8, order="C")
+    halves = np.abs(units) if grid.multiples else factors.reshape(2, -1)
+    d, m = np.ascontiguousarray(halves, "<f2").view(np.uint8).reshape(2, -1, 2)
+    rounded = Rounded(np.ascontiguousarray(stored), scales.view(np.uint8), minimums.view(np.uint8), d, m)
+    return np.hstack(grid.pack(rounded))
+
+
+def _units(targets: np.ndarray, grid: Grid) -> np.ndarray:
+    """Each row's `d`, and minus its `m`, rounded up to float16 so that small weights do not vanish."""
+    units = np.zeros((2, targets.shape[1]), np.float32)
+    if not grid.multiples:
+        return units
+    groups = targets.reshape(-1, grid.group, targets.shape[1])
+    low, high = np.minimum(groups.min(1), 0), groups.max(1)
+    if grid.has_offset:
+        units[:] = (high - low).max(0) / grid.levels[-1], -low.min(0)
+    else:
+        units[0] = np.maximum(high, -low).max(0) / -grid.levels[0]
+    wanted = np.minimum(units * (_HEADROOM / grid.multiples[1]), np.finfo(np.float16).max)
+    halves = wanted.astype(np.float16)
+    return np.where(halves < wanted, np.nextafter(halves, np.float16(np.inf)), halves) * np.array([[1], [-1]], np.float32)
+
+
+@cache
+def _landings(grid: Grid) -> np.ndarray:
+    """For each try, where the least and greatest weights land; with no offset, where the one of most magnitude does."""
+    first, last = grid.levels[[0, -1]]
+    spread = np.stack([(np.arange(_TRIES) + 0.5) / _TRIES, np.arange(_TRIES) * _GOLDEN % 1])
+    beyond = (spread * (_INWARD + _OUTWARD) - _INWARD) * (grid.levels[1] - first)
+    if grid.has_offset:
+        return np.stack([first - beyond[0], last + beyond[1]], 1).astype(np.float32)
+    either = np.where(np.arange(_TRIES) % 3 == 2, last + beyond[0], first - beyond[0])  # the negative side is longer
+    return np.stack([either, either], 1).astype(np.float32)
+
+
+def _round_with_ggml(
+    targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
+) -> np.ndarray:
+    """Errors are made up for between panels only."""
+    root = lapack.strtri(panel.within.T, unitdiag=1)[0]
+    np.fill_diagonal(root, 1)
+    root *= np.sqrt(panel.within.diagonal())
+    importance = np.square(root).sum(1)
+    packed = ggml.encode(targets[stored_order].T, type_name, (importance / importance.mean())[stored_order])
+    decoded = np.empty_like(targets)
+    decoded[stored_order] = gguf.dequantize(packed, gguf.GGMLQuantizationType[type_name]).T
+    losses += np.square(root.T @ (targets - decoded)).sum(0)
+    targets[:] = decoded
+    return packed
