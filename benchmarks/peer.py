@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import llama_cpp as api
+import numpy as np
 
 _BATCH = 512
 
@@ -53,6 +54,13 @@ class Peer:
                 raise RuntimeError(f"llama_decode returned {status}")
             api.llama_synchronize(self._context)
             self._length += len(part)
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        """Of one batch after a restart: float32 [tokens, vocabulary]."""
+        assert len(ids) <= _BATCH and not self._length
+        self.feed(ids)
+        vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+        return np.ctypeslib.as_array(api.llama_get_logits(self._context), (len(ids), vocabulary)).copy()
 
     def close(self) -> None:
         api.llama_batch_free(self._batch)

@@ -14,7 +14,7 @@ from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key
 from engine.backend import Matrix
 from engine.encoding.feedback import PANEL
-from engine.encoding.tensor import Grams, Guide, encode, guide_type, packed_shape, sample_error, workers
+from engine.encoding.tensor import Grams, Guide, encode, encode_as_ggml, guide_type, packed_shape, sample_error, workers
 from engine.network import NUMERICS_VERSION, Network
 from surgery.plan.edits import Requantise
 from surgery.plan.requantising import requantisable
@@ -74,12 +74,15 @@ class Workshop:
             weights = [np.prod(self.tensors[name].shape, dtype=float) for name, _, _ in missing]
             with progress(description, sum(weights)) as advance, workers(self._threads) as each:
                 for (name, kind, _), work in zip(missing, weights, strict=True):
-                    matrix, guide = self._matrix(name), self._guide(name)
+                    matrix, guide = self._matrix(name), self.guide(name)
                     with (
                         new_array(self._path(name, kind, as_ggml), np.uint8, packed_shape(matrix, kind)) as out,
                         unchanged(self.network),
                     ):
-                        encode(matrix, kind, guide, out, each, as_ggml=as_ggml)
+                        if as_ggml:  # llama-imatrix covers only the blocks
+                            encode_as_ggml(matrix, kind, guide if name.startswith("blk.") else None, out, each)
+                        else:
+                            encode(matrix, kind, guide, out, each)
                     advance(work)
         for key in changed:
             if key not in self._edits:
@@ -104,7 +107,7 @@ class Workshop:
         missing = [pair for pair in pairs if pair[1] != self.tensors[pair[0]].type.name and "=".join(pair) not in known]
 
         def error(pair: tuple[str, str]) -> float | None:
-            found = sample_error(self._matrix(pair[0]), pair[1], self._guide(pair[0]))
+            found = sample_error(self._matrix(pair[0]), pair[1], self.guide(pair[0]))
             return found if np.isfinite(found) else None
 
         if missing:
@@ -126,7 +129,7 @@ class Workshop:
         *rows, columns = (tensor := self.tensors[name]).shape
         return Matrix(tensor.type.name, columns, self.network.file.data(name).reshape(*rows, -1))
 
-    def _guide(self, name: str) -> Guide:
+    def guide(self, name: str) -> Guide:
         if path := self.calibrate().get(name):
             return Guide(_mapped(path), self.span)
         columns = self.tensors[name].shape[-1]  # of a table that is only looked up, in which all columns count alike

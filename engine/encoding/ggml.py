@@ -16,7 +16,9 @@ def _quantize_chunk() -> Any:
     package = find_spec("xllamacpp")
     folder = Path(package.origin).parent if package and package.origin else None
     for library in folder.glob("xllamacpp.*") if folder else ():
-        if library.suffix in (".so", ".pyd") and (found := getattr(ctypes.CDLL(str(library)), "ggml_quantize_chunk", None)):
+        if library.suffix in (".so", ".pyd") and (
+            found := getattr(ctypes.CDLL(str(library)), "ggml_quantize_chunk", None)
+        ):
             pointer, number = ctypes.c_void_p, ctypes.c_int64
             found.argtypes = [ctypes.c_int, pointer, pointer, number, number, number, pointer]
             found.restype = ctypes.c_size_t
@@ -28,12 +30,12 @@ def is_available() -> bool:
     return _quantize_chunk() is not None
 
 
-def encode(values: np.ndarray, type_name: str, importance: np.ndarray) -> np.ndarray:
-    """uint8 [rows, row bytes] from float32 [rows, columns] and a weight for each column."""
+def encode(values: np.ndarray, type_name: str, importance: np.ndarray | None) -> np.ndarray:
+    """uint8 [rows, row bytes] from float32 [rows, columns] and perhaps a weight for each column."""
     kind, (rows, columns) = GGMLQuantizationType[type_name], values.shape
     weights, size = GGML_QUANT_SIZES[kind]
-    assert columns % weights == 0 and importance.shape == (columns,)
-    values, importance = (np.ascontiguousarray(array, np.float32) for array in (values, importance))
-    packed = np.zeros((rows, columns // weights * size), np.uint8)
-    _quantize_chunk()(kind, values.ctypes.data, packed.ctypes.data, 0, rows, columns, importance.ctypes.data)
+    assert columns % weights == 0 and (importance is None or importance.shape == (columns,))
+    values, packed = np.ascontiguousarray(values, np.float32), np.zeros((rows, columns // weights * size), np.uint8)
+    weighing = None if importance is None else np.ascontiguousarray(importance, np.float32).ctypes
+    _quantize_chunk()(kind, values.ctypes.data, packed.ctypes.data, 0, rows, columns, weighing)
     return packed

@@ -70,7 +70,9 @@ def _units(targets: np.ndarray, grid: Grid) -> np.ndarray:
         units[0] = np.maximum(high, -low).max(0) / -grid.levels[0]
     wanted = np.minimum(units * (_HEADROOM / grid.multiples[1]), np.finfo(np.float16).max)
     halves = wanted.astype(np.float16)
-    return np.where(halves < wanted, np.nextafter(halves, np.float16(np.inf)), halves) * np.array([[1], [-1]], np.float32)
+    return np.where(halves < wanted, np.nextafter(halves, np.float16(np.inf)), halves) * np.array(
+        [[1], [-1]], np.float32
+    )
 
 
 @cache

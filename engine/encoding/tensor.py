@@ -119,20 +119,30 @@ def packed_shape(matrix: Matrix, type_name: str) -> tuple[int, ...]:
     return (*matrix.data.shape[:-1], matrix.columns // weights * size)
 
 
-def encode(matrix: Matrix, type_name: str, guide: Guide, out: np.ndarray, each: Each, *, as_ggml: bool = False) -> None:
-    """Fill `out`, of `packed_shape`. With `as_ggml`, the bytes are those of llama-quantize with an importance matrix."""
+def encode(matrix: Matrix, type_name: str, guide: Guide, out: np.ndarray, each: Each) -> None:
+    """Fill `out`, which has the `packed_shape`."""
+
+    def tile(values: np.ndarray, expert: int) -> np.ndarray:
+        return np.hstack([encode_rows(values[:, part], type_name, way)[0] for part, way in guide.feedback(expert)])
+
+    _by_tiles(matrix, tile, out, each)
+
+
+def encode_as_ggml(matrix: Matrix, type_name: str, guide: Guide | None, out: np.ndarray, each: Each) -> None:
+    """The same with llama-quantize's bytes: those that it gives with an importance matrix, if there is a guide."""
+    _by_tiles(
+        matrix, lambda values, e: ggml.encode(values, type_name, guide.importance(e) if guide else None), out, each
+    )
+
+
+def _by_tiles(matrix: Matrix, tile: Callable[[np.ndarray, int], np.ndarray], out: np.ndarray, each: Each) -> None:
     stored, out = (array.reshape(-1, *array.shape[-2:]) for array in (matrix.data, out))
 
-    def tile(task: tuple[int, int]) -> None:
+    def fill(task: tuple[int, int]) -> None:
         expert, rows = task[0], slice(task[1], task[1] + TILE_ROWS)
-        values = _decoded(stored[expert, rows], matrix.type_name)
-        if as_ggml:
-            out[expert, rows] = ggml.encode(values, type_name, guide.importance(expert))
-        else:
-            parts = [encode_rows(values[:, part], type_name, way)[0] for part, way in guide.feedback(expert)]
-            out[expert, rows] = np.hstack(parts)
+        out[expert, rows] = tile(_decoded(stored[expert, rows], matrix.type_name), expert)
 
-    each(tile, product(range(len(stored)), range(0, matrix.rows, TILE_ROWS)))
+    each(fill, product(range(len(stored)), range(0, matrix.rows, TILE_ROWS)))
 
 
 def sample_error(matrix: Matrix, type_name: str, guide: Guide) -> float:

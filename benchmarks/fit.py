@@ -1,0 +1,119 @@
+"""`ablate fit` against llama-quantize at the same bytes, judged by llama.cpp.
+
+python -m benchmarks.fit MODEL FOLDER --quantize PATH/llama-quantize --unseen wikitext-2.txt
+
+The parent is MODEL as F16. Each preset gets an importance matrix of the fit's own calibration windows. llama.cpp then
+gives every file's logits on the fit's held-out windows, and on each --unseen text, whose kind the calibration lacks.
+All work is kept in FOLDER, so a run resumes.
+"""
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import numba
+import numpy as np
+from scipy.special import log_softmax
+
+from ablation.corpus import read_corpus
+from ablation.fit.job import Job
+from ablation.fit.options import FitOptions
+from ablation.fit.run import fit
+from ablation.settings import Settings
+from ablation.sweep.metrics import paired_difference
+from ablation.sweep.store import window_key
+from ablation.windows import cut_windows
+from benchmarks.common import machine
+from benchmarks.peer import Peer, describe
+from surgery.model_file.imatrix import Importance, write_imatrix
+from surgery.sources.locate import locate
+from surgery.support.atomic import whole_or_nothing
+from surgery.support.console import show, show_table
+
+PRESETS = ("Q3_K_M", "IQ4_XS", "Q4_K_M")
+
+
+def quantized(program: Path, source: Path, target: Path, *options: str | Path) -> Path:
+    """The type is the last part of the target's stem."""
+    if not target.exists():
+        with whole_or_nothing(target) as partial:
+            words = [*options, source, partial, target.stem.rpartition("-")[2], str(numba.get_num_threads())]
+            subprocess.run([program, *words], check=True, capture_output=True)
+    return target
+
+
+def imatrix_of(job: Job, path: Path) -> Path:
+    if not path.exists():
+        tensors = {}
+        for name in (name for name in job.workshop.calibrate() if name.startswith("blk.")):
+            means = np.array(job.workshop.guide(name).records["energy"])
+            tensors[name] = Importance(means, np.ones(len(means)))
+        write_imatrix(path, tensors, [job.study.corpus.name], len(job.parts.fit), job.study.ctx)
+    return path
+
+
+def judge(parent: Path, files: Sequence[Path], windows: Sequence[np.ndarray], kept: Path) -> dict[Path, np.ndarray]:
+    """Each file's KLD from the parent, summed over each window."""
+    kept.mkdir(exist_ok=True)
+
+    def logprobs(peer: Peer, ids: np.ndarray) -> np.ndarray:
+        peer.restart(numba.get_num_threads())
+        return log_softmax(peer.logits(ids.tolist()), 1)
+
+    def place(file: Path, ids: np.ndarray) -> Path:
+        return kept / f"{file.stem}-{file.stat().st_mtime_ns}-{window_key(ids)}.npy"
+
+    for file in (parent, *files):
+        if missing := [ids for ids in windows if not place(file, ids).exists()]:
+            peer = Peer(file, max(map(len, windows)))
+            for ids in missing:
+                found = logprobs(peer, ids)
+                if file != parent:
+                    wanted = np.load(place(parent, ids))
+                    found = (np.exp(wanted) * (wanted - found)).sum(dtype=np.float64)
+                with whole_or_nothing(place(file, ids), sync=False) as partial, partial.open("wb") as out:
+                    np.save(out, found)
+            peer.close()
+    return {file: np.array([np.load(place(file, ids)) for ids in windows]) for file in files}
+
+
+@click.command(help=__doc__)
+@click.argument("model")
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--quantize", required=True, type=click.Path(exists=True, path_type=Path), help="llama-quantize.")
+@click.option("--unseen", multiple=True, type=click.Path(exists=True, path_type=Path), help="Text of another kind.")
+@click.option("--positions", default=4096, show_default=True, help="Of each text that is judged.")
+@click.option("--fit-positions", default=32768, show_default=True)
+def main(model: str, folder: Path, quantize: Path, unseen: Sequence[Path], positions: int, fit_positions: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    parent = quantized(quantize, locate(model), folder / "parent-F16.gguf")
+
+    def job(*sizes: int) -> Job:
+        options = FitOptions(sizes, fit_positions=fit_positions, presets=False, keep_work=True)
+        return Job(parent, folder / "fitted.gguf", Settings(positions=positions, device="cpu"), options)
+
+    imatrix = imatrix_of(job(), folder / "imatrix.gguf")
+    presets = [quantized(quantize, parent, folder / f"preset-{name}.gguf", "--imatrix", imatrix) for name in PRESETS]
+    presets.sort(key=lambda path: path.stat().st_size)
+    fit(ladder := job(*(path.stat().st_size for path in presets)))
+    texts = {"held-out": ladder.parts.held_out}
+    for path in unseen:
+        texts[path.name] = cut_windows(read_corpus([path]), ladder.study.tokenizer, ladder.study.ctx, 0).take(positions)
+    lines, gains = [], []
+    for name, windows in texts.items():
+        sizes = np.array([len(window.ids) for window in windows])
+        klds = judge(parent, [*presets, *ladder.outputs], [window.ids for window in windows], folder / "judged")
+        for preset, ours in zip(presets, ladder.outputs, strict=True):
+            theirs, mine = (klds[file].sum() / sizes.sum() for file in (preset, ours))
+            gain, low, high = (100 * (gap or 0) / theirs for gap in paired_difference(klds[preset] - klds[ours], sizes))
+            cells = [*(f"{file.stat().st_size:,}" for file in (preset, ours)), f"{theirs:.4f}", f"{mine:.4f}"]
+            lines.append([name, preset.stem.partition("-")[2], *cells, f"{gain:.0f}% ({low:.0f} to {high:.0f})"])
+            gains += [gain] * (name == "held-out")
+    show(f"{locate(model).name} on {machine()}, judged by {describe()} on {positions:,} positions of each text")
+    show_table(["text", "preset", "its bytes", "ours", "its KLD", "ours", "lower by (95%)"], lines, right=range(2, 7))
+    show(f"On the held-out text, ours is {np.mean(gains):.0f}% lower on average.")
+
+
+if __name__ == "__main__":
+    main()
