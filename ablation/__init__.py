@@ -10,13 +10,14 @@ if TYPE_CHECKING:
         read_map,
         run_compare,
         run_experts,
+        run_fit,
         run_imatrix,
         run_map,
         run_score,
         run_search,
     )
 
-__all__ = ["read_map", "run_compare", "run_experts", "run_imatrix", "run_map", "run_score", "run_search"]
+__all__ = ["read_map", "run_compare", "run_experts", "run_fit", "run_imatrix", "run_map", "run_score", "run_search"]
 
 
 def __getattr__(name: str) -> Any:

@@ -62,14 +62,14 @@ class FittedFile(Choice):
 
 
 class Preset(Metrics):
-    """llama-quantize's rules and encoders, with an importance matrix of the same calibration text, on the held-out text."""
+    """llama-quantize's rules and encoders, with an imatrix of the same calibration text, on the held-out text."""
 
     name: str
     bytes: int
 
 
 class FitDocument(Conditions):
-    """The protocol's `positions` are those of the selection text; it also has `fit_positions` and `held_out_positions`."""
+    """The protocol's `positions` are the selection text's; it also has `fit_positions` and `held_out_positions`."""
 
     schema_version: str
     partial: bool

@@ -16,7 +16,7 @@ FASTEST = "int16"  # of those that add a KLD under 1e-4
 
 
 def parse_size(typed: str, bare: bool = False) -> int:
-    """Bytes, typed as `8G`, `512MiB` or `1.5 GB`, or if `bare` with no unit. Every unit is binary, as memory is sold."""
+    """Bytes, typed as `8G`, `512MiB` or `1.5 GB`, or if `bare` with no unit. Units are binary, as memory is sold."""
     text = typed.strip().lower()
     match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) *(?:([kmgt])(?:i?b)?|b)", text + "b" * (bare and text.isdecimal()))
     if not match or not (size := int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))):

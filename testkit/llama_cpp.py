@@ -76,6 +76,13 @@ def quantize(source, target, type_name, *options):
     return Path(target)
 
 
+def planned_types(source, preset):
+    """The type that `llama-quantize` would give each tensor that it quantises, by name."""
+    log = subprocess.run([program("llama-quantize"), "--dry-run", source, preset], capture_output=True, check=True)
+    found = re.findall(r"^\[.*?\] +(\S+) .*-> .*\((\w+)\)$", log.stderr.decode(errors="replace"), re.MULTILINE)
+    return {name: type_name.upper() for name, type_name in found}
+
+
 def program(name):
     """The path of one of llama.cpp's commands, such as "llama-gguf-split"."""
     if not (found := shutil.which(name, path=PREFIX / "bin")):

@@ -9,6 +9,9 @@ import pandas as pd
 
 from ablation.commands.comparison import compare_and_report
 from ablation.commands.expert_jobs import experts_and_report
+from ablation.commands.fitting import fit_and_report
+from ablation.fit.options import FitOptions
+from ablation.fit_records import FitDocument
 from ablation.commands.jobs import map_and_report, score_and_report, search_and_report
 from ablation.commands.options import take
 from ablation.comparing import run as comparing
@@ -58,6 +61,13 @@ def run_score(model: str | Path, reference: str | Path, **options: Any) -> Measu
     _check_keywords(options, score)
     settings = take(Settings, options)
     return score_and_report(model, reference, settings, **options)[1]["measurements"][0]
+
+
+def run_fit(model: str | Path, out: str | Path, **options: Any) -> FitDocument:
+    """Write the best file for each `file_size` or `budget`, or resume, and return fit.json."""
+    _check_keywords(options, FitOptions)
+    settings = take(Settings, options)
+    return fit_and_report(model, out, settings, **options)[1]
 
 
 def run_compare(models: str | Path | Sequence[str | Path], reference: str | Path, **options: Any) -> pd.DataFrame:

@@ -152,7 +152,7 @@ class _Watcher(Tap):
             name, grams = self._grams.popitem()
             if not grams.are_finite():
                 raise SurgeryError(
-                    f"{self._network.file.path.name} gives values that are not finite by {name}, so it cannot be fitted."
+                    f"{self._network.file.path.name} gives values that are not finite by {name}, so no fit is made."
                 )
             path = index.with_suffix(f".{len(self._grams)}.npy")
             kind = guide_type(self._sublayer.matrices[name].columns, self._span)

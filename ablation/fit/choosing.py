@@ -1,4 +1,4 @@
-"""Settles each goal on measured KLD: a race among the closest plans for a size, or a search for the size under the bar."""
+"""Settles each goal on measured KLD: a race among the closest plans for a size, or a search under the bar."""
 
 import math
 from collections.abc import Sequence
@@ -102,7 +102,7 @@ class Chooser:
 def _survivors(
     field: list[Candidate], readings: dict[Candidate, Reading], windows: Sequence[Window]
 ) -> list[Candidate]:
-    """The favourite stays to the end, since the estimate is evidence too. Of the rest, the better half that may beat it."""
+    """The favourite, since the estimate is evidence too, and of the rest the better half that may still beat it."""
     favourite, sizes = readings[field[0]], np.array([len(window.ids) for window in windows])
 
     def has_lost(reading: Reading) -> bool:

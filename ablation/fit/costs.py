@@ -45,7 +45,7 @@ def block_and_role(name: str) -> tuple[int | None, str]:
 
 @dataclass(frozen=True)
 class Costs:
-    """Costs add up, and a file's KLD is their sum to the `power`, which is under 1 where errors tip a router's choices."""
+    """A file's KLD is the sum of its costs to the `power`, which is under 1 where errors tip a router's choices."""
 
     per_error: Mapping[str, float]  # by tensor; none for those that the forward pass never uses
     power: float

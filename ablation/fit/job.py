@@ -105,8 +105,8 @@ class Job:
                 options.types or options.without
             )
             raise SurgeryError(
-                f"{name} cannot be fitted {what}in {human_bytes(asked)} ({asked:,} bytes). The least that can be reached "
-                f"is {least} bytes ({human_bytes(least)}). Ask for more{advice}, or start from a smaller model."
+                f"{name} cannot be fitted {what}in {human_bytes(asked)} ({asked:,} bytes). The least that can be "
+                f"reached is {least} bytes ({human_bytes(least)}). Ask for more{advice}, or take a smaller model."
             )
         return least
 

@@ -48,7 +48,7 @@ class Study:
         warn(self.warnings)
 
     def of_child(self, path: Path) -> "Study":
-        """The same text and protocol, for a model cut from this one, which is its reference unless it has one itself."""
+        """The same text and protocol, for a model cut from this one, which is its reference unless it has one."""
         study = copy(self)
         study.network = Network(ModelFile.open(path), self.network.ops)
         study.reference = self.reference or self.network

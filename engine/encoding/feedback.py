@@ -1,8 +1,8 @@
 """From the Gram matrix H of a matrix's inputs, how later columns can make up for the rounding of earlier ones.
 
-The error of the products is tr(E H E'), where E is the error of the weights. With H = R R' and R upper triangular, that is a
-sum with one square for each column, which depends only on the columns before it. So they are rounded in turn, each
-aiming at the value that cancels most of the error so far. Columns go in *panels*, so that most of this is one product.
+The error of the products is tr(E H E'), where E is the error of the weights. With H = R R' and R upper triangular,
+that is a sum with one square for each column, which depends only on the columns before it. So they are rounded in turn,
+each aiming at the value that cancels most of the error so far. Columns go in *panels*, so most of this is one product.
 """
 
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def factor_count(columns: int) -> int:
 
 
 def factorise(gram: np.ndarray, shrinkage: float, feedback: Feedback) -> None:
-    """Fill `feedback`. `gram` is float32 and symmetric. Its entries off the diagonal count for less by `shrinkage`, from 0 to 1.
+    """Fill `feedback` from a symmetric `gram`, whose entries off the diagonal are lessened by the share `shrinkage`.
 
     Correlations seen in a short text are partly chance, and rounding that relies on them does worse on other text.
     """

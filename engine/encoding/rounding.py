@@ -154,8 +154,8 @@ def round_panel(
 
     values: [width, rows], the targets, which become the weights as they will decode.
     landings: [tries, 2]. units: [2, rows]: scales and offsets are `least` to `most` times these.
-    codes: [width, rows] gets the levels' indices, factors: [2, groups, rows] the scales and offsets, and each row's error
-    is added to losses: [rows].
+    codes: [width, rows] gets the levels' indices, factors: [2, groups, rows] the scales and offsets, and each row's
+    error is added to losses: [rows].
     """
     (width, rows), groups = values.shape, factors.shape[1]
     group, uneven = width // groups, levels[-1] - levels[0] != len(levels) - 1

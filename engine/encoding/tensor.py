@@ -43,7 +43,7 @@ def workers(most: int) -> Iterator[Each]:
 
 
 def spans(columns: int, longest: int) -> list[slice]:
-    """Runs of whole panels, nearly equal. A column makes up only for others in its span, which bounds time and memory."""
+    """Runs of whole panels, nearly equal. A column makes up only for others in its span, to bound time and memory."""
     count, whole = -(-columns // longest), -(-columns // PANEL)
     return [slice(*ends) for ends in pairwise(min(columns, whole * i // count * PANEL) for i in range(count + 1))]
 
@@ -94,7 +94,7 @@ class Grams:
         return all(np.isfinite(sums.diagonal(0, 1, 2)).all() for sums in self._sums)
 
     def write_guide(self, records: np.ndarray, each: Each, evenness: float = 0.0) -> None:
-        """`evenness` adds that share of the median input's energy to every input, for weights that are also read whole."""
+        """`evenness` adds that share of the median input's energy to every input, for a matrix that is a table too."""
         guide = Guide(records, self._span)
 
         def write(task: tuple[int, int]) -> None:

@@ -1,0 +1,332 @@
+"""`ablate fit` as a user runs it, on tiny models."""
+
+import json
+import re
+import shutil
+from collections import namedtuple
+
+import gguf
+import numpy as np
+import pytest
+
+import ablation
+import engine
+import surgery
+from ablation.fit import run as fitting
+from ablation.fit import workshop
+from ablation.fit.sizes import cache_bytes
+from surgery.anatomy import Anatomy
+from surgery.anatomy.kv import KvCache
+from surgery.model_file import ModelFile
+from testkit import llama_cpp
+from tests.support.commands import run
+from tests.support.sweeps import ablate, corpus_file
+from tests.support.tiny import TOKENS, tiny_model
+
+SHORT = ["--ctx", 64, "--positions", 256, "--fit-positions", 1024]
+QUICK = [*SHORT, "--no-presets"]
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return corpus_file(tmp_path_factory.mktemp("text") / "corpus.txt", 8000)
+
+
+def fit(model, out, corpus, *options):
+    result = ablate("fit", "-m", model, "-o", out, "--corpus", corpus, *options, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(model, tmp_path, corpus, *options):
+    before = set(tmp_path.iterdir())
+    result = ablate("fit", "-m", model, "-o", tmp_path / "out.gguf", "--corpus", corpus, *options)
+    assert result.exit_code in (1, 2) and set(tmp_path.iterdir()) == before
+    return result.stderr
+
+
+def scaled(path, variant, factors, **options):
+    """A tiny model, with some tensors multiplied."""
+    plain = {
+        tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(tiny_model(path, variant, **options)).tensors
+    }
+    return tiny_model(
+        path, variant, tensors={name: plain[name] * np.float32(k) for name, k in factors.items()}, **options
+    )
+
+
+def states(file):
+    return {lever["lever"]: lever["state"] for lever in file["levers"]}
+
+
+def size_at(model, bits):
+    """Of the file, were all its matrices at that many bits a weight."""
+    file = ModelFile.open(model)
+    return int(file.size - sum(t.nbytes for t in file.tensors.values() if len(t.shape) > 1) * (1 - bits / 32))
+
+
+Ladder = namedtuple("Ladder", "parent folder sizes document paths")
+
+
+@pytest.fixture(scope="module")
+def ladder(tmp_path_factory, corpus):
+    """Two sizes of a model that takes K types, and whose second MLP barely matters."""
+    folder = tmp_path_factory.mktemp("ladder")
+    parent = scaled(folder / "parent.gguf", "llama", {"blk.1.ffn_down.weight": 0.1}, width=256, blocks=3)
+    sizes = [size_at(parent, 4.2), size_at(parent, 5.6)]
+    options = [word for size in sizes for word in ("--file-size", size)]
+    document = fit(
+        parent,
+        folder / "m.gguf",
+        corpus,
+        *options,
+        *SHORT,
+        "--without",
+        "cuts",
+        "--types",
+        "q3_k,Q4_K,Q5_K,Q6_K,IQ4_XS",
+    )
+    return Ladder(parent, folder, sizes, document, [folder / file["output"]["name"] for file in document["files"]])
+
+
+def test_each_file_fills_its_size_and_no_more(ladder):
+    for size, path, file in zip(ladder.sizes, ladder.paths, ladder.document["files"], strict=True):
+        assert 0.99 * size <= path.stat().st_size == file["bytes"] <= size
+        assert file["command"][:3] == ["llama-server", "-m", path.name]
+    assert not (ladder.folder / "m-fit" / "work").exists() and (ladder.folder / "m-fit" / "report.html").exists()
+
+
+def test_it_beats_every_preset_that_is_no_larger(ladder):
+    pairs = [(f, p) for f in ladder.document["files"] for p in ladder.document["presets"] if p["bytes"] <= f["bytes"]]
+    assert pairs and all(file["held_out"]["kld"] < preset["kld"] for file, preset in pairs)
+
+
+def test_a_preset_is_llama_quantizes_own_file(ladder, corpus, tmp_path):
+    """Its imatrix is of other windows of the text, so the KLD is only close."""
+    preset, text = ladder.document["presets"][-1], ["--corpus", str(corpus), "--ctx", "64"]
+    run("ablate", "imatrix", "-m", str(ladder.parent), "-o", str(tmp_path / "i.gguf"), *text)
+    theirs = llama_cpp.quantize(
+        ladder.parent, tmp_path / "q.gguf", preset["name"], "--imatrix", str(tmp_path / "i.gguf")
+    )
+    assert theirs.stat().st_size == pytest.approx(preset["bytes"], abs=1024)
+    assert ablation.run_score(theirs, ladder.parent, corpus=corpus, ctx=64, positions=1024, recall_ctx=0)[
+        "kld"
+    ] == pytest.approx(preset["kld"], rel=0.3)
+
+
+def test_bits_go_where_they_matter(ladder):
+    tensors = {tensor["name"]: tensor for tensor in ladder.document["files"][1]["tensors"]}
+    assert tensors["blk.1.ffn_up.weight"]["bytes"] < 0.8 * tensors["blk.0.ffn_up.weight"]["bytes"]
+    assert {tensor["type"] for tensor in tensors.values()} <= {"Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}
+
+
+def test_llama_cpp_runs_it_and_the_rest_keeps_its_bytes(ladder):
+    np.testing.assert_allclose(
+        llama_cpp.logits(ladder.paths[0], TOKENS), engine.load(ladder.paths[0]).logits(TOKENS), atol=1e-3
+    )
+    parent, child = ModelFile.open(ladder.parent), ModelFile.open(ladder.paths[0])
+    for name in (name for name in parent.tensors if "norm" in name):
+        np.testing.assert_array_equal(child.data(name), parent.data(name))
+    run("surgery", "verify", str(ladder.paths[0]), "--parent", str(ladder.parent))
+
+
+def test_the_envelope_is_held_out_and_a_later_score_leaves_the_used_text_out(ladder, corpus, tmp_path):
+    measured = ladder.document["files"][0]["held_out"]
+    assert measured["held_out"] and json.loads(ladder.paths[0].with_suffix(".gguf.envelope.json").read_bytes())[
+        "measurements"
+    ] == [measured]
+    for name in (ladder.paths[0].name, "SURGERY.json"):
+        shutil.copy(ladder.folder / name, tmp_path)
+    again = ablation.run_score(tmp_path / ladder.paths[0].name, ladder.parent, corpus=corpus, ctx=64, recall_ctx=0)
+    assert again["held_out"] and again["positions"] <= again["corpus"]["tokens"] - 1024 - 256
+
+
+def test_a_replay_gives_the_same_hash_but_only_from_the_same_text(ladder, corpus, tmp_path):
+    words = [ladder.folder / "SURGERY.json", ladder.parent, tmp_path / "again.gguf"]
+    with pytest.raises(surgery.SurgeryError, match="calibrated on corpus.txt. Give that text"):
+        surgery.replay(*words, child=ladder.paths[0].name)
+    with pytest.raises(surgery.SurgeryError, match="is not the text that this fit was calibrated on"):
+        surgery.replay(*words, child=ladder.paths[0].name, corpus=[corpus_file(tmp_path / "other.txt", 900)])
+    assert (
+        surgery.replay(*words, child=ladder.paths[0].name, corpus=[corpus]).path.read_bytes()
+        == ladder.paths[0].read_bytes()
+    )
+
+
+def test_the_plan_gives_llama_quantize_the_same_types(ladder, tmp_path):
+    file = ladder.document["files"][0]
+    listing = str(ladder.folder / "m-fit" / file["tensor_type_file"])
+    theirs = ModelFile.open(
+        llama_cpp.quantize(ladder.parent, tmp_path / "q.gguf", "Q8_0", "--tensor-type-file", listing)
+    )
+    assert {t["name"]: t["type"] for t in file["tensors"]}.items() <= {
+        n: t.type.name for n, t in theirs.tensors.items()
+    }.items()
+
+
+@pytest.mark.parametrize("stage", ["write_guide", "encode", "measure"])
+def test_a_stopped_fit_goes_on_to_the_same_file_without_redoing_its_work(tiny, tmp_path, corpus, monkeypatch, stage):
+    parent = tiny(blocks=2)
+    options = ["--file-size", size_at(parent, 6), *QUICK, "--without", "cuts", "--types", "Q4_0,Q8_0"]
+    owner = {"write_guide": workshop.Grams, "encode": workshop, "measure": fitting}[stage]
+    original, calls, stop_at = getattr(owner, stage), [], None
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, stage, counted)
+    whole = fit(parent, tmp_path / "whole.gguf", corpus, *options)
+    needed, stop_at = len(calls), len(calls) * 2
+    assert ablate("fit", "-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, *options).exit_code == 130
+    resumed = fit(parent, tmp_path / "m.gguf", corpus, *options)
+    assert resumed["files"][0]["output"]["sha256"] == whole["files"][0]["output"]["sha256"]
+    assert len(calls) == 2 * needed + 1
+    assert fit(parent, tmp_path / "m.gguf", corpus, *options) == resumed and len(calls) == 2 * needed + 1
+    other = ablate("fit", "-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, *options, "--seed", 1)
+    assert "from a fit with other options" in other.stderr
+
+
+def test_a_sublayer_that_does_nothing_is_cut_unless_cuts_are_off(tmp_path, corpus):
+    parent = scaled(tmp_path / "p.gguf", "llama", {"blk.2.ffn_down.weight": 1e-3, "blk.2.attn_output.weight": 1e-3})
+    options = ["--file-size", size_at(parent, 5), *QUICK]
+    (cut,) = fit(parent, tmp_path / "a.gguf", corpus, *options)["files"]
+    (whole,) = fit(parent, tmp_path / "b.gguf", corpus, *options, "--without", "cuts")["files"]
+    assert cut["cuts"] in (["block:2"], ["attn:2", "mlp:2"]) and not whole["cuts"]
+    assert (states(cut)["cuts"], states(whole)["cuts"], states(cut)["experts"]) == (
+        "used",
+        "switched off",
+        "not applicable",
+    )
+    assert cut["held_out"]["kld"] < whole["held_out"]["kld"]
+    np.testing.assert_allclose(
+        llama_cpp.logits(tmp_path / "a.gguf", TOKENS), engine.load(tmp_path / "a.gguf").logits(TOKENS), atol=1e-3
+    )
+
+
+def test_a_repair_is_used_where_it_pays_and_replays(tmp_path, corpus):
+    """With keys like its queries, and both large, attention 1 reads only its own token, and so is linear."""
+    keys = {"attention.head_count_kv": 4}
+    query = np.eye(64, dtype=np.float32) * 30
+    norm = np.ones(64, np.float32)
+    tensors = {"blk.1.attn_q.weight": query, "blk.1.attn_k.weight": query, "blk.1.attn_norm.weight": norm}
+    parent = tiny_model(tmp_path / "p.gguf", blocks=3, keys=keys, tensors=tensors)
+    budget = size_at(parent, 4.6) + 2 * 64 * 2 * 2 * 256 + 4096  # the cache of two blocks out of three
+    options = ["--budget", budget + 64 * 2 * 2 * 256, "--kv-ctx", 256, "--without", "cache"]
+    (file,) = fit(parent, tmp_path / "a.gguf", corpus, *options, *QUICK)["files"]
+    assert (file["repaired"], states(file)["repairs"]) == ([1], "used")
+    again = surgery.replay(tmp_path / "SURGERY.json", parent, tmp_path / "again.gguf", corpus=[corpus])
+    assert again.sha256 == file["output"]["sha256"]
+
+
+def test_experts_that_are_never_used_go_and_those_that_are_stay(tmp_path, corpus):
+    keys, options = {"expert_count": 8, "expert_used_count": 1}, {"blocks": 2}
+    used = tiny_model(tmp_path / "used.gguf", "qwen3moe", keys=keys | {"expert_count": 4}, **options)
+    rows = {
+        t.name: np.array(t.data) for t in gguf.GGUFReader(used).tensors if "_exps" in t.name or "gate_inp" in t.name
+    }
+    # Each of these has the same score as an earlier one, which wins the tie.
+    doubled = {name: np.concatenate([data, data]) for name, data in rows.items()}
+    idle = tiny_model(tmp_path / "idle.gguf", "qwen3moe", keys=keys, tensors=doubled, **options)
+    (kept,) = fit(used, tmp_path / "a.gguf", corpus, "--file-size", size_at(used, 8), *QUICK)["files"]
+    (sliced,) = fit(idle, tmp_path / "b.gguf", corpus, "--file-size", size_at(idle, 4.8), *QUICK)["files"]
+    assert (kept["experts_kept"], states(kept)["experts"]) == (None, "does not pay")
+    assert sliced["experts_kept"] < 8 and states(sliced)["experts"] == "used"
+    run("surgery", "verify", str(tmp_path / "b.gguf"), "--parent", str(idle))
+
+
+def test_a_budget_weighs_the_cache_and_holds_llama_cpps_own_figures(tiny, tmp_path, corpus):
+    parent = tiny(width=128, blocks=2)
+    budget = size_at(parent, 4.6) + llama_cpp.kv_bytes(parent, 4096)
+    result = ablate(
+        "fit", "-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, "--budget", budget, "--kv-ctx", 4000, *QUICK
+    )
+    (file,) = json.loads((tmp_path / "m-fit" / "fit.json").read_bytes())["files"]
+    assert (file["kv_type"], file["held_out"]["protocol"]["kv_type"], states(file)["cache"]) == ("q8_0", "q8_0", "used")
+    assert file["cache_bytes"] == llama_cpp.kv_bytes(tmp_path / "m.gguf", 4096, "q8_0")
+    assert (tmp_path / "m.gguf").stat().st_size + file["cache_bytes"] <= budget
+    *_, left_out, command = result.stdout.splitlines()
+    assert "leaves out llama.cpp's compute buffers" in left_out
+    assert command == f"llama-server -m {tmp_path / 'm.gguf'} -c 4000 -np 1 --no-repack -ctk q8_0 -ctv q8_0 -fa on"
+
+
+def test_a_window_cache_counts_the_batch_that_llama_cpp_adds(tiny):
+    anatomy = Anatomy.of(ModelFile.open(tiny("gemma3")))
+    one_block = KvCache(1).size(anatomy.blocks[:1])
+    assert cache_bytes(anatomy, KvCache(4096, "window")) == one_block * (4096 + 6 * 768)
+
+
+def test_with_no_size_it_is_the_smallest_under_the_bar(tiny, tmp_path, corpus):
+    parent, loose = tiny(blocks=2), ["--min-margin-top1", 0.5, *QUICK, "--without", "cuts"]
+    (file,) = fit(parent, tmp_path / "a.gguf", corpus, "--max-kld", 0.01, *loose)["files"]
+    (stricter,) = fit(parent, tmp_path / "b.gguf", corpus, "--max-kld", 0.001, *loose)["files"]
+    assert file["bytes"] < stricter["bytes"] and file["held_out"]["passes"]
+    failed = [entry["bytes"] for entry in file["race"] if entry["bytes"] < file["bytes"]]
+    assert max(failed) > 0.97 * file["bytes"]
+
+
+def test_the_least_size_is_named_and_can_be_reached(tiny, tmp_path, corpus):
+    parent = tiny("granitemoe", blocks=2)
+    least = int(re.search(r"reached is (\d+) bytes", refusal(parent, tmp_path, corpus, "--file-size", "1K", *QUICK))[1])
+    assert "cannot be fitted" in refusal(parent, tmp_path, corpus, "--file-size", least - 1, *QUICK)
+    assert fit(parent, tmp_path / "m.gguf", corpus, "--file-size", least, *QUICK)["files"][0]["bytes"] <= least
+
+
+def test_a_parent_that_fits_is_left_as_it_is(tiny, tmp_path, corpus):
+    parent = tiny(blocks=2, tensor_type="Q8_0")
+    document = fit(parent, tmp_path / "m.gguf", corpus, "--file-size", "1G", *QUICK)
+    assert document["files"][0]["held_out"]["kld"] == 0
+    assert [words in " ".join(document["warnings"]) for words in ("already quantised", "parent's own tensors")] == [
+        True
+    ] * 2
+
+
+def test_a_reference_takes_the_place_of_a_quantised_parent(tiny, tmp_path, corpus):
+    original, parent = tiny(blocks=2), tiny(blocks=2, tensor_type="Q5_0")
+    options = ["--file-size", size_at(original, 5.2), *QUICK, "--without", "cuts"]
+    alone, against = (
+        fit(parent, tmp_path / f"{len(more)}.gguf", corpus, *options, *more) for more in ([], ["--reference", original])
+    )
+    assert "already quantised" not in " ".join(against["warnings"])
+    assert against["files"][0]["held_out"]["reference"]["sha256"] == ModelFile.open(original).sha256()
+    assert against["files"][0]["held_out"]["kld"] > 1.2 * alone["files"][0]["held_out"]["kld"]
+
+
+@pytest.mark.parametrize("variant", ["gemma4-e", "gemma4-moe", "gpt2", "phi3", "qwen35moe", "nemotron_h"])
+def test_other_families_fit_and_the_file_is_what_was_raced(tiny, tmp_path, variant):
+    """On the default corpus, from Python."""
+    parent = tiny(variant)
+    options = {"ctx": 64, "positions": 64, "fit_positions": 256, "presets": False, "types": "Q4_0,Q8_0"}
+    (file,) = ablation.run_fit(parent, tmp_path / "m.gguf", file_size=size_at(parent, 8), **options)["files"]
+    assert [part["name"] for part in file["held_out"]["by_source"]] == ["prose", "code", "chat", "languages", "maths"]
+    assert file["bytes"] <= size_at(parent, 8) and file["held_out"]["kld"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--file-size", "1M", "--budget", "2M"], "Give one of them"),
+        (["--file-size", "big"], "is not a size"),
+        (["--file-size", "0"], "is not a size"),
+        (["--types", "Q4_K_M"], "'Q4_K_M' is none"),
+        (["--types", "Q4_K"], "multiple of 256"),
+        (["--without", "heads"], "--without"),
+        (["--budget", "200K", "--kv-ctx", "65536"], "lower --kv-ctx"),
+        (["--fit-positions", "100000"], "lower --fit-positions"),
+        (["--positions", "100000"], "lower --positions"),
+        (["--memory", "64K"], "Raise --memory"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tiny, tmp_path, corpus, options, message):
+    assert message in refusal(tiny(), tmp_path, corpus, "--ctx", 64, *options)
+
+
+def test_too_little_text_a_full_disk_and_a_taken_name_are_refused(tiny, tmp_path, corpus, monkeypatch):
+    assert "Give more text" in refusal(tiny(), tmp_path, corpus_file(tmp_path / "short.txt", 300), "--ctx", 64)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1 << 30, 0, 1 << 20))
+        assert "not enough free space" in refusal(tiny(), tmp_path, corpus, "--ctx", 64)
+    (tmp_path / "out.gguf").write_text("mine")
+    assert "already exists" in refusal(tiny(), tmp_path, corpus, "--ctx", 64)
