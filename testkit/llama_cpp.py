@@ -76,9 +76,10 @@ def quantize(source, target, type_name, *options):
     return Path(target)
 
 
-def planned_types(source, preset):
+def planned_types(source, preset, *options):
     """The type that `llama-quantize` would give each tensor that it quantises, by name."""
-    log = subprocess.run([program("llama-quantize"), "--dry-run", source, preset], capture_output=True, check=True)
+    command = [program("llama-quantize"), "--dry-run", *options, source, preset]
+    log = subprocess.run(command, capture_output=True, check=True)
     found = re.findall(r"^\[.*?\] +(\S+) .*-> .*\((\w+)\)$", log.stderr.decode(errors="replace"), re.MULTILINE)
     return {name: type_name.upper() for name, type_name in found}
 

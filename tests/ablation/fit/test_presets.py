@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 from ablation.fit.presets import PRESETS, preset_types
 from surgery.anatomy import Anatomy
 from surgery.model_file import ModelFile
+from surgery.model_file.imatrix import Importance, write_imatrix
 from testkit import llama_cpp
 
 
@@ -18,8 +20,10 @@ from testkit import llama_cpp
         ("llama", {}),
     ],
 )
-def test_each_tensor_gets_the_type_that_llama_quantize_plans(tiny, variant, options):
+def test_each_tensor_gets_the_type_that_llama_quantize_plans(tiny, tmp_path, variant, options):
     path = tiny(variant, **options)
     anatomy = Anatomy.of(ModelFile.open(path))
+    imatrix = tmp_path / "imatrix.gguf"  # the rules ask only whether there is one
+    write_imatrix(imatrix, {"other.weight": Importance(np.ones((1, 32)), np.ones(1))}, ["text"], 1, 32)
     for preset in PRESETS:
-        assert preset_types(anatomy, preset) == llama_cpp.planned_types(path, preset), preset
+        assert preset_types(anatomy, preset) == llama_cpp.planned_types(path, preset, "--imatrix", imatrix), preset
