@@ -45,7 +45,7 @@ from surgery.support.console import json_option, kv_options, model_option, show_
     help="To calibrate on. [default: --positions, or up to 32768]",
 )
 @click.option(
-    "--presets/--no-presets", default=True, help="Also measure llama-quantize's presets of similar size. [default: do]"
+    "--no-presets", "presets", flag_value=False, default=True, help="Do not measure llama-quantize's presets beside it."
 )
 @click.option("--keep-work", is_flag=True, help="Keep the calibration and encoded tensors, for more sizes later.")
 @click.option(
