@@ -10,11 +10,11 @@ import pandas as pd
 from ablation.commands.comparison import compare_and_report
 from ablation.commands.expert_jobs import experts_and_report
 from ablation.commands.fitting import fit_and_report
-from ablation.fit.options import FitOptions
-from ablation.fit_records import FitDocument
 from ablation.commands.jobs import map_and_report, score_and_report, search_and_report
 from ablation.commands.options import take
 from ablation.comparing import run as comparing
+from ablation.fit.options import FitOptions
+from ablation.fit_records import FitDocument
 from ablation.measuring.imatrix import make_imatrix
 from ablation.measuring.ladder import LadderOptions
 from ablation.measuring.mapping import as_frame, flattened, make_map

@@ -6,7 +6,7 @@ from engine.backend import Matrix
 from engine.encoding import ggml
 from engine.encoding.grids import GRIDS
 from engine.encoding.rows import encode_rows
-from engine.encoding.tensor import Grams, Guide, encode, encodable_types, guide_type, packed_shape, spans, workers
+from engine.encoding.tensor import Grams, Guide, encodable_types, encode, guide_type, packed_shape, spans, workers
 
 RANDOM = np.random.default_rng(15)
 MIXING = RANDOM.standard_normal((32, 576)) * 0.25

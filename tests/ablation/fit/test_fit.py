@@ -143,7 +143,7 @@ def test_the_envelope_is_held_out_and_a_later_score_leaves_the_used_text_out(lad
 
 def test_a_replay_gives_the_same_hash_but_only_from_the_same_text(ladder, corpus, tmp_path):
     words = [ladder.folder / "SURGERY.json", ladder.parent, tmp_path / "again.gguf"]
-    with pytest.raises(surgery.SurgeryError, match="calibrated on corpus.txt. Give that text"):
+    with pytest.raises(surgery.SurgeryError, match=r"calibrated on corpus\.txt\. Give that text"):
         surgery.replay(*words, child=ladder.paths[0].name)
     with pytest.raises(surgery.SurgeryError, match="is not the text that this fit was calibrated on"):
         surgery.replay(*words, child=ladder.paths[0].name, corpus=[corpus_file(tmp_path / "other.txt", 900)])
