@@ -38,7 +38,10 @@ class Blueprint:
     global_values: bool = True  # Gemma 4: whether global blocks have `attn_v`
     unused_kv: bool = False  # Gemma 4: whether shared blocks keep the K, V and K-norm that they never read
     mlp_norm: str = "ffn_norm"
-    optional: tuple[str, ...] = ()  # those that it has of attn_sinks, exp_probs_b.bias and ffn_gate_inp_shexp
+    optional: tuple[
+        str, ...
+    ] = ()  # those that it has of attn_sinks, attn_q_norm, exp_probs_b.bias and ffn_gate_inp_shexp
+    gains: dict[str, float] = field(default_factory=dict)  # of some matrices' usual deviation, by stem
     constants: dict[str, np.ndarray] = field(default_factory=dict)  # tensors that are not random, by full name
 
     def full_key(self, key: str) -> str:
@@ -89,7 +92,7 @@ class Blueprint:
             return 1.0
         if name == "per_layer_token_embd.weight":
             return float(self.keys["embedding_length_per_layer_input"] ** -0.5)
-        return float(shape[-1] ** -0.5)
+        return float(shape[-1] ** -0.5) * self.gains.get(name.split(".")[-2], 1)
 
     def _at(self, key: str, block: int, default: Any = 0) -> Any:
         value = self.keys.get(key, default)
@@ -130,6 +133,9 @@ class Blueprint:
         if kv_heads == 0:
             return {"attn_norm": (width,), "attn_output": (width, width)}
 
+        if "attention.kv_lora_rank" in self.keys:
+            return self._latent_attention(heads)
+
         sliding = self.architecture == "gemma4" and self._at("attention.sliding_window_pattern", block)
         head = self.keys.get("attention.key_length_swa" if sliding else "attention.key_length", width // heads)
         shapes: dict[str, Shape] = {"attn_norm": (width,)}
@@ -139,7 +145,9 @@ class Blueprint:
             shapes["attn_q"] = (heads * head * (2 if self.architecture in recurrent.QWENS else 1), width)
             shapes["attn_k"] = shapes["attn_v"] = (kv_heads * head, width)
         shapes["attn_output"] = (width, heads * head)
-        if self.architecture in _QK_NORM:
+        if "attn_sinks" in self.optional:
+            shapes["attn_sinks"] = (heads,)
+        if self.architecture in _QK_NORM or "attn_q_norm" in self.optional:
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (head,)
         if self.architecture in ("gemma3", "gemma4"):
             shapes["post_attention_norm"] = (width,)
@@ -148,6 +156,22 @@ class Blueprint:
         if block >= self.keys["block_count"] - self.keys.get("attention.shared_kv_layers", 0) and not self.unused_kv:
             absent |= {"attn_k", "attn_v", "attn_k_norm"}
         return {name: shape for name, shape in shapes.items() if name not in absent}
+
+    def _latent_attention(self, heads: int) -> dict[str, Shape]:
+        width, turned = self.keys["embedding_length"], self.keys["rope.dimension_count"]
+        rank, query_rank = self.keys["attention.kv_lora_rank"], self.keys.get("attention.q_lora_rank")
+        suffix = "_mla" * ("attention.key_length_mla" in self.keys)
+        key, value = (self.keys[f"attention.{part}_length{suffix}"] for part in ("key", "value"))
+        shapes: dict[str, Shape] = {"attn_norm": (width,)}
+        if query_rank:
+            shapes |= {"attn_q_a": (query_rank, width), "attn_q_a_norm": (query_rank,)}
+        shapes["attn_q_b" if query_rank else "attn_q"] = (heads * key, query_rank or width)
+        shapes |= {"attn_kv_a_mqa": (rank + turned, width), "attn_kv_a_norm": (rank,)}
+        if suffix:
+            shapes |= {"attn_k_b": (heads, rank, key - turned), "attn_v_b": (heads, value, rank)}
+        else:
+            shapes["attn_kv_b"] = (heads * (key - turned + value), rank)
+        return shapes | {"attn_output": (width, heads * value)}
 
     def _mlp(self, block: int) -> dict[str, Shape]:
         width, hidden = self.keys["embedding_length"], self._at("feed_forward_length", block)

@@ -22,10 +22,15 @@ class KvFormat:
 
     @classmethod
     def of(cls, anatomy: Anatomy, block: BlockSpec) -> "KvFormat":
-        """Keys turn in runs of the largest power of two that divides a head, and values in the least."""
-        if any(other.head_size % _LEAST_RUN for other in anatomy.blocks if other.owns_kv):
+        """Keys turn in runs of the largest power of two that divides a head, and values in the least.
+
+        A latent, which is the value too, is not turned.
+        """
+        if block.keys_only or any(other.head_size % _LEAST_RUN for other in anatomy.blocks if other.owns_kv):
             return cls()
-        return cls(key_run=block.head_size & -block.head_size, value_run=_LEAST_RUN)
+        return cls(
+            key_run=block.head_size & -block.head_size, value_run=None if block.value_size % _LEAST_RUN else _LEAST_RUN
+        )
 
     def attend(
         self, ops: Backend, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None

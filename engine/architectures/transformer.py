@@ -36,6 +36,7 @@ class Transformer:
         self.ops, self.weights, self.anatomy, self.constants = ops, weights, anatomy, constants
         self.family, self.width, self.eps = anatomy.family, anatomy.width, constants.eps
         self._ropes: dict[tuple[int, bool], Rotate] = {}
+        self.temperature = rope.temperature(ops, constants) or identity
 
     def rope_of_kind(self, head_size: int, sliding: bool) -> Rotate:
         """Blocks of one kind share one, and so a batch's sines and cosines."""
@@ -104,9 +105,11 @@ class Transformer:
 
     def positioned(self, block: BlockSpec, part: str) -> Callable[[Scope, Array, Batch], Array]:
         """What happens to q or k after its projection."""
-        norm = self.norm(f"blk.{block.index}.attn_{part}_norm", block.head_size) if self.family.qk_norm else identity
-        rotate = self.rope_of_kind(block.head_size, block.window is not None)
-        return lambda ops, x, batch: rotate(ops, norm(ops, x), block.head_size, batch)
+        name = f"blk.{block.index}.attn_{part}_norm"
+        norm = self.norm(name, block.head_size) if self.weights.has(name) else identity
+        rotate = self.rope_of_kind(block.head_size, bool(block.window)) if self.family.turns(block.index) else identity
+        temper = self.temperature if part == "q" else identity
+        return lambda ops, x, batch: temper(ops, rotate(ops, norm(ops, x), block.head_size, batch), batch)
 
     def keys_and_values(self, block: BlockSpec) -> Branch:
         k, v, position = self.projection(block, "k"), self.projection(block, "v"), self.positioned(block, "k")
@@ -115,7 +118,8 @@ class Transformer:
     def attention(self, block: BlockSpec, own_kv: Branch | None) -> Branch:
         """`own_kv` is None where the keys and values are shared, and so are in the stream already."""
         owner = self.anatomy.blocks[block.kv_owner]
-        heads = Heads(block.heads, owner.kv_heads, block.head_size, self.attention_scale(block), block.window)
+        sinks = self.weights.vector(f"blk.{block.index}.attn_sinks") if self.family.sinks else None
+        heads = Heads(block.heads, owner.kv_heads, block.head_size, self.attention_scale(block), block.window, sinks)
         query, position = self.projection(block, "q"), self.positioned(block, "q")
         output = self.weights.matrix(f"blk.{block.index}.attn_output")
         finish = self.norm(f"blk.{block.index}.post_attention_norm") if self.family.sandwich_norms else identity

@@ -28,14 +28,15 @@ class Session:
         self.cache: dict[int, Past | State] = {}
         for block in network.cached_blocks(variant):
             shape = block.kv_heads, min(context, block.window or context), block.head_size
-            self.cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape)
+            self.cache[block.index] = empty_past(network.ops, kv_type.upper(), *shape, block.keys_only)
         for index, mixer in network.recurrent_blocks(variant).items():
             self.cache[index] = empty_state(network.ops, mixer)
         self._step: batching.DecodeStep | None = None
 
     @property
     def kv_bytes(self) -> int:
-        return sum(past.keys.nbytes + past.values.nbytes for past in self.cache.values() if isinstance(past, Past))
+        pasts = (past for past in self.cache.values() if isinstance(past, Past))
+        return sum(past.keys.nbytes + past.values.nbytes * (past.values is not past.keys) for past in pasts)
 
     @property
     def kv_blocks(self) -> int:

@@ -134,15 +134,23 @@ class BlockSpec:
             return ["attn_norm"]
         if self.is_linear:
             return ["attn_norm", "attn_output"]
+        if family.latent_attention:
+            return self._latent_stems() if self.has_attention else []
         fused = "attn_qkv.weight" in self.tensors or (family.fused_qkv and "attn_q.weight" not in self.tensors)
         stems = []
         if self.has_attention:
             stems += ["attn_norm", "attn_qkv" if fused else "attn_q", "attn_output"]
             stems += ["attn_q_norm"] * family.qk_norm + ["post_attention_norm"] * family.sandwich_norms
+            stems += ["attn_sinks"] * family.sinks
         if self.owns_kv:
             stems += ["attn_qkv"] if fused else ["attn_k"] + ["attn_v"] * (not family.optional_v)
             stems += ["attn_norm"] + ["attn_k_norm"] * family.qk_norm
         return list(dict.fromkeys(stems))
+
+    def _latent_stems(self) -> list[str]:
+        queries = ["attn_q"] if "attn_q.weight" in self.tensors else ["attn_q_a", "attn_q_a_norm", "attn_q_b"]
+        expansion = ["attn_k_b", "attn_v_b"] if self.keys_only else ["attn_kv_b"]
+        return ["attn_norm", *queries, "attn_kv_a_mqa", "attn_kv_a_norm", *expansion, "attn_output"]
 
     def _mlp_stems(self, family: Family, experts: bool) -> list[str]:
         stems = [family.mlp_norm] + ["post_ffw_norm"] * family.sandwich_norms

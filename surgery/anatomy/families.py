@@ -20,8 +20,9 @@ class Role(Enum):
     UNKNOWN = "unknown"
 
 
+_LATENT_STEMS = "attn_q_a attn_q_a_norm attn_q_b attn_kv_a_mqa attn_kv_a_norm attn_k_b attn_v_b attn_kv_b"
 _STEMS = {
-    Role.ATTENTION: "attn_q attn_k attn_v attn_qkv attn_output attn_q_norm attn_k_norm",
+    Role.ATTENTION: f"attn_q attn_k attn_v attn_qkv attn_output attn_q_norm attn_k_norm attn_sinks {_LATENT_STEMS}",
     Role.ATTENTION_NORM: "attn_norm post_attention_norm",
     Role.MLP: "ffn_gate ffn_up ffn_down ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_gate_up_exps ffn_down_exps "
     "ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp exp_probs_b ffn_latent_down ffn_latent_up",
@@ -85,6 +86,9 @@ class Family:
 
     fused_qkv: bool = False
     qk_norm: bool = False
+    optional_qk_norm: bool = False
+    sinks: bool = False  # each head has one more score, of no value
+    latent_attention: bool = False  # keys and values come from a latent that all heads share
     sandwich_norms: bool = False  # a norm on each sublayer's result too
     mlp_norm: str = "ffn_norm"  # the stem of the norm before the MLP
     mixture: Mixture = Mixture()
@@ -111,11 +115,25 @@ class Family:
     layer_norms: bool = False  # its norms take the mean off, and have biases
     learned_positions: bool = False  # a table, in place of the rotary embedding
     partial_rope: bool = False  # a head may be turned only in part
+    one_rope: bool = False  # sliding blocks turn as global ones do, scaling included
+    unturned_period: int = 0  # the last block of each such period has no rotation
+    stated_yarn: bool = False  # YaRN's two bounds and its magnitude have keys
+    temperature_length: str | None = None  # the key of the length by which attention.temperature_scale counts
     proportional_rope: bool = False  # global blocks need `rope_freqs`, with a factor for every pair of a head
     softcap: float | None = None  # of the logits, where the file states none; None if it is never applied
     multipliers: bool = False  # Granite's scale factors
     xielu: bool = False
     ollama_defaults: bool = False  # Ollama's converter has left keys out, which Ollama supplies at load
+
+    def turns(self, block: int) -> bool:
+        return not self.unturned_period or (block + 1) % self.unturned_period != 0
+
+    def is_foreign(self, local_name: str) -> bool:
+        """Whether a tensor belongs to a kind of attention that the family does not have."""
+        stem = stem_of(local_name)
+        return (stem == "attn_sinks" and not self.sinks) or (
+            stem in _LATENT_STEMS.split() and not self.latent_attention
+        )
 
 
 _GEMMA = Family(qk_norm=True, sandwich_norms=True, alike_blocks=False, partial_rope=True)
@@ -131,6 +149,9 @@ _QWEN35_MOE = replace(_QWEN35, mixture=Mixture(shared="gated"), experts_share_wi
 _NEMOTRON = Family(recurrence=Mamba2, lone_sublayers=True, unpositioned=True, mlp_norm="attn_norm", separate_gate=False)
 _NEMOTRON_EXPERTS = Mixture(
     gating="sigmoid", stated_weights=True, selection_bias="required", shared="width", gated=False, latent=True
+)
+_DEEPSEEK = Mixture(
+    stated_gating=True, stated_weights=True, selection_bias="optional", shared="count", leading_dense=True
 )
 FAMILIES = {
     "llama": Family(uneven_twin="deci"),
@@ -162,5 +183,25 @@ FAMILIES = {
     "granite": Family(multipliers=True, mixture=Mixture(shared="width")),
     "granitemoe": Family(multipliers=True, mixture=Mixture(shared="width")),
     "gpt2": Family(fused_qkv=True, separate_gate=False, layer_norms=True, learned_positions=True),
+    "gpt-oss": Family(
+        sinks=True,
+        mlp_norm="post_attention_norm",
+        mixture=Mixture(gating="chosen", biased=True),
+        windows="period",
+        window_period=2,
+        one_rope=True,
+        untied=True,
+    ),
+    "deepseek2": Family(
+        latent_attention=True, partial_rope=True, mixture=_DEEPSEEK, temperature_length="attention.temperature_length"
+    ),
+    "glm4moe": Family(
+        optional_qk_norm=True,
+        partial_rope=True,
+        mlp_norm="post_attention_norm",
+        mixture=replace(_DEEPSEEK, gating="sigmoid", selection_bias="required"),
+    ),
+    "smollm3": Family(unturned_period=4),
+    "mistral3": Family(stated_yarn=True, temperature_length="rope.scaling.original_context_length"),
 }
 UNKNOWN = Family(alike_blocks=False)  # all that may be assumed of any other architecture

@@ -251,7 +251,8 @@ class _Survey:
             sliding = [int(pattern)] * self.count if isinstance(pattern, bool) else self.per_block(key)
         else:
             return [None] * self.count
-        window = self.whole("attention.sliding_window", None if self.family.windows == "array" else 0)
+        is_required = self.family.windows == "array" or self.family.one_rope
+        window = self.whole("attention.sliding_window", None if is_required else 0)
         return [window if window and slides else None for slides in sliding]
 
     def recurrences(self, kv_heads: list[int], trunk: int) -> list[Recurrence | None]:
@@ -291,6 +292,8 @@ class _Survey:
         usual = self.width // next((count for count in heads if count), 1)
         key_size = self.whole("attention.key_length", usual)
         value_size = self.whole("attention.value_length", key_size)
+        if self.family.latent_attention and all(self.whole(f"attention.{x}_length_mla", 0) for x in ("key", "value")):
+            value_size = 0  # the values are the start of the keys
         sliding_key_size = self.whole("attention.key_length_swa", key_size)
         sliding_value_size = self.whole("attention.value_length_swa", value_size)
         windows = self.windows()
@@ -333,7 +336,8 @@ class _Survey:
             if block.is_recurrent and not block.recurrence:
                 return f"block {block.index} of this {self.architecture} model is recurrent, which is not supported"
         for block in (block for block in blocks if not block.is_prediction):
-            for name in block.named(Role.UNKNOWN, *([] if self.family.has_tail else [Role.BLOCK])):
+            strange = block.named(Role.UNKNOWN, *([] if self.family.has_tail else [Role.BLOCK]))
+            for name in (*strange, *filter(self.family.is_foreign, block.tensors)):
                 return ("" if known else f"{unknown}, and ") + f"the role of blk.{block.index}.{name} is not known"
             stems = set(map(stem_of, block.tensors))
             plain = (

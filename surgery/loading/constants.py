@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from surgery.anatomy import Anatomy
 from surgery.loading.experts import ExpertSpec, read_experts
 from surgery.loading.keys import Keys, Refusal
-from surgery.loading.rope import RopeSpec, read_rope
+from surgery.loading.latent import LatentSpec, read_latent
+from surgery.loading.rope import RopeSpec, read_rope, read_temperature
 
 XIELU = ("alpha_p", "alpha_n", "beta", "eps")
 _RMS_EPSILON = "attention.layer_norm_rms_epsilon"
@@ -24,6 +25,8 @@ class Constants:
     attention_scale: float | None = None
     logit_divisor: float = 1.0
     experts: ExpertSpec = field(default_factory=ExpertSpec)
+    latent: LatentSpec | None = None
+    temperature: tuple[float, int] | None = None  # see `read_temperature`
     xielu: Mapping[str, list[float]] = field(default_factory=dict)  # each of XIELU, for each block
 
 
@@ -38,6 +41,8 @@ def read_constants(keys: Keys) -> Constants:
     kinds = {} if not turns else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
     ropes = {kind: read_rope(keys, *kind, from_ollama) for kind in kinds}
     constants = Constants(eps, _context_length(keys), ropes, _softcap(keys), experts=read_experts(keys))
+    latent = read_latent(keys, *ropes.values()) if family.latent_attention else None
+    constants = replace(constants, latent=latent, temperature=read_temperature(keys))
     if family.has_tail:
         keys.read |= {"attention.shared_kv_layers", "embedding_length_per_layer_input"}  # in the anatomy
     if family.xielu:

@@ -79,7 +79,9 @@ def _check_limits(anatomy: Anatomy, shapes: dict[str, Shape]) -> None:
     for block in (block for block in anatomy.trunk if block.attends):
         if block.heads > MAX_HEADS_PER_KV * anatomy.blocks[block.kv_owner].kv_heads:
             raise Refusal(f"block {block.index} has {block.heads} heads, and a KV head serves up to {MAX_HEADS_PER_KV}")
-        if block.value_size != block.head_size or block.head_size > MAX_HEAD_SIZE:
+        if (
+            block.value_size != block.head_size and not anatomy.family.latent_attention
+        ) or block.head_size > MAX_HEAD_SIZE:
             raise Refusal(
                 f"block {block.index} has keys of {block.head_size} and values of {block.value_size}; they must be of "
                 f"one size, up to {MAX_HEAD_SIZE}"

@@ -18,6 +18,7 @@ _OF_NO_EFFECT = (
     *("vocab_size", "tensor_data_layout", "embedding_length_out", "pooling_type", "attention.head_dim"),
     *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "rope.dimension_sections"),
     *("rope.mrope_section", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    *("image_token_index", "spatial_merge_size", "multimodal_projector_bias", "projector_hidden_act"),
 )
 # Values that converters write although they change nothing. For any other key, that is zero.
 _NEUTRAL = {
@@ -34,6 +35,7 @@ _NEUTRAL = {
     "rope.scaling.beta_fast": 32,
     "rope.scaling.beta_slow": 1,
     "rope.scaling.extrapolation_factor": 1,
+    "rope.scaling.mscale": 1,
     "rope.scaling.yarn_beta_fast": 32,
     "rope.scaling.yarn_beta_slow": 1,
     "rope.scaling.yarn_ext_factor": 1,
@@ -82,6 +84,14 @@ class Keys:
             runtime = "Ollama" if by_ollama else "llama.cpp"
             self.assume(f"has no {self.prefix}{name}, so {default:,} is used, as in {runtime}", by_ollama=by_ollama)
         return self.number(name, default)
+
+    def respelled(self, name: str, ollamas: str, default: float) -> Any:
+        """A number to which Ollama's converter gives a name of its own."""
+        if name in self or ollamas not in self:
+            return self.number(name, default)
+        if (value := self.number(ollamas)) != default:
+            self.assume(f"spells {name} as {ollamas}, which is read as in Ollama", by_ollama=True)
+        return value
 
     def assume(self, clause: str, *, by_ollama: bool = False) -> None:
         if clause not in self.assumptions:

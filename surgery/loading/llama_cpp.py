@@ -6,7 +6,7 @@ from gguf import GGUFValueType
 
 from surgery.anatomy import Anatomy
 from surgery.anatomy.families import UNKNOWN, Role, split_name, stem_of
-from surgery.loading import builds, hybrids, vocabulary
+from surgery.loading import builds, by_name, hybrids, latent, vocabulary
 from surgery.loading.constants import XIELU
 from surgery.loading.keys import Refusal
 from surgery.loading.limits import TENSOR_TYPES
@@ -19,59 +19,23 @@ DECLARED = "it does not read declared cuts; write --form stock for it"
 _MAX_BLOCKS = 512
 _MATRIX_TYPES = TENSOR_TYPES | {"Q1_0"}
 
-_LLAMAS = "llama deci granite granitemoe"
-# Tensors that only some architectures may have, and which.
-_ONLY_IN = {
-    name: architectures.split()
-    for names, architectures in {
-        "attn_q.bias attn_k.bias attn_v.bias": f"{_LLAMAS} qwen2 qwen3 qwen3moe gemma3 apertus phi3",
-        "attn_qkv.weight attn_qkv.bias": f"{_LLAMAS} qwen2 qwen3 qwen3moe gemma3 apertus phi3 gpt2",
-        "attn_output.bias": f"{_LLAMAS} apertus gpt2",
-        "ffn_gate.bias ffn_up.bias ffn_down.bias": f"{_LLAMAS} gpt2",
-        "attn_norm.bias ffn_norm.bias output_norm.bias": "gpt2",
-        "attn_q_norm.bias attn_k_norm.bias": "apertus",
-        "output.bias": "qwen2",
-        "cls.output.weight": "qwen3",
-        "ffn_gate_inp.weight": "llama granite granitemoe qwen3moe gemma4",
-        "ffn_gate_up_exps.weight": "gemma4",
-        "rope_freqs.weight": f"{_LLAMAS} apertus gemma4",
-        "rope_factors_short.weight rope_factors_long.weight": f"{_LLAMAS} apertus phi3",
-        "output.scale output.input_scale ffn_gate_up_exps.scale ffn_gate_up_exps.input_scale": "",
-        f"cls.output.bias dense_2.weight dense_2.bias dense_3.weight {OLLAMA_EXPERT_SCALES}": "",
-    }.items()
-    for name in names.split()
-}
-_QWEN_HYBRIDS, _MAMBAS = "qwen35 qwen35moe qwen3next", "nemotron_h nemotron_h_moe granitehybrid"
-for _names, _hybrids in {
-    "attn_q.bias attn_k.bias attn_v.bias attn_qkv.weight": f"{_QWEN_HYBRIDS} {_MAMBAS} lfm2",
-    "ssm_ba.scale shortconv.in_proj.scale shortconv.out_proj.scale": "",
-    "ssm_dt.bias": f"{_QWEN_HYBRIDS} {_MAMBAS}",
-    "ssm_conv1d.bias attn_output.bias ffn_up.bias ffn_down.bias": _MAMBAS,
-    "ffn_gate.bias rope_freqs.weight": "granitehybrid",
-    "ffn_gate_inp.weight": "qwen35moe qwen3next nemotron_h_moe granitehybrid",
-    "ffn_gate_up_exps.weight": "qwen35moe qwen3next",
-    "exp_probs_b.bias": "nemotron_h_moe",
-    "dense_2.weight dense_2.bias": "lfm2",
-}.items():
-    _ONLY_IN |= {name: _ONLY_IN.get(name, []) + _hybrids.split() for name in _names.split()}
-_APPLIES_MLP_SCALES = ("qwen35", "qwen35moe", "nemotron_h", "nemotron_h_moe", "llama", "qwen3", "qwen3moe", "gemma4")
-_HEADS_FILL_THE_WIDTH = ("lfm2", "qwen2", "phi3", "gpt2")
-_HAS_OWN_EXPERT_WIDTH = ("qwen35moe", "qwen3next", "nemotron_h_moe", "qwen3moe", "gemma4")
 _GEMMA4_KEYS = ("embedding_length_per_layer_input", "attention.key_length_swa", "attention.value_length_swa")
 _FLOAT_KEYS = """
     attention.layer_norm_rms_epsilon attention.layer_norm_epsilon attention.scale rope.freq_base rope.freq_base_swa
     rope.scaling.factor rope.scaling.attn_factor final_logit_softcapping embedding_scale residual_scale logit_scale
+    expert_weights_scale attention.temperature_scale
 """
 _COUNT_KEYS = """
     block_count context_length embedding_length expert_count expert_used_count attention.key_length
     attention.value_length rope.dimension_count rope.scaling.original_context_length full_attention_interval
     ssm.conv_kernel ssm.inner_size ssm.time_step_rank ssm.group_count ssm.state_size shortconv.l_cache
+    expert_shared_count leading_dense_block_count attention.q_lora_rank attention.kv_lora_rank
 """
 _PER_BLOCK_KEYS = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
 def judge(anatomy: Anatomy, *, in_ollama: bool = False) -> Verdict:
-    """`in_ollama` allows for what Ollama mends in its own Gemma and Qwen files before llama.cpp sees them."""
+    """`in_ollama` allows for what Ollama mends in its own files before llama.cpp sees them."""
     if reason := next(_objections(anatomy, in_ollama), None):
         return no(reason)
     if anatomy.family is UNKNOWN:
@@ -94,7 +58,9 @@ def changed_since_tested_build(anatomy: Anatomy) -> Iterator[str]:
 
 def _ignored_scales(anatomy: Anatomy) -> Iterator[str]:
     for block in anatomy.blocks:
-        roles = [Role.ATTENTION] * block.is_linear + [Role.MLP] * (anatomy.architecture not in _APPLIES_MLP_SCALES)
+        roles = [Role.ATTENTION] * block.is_linear + [Role.MLP] * (
+            anatomy.architecture not in by_name.APPLIES_MLP_SCALES
+        )
         if scales := [name for name in block.named(*roles) if name.endswith(".scale")]:
             yield f"build 9222 ignores blk.{block.index}.{scales[0]}"
             break
@@ -113,7 +79,9 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
     except Refusal as refusal:
         yield str(refusal)
         return
-    mended = in_ollama and (anatomy.family.windows != "none" or anatomy.family.recurs_by_number)
+    mended = in_ollama and anatomy.architecture in by_name.MENDED_BY_OLLAMA
+    if anatomy.family.latent_attention:
+        yield from latent.llama_cpp_objections(anatomy)
     yield from hybrids.llama_cpp_objections(anatomy, next(iter(reading.constants.ropes.values()), None), mended)
     if anatomy.prediction_cuts and anatomy.architecture not in builds.SKIPS_PREDICTION:
         yield f"it has no multi-token-prediction head in {anatomy.architecture}; --drop-prediction removes it"
@@ -151,7 +119,7 @@ def _to_the_cuts(anatomy: Anatomy) -> Iterator[str]:
 
 
 def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterator[str]:
-    architecture, family = anatomy.architecture, anatomy.family
+    architecture = anatomy.architecture
     for name, tensor in anatomy.tensors.items():
         if name.startswith(OTHER_MODALITIES):
             if not mended:
@@ -162,18 +130,18 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
                 yield f"it wants a prediction head to be a block, and has no place for {name:.80}"
             continue
         local = parts[1] if (parts := split_name(name)) else name
-        if local in _ONLY_IN:
-            known = architecture in _ONLY_IN[local] or (mended and local == OLLAMA_EXPERT_SCALES)
+        if local in by_name.ONLY_IN:
+            known = architecture in by_name.ONLY_IN[local] or (mended and local == OLLAMA_EXPERT_SCALES)
         else:
             known = not local.endswith((".bias", ".k_scale", ".v_scale"))
         if not known:
             yield f"build 9222 has no place for {name} in {architecture}"
         if not tensor.nbytes:
             yield f"it refuses {name}, which is empty"
-        is_vector = len(reading.shapes.get(name, tensor.shape)) == 1
+        is_vector = len(reading.shapes.get(name, tensor.shape)) == 1 or name.endswith(".bias")
         if name in reading.shapes and tensor.type.name not in (("F32",) if is_vector else _MATRIX_TYPES):
             yield f"it cannot compute with {name} as {tensor.type.name}"
-    if architecture in _ONLY_IN[ROPE_FACTORS[0]] and architecture in _ONLY_IN[ROPE_FACTORS[1]]:
+    if architecture in by_name.ONLY_IN[ROPE_FACTORS[0]] and architecture in by_name.ONLY_IN[ROPE_FACTORS[1]]:
         long = reading.keys.get("rope.scaling.type", None) == "longrope"
         for name in ROPE_FACTORS[:1] if long else ROPE_FACTORS[1:]:
             if name in anatomy.tensors:
@@ -182,10 +150,9 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
         stems = set(map(stem_of, block.tensors))
         if block.attends and "attn_qkv.weight" in block.tensors and stems & {"attn_q", "attn_k", "attn_v"}:
             yield f"build 9222 has no place for separate biases beside blk.{block.index}.attn_qkv.weight"
-        if family.layer_norms:
-            for stem in ("attn_qkv", "attn_output", "ffn_up", "ffn_down"):
-                if f"{stem}.bias" not in block.tensors:
-                    yield f"the tensor blk.{block.index}.{stem}.bias is missing"
+        for stem in by_name.NEEDS_BIASES.get(architecture, ()):
+            if f"{stem}.bias" not in block.tensors:
+                yield f"the tensor blk.{block.index}.{stem}.bias is missing"
 
 
 def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
@@ -222,15 +189,15 @@ def _to_the_shapes(anatomy: Anatomy) -> Iterator[str]:
     uneven = len({(b.heads, b.kv_heads) for b in blocks if b.attends}) > 1 or len({b.mlp_width for b in blocks}) > 1
     if not anatomy.family.per_block_shapes and not anatomy.family.lone_sublayers and uneven:
         yield f"it wants every block of {architecture} to have the same head counts and MLP width"
-    if any(block.value_size != block.head_size for block in blocks):
+    if not anatomy.family.latent_attention and any(block.value_size != block.head_size for block in blocks):
         yield "it wants keys and values of one size"
-    if architecture in _HEADS_FILL_THE_WIDTH and first.heads * first.head_size != anatomy.width:
+    if architecture in by_name.HEADS_FILL_THE_WIDTH and first.heads * first.head_size != anatomy.width:
         yield f"it wants the heads of {architecture} to add up to its width"
-    if anatomy.family.experts_share_width and not anatomy.experts:
+    if (anatomy.family.experts_share_width or architecture in by_name.NEEDS_EXPERTS) and not anatomy.experts:
         yield f"it wants experts in {architecture}"
     for block in anatomy.expert_blocks:
         stated = block.mlp_width
-        if architecture in _HAS_OWN_EXPERT_WIDTH:
+        if architecture in by_name.HAS_OWN_EXPERT_WIDTH:
             stated = anatomy.get(f"{architecture}.expert_feed_forward_length", 0)
             stated = stated or block.mlp_width // anatomy.experts_used * anatomy.family.experts_share_width
         if stated != block.expert_width:

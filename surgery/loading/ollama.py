@@ -6,7 +6,8 @@ from surgery.loading import builds, llama_cpp
 from surgery.loading.verdict import Verdict, no
 
 _ITS_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h", "nemotron_h_moe", "lfm2")
-_IN_ITS_OWN_ENGINE = ("gemma3", "gemma4", "qwen3", "qwen3moe", *_ITS_HYBRIDS)  # of those that are known here
+# Of the architectures that are known here.
+_IN_ITS_OWN_ENGINE = ("deepseek2", "gemma3", "gemma4", "gpt-oss", "mistral3", "qwen3", "qwen3moe", *_ITS_HYBRIDS)
 
 
 def judge_current(anatomy: Anatomy) -> Verdict:
@@ -17,13 +18,13 @@ def judge_current(anatomy: Anatomy) -> Verdict:
 
 def judge_earlier(anatomy: Anatomy) -> Verdict:
     """0.24 has an engine of its own for some architectures, and leaves the others to llama.cpp."""
+    if need := next((need for need in builds.needs(anatomy) if need.silent), None):
+        return no(f"it is no newer than llama.cpp's build {builds.OLDER_BUILD}, and {need.reason}")
     if anatomy.architecture not in _IN_ITS_OWN_ENGINE:
         verdict = llama_cpp.judge(anatomy)
-        if verdict.loads == "yes" and (need := next(builds.needs(anatomy), None)):
-            return no(f"its copy of llama.cpp is too old: {need.reason}")
         return verdict if verdict.loads != "yes" else Verdict("untested", "it should, through its copy of llama.cpp")
     heads = anatomy.fields.get(f"{anatomy.architecture}.attention.head_count")
-    if heads and heads.count is not None:
+    if heads and heads.count is not None and not anatomy.family.recurrence:
         return no("its own engine reads one head_count, and crashes on one for each block; use 0.30 or --form zeroed")
     if anatomy.absent:
         return no(llama_cpp.DECLARED)

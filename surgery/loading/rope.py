@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from surgery.loading.keys import Keys, Refusal
 
 PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS = "rope_freqs", "rope_factors_short", "rope_factors_long"
+LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _ORIGINAL = "rope.scaling.original_context_length"
+_LONGEST_TEMPERED = 1 << 24  # the engine holds a factor for each position
 _LONG_GEMMA3 = 131072  # the context of the sizes that stretch their global blocks' rotation
 
 
@@ -20,12 +22,16 @@ class RopeSpec:
     original_context: int = 0
     # The tensors that divide the frequencies, in a context up to the original one and in a longer one.
     factors: tuple[str | None, str | None] = (None, None)
+    turns: tuple[float, float] = (32, 1)  # in the original context, between which YaRN goes from no stretch to all
 
 
 def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> RopeSpec:
     """`from_ollama` is whether the file is one to which Ollama gives defaults of its own."""
     family, magnitude = keys.anatomy.family, keys.number("rope.scaling.attn_factor", 1.0)
     size = _turned_size(keys, head_size, sliding)
+    if sliding and family.one_rope:
+        spec = read_rope(keys, head_size, False, from_ollama)
+        return replace(spec, base=_base(keys, "rope.freq_base_swa", "rope.local.freq_base", spec.base, False))
     if sliding:
         # Gemma 3's usual files leave this base out, and mean the default.
         base = _base(keys, "rope.freq_base_swa", "rope.local.freq_base", 10000, family.windows != "period")
@@ -61,7 +67,7 @@ def _turned_size(keys: Keys, head_size: int, sliding: bool) -> int:
     return size
 
 
-def _base(keys: Keys, name: str, alias: str, default: int, varies: bool, *, by_ollama: bool = False) -> float:
+def _base(keys: Keys, name: str, alias: str, default: float, varies: bool, *, by_ollama: bool = False) -> float:
     if name not in keys and alias in keys and keys.anatomy.family.ollama_defaults:
         base = keys.number(alias)
         if base != 10000:
@@ -118,14 +124,36 @@ def _with_factors(keys: Keys, spec: RopeSpec, kind: str) -> RopeSpec:
 
 
 def _with_yarn(keys: Keys, spec: RopeSpec) -> RopeSpec:
-    context = keys.anatomy.context_length
+    context, family = keys.anatomy.context_length, keys.anatomy.family
     original = keys.guessed(_ORIGINAL, context)
     if not original:
         keys.assume(f"sets {keys.prefix}{_ORIGINAL} to 0, so {context:,} is used, as in llama.cpp")
-    if spec.stretch < 1 and any(block.window for block in keys.anatomy.blocks):
+    if spec.stretch < 1 and not family.one_rope and any(block.window for block in keys.anatomy.blocks):
         keys.assume("has a YaRN factor under 1, by which llama.cpp also scales its sliding blocks; here they are not")
     growth = 1 + 0.1 * math.log(max(spec.stretch, 1))
     stated = keys.anatomy.get(keys.prefix + (name := "rope.scaling.yarn_attn_factor"))
     if isinstance(stated, float) and math.isclose(stated, growth, rel_tol=1e-4):
         keys.read.add(name)  # any other value is reported as ignored
+    if family.latent_attention and keys.number(LOG_MULTIPLIER, 0):
+        growth = 1  # the attention's scale has it instead
+    if family.stated_yarn:
+        multiplier = keys.respelled(LOG_MULTIPLIER, "rope.scaling.mscale_all_dim", 0)
+        growth /= 1 + 0.1 * multiplier * math.log(max(spec.stretch, 1))
+        fast = keys.respelled("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", 32)
+        slow = keys.respelled("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", 1)
+        if not (fast and slow):
+            raise Refusal("YaRN's beta_fast and beta_slow should be above 0")
+        spec = replace(spec, turns=(fast, slow))
     return replace(spec, yarn=True, magnitude=spec.magnitude * growth, original_context=original or context)
+
+
+def read_temperature(keys: Keys) -> tuple[float, int] | None:
+    """The scale and the length by which position t multiplies its query by 1 + scale * ln(1 + t // length)."""
+    context, name = keys.anatomy.context_length, keys.anatomy.family.temperature_length
+    if not name or not (scale := keys.respelled("attention.temperature_scale", "rope.scaling_beta", 0)):
+        return None
+    if not (length := keys.count(name, context if name == _ORIGINAL else 0)):
+        raise Refusal(f"its queries have a temperature, but {keys.prefix}{name} gives it no length")
+    if context > _LONGEST_TEMPERED:
+        raise Refusal(f"its context is {context:,}, and with a query temperature the limit is {_LONGEST_TEMPERED:,}")
+    return scale, min(length, context)

@@ -103,6 +103,7 @@ def _in_block(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> dict[
     if is_routed and constants.experts.latent_width:
         stems += ["ffn_latent_down", "ffn_latent_up"]
     maybe = ["attn_v"] * ("attn_k" in stems) + ["layer_output_scale"] * family.has_tail
+    maybe += ["attn_q_norm", "attn_k_norm"] * (family.optional_qk_norm and "attn_k" in stems)
     stems += [stem for stem in maybe if f"{stem}.weight" in block.tensors]
     shapes = {f"{stem}.weight": sizes.get(stem, (anatomy.width,)) for stem in stems}
 
@@ -145,6 +146,7 @@ def _weight_shapes(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> 
         "attn_v": (keys, width),
         "attn_qkv": (with_gates + 2 * keys, width),
         "attn_output": (width, width if block.is_linear else queries),
+        "attn_sinks": (block.heads,),
         "attn_q_norm": (block.head_size,),
         "attn_k_norm": (block.head_size,),
         "ffn_gate": (dense, width),
@@ -164,4 +166,5 @@ def _weight_shapes(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> 
         "inp_gate": (per_layer, width),
         "proj": (width, per_layer),
         "layer_output_scale": (1,),
+        **(constants.latent.shapes(block, width) if constants.latent and not block.is_linear else {}),
     }

@@ -52,15 +52,17 @@ def experts(model, *options):
 def first_block(network):
     """Its worth, and the error that barring some of them really makes."""
     step, stream = observing.routed_steps(network)[0], network.start(network.batch([TOKENS], 64))
-    stream = network.advance(stream, network.steps[0], UNCUT)
+    for earlier in network.steps[: network.steps.index(step)]:
+        stream = network.advance(stream, earlier, UNCUT)
     after = network.advance(stream, step, UNCUT).x
     energy = np.minimum(np.square(stream.x).sum(1), np.square(after).sum(1))
 
     def error(*gone):
-        barred = network.advance(stream, step, Variant([Slice(0, tuple(sorted(gone)))])).x
+        barred = network.advance(stream, step, Variant([Slice(step.block, tuple(sorted(gone)))])).x
         return (np.square(barred - after).sum(1) / energy).mean()
 
-    return choosing.worth(0, next(observing.observe(network, [TOKENS], 64)), np.ones(len(TOKENS))), error
+    observed = next(observing.observe(network, [TOKENS], 64))
+    return choosing.worth(step.block, observed, np.ones(len(TOKENS)), network.constants.experts), error
 
 
 def wider(tiny, variant, count, used, blocks=2):
@@ -77,6 +79,32 @@ def test_an_experts_error_is_what_barring_it_does_to_the_stream(tiny, variant):
     worth, error = first_block(network_of(tiny(variant)))
 
     np.testing.assert_allclose(worth["error"], list(map(error, range(4))), rtol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys", "rtol"),
+    [
+        ("gpt-oss", {}, 0.005),
+        ("glm4moe", {}, 0.005),
+        ("glm4moe", {"expert_weights_norm": False}, 0.005),
+        ("deepseek2-lite", {}, 0.1),  # a token that does not use the expert feels its loss a little too
+    ],
+)
+def test_it_is_so_under_other_gatings(tiny, variant, keys, rtol):
+    worth, error = first_block(network_of(tiny(variant, blocks=2, keys=keys)))
+    errors = np.array(list(map(error, range(8))))
+
+    np.testing.assert_allclose(worth["error"], errors, rtol=rtol, atol=rtol * errors.max() / 4)
+
+
+def test_groups_are_ranked_measured_and_written(tiny):
+    parent = tiny("deepseek2", blocks=2)
+
+    rows = experts(parent, "--positions", 256)["rows"]
+    child = surgery.remove(parent, (), "child.gguf", keep_experts=6, evidence="out/experts.json")
+
+    assert [row["kept"] for row in rows] == [9, 6]
+    assert [expert // 4 for expert in child.plan.slices[0].experts] == [0, 0, 1, 1, 2, 2]
 
 
 def test_it_is_nearly_so_through_gemma_4s_scales_and_norms(tiny):

@@ -22,7 +22,7 @@ ONES = np.ones(64, np.float32)
         ("llama", {"keys": {"rope.dimension_count": 18}}, "does not fit heads of 16"),
         ("llama", {"keys": {"attention.head_count_kv": 3}}, "has the shape"),
         ("llama-experts", {"keys": {"expert_used_count": 5}}, "5 of 4 experts"),
-        ("llama-experts", {"keys": {"expert_group_count": 2, "expert_group_used_count": 1}}, "expert_group_count"),
+        ("llama-experts", {"keys": {"expert_group_count": 3, "expert_group_used_count": 1}}, "3 equal groups"),
         ("llama", {"keys": {"nextn_predict_layers": 1}}, "nextn_predict_layers"),
         ("llama", {"tensors": {"blk.1.attn_q.scale": ONES}}, "blk.1.attn_q.scale has the shape"),
         ("llama", {"tensors": {"rope_freqs.weight": ONES[:8], "rope_factors_long.weight": ONES[:8]}}, "factors_long"),

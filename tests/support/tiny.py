@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType
 from testkit.blueprint import Blueprint, header_writer, proportional_rope, tensor_rng
 from testkit.random_weights import random_blocks
 from tests.support.tiny_hybrids import EVERY_HYBRID, make_hybrid
+from tests.support.tiny_newer import NEWER, NEWER_BLOCKS, PREDICTING, make_newer
 
 VOCABULARY = 320
 CONTEXT = 256
@@ -47,7 +48,7 @@ def tiny_model(
     keys=None,
     tensors=None,
 ):
-    """Write one of `VARIANTS` or `EVERY_HYBRID` to `path`, and return the path.
+    """Write one of `VARIANTS`, `NEWER` or `EVERY_HYBRID` to `path`, and return the path.
 
     Most variants have 4 blocks, 4 heads and 2 KV heads. The others:
       deci       6 blocks; 1 has no attention, 2 a linear one, 3 and 4 other head counts and MLP widths
@@ -95,8 +96,8 @@ def _tensor(plan, name, shape, tensor_type, seed):
 
 
 def blueprint(variant, width=64, blocks=None):
-    assert variant in (*VARIANTS, *EVERY_HYBRID), f"unknown variant {variant}"
-    blocks = blocks or _BLOCKS.get(variant, 4)
+    assert variant in (*VARIANTS, *EVERY_HYBRID, *NEWER, *PREDICTING), f"unknown variant {variant}"
+    blocks = blocks or (_BLOCKS | NEWER_BLOCKS).get(variant, 4)
     head = width // 4
     narrow = 256 if width % 256 == 0 else 32  # the shortest row that this width's tensor types allow
     keys = {
@@ -116,6 +117,8 @@ def blueprint(variant, width=64, blocks=None):
     match variant:
         case _ if variant in EVERY_HYBRID:
             make_hybrid(plan, variant.partition("-")[2], narrow)
+        case _ if variant in (*NEWER, *PREDICTING):
+            make_newer(plan, variant, narrow)
         case "llama-biases":
             plan.biased = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
         case "llama-rope-freqs":

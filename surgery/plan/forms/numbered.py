@@ -8,6 +8,8 @@ from surgery.anatomy import gemma3_slides
 from surgery.anatomy.families import UNKNOWN
 from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, recurs_by_number
 from surgery.loading.builds import NEWER_BUILD, WINDOW_PATTERN
+from surgery.loading.experts import GATING, unstated_gating
+from surgery.loading.latent import QUERY_RANK, has_low_rank_queries, is_taken_for_lite
 from surgery.model_file.header import Field
 from surgery.plan.draft import HEADS, KV_HEADS, Draft
 from surgery.support.errors import SurgeryError
@@ -22,6 +24,13 @@ def undeletable(draft: Draft, removable: Collection[int], attending: Collection[
         return dict.fromkeys(removable, f"blocks of {draft.architecture} may depend on their number")
     if draft.family.recurrence:
         return _last_mixers(draft, removable)
+    if period := draft.family.unturned_period:
+        turns = [draft.family.turns(block.index) for block in draft.anatomy.blocks]
+        ways = kind_keeping_deletions(turns, removable, attending)
+        reason = f"llama.cpp leaves the rotation out of every {period}th block, so blocks go only {period} at a time"
+        return dict.fromkeys(set(removable) - ways[max(ways)], reason)
+    if draft.family.latent_attention:
+        return _for_the_queries(draft, removable)
     if draft.family.windows == "period":
         return _for_the_windows(draft, removable, attending)
     return _needed_blocks(draft, removable) if draft.family.windows == "array" else {}
@@ -32,6 +41,10 @@ def restate(draft: Draft) -> None:
     blocks = draft.anatomy.blocks
     if draft.family.recurrence:
         _restate_mixers(draft)
+    if draft.family.mixture.leading_dense:
+        _restate_experts(draft)
+    if draft.family.latent_attention and not has_low_rank_queries(draft.anatomy):
+        draft.set_numbers(QUERY_RANK, 0)  # which llama.cpp goes without only at some numbers of blocks
     if draft.family.windows == "period" and _may_list_windows(draft):
         slides, usual = [bool(blocks[index].window) for index, _ in draft.origins], _slides_by_number(draft)
         live = [number for number, (index, _) in enumerate(draft.origins) if index not in draft.silenced]
@@ -75,6 +88,28 @@ def _restate_mixers(draft: Draft) -> None:
         draft.set_numbers(PERIOD, period)
     else:
         draft.fields[draft.key(LISTED)] = Field.array(GGUFValueType.BOOL, [block.is_recurrent for block in kept])
+
+
+def _trunk(draft: Draft, indices: Iterable[int]) -> int:
+    return sum(not draft.anatomy.blocks[index].is_prediction for index in indices)
+
+
+def _restate_experts(draft: Draft) -> None:
+    anatomy, mlps = draft.anatomy, [mlp for _, mlp in draft.origins]
+    if dense := draft.get(draft.key(name := "leading_dense_block_count")):
+        draft.set_numbers(name, sum(index < dense for index in mlps))
+    before, after = (unstated_gating(anatomy, _trunk(draft, kept)) for kept in (range(len(anatomy.blocks)), mlps))
+    if before != after and not draft.get(draft.key(GATING)):
+        draft.set_numbers(GATING, before)
+
+
+def _for_the_queries(draft: Draft, removable: Collection[int]) -> dict[int, str]:
+    anatomy, spare, needed = draft.anatomy, sorted(removable), {}
+    left = _trunk(draft, set(range(len(anatomy.blocks))) - set(removable))
+    while spare and has_low_rank_queries(anatomy) and is_taken_for_lite(anatomy, left):
+        needed[spare.pop()] = f"at {left} blocks llama.cpp takes the model for one without low-rank queries"
+        left += 1
+    return needed
 
 
 def _may_list_windows(draft: Draft) -> bool:

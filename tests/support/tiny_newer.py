@@ -1,0 +1,72 @@
+"""The tiny models of gpt-oss, deepseek2, glm4moe, smollm3 and mistral3. `tiny.py` writes them."""
+
+NEWER = ("gpt-oss", "deepseek2", "deepseek2-lite", "deepseek2-old", "glm4moe", "glm4moe-qk", "smollm3", "mistral3")
+PREDICTING = ("glm4moe-mtp", "deepseek2-mtp")  # with a fifth block, a multi-token-prediction head
+NEWER_BLOCKS = {"gpt-oss": 6, "smollm3": 9} | dict.fromkeys(PREDICTING, 5)
+
+
+def _yarn(original):
+    return {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": original}
+
+
+def make_newer(plan, variant, narrow):
+    """Turn the blueprint of a llama into one of `NEWER`.
+
+    deepseek2 has low-rank queries, and routes by sigmoid, bias and group. -lite has neither, and weights that do not
+    add up to 1. -old is that with `attn_kv_b`. In those and in glm4moe, block 0 has a dense MLP.
+    """
+    keys, head = plan.keys, plan.keys["embedding_length"] // 4
+    experts = {"expert_count": 8, "expert_used_count": 2, "expert_feed_forward_length": narrow}
+    sizes = {"attention.key_length": 2 * head, "attention.value_length": 2 * head}
+    routed = experts | {"leading_dense_block_count": 1, "expert_shared_count": 2, "expert_weights_scale": 1.5}
+    if variant in PREDICTING:
+        keys["nextn_predict_layers"], variant = 1, variant.removesuffix("-mtp")
+    match variant:
+        case "gpt-oss":
+            keys |= experts | sizes | _yarn(64) | {"attention.sliding_window": 8}
+            plan.architecture, plan.mlp_norm, plan.optional = variant, "post_attention_norm", ("attn_sinks",)
+            plan.biased = (
+                *("attn_q", "attn_k", "attn_v", "attn_output"),
+                *("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
+            )
+            plan.gains = {"ffn_gate_exps": 4.0, "ffn_up_exps": 4.0, "ffn_down_exps": 0.1}  # so that the clamps bite
+        case "glm4moe" | "glm4moe-qk":
+            keys |= routed | sizes | {"rope.dimension_count": head, "expert_weights_norm": True}
+            plan.mlp_norm, plan.biased = "post_attention_norm", ("attn_q", "attn_k", "attn_v")
+            plan.optional = ("exp_probs_b.bias", *["attn_q_norm"] * variant.endswith("qk"))
+        case "smollm3":
+            plan.tied = True
+        case "mistral3":
+            # The original length is below that of the tests' text, so the temperature changes twice within it.
+            keys |= sizes | _yarn(20) | {"attention.temperature_scale": 0.3, "rope.scaling.yarn_log_multiplier": 0.8}
+            keys |= {"rope.scaling.yarn_beta_fast": 1.5, "rope.scaling.yarn_beta_slow": 0.2}
+        case _:
+            keys |= routed | _yarn(64) | _latent(variant, narrow)
+            plan.optional = ("exp_probs_b.bias",) * (variant == "deepseek2")
+
+
+def _latent(variant, narrow):
+    rank, plain, (turned, value) = 3 * narrow, narrow, (32, 48) if narrow == 32 else (64, narrow)
+    keys = {
+        "attention.kv_lora_rank": rank,
+        "attention.q_lora_rank": 0,
+        "rope.dimension_count": turned,
+        "rope.scaling.yarn_log_multiplier": 0.0707,
+    }
+    if variant == "deepseek2-old":
+        return keys | {
+            "attention.head_count_kv": 4,
+            "attention.key_length": plain + turned,
+            "attention.value_length": value,
+        }
+    keys |= {
+        "attention.head_count_kv": 1,
+        "attention.key_length": rank + turned,
+        "attention.value_length": rank,
+        "attention.key_length_mla": plain + turned,
+        "attention.value_length_mla": value,
+    }
+    if variant == "deepseek2":
+        keys |= {"attention.q_lora_rank": narrow, "expert_gating_func": 2, "expert_weights_norm": True}
+        keys |= {"expert_count": 12, "expert_used_count": 3, "expert_group_count": 3, "expert_group_used_count": 2}
+    return keys
