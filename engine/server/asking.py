@@ -14,7 +14,7 @@ from engine.server.fields import Fields
 from engine.server.service import Service
 
 MOST_TOKENS = 1 << 31
-MOST_TOP_LOGPROBS = 100
+MOST_TOP_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 256, 1024  # they are searched for on the thread that serves everyone
 _SEEDS = 1 << 64
 _INERT = (

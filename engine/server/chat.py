@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from engine.generation.chat.conversation import REASONING_FIELDS
 from engine.generation.job import Job, Piece, Rating
 from engine.generation.tools import Reply
 from engine.server.answering import Answer, Document, Kind
@@ -12,6 +13,8 @@ from engine.server.fields import Fields
 from engine.server.service import Service, finite
 
 _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
+_NOT_LAID_OUT = (*REASONING_FIELDS, "image_url", "input_audio", "file")  # dropped by templates, or refused by name
+_DEEPEST = 32
 
 
 def chat_completions(service: Service, fields: Fields) -> Answer:
@@ -28,7 +31,7 @@ def chat_completions(service: Service, fields: Fields) -> Answer:
         raise ApiError(
             "ignore_eos cannot go with tools or response_format, which say where a reply ends.", "ignore_eos"
         )
-    service.check_characters(sum(map(_characters, messages)), "messages")
+    service.check_characters(_characters([messages, options["tools"]]), "messages")
     service.scheduler.check_room(asked.choices)
 
     replies: list[Reply] = []
@@ -62,12 +65,13 @@ def _top_logprobs(fields: Fields) -> int | None:
     return (top or 0) if wanted else None
 
 
-def _characters(message: Any) -> int:
-    """Of what is sure to be in the prompt: templates drop an assistant's reasoning."""
-    content = message.get("content") if isinstance(message, dict) and message.get("role") != "assistant" else None
-    parts = content if isinstance(content, list) else [content]
-    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-    return 1 + sum(len(text) for text in texts if isinstance(text, str))
+def _characters(value: Any, depth: int = 0) -> int:
+    """Of the strings that a prompt will hold, in a request's messages and tools."""
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name not in _NOT_LAID_OUT]
+    if isinstance(value, list) and depth < _DEEPEST:
+        return len(value) + sum(_characters(item, depth + 1) for item in value)
+    return len(value) if isinstance(value, str) else 0
 
 
 class _Choice:

@@ -4,7 +4,6 @@ import signal
 import socket
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 import uvicorn
@@ -14,6 +13,7 @@ from engine.server.app import application
 from engine.server.listening import url_of
 from engine.server.service import Service
 from surgery.support.console import human_bytes, say
+from surgery.support.errors import SurgeryError
 
 _SWITCH_SECONDS = 2e-4  # a pass takes Python's lock hundreds of times, and waits this long while a prompt is tokenised
 _STOPPING = "Stopping once the running requests end. Interrupt again to drop them."
@@ -37,24 +37,24 @@ def serve(service: Service, access: Access, listener: socket.socket) -> None:
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         if server.should_exit:
-            server.force_exit = True
             raise KeyboardInterrupt
         server.should_exit = True
         threading.Thread(target=say, args=[_STOPPING]).start()  # the signal may have come in the middle of a write
 
-    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    with ThreadPoolExecutor(1, "http") as pool:
-        http = pool.submit(server.run, [listener])
-        http.add_done_callback(lambda _: scheduler.stop())
+    def answer() -> None:
         try:
-            say(
-                f"Serving {service.name} at {url_of(listener)}/v1: {scheduler.parallel} slots of {service.context:,} "
-                f"tokens, with up to {human_bytes(scheduler.cache_bytes)} of cache."
-            )
-            scheduler.run()
+            server.run([listener])
         finally:
-            server.should_exit = server.force_exit = True
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-        http.result()
+            scheduler.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.Thread(target=answer, daemon=True).start()  # a daemon, so that a second signal need not wait for it
+    say(
+        f"Serving {service.name} at {url_of(listener)}/v1: {scheduler.parallel} slots of {service.context:,} tokens, "
+        f"with up to {human_bytes(scheduler.cache_bytes)} of cache."
+    )
+    scheduler.run()
+    if not server.should_exit:
+        raise SurgeryError("the HTTP server stopped, for the reason above.")

@@ -7,6 +7,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -15,11 +16,13 @@ from engine.server.access import Access
 from engine.server.app import MOST_BODY_BYTES
 from engine.server.errors import ApiError
 from testkit.serving import serving, wait_until
+from tests.support.tiny import VOCABULARY
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 SHORT = {"prompt": "The", "max_tokens": 30, "seed": 1, "logprobs": 1, "ignore_eos": True}
 ENDLESS = SHORT | {"max_tokens": 65000}
+POISON = VOCABULARY - 1  # it ends a text, so `ignore_eos` keeps a model from choosing it
 
 
 def refusal(answer):
@@ -90,8 +93,9 @@ def test_fields_that_change_nothing_are_taken(server):
         (TEXT, {"prompt": "a", "max_tokens": 65535, "stream": True}, "65,535 to generate"),
         (TEXT, {"prompt": "a" * 1_000_000}, "characters"),  # and so was never tokenised
         (CHAT, {"messages": [{"role": "user", "content": "a" * 1_000_000}]}, "characters"),
+        (CHAT, HELLO | {"tools": [{"function": {"name": "f", "description": "a" * 1_000_000}}]}, "characters"),
     ],
-    ids=["ids", "budget", "text", "chat"],
+    ids=["ids", "budget", "text", "chat", "tool"],
 )
 def test_what_exceeds_the_context_is_refused(server, path, body, measure):
     status, answer = server.ask(path, body)
@@ -213,26 +217,45 @@ def test_an_open_address_needs_a_key_and_a_port_in_use_is_named(served_model, mo
     assert "is not of the form" in error("--allow-origin", "*")
 
 
+@pytest.fixture(scope="module")
+def doomed(tiny):
+    """A second process, with one slot, of a model in which one token's embedding is NaN."""
+    table = np.random.default_rng(0).standard_normal((VOCABULARY, 64), np.float32)
+    table[POISON] = np.nan
+    path = tiny(blocks=2, keys={"context_length": 1 << 16}, tensors={"token_embd.weight": table})
+    options = ["--parallel", 1, "--ctx", 1 << 16, "--without", "attn:1", "--kv-type", "f16"]
+    with serving(path, *options, env=os.environ | {"NUMBA_NUM_THREADS": "1"}) as server:
+        yield server
+
+
+def test_a_failure_of_the_model_is_a_500_that_leaves_the_slot_fit_for_use(doomed):
+    expected, poisoned = doomed.ask(TEXT, SHORT)[1]["choices"], SHORT | {"prompt": [1, POISON] * 20}
+
+    (event,) = doomed.stream(TEXT, poisoned)
+
+    assert refusal(doomed.ask(TEXT, poisoned))[0] == 500
+    assert "best logit is nan" in event["error"]["message"]
+    assert doomed.ask(TEXT, SHORT)[1]["choices"] == expected
+    assert doomed.ask("/v1/models")[1]["data"][0]["removed"] == ["attn:1"]
+
+
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
-def test_sigterm_lets_the_running_and_the_waiting_requests_end(served_model):
-    options = ["--parallel", "1", "--ctx", "65536", "--without", "attn:1", "--kv-type", "f16"]
-    with serving(served_model, *options, env=os.environ | {"NUMBA_NUM_THREADS": "1"}) as server:
-        assert server.ask("/v1/models")[1]["data"][0]["removed"] == ["attn:1"]
-        running = server.stream(TEXT, ENDLESS)
-        next(running)
-        waiting = server.send(TEXT, SHORT)
-        wait_until(lambda: server.load() == (1, 1))
+def test_sigterm_lets_the_running_and_the_waiting_requests_end(doomed):
+    running = doomed.stream(TEXT, ENDLESS)
+    next(running)
+    waiting = doomed.send(TEXT, SHORT)
+    wait_until(lambda: doomed.load() == (1, 1))
 
-        server.process.send_signal(signal.SIGTERM)
+    doomed.process.send_signal(signal.SIGTERM)
 
-        wait_until(lambda: not is_listening(server.port))
-        assert all("choices" in next(running) for _ in range(50))
-        assert server.process.poll() is None
-        running.close()
-        with closing(waiting):
-            assert json.load(waiting.getresponse())["usage"]["completion_tokens"] == 30
-        assert server.process.wait(60) == 0
-        assert "Traceback" not in server.log
+    wait_until(lambda: not is_listening(doomed.port))
+    assert all("choices" in next(running) for _ in range(50))
+    assert doomed.process.poll() is None
+    running.close()
+    with closing(waiting):
+        assert json.load(waiting.getresponse())["usage"]["completion_tokens"] == 30
+    assert doomed.process.wait(60) == 0
+    assert "Traceback" not in doomed.log
 
 
 def is_listening(port):
