@@ -233,7 +233,7 @@ def report(results: str, output: str | None) -> None:
 def card(model: str, output: str | None, licence: str | None, overwrite: bool) -> None:
     """Write a Hugging Face model card from a model's SURGERY.json and envelope.
 
-    MODEL may also be the folder of a comparison, whose card has a table of every file.
+    MODEL may also be the folder of a comparison or a fit, whose card has a table of every file.
 
     \b
     Example:

@@ -1,22 +1,27 @@
-"""A Hugging Face model card: of one model, from its provenance and envelope, or of a comparison's files."""
+"""A Hugging Face model card: of one model, from its provenance and envelope, or of a comparison's or a fit's files."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
+from jinja2 import UndefinedError
 from markupsafe import Markup
 
+from ablation.fit_records import Choice, FitDocument
+from ablation.records import CompareDocument
+from ablation.report import fit
 from ablation.report.comparison import Standings
 from ablation.report.stored import envelope_of, read_results
 from ablation.report.templating import command, environment, local
 from surgery.anatomy import Anatomy
 from surgery.model_file import ModelFile
 from surgery.model_file.types import file_type_of
-from surgery.plan.edits import EXPERT, Slice, summarise
+from surgery.plan.edits import EXPERT, Slice
 from surgery.provenance import FILE_NAME, Record, records_beside
 from surgery.provenance.descent import History, history_of
-from surgery.provenance.documents import edits_of
+from surgery.provenance.documents import edits_of, encoded_tensors
 from surgery.provenance.results import Measurement
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
@@ -30,24 +35,48 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=
 def write_card(
     model: str | Path, output: str | Path | None = None, *, licence: str | None = None, overwrite: bool = False
 ) -> Path:
-    """`model` may also be a comparison's folder, or its compare.json."""
+    """`model` may also be the folder of a comparison or a fit, or its compare.json or fit.json."""
     given = Path(model).expanduser()
-    comparison = given if given.suffix == ".json" else given / "compare.json"
-    subject = comparison if comparison.is_file() else locate(model)
+    named = [given] if given.suffix == ".json" else [given / "fit.json", given / "compare.json"]
+    results = next(filter(Path.is_file, named), None)
+    subject = results or locate(model)
     path = subject.with_name("README.md") if output is None else Path(output).expanduser()
     if path.suffix.lower() != ".md":
         raise SurgeryError(f"a card is Markdown, so it cannot be {path}. Give a name that ends in .md.")
     if path.exists() and not overwrite:
         raise SurgeryError(f"{path} already exists. Choose another --output, or replace it with --overwrite.")
-    text = _of_comparison(subject, licence) if subject == comparison else _of_model(ModelFile.open(subject), licence)
+    try:
+        text = _of_results(results, licence) if results else _of_model(ModelFile.open(subject), licence)
+    except UndefinedError as error:  # in what the schemas leave open, such as a record's `fit`
+        raise SurgeryError(f"what is stored about {subject} is damaged: {error}. Restore it.") from error
     with whole_or_nothing(path, overwrite=overwrite, sync=False) as partial:
         partial.write_bytes(text.encode())
     return path
 
 
-def _of_comparison(path: Path, licence: str | None) -> str:
-    if not (document := read_results(path).compare):
-        raise SurgeryError(f"{path} is not a comparison. Give a model, or the folder that `ablate compare` wrote.")
+def _of_results(path: Path, licence: str | None) -> str:
+    results = read_results(path)
+    if results.fit:
+        return _of_fit(results.fit, path, licence)
+    if results.compare:
+        return _of_comparison(results.compare, path, licence)
+    raise SurgeryError(
+        f"{path} is not a comparison or a fit. Give a model, or the folder that `ablate compare` or `ablate fit` wrote."
+    )
+
+
+def _of_fit(document: FitDocument, path: Path, licence: str | None) -> str:
+    if document["partial"] or not (files := document["files"]):
+        raise SurgeryError(f"the fit in {path.parent} is unfinished. Run its `ablate fit` command again.")
+    # The files' records lie beside the fit's folder, and only they say where the parent is published.
+    parents = (record["parent"] for record in records_beside(path.absolute().parent))
+    sources = (parent.get("source") for parent in parents if parent["sha256"] == document["model"]["sha256"])
+    is_pruned = any(file["cuts"] or file["experts_kept"] for file in files)
+    front_matter = _front_matter(licence, next(filter(None, sources), None), is_pruned=is_pruned, is_requantised=True)
+    return _render("card_fit.md", front_matter=front_matter, fit=document, ladder=fit.Ladder(document))
+
+
+def _of_comparison(document: CompareDocument, path: Path, licence: str | None) -> str:
     if document["partial"]:
         raise SurgeryError(f"the comparison in {path.parent} is unfinished. Run its `ablate compare` command again.")
     source = (document["reference_source"] or "").partition("@")[0]
@@ -70,18 +99,22 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
     if not measurements:
         say("The model has no envelope, so the card says that it was not measured. `ablate score` writes one.")
     source = steps[0]["parent"].get("source") if steps else None
+    is_pruned = any(step["recipe"]["cuts"] for step in steps) or bool(history.inferred and history.inferred["cuts"])
+    is_requantised = any("types" in step["recipe"] for step in steps)
     values = {
-        "front_matter": _front_matter(licence, source, is_pruned=bool(record or history.inferred)),
+        "front_matter": _front_matter(licence, source, is_pruned=is_pruned, is_requantised=is_requantised),
         "steps": steps,
         "slicings": [slicing for step in steps if (slicing := _slicing(step))],
         "measurements": measurements,
         "m": measurements[0] if measurements else None,
         "remake": _remake,
+        "is_fitted": _is_fitted,
     }
     if not record or history.inferred:
         facts = {"name": file.path.name, "sha256": file.sha256(), "bytes": file.size, "architecture": file.architecture}
         facts["blocks"] = len(Anatomy.of(file).blocks)
         return _render("card_foreign.md", **values, file=facts, file_type=file_type_of(file), inferred=history.inferred)
+    values |= _fitting(record, file.path.name)
     record["child"]["name"] = file.path.name  # it may have been renamed for publishing
     experts = {edit.block: edit.experts for edit in edits_of(record["recipe"]) if isinstance(edit, Slice)}
     tensors = [
@@ -89,11 +122,29 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
         *(
             ("changed", tensor)
             for tensor in record["tensors_changed"]
-            if not (experts and tensor.get("content") == "slice")
+            if not (experts and tensor.get("content") == "slice") and tensor.get("content") != "encoded"
         ),
         *(("added", tensor) for tensor in record["tensors_added"]),
     ]
     return _render("card.md", **values, record=record, experts_removed=experts, tensors=tensors)
+
+
+def _fitting(record: Record, name: str) -> dict[str, Any]:
+    """A record's `fit` may be any object, and is shown if it is a fit's choice."""
+    choice, evidence = record.get("fit", {}), record["evidence"]
+    recorded = record["child"]["name"]
+    return {
+        "view": fit,
+        "choice": choice if Choice.__required_keys__ <= choice.keys() else None,
+        "kv_ctx": evidence and (evidence["protocol"] or {}).get("kv_ctx"),
+        "run": [local(name) if word in (recorded, f"./{recorded}") else word for word in choice.get("command", ())],
+        "types": fit.types_by_kind((tensor["name"], tensor["type"]) for tensor in encoded_tensors(record)),
+    }
+
+
+def _is_fitted(steps: Sequence[Record]) -> bool:
+    """Whether any step made weights that its recipe does not hold."""
+    return any(step["recipe"].get("repaired") or "types" in step["recipe"] for step in steps)
 
 
 def _history(file: ModelFile, measurements: Sequence[Measurement]) -> History:
@@ -118,15 +169,17 @@ def _slicing(step: Record) -> dict[str, object] | None:
         "kept": kept,
         "count": kept + len(slices[0].experts),
         "ranked_by": ranked_by,
-        "text": evidence["corpus"]["name"] if evidence and ranked_by else None,
+        "text": evidence["corpus"]["name"] if evidence and (ranked_by or "fit" in step) else None,
     }
 
 
 def _remake(steps: Sequence[Record], name: str) -> list[list[str]]:
-    """The commands that make the last step's child. Experts are too many to list, so their recipe is replayed."""
-    if any(cut.startswith(EXPERT) for step in steps for cut in step["recipe"]["cuts"]):
+    """The commands that make the last step's child. Experts and types are too many to list, so they are replayed."""
+    recipes = [step["recipe"] for step in steps]
+    if any("types" in recipe or any(cut.startswith(EXPERT) for cut in recipe["cuts"]) for recipe in recipes):
         parent, child = local(steps[0]["parent"]["name"]), steps[-1]["child"]["sha256"][:12]
-        return [["surgery", "replay", FILE_NAME, "-m", parent, "--child", child, "-o", local(name)]]
+        own_text = ["--corpus", "TEXT"] * any(r.get("encoding", {}).get("default_corpus") is False for r in recipes)
+        return [["surgery", "replay", FILE_NAME, "-m", parent, "--child", child, *own_text, "-o", local(name)]]
     return [
         [
             *("surgery", "remove", "-m", local(step["parent"]["name"])),
@@ -137,10 +190,11 @@ def _remake(steps: Sequence[Record], name: str) -> list[list[str]]:
     ]
 
 
-def _front_matter(licence: str | None, source: str | None, *, is_pruned: bool) -> Markup:
+def _front_matter(licence: str | None, source: str | None, *, is_pruned: bool, is_requantised: bool = False) -> Markup:
     fields = {
         "license": licence,
         "base_model": source,
+        "base_model_relation": source and is_requantised and "quantized",
         "library_name": "gguf",
         "pipeline_tag": "text-generation",
         "tags": ["gguf", *["pruned"] * is_pruned, "gguf-surgery"],
@@ -150,7 +204,7 @@ def _front_matter(licence: str | None, source: str | None, *, is_pruned: bool) -
 
 def _render(template: str, **values: object) -> str:
     templates = environment(lambda text: _MARKUP.sub(r"\\\g<0>", printable(text)), html=False)
-    templates.filters |= {"code": _code, "commands": _commands, "summarise": summarise}
+    templates.filters |= {"code": _code, "commands": _commands}
     return templates.get_template(template).render(values)
 
 

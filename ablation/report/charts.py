@@ -17,6 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from matplotlib.transforms import Bbox
 
 from ablation.records import ComparedRow, ExpertsDocument, Point, SearchDocument
+from ablation.report.fit import Line
 from surgery.anatomy.cuts import parse_cuts
 from surgery.provenance.results import Metrics, PositionRange, RecallAtDistance, Row
 
@@ -184,7 +185,7 @@ def size_against_kld(axes: Axes, rows: Sequence[ComparedRow], counts_cache: bool
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=3, handletextpad=0, columnspacing=1)
 
 
-def _number_point(axes: Axes, number: int, place: tuple[float, float], colour: str, taken: list[Bbox]) -> None:
+def _number_point(axes: Axes, number: int | str, place: tuple[float, float], colour: str, taken: list[Bbox]) -> None:
     """At the first corner where no other number stands."""
     width, (x, y) = 5.0 * len(str(number)), axes.transData.transform(place) * 72 / axes.figure.dpi
     corners = [(4.0, 2.0), (-4 - width, -8.0), (4.0, -8.0), (-4 - width, 2.0), (4.0, 11.0), (-4 - width, -17.0)]
@@ -192,6 +193,28 @@ def _number_point(axes: Axes, number: int, place: tuple[float, float], colour: s
     corner = min(corners, key=lambda corner: sum(map(boxes[corner].overlaps, taken)))
     taken.append(boxes[corner])
     axes.annotate(str(number), place, corner, textcoords="offset points", color=colour, fontsize=8)
+
+
+@_panel
+def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
+    """Fitted files by their numbers, and presets by their names. Every line has a KLD."""
+    cast(Figure, axes.figure).set_size_inches(5.2, 3.5)
+    axes.set_position((0.13, 0.13, 0.85, 0.85))
+    unit, scale = ("GiB", 2**30) if lines[-1].bytes >= 2**31 else ("MiB", 2**20)
+    points = [(line, line.bytes / scale, line.metrics) for line in lines if line.metrics]
+    _kld_axis(axes, _extent([metrics for *_, metrics in points]), max_kld)
+    for is_fit, label, colour, face in ((False, "preset", GREY, "white"), (True, "fitted", BLUE, BLUE)):
+        if alike := [(size, metrics) for line, size, metrics in points if bool(line.rung) == is_fit]:
+            sizes, rows = zip(*alike, strict=True)
+            axes.plot(sizes, [_on_axis(row["kld"]) for row in rows], color=colour, linewidth=0.6 + 0.6 * is_fit)
+            _estimates(axes, sizes, rows, colour, markerfacecolor=face, label=label)
+    axes.margins(x=0.14)
+    axes.set(xlim=axes.get_xlim(), xlabel=f"file, {unit}")
+    taken: list[Bbox] = []
+    for line, size, metrics in points:
+        name = str(line.rung.number) if line.rung else re.sub(r"[^A-Z0-9_]", "", line.label)[:12]
+        _number_point(axes, name, (size, _on_axis(metrics["kld"])), BLUE if line.rung else INK, taken)
+    axes.legend(loc="upper right")
 
 
 @_panel

@@ -9,6 +9,7 @@ from pathlib import Path
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
+from ablation.report import fit
 from ablation.report.comparison import Standings
 from ablation.report.stored import Results, best_count, best_cut, read_results, suggestion
 from ablation.report.templating import environment, local
@@ -62,6 +63,8 @@ def _render(results: Results, model: str | Path | None) -> str:
         values |= {"best": best_count(results.experts), "grid": grid}
     if results.compare:
         values |= {"standings": Standings(results.compare), "folder": results.path.absolute().parent.name}
+    if results.fit:
+        values |= {"ladder": fit.Ladder(results.fit), "view": fit, "folder": results.path.absolute().parent.name}
     if document := results.map:
         cuts = {row["cut"]: row for row in document["rows"]}
         values |= {

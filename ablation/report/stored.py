@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from ablation.fit_records import FIT_VERSION, FitDocument
 from ablation.records import (
     COMPARE_VERSION,
     SEARCH_VERSION,
@@ -24,6 +25,7 @@ from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
 _KINDS = {
+    FIT_VERSION: "fit",
     COMPARE_VERSION: "compare",
     SEARCH_VERSION: "search",
     MAP_VERSION: "map",
@@ -36,7 +38,7 @@ _KINDS = {
 class Results:
     kind: str  # such as map: the name of its schema and of its template
     path: Path
-    document: CompareDocument | ExpertsDocument | MapDocument | SearchDocument | EnvelopeDocument
+    document: CompareDocument | ExpertsDocument | FitDocument | MapDocument | SearchDocument | EnvelopeDocument
 
     @property
     def map(self) -> MapDocument | None:
@@ -55,6 +57,10 @@ class Results:
         return cast(ExpertsDocument, self.document) if self.kind == "experts" else None
 
     @property
+    def fit(self) -> FitDocument | None:
+        return cast(FitDocument, self.document) if self.kind == "fit" else None
+
+    @property
     def envelope(self) -> EnvelopeDocument | None:
         return cast(EnvelopeDocument, self.document) if self.kind == "envelope" else None
 
@@ -63,7 +69,7 @@ def read_results(target: str | Path) -> Results:
     """From a command's folder, a scored model, or the JSON file of either."""
     path = Path(target).expanduser()
     if path.is_dir():
-        named = (path / f"{kind}.json" for kind in ("compare", "search", "map", "experts"))
+        named = (path / f"{kind}.json" for kind in ("fit", "compare", "search", "map", "experts"))
         found = [file for file in named if file.exists()]
         found = found or sorted(path.glob("*.envelope.json"))
         if len(found) > 1 and found[0].name.endswith(".envelope.json"):

@@ -11,6 +11,8 @@ from markupsafe import Markup
 
 from ablation.probes.recall import recall_warning
 from surgery.provenance.results import Measurement, ModelRecord
+from surgery.plan.edits import summarise
+from surgery.provenance.results import Measurement
 from surgery.support.console import human_bytes, printable
 
 NOT_MEASURED = "not measured"
@@ -38,6 +40,7 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
         "printable": printable,
         "command": command,
         "local": local,
+        "summarise": summarise,
         "with_cache": with_cache,
         "with_mixer": with_mixer,
         "recall_warning": recall_warning,

@@ -1,6 +1,10 @@
 """Names and text that would be markup, a formula or a command if they were not escaped."""
 
 import json
+from pathlib import Path
+
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from tests.support.sweeps import ablate
 
@@ -17,6 +21,13 @@ def succeed(*arguments):
     assert result.exit_code == 0, result.stderr
     assert "\x1b[2J" not in result.output
     return result
+
+
+def card_tokens(path):
+    blocks = (
+        MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(ModelCard(Path(path).read_text("utf-8")).text)
+    )
+    return [token for block in blocks for token in block.children or [block]]
 
 
 def edit(path, change):

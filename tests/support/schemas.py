@@ -34,6 +34,7 @@ def faults(document):
         return [f"{version} at {error.json_path}: {error.message[-200:]}" for error in errors]
     records = document.get("surgeries", [])
     measurements = [*(entry for record in records for entry in record["measurements"]), document.get("held_out")]
+    measurements += [file["held_out"] for file in document.get("files", [])]
     envelope = validators()[ENVELOPE_VERSION]
     measurement = envelope.evolve(schema=envelope.schema["$defs"]["measurement"])
     return [fault for record in records for fault in faults(record["recipe"])] + [

@@ -3,6 +3,7 @@ from contextlib import chdir
 
 import pytest
 
+from tests.support.fits import stage_fit
 from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, PAYLOAD, TASK, succeed
 from tests.support.sweeps import corpus_file, graded_model
 
@@ -27,4 +28,18 @@ def results(tmp_path_factory):
 def copy(results, tmp_path, monkeypatch):
     """The current folder, with a copy of `results`."""
     monkeypatch.chdir(shutil.copytree(results, tmp_path, dirs_exist_ok=True))
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def _fit(results, tmp_path_factory):
+    with chdir(folder := shutil.copytree(results, tmp_path_factory.mktemp("fit"), dirs_exist_ok=True)):
+        stage_fit()
+    return folder
+
+
+@pytest.fixture
+def fitted(_fit, tmp_path, monkeypatch):
+    """The current folder, with two requantised files and their `the fit/fit.json`."""
+    monkeypatch.chdir(shutil.copytree(_fit, tmp_path, dirs_exist_ok=True))
     return tmp_path

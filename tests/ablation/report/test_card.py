@@ -7,19 +7,16 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from huggingface_hub import ModelCard
-from markdown_it import MarkdownIt
 
 import surgery
 from surgery.cli import main as surgery_command
-from tests.support.reports import CHILD, CORPUS, PARENT, TASK, edit, succeed
+from tests.support.reports import CHILD, CORPUS, PARENT, TASK, card_tokens, edit, succeed
 from tests.support.sweeps import ablate
 
 
 def parsed(path="README.md"):
     """The front matter as Hugging Face reads it, and the body's tokens."""
-    card = ModelCard(Path(path).read_text("utf-8"))
-    blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(card.text)
-    return card.data, [token for block in blocks for token in block.children or [block]]
+    return ModelCard(Path(path).read_text("utf-8")).data, card_tokens(path)
 
 
 def words(tokens):

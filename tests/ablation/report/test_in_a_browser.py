@@ -133,3 +133,22 @@ def test_a_score_shows_its_verdict_positions_and_recall(results, visit):
     assert page.locator("#recall tbody tr").count() == len(latest["recall"]["by_distance"])
     assert f"2 questions of {TASK}" in page.locator("#task").inner_text()
     assert page.locator("#rows tbody tr").count() == 2
+
+
+def test_a_fit_shows_each_file_beside_the_presets_with_its_types_and_levers(fitted, visit):
+    succeed("report", "the fit")
+    document, page = stored(fitted / "the fit/fit.json"), visit(fitted / "the fit/report.html", width=360)
+
+    assert (page.locator("#x").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 360)
+    assert {"1", "2", "Q4_0", "Q8_0"} <= set(page.locator("#plot svg text").all_text_contents())
+    assert "30% lower than Q4_0's" in page.locator("#answer").inner_text()
+    for number, file in enumerate(document["files"], 1):
+        section = page.locator(f"#file-{number}")
+        in_blocks = sorted(
+            (t for t in file["tensors"] if t["block"] is not None and t["bytes"]), key=lambda t: t["name"][6:]
+        )
+        cells = section.locator(".types td[title]:not(.gone)").all_inner_texts()
+        assert [cell.replace("\n", "_") for cell in cells] == [tensor["type"] for tensor in in_blocks]
+        assert f"{file['held_out']['kld']:.4f}" in column(page, 4)
+        assert section.locator("pre").inner_text() == shlex.join(file["command"])
+        assert "does not pay" in section.locator(".levers").inner_text()

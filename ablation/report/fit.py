@@ -1,0 +1,149 @@
+"""A fit as its readers see it: each file beside the preset nearest in size, and its types as a grid."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from gguf import GGML_QUANT_SIZES
+
+from ablation.fit_records import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
+from surgery.anatomy.families import split_name
+from surgery.plan.edits import summarise
+from surgery.provenance.results import Metrics
+from surgery.support.console import human_bytes
+
+LEVERS = {
+    "types": "A type for each tensor",
+    "experts": "Fewer experts",
+    "cuts": "Sublayers cut",
+    "repairs": "Attentions repaired",
+    "cache": "A smaller KV cache",
+}
+_MOST_BLOCKS_IN_A_STRIP = 32
+_SIMILAR_SIZE = 1.25  # beyond this ratio, a difference in KLD says more about the sizes than about the files
+_BITS = {kind.name: 8 * size / group for kind, (group, size) in GGML_QUANT_SIZES.items()}
+# A shade's lower bound, in bits a weight. The page has a colour for each.
+_SHADES = (0, 2.5, 3, 4, 4.4, 5, 6.25, 8, 16)
+
+
+@dataclass(frozen=True)
+class Rung:
+    number: int  # by which the chart and the tables call it
+    file: FittedFile
+    peer: Preset | None  # the nearest in size, if it is near and both were measured
+
+    @property
+    def name(self) -> str:
+        return self.file["output"]["name"]
+
+    @property
+    def against_peer(self) -> str:
+        """Such as `KLD 31% lower than Q4_K_M's, in a file 0.2% smaller`."""
+        if not (self.peer and (measured := self.file["held_out"])):
+            return ""
+        kld = _change(measured["kld"] or 0, self.peer["kld"] or 0, ".0%", "lower than", "higher than", "equal to")
+        size = _change(self.file["bytes"], self.peer["bytes"], ".1%", "smaller", "larger", "of the same size")
+        cache = f" and with a {self.file['kv_type']} cache for its f16" * (self.file["kv_type"] != "f16")
+        return f"KLD {kld} {self.peer['name']}'s, in a file {size}{cache}"
+
+    @property
+    def notes(self) -> list[str]:
+        file, measured = self.file, self.file["held_out"]
+        notes = {
+            f"{file['experts_kept']} experts a block": bool(file["experts_kept"]),
+            f"without {', '.join(summarise(file['cuts']))}": bool(file["cuts"]),
+            "not held out": bool(measured and not measured["held_out"]),
+            "passes the bar": bool(measured and measured["passes"]),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+
+@dataclass(frozen=True)
+class Line:
+    """A fitted file or a preset, in a table of both."""
+
+    label: str
+    bytes: int
+    metrics: Metrics | None
+    rung: Rung | None
+
+
+class Ladder:
+    def __init__(self, document: FitDocument) -> None:
+        self.presets = document["presets"]
+        self.rungs = [Rung(number, file, self._peer(file)) for number, file in enumerate(document["files"], 1)]
+        lines = [Line(rung.name, rung.file["bytes"], rung.file["held_out"], rung) for rung in self.rungs]
+        lines += [Line(preset["name"], preset["bytes"], preset, None) for preset in self.presets]
+        self.lines = sorted(lines, key=lambda line: line.bytes)
+        self.measured = [line for line in self.lines if line.metrics and line.metrics["kld"] is not None]
+        self.reference = document["reference"] or document["model"]
+
+    def _peer(self, file: FittedFile) -> Preset | None:
+        if not file["held_out"] or file["held_out"]["kld"] is None:
+            return None
+        distances = [
+            (abs(math.log(preset["bytes"] / file["bytes"])), preset) for preset in self.presets if preset["kld"]
+        ]
+        distance, nearest = min(distances, key=lambda pair: pair[0], default=(math.inf, None))
+        return nearest if distance <= math.log(_SIMILAR_SIZE) else None
+
+
+def _change(ours: float, theirs: float, spec: str, less: str, more: str, same: str) -> str:
+    amount = format(abs(ours / theirs - 1), spec)
+    return same if amount == format(0, spec) else f"{amount} {less if ours < theirs else more}"
+
+
+def goal_in_words(goal: GoalRecord) -> str:
+    if goal["bytes"] is None:
+        return "the smallest file under the bar"
+    size = human_bytes(goal["bytes"])
+    return f"weights and cache within {size}" if goal["kind"] == "budget" else f"a file of at most {size}"
+
+
+@dataclass(frozen=True)
+class Strip:
+    blocks: range
+    rows: dict[str, list[TensorChoice | None]]  # by kind of tensor, a cell for each block
+
+
+def kind_of(name: str) -> str:
+    """`ffn_down` for `blk.3.ffn_down.weight`."""
+    return (parts[1] if (parts := split_name(name)) else name).removesuffix(".weight")
+
+
+def strips(tensors: Sequence[TensorChoice], blocks: int) -> list[Strip]:
+    """Equal runs of blocks, so that a deep model wraps."""
+    cells = {(kind_of(tensor["name"]), tensor["block"]): tensor for tensor in tensors if tensor["block"] is not None}
+    kinds = sorted({kind for kind, _ in cells})
+    length = math.ceil(blocks / math.ceil(blocks / _MOST_BLOCKS_IN_A_STRIP))
+    runs = (range(first, min(first + length, blocks)) for first in range(0, blocks, length))
+    return [Strip(run, {kind: [cells.get((kind, block)) for block in run] for kind in kinds}) for run in runs]
+
+
+def bits(type_name: str) -> float:
+    return _BITS.get(type_name, 0)
+
+
+def shade(type_name: str) -> str:
+    """A CSS class."""
+    return f"b{sum(bits(type_name) >= bound for bound in _SHADES[1:])}"
+
+
+def shares(tensors: Iterable[TensorChoice]) -> dict[str, float]:
+    """Each type's share of these tensors' weights, the coarsest first."""
+    weights = dict[str, float]()
+    for tensor in sorted(tensors, key=lambda tensor: (bits(tensor["type"]), tensor["type"])):
+        if tensor["bytes"] and bits(tensor["type"]):
+            weights[tensor["type"]] = weights.get(tensor["type"], 0) + tensor["bytes"] / bits(tensor["type"])
+    return {name: count / sum(weights.values()) for name, count in weights.items()}
+
+
+def types_by_kind(tensors: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """From names and types, a short table such as `{"attn_v": "20 Q5_K, 4 Q6_K"}`."""
+    table = {}
+    for kind, alike in groupby(sorted((kind_of(name), held) for name, held in tensors), lambda pair: pair[0]):
+        counts = Counter(type_name for _, type_name in alike)
+        table[kind] = ", ".join(f"{count} " * (counts.total() > 1) + name for name, count in counts.most_common())
+    return table
