@@ -9,6 +9,7 @@ import yaml
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
+from ablation.fit.sizes import LEFT_OUT, server_command
 from ablation.fit_records import Choice, FitDocument
 from ablation.records import CompareDocument
 from ablation.report import fit
@@ -16,6 +17,7 @@ from ablation.report.comparison import Standings
 from ablation.report.stored import envelope_of, read_results
 from ablation.report.templating import command, environment, local
 from surgery.anatomy import Anatomy
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.model_file.types import file_type_of
 from surgery.plan.edits import EXPERT, Slice
@@ -73,7 +75,7 @@ def _of_fit(document: FitDocument, path: Path, licence: str | None) -> str:
     sources = (parent.get("source") for parent in parents if parent["sha256"] == document["model"]["sha256"])
     is_pruned = any(file["cuts"] or file["experts_kept"] for file in files)
     front_matter = _front_matter(licence, next(filter(None, sources), None), is_pruned=is_pruned, is_requantised=True)
-    return _render("card_fit.md", front_matter=front_matter, fit=document, ladder=fit.Ladder(document))
+    return _render("card_fit.md", front_matter=front_matter, fit=document, view=fit, ladder=fit.Ladder(document))
 
 
 def _of_comparison(document: CompareDocument, path: Path, licence: str | None) -> str:
@@ -114,7 +116,7 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
         facts = {"name": file.path.name, "sha256": file.sha256(), "bytes": file.size, "architecture": file.architecture}
         facts["blocks"] = len(Anatomy.of(file).blocks)
         return _render("card_foreign.md", **values, file=facts, file_type=file_type_of(file), inferred=history.inferred)
-    values |= _fitting(record, file.path.name)
+    values |= _fitting(record, file)
     record["child"]["name"] = file.path.name  # it may have been renamed for publishing
     experts = {edit.block: edit.experts for edit in edits_of(record["recipe"]) if isinstance(edit, Slice)}
     tensors = [
@@ -129,17 +131,14 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
     return _render("card.md", **values, record=record, experts_removed=experts, tensors=tensors)
 
 
-def _fitting(record: Record, name: str) -> dict[str, Any]:
+def _fitting(record: Record, file: ModelFile) -> dict[str, Any]:
     """A record's `fit` may be any object, and is shown if it is a fit's choice."""
-    choice, evidence = record.get("fit", {}), record["evidence"]
-    recorded = record["child"]["name"]
-    return {
-        "view": fit,
-        "choice": choice if Choice.__required_keys__ <= choice.keys() else None,
-        "kv_ctx": evidence and (evidence["protocol"] or {}).get("kv_ctx"),
-        "run": [local(name) if word in (recorded, f"./{recorded}") else word for word in choice.get("command", ())],
-        "types": fit.types_by_kind((tensor["name"], tensor["type"]) for tensor in encoded_tensors(record)),
-    }
+    types = fit.types_by_kind((tensor["name"], tensor["type"]) for tensor in encoded_tensors(record))
+    if not Choice.__required_keys__ <= (choice := record.get("fit", {})).keys():
+        return {"types": types, "choice": None}
+    cache = KvCache(record["kv"]["context"], record["kv"]["cache"], choice["kv_type"])
+    run = server_command(local(file.path.name), Anatomy.of(file), cache)
+    return {"types": types, "choice": choice, "view": fit, "run": run, "left_out": LEFT_OUT}
 
 
 def _is_fitted(steps: Sequence[Record]) -> bool:

@@ -208,8 +208,9 @@ def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
             sizes, rows = zip(*alike, strict=True)
             axes.plot(sizes, [_on_axis(row["kld"]) for row in rows], color=colour, linewidth=0.6 + 0.6 * is_fit)
             _estimates(axes, sizes, rows, colour, markerfacecolor=face, label=label)
-    axes.margins(x=0.14)
-    axes.set(xlim=axes.get_xlim(), xlabel=f"file, {unit}")
+    least, most = points[0][1], points[-1][1]
+    margin = max(0.08 * (most - least), 0.05 * most)  # files of nearly one size must look it
+    axes.set(xlim=(least - margin, most + 2 * margin), xlabel=f"file, {unit}")
     taken: list[Bbox] = []
     for line, size, metrics in points:
         name = str(line.rung.number) if line.rung else re.sub(r"[^A-Z0-9_]", "", line.label)[:12]

@@ -23,7 +23,7 @@ LEVERS = {
 }
 _MOST_BLOCKS_IN_A_STRIP = 32
 _SIMILAR_SIZE = 1.25  # beyond this ratio, a difference in KLD says more about the sizes than about the files
-_BITS = {kind.name: 8 * size / group for kind, (group, size) in GGML_QUANT_SIZES.items()}
+_BITS = {kind.name: 8 * count / group for kind, (group, count) in GGML_QUANT_SIZES.items()}
 # A shade's lower bound, in bits a weight. The page has a colour for each.
 _SHADES = (0, 2.5, 3, 4, 4.4, 5, 6.25, 8, 16)
 
@@ -44,9 +44,9 @@ class Rung:
         if not (self.peer and (measured := self.file["held_out"])):
             return ""
         kld = _change(measured["kld"] or 0, self.peer["kld"] or 0, ".0%", "lower than", "higher than", "equal to")
-        size = _change(self.file["bytes"], self.peer["bytes"], ".1%", "smaller", "larger", "of the same size")
+        bulk = _change(self.file["bytes"], self.peer["bytes"], ".1%", "smaller", "larger", "of the same size")
         cache = f" and with a {self.file['kv_type']} cache for its f16" * (self.file["kv_type"] != "f16")
-        return f"KLD {kld} {self.peer['name']}'s, in a file {size}{cache}"
+        return f"KLD {kld} {self.peer['name']}'s, in a file {bulk}{cache}"
 
     @property
     def notes(self) -> list[str]:
@@ -95,11 +95,16 @@ def _change(ours: float, theirs: float, spec: str, less: str, more: str, same: s
     return same if amount == format(0, spec) else f"{amount} {less if ours < theirs else more}"
 
 
+def size(count: int) -> str:
+    """Finer than a tenth of a GiB, which would hide the difference between a file and its preset."""
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else human_bytes(count)
+
+
 def goal_in_words(goal: GoalRecord) -> str:
     if goal["bytes"] is None:
         return "the smallest file under the bar"
-    size = human_bytes(goal["bytes"])
-    return f"weights and cache within {size}" if goal["kind"] == "budget" else f"a file of at most {size}"
+    limit = size(goal["bytes"])
+    return f"weights and cache within {limit}" if goal["kind"] == "budget" else f"a file of at most {limit}"
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,7 @@ def shares(tensors: Iterable[TensorChoice]) -> dict[str, float]:
     """Each type's share of these tensors' weights, the coarsest first."""
     weights = dict[str, float]()
     for tensor in sorted(tensors, key=lambda tensor: (bits(tensor["type"]), tensor["type"])):
-        if tensor["bytes"] and bits(tensor["type"]):
+        if bits(tensor["type"]):
             weights[tensor["type"]] = weights.get(tensor["type"], 0) + tensor["bytes"] / bits(tensor["type"])
     return {name: count / sum(weights.values()) for name, count in weights.items()}
 

@@ -48,7 +48,6 @@ def _file(name, type_name, cuts, evidence):
         **{"kv_type": "f16", "cache_bytes": 4096, "experts_kept": None, "cuts": cuts, "repaired": []},
         "levers": [{"lever": "cache", "state": "does not pay", "note": PAYLOAD}],
         "race": [{"label": PAYLOAD, "bytes": planned.size, "positions": 64, "kld": 0.5, "won": True}],
-        **{"command": ["llama-server", "-m", name], "left_out": "That leaves out compute buffers."},
     }
     options = {"evidence": evidence, "fit": choice, "encoding": {"encoder": "fit"}, "parent_source": "owner/repo@1"}
     made = surgery.remove(PARENT, [*cuts, *edits], name, form="stock", **options)
@@ -61,11 +60,14 @@ def _file(name, type_name, cuts, evidence):
                 "name": edit.tensor,
                 "block": block,
                 "type": type_name,
-                "bytes": sizes.get(edit.tensor, 0),
+                "bytes": sizes[edit.tensor],
                 "changed": True,
             }
             for edit, block in zip(edits, blocks, strict=True)
+            if edit.tensor in sizes
         ],
+        "command": ["llama-server", "-m", name],
+        "left_out": "That leaves out compute buffers.",
         "tensor_type_file": "types.txt",
         "held_out": json.loads(Path(f"{name}.envelope.json").read_bytes())["measurements"][0],
     }

@@ -144,10 +144,8 @@ def test_a_fit_shows_each_file_beside_the_presets_with_its_types_and_levers(fitt
     assert "30% lower than Q4_0's" in page.locator("#answer").inner_text()
     for number, file in enumerate(document["files"], 1):
         section = page.locator(f"#file-{number}")
-        in_blocks = sorted(
-            (t for t in file["tensors"] if t["block"] is not None and t["bytes"]), key=lambda t: t["name"][6:]
-        )
-        cells = section.locator(".types td[title]:not(.gone)").all_inner_texts()
+        in_blocks = sorted((t for t in file["tensors"] if t["block"] is not None), key=lambda t: t["name"][6:])
+        cells = section.locator(".types td[title]").all_inner_texts()
         assert [cell.replace("\n", "_") for cell in cells] == [tensor["type"] for tensor in in_blocks]
         assert f"{file['held_out']['kld']:.4f}" in column(page, 4)
         assert section.locator("pre").inner_text() == shlex.join(file["command"])
