@@ -10,9 +10,8 @@ import jinja2
 from markupsafe import Markup
 
 from ablation.probes.recall import recall_warning
-from surgery.provenance.results import Measurement, ModelRecord
 from surgery.plan.edits import summarise
-from surgery.provenance.results import Measurement
+from surgery.provenance.results import Measurement, ModelRecord
 from surgery.support.console import human_bytes, printable
 
 NOT_MEASURED = "not measured"
