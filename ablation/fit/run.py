@@ -15,8 +15,9 @@ from ablation.fit.levers import Levers
 from ablation.fit.meter import measure_all
 from ablation.fit.presets import PRESETS, preset_types
 from ablation.fit.replay import describe_encoding
-from ablation.fit.sizes import LEFT_OUT, Structure, bits, server_command
+from ablation.fit.sizes import Structure, bits
 from ablation.fit_records import FIT_VERSION, Choice, FitDocument, FittedFile, GoalRecord, Preset
+from ablation.llama_server import LEFT_OUT, server_command
 from ablation.measuring.scoring import Probes, measure, write_envelope
 from ablation.study import LIMITS, Bench, describe_model
 from ablation.study.bench import open_bench

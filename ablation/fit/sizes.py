@@ -1,4 +1,4 @@
-"""The bytes of a file and of its cache, before either exists, and the command that runs it in those."""
+"""The bytes of a file and of its cache, before either exists."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -21,10 +21,6 @@ from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
 from surgery.plan.pieces import Content
 from surgery.plan.requantising import requantisable
 
-LEFT_OUT = (
-    "The budget counts the file and the cache of one sequence. It leaves out llama.cpp's compute buffers, the program "
-    "itself, and the second copy of a tied embedding that a GPU gets."
-)
 _CACHE_CELLS, _MICRO_BATCH = 256, 512  # llama.cpp rounds a cache up to the first, and adds the second to a window
 
 
@@ -115,11 +111,3 @@ def cache_bytes(anatomy: Anatomy, kv: KvCache) -> int:
         return aligned(wanted, _CACHE_CELLS)
 
     return sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
-
-
-def server_command(name: str, anatomy: Anatomy, kv: KvCache) -> list[str]:
-    """With --no-repack, since a CPU's repacked weights are a second copy beside the mapped file."""
-    words = ["llama-server", "-m", name, "-c", str(kv.context), "-np", "1", "--no-repack"]
-    if kv.type != UNROUNDED:
-        words += ["-ctk", kv.type, "-ctv", kv.type, "-fa", "on"]
-    return words + ["--swa-full"] * (kv.cache == "full" and any(block.window for block in anatomy.blocks))

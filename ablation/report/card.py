@@ -9,8 +9,8 @@ import yaml
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
-from ablation.fit.sizes import LEFT_OUT, server_command
 from ablation.fit_records import Choice, FitDocument
+from ablation.llama_server import LEFT_OUT, server_command
 from ablation.records import CompareDocument
 from ablation.report import fit
 from ablation.report.comparison import Standings
