@@ -8,6 +8,7 @@ import numpy as np
 Shape = tuple[int, ...]
 
 QWENS, NEMOTRONS = ("qwen35", "qwen35moe", "qwen3next"), ("nemotron_h", "nemotron_h_moe")
+ALWAYS_F32 = ("ssm_a", "ssm_d", "ssm_norm.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
 
 
 def is_recurrent(architecture: str, keys: Mapping[str, Any], block: int) -> bool:

@@ -9,15 +9,22 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from testkit.blueprint import Blueprint, header_writer, proportional_rope
+from testkit.recurrent_blueprint import ALWAYS_F32
 from testkit.synthetic import matrix_type
 
 
-def sparse_model(path, blueprint, mix="Q4_0", keys=None):
-    """Write the header of `blueprint` as `llama-quantize` would type and order it. Every tensor reads as zeros."""
+def sparse_model(path, blueprint, mix="Q4_0", keys=None, listed=None):
+    """Write the header of `blueprint` as `llama-quantize` would type and order it. Every tensor reads as zeros.
+
+    `listed` gives some tensors their type's name and their shape.
+    """
+    listed = listed or {}
     writer = header_writer(blueprint.header() | {"general.file_type": 2} | (keys or {}))
     payload = 0
-    for name, shape in sorted(blueprint.shapes().items(), key=_by_block_then_name):
-        kind = matrix_type(blueprint, name, mix) if len(shape) > 1 else Type.F32
+    shapes = blueprint.shapes() | {name: shape for name, (_, shape) in listed.items()}
+    for name, shape in sorted(shapes.items(), key=_by_block_then_name):
+        is_matrix = len(shape) > 1 and not name.endswith(ALWAYS_F32)
+        kind = Type[listed[name][0]] if name in listed else matrix_type(blueprint, name, mix) if is_matrix else Type.F32
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
         payload += writer.ggml_pad(size, 32)

@@ -21,6 +21,7 @@ from testkit import gpu_measurements as benchmark
 from tests.engine.operation_cases import both_paths, machine, normal, random_matrix
 from tests.engine.scheduling import alone, finish, job, scheduler_of
 from tests.support.tiny import TOKENS, VARIANTS
+from tests.support.tiny_hybrids import EVERY_HYBRID
 
 ON_HARDWARE = machine("cuda") == "gpu"
 IDS = TOKENS if ON_HARDWARE else TOKENS[:11]  # still past the sliding window
@@ -84,6 +85,16 @@ def test_model_prefills_and_decodes_as_on_the_cpu(tiny, variant):
     found = [session.prefill(IDS[:-2]), *(session.decode(token) for token in IDS[-2:])]
 
     np.testing.assert_allclose(found, engine.load(path, "cpu").logits(IDS)[-3:], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", EVERY_HYBRID if ON_HARDWARE else ["qwen3next-early", "nemotron_h", "lfm2"])
+def test_model_carries_its_state_as_on_the_cpu(tiny, variant):
+    path, ids = (tiny(variant), IDS) if ON_HARDWARE else (tiny(variant, width=16, blocks=1), IDS[:4])
+    session = engine.load(path, "cuda").session(len(ids))
+
+    found = [session.prefill(ids[:-2]), *(session.decode(token) for token in ids[-2:])]
+
+    np.testing.assert_allclose(found, engine.load(path, "cpu").logits(ids)[-3:], rtol=0, atol=1e-3)
 
 
 @pytest.mark.skipif(SIMULATED, reason="heads this large are slow there, and each operation has its own case")
