@@ -77,6 +77,26 @@ def gemma4_31b(path: str | Path, blocks: int = 60, vocabulary: int = 262_144) ->
     return _write(path, plan, "Q4_0")
 
 
+def qwen35_9b(path: str | Path, blocks: int = 4, vocabulary: int = 32_000) -> Path:
+    """Blocks of Qwen 3.5 9B as Q4_K_M, three delta nets to an attention. Its own vocabulary would outweigh four."""
+    keys = _llama_keys(blocks, hidden=12288, context=262_144) | {
+        "attention.head_count": 16,
+        "attention.head_count_kv": 4,
+        **dict.fromkeys(["attention.key_length", "attention.value_length"], 256),
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "rope.freq_base": 1e7,
+        "full_attention_interval": 4,
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 128,
+        "ssm.group_count": 16,
+        "ssm.time_step_rank": 32,
+        "ssm.inner_size": 4096,
+    }
+    return _write(path, Blueprint("qwen35", keys, vocabulary, mlp_norm="post_attention_norm"), "Q4_K_M")
+
+
 def _llama_keys(blocks: int, hidden: int, context: int) -> dict[str, Any]:
     return {
         "block_count": blocks,
