@@ -20,6 +20,7 @@ MODELS = {
     "experts": ("granitemoe", {"tensor_type": "Q4_0", "blocks": 2}, "f16"),
     "shared windows": ("gemma4-e", {"blocks": 6}, "f32"),
     "long windows": ("gemma4", {"blocks": 2, "keys": {"attention.sliding_window": 70}}, "f32"),
+    "latent": ("deepseek2", {"blocks": 2}, "f32"),
     "delta net": ("qwen35", {}, "f32"),
     "Mamba-2": ("granitehybrid", {}, "f32"),
     "convolution": ("lfm2", {}, "f32"),
