@@ -263,5 +263,6 @@ class Backend(Protocol):
         """Record what `step` does for one token, and return a function that does it again and gives its result.
 
         The step's operations may sum in another order than a batch's, and `attend` may round the token's own key and
-        value as the cache does. `activations` is "float32" or "int16".
+        value as the cache does. `activations` is "float32" or "int16". A matrix product may have a row for each of
+        several sequences, and gives each the bits that it gets alone.
         """

@@ -22,8 +22,22 @@ from engine.backend import (
     ScanRule,
     State,
 )
-from engine.cpu import attention, decode, kv_types, launch, matmul, matvec, memory, ranking, recurrent, rowwise
-from engine.cpu.target import INSTRUCTION_SET
+from engine.cpu import (
+    attention,
+    decode,
+    kv_types,
+    launch,
+    matmul,
+    matmul_int16,
+    matvec,
+    matvec_int16,
+    memory,
+    ranking,
+    recurrent,
+    rowwise,
+    spans,
+)
+from engine.cpu.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
 from engine.tensor_types import block_shape, is_quantised
 
 Array = np.ndarray
@@ -44,6 +58,15 @@ def _decoder(matrix: Matrix) -> int:
     return launch.kernel_address(decode.decode_row, matrix.data, matrix.type_name)
 
 
+def _tiling(matrix: Matrix, routing: Routing | None, out: Array, kept: int) -> tuple[int, int, tuple[Any, ...]]:
+    """A batch product's tasks, the columns of each, and common arguments. A task keeps `kept` floats for a column."""
+    starts, columns = matmul.split_work(len(out), matrix.rows, kept, numba.get_num_threads())
+    starts, expert_bytes = (starts, 0) if routing is None else (routing.starts, matrix.data.strides[0])
+    sizes = matrix.columns, matrix.rows, matrix.data.shape[-1], expert_bytes
+    tasks = (len(starts) - 1) * -(-matrix.rows // columns)
+    return tasks, columns, (matrix.data, _bias(matrix), out, starts, _decoder(matrix), *sizes)
+
+
 class CpuBackend:
     """See `engine.backend.Backend` for what each operation computes."""
 
@@ -53,7 +76,7 @@ class CpuBackend:
         return {"backend": self.name, "instruction_set": INSTRUCTION_SET, "precision": "float32"}
 
     def with_activations(self, activations: str) -> Backend:
-        return self
+        return _Rounding() if activations == "int16" and INTEGERS_ARE_FASTER else CpuBackend()
 
     def memory_limit(self) -> int | None:
         return None
@@ -85,17 +108,10 @@ class CpuBackend:
         return out
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        depth, width, out = matrix.columns, matrix.rows, self.empty(shapes.matmul(x, matrix, routing))
-        weights, size = block_shape(matrix.type_name)
-        step = matmul.block_depth(depth, weights)
-        starts, columns = matmul.split_work(len(x), width, step, numba.get_num_threads())
-        starts, expert_bytes = (starts, 0) if routing is None else (routing.starts, matrix.data.strides[0])
-        self._launch(
-            matmul.multiply,
-            (len(starts) - 1) * -(-width // columns),
-            *(x, matrix.data, _bias(matrix), out, starts, _decoder(matrix), depth, width),
-            *(matrix.data.shape[-1], expert_bytes, step, step // weights * size, columns),
-        )
+        out, (weights, size) = self.empty(shapes.matmul(x, matrix, routing)), block_shape(matrix.type_name)
+        step = matmul.block_depth(matrix.columns, weights)
+        tasks, columns, common = _tiling(matrix, routing, out, step)
+        self._launch(matmul.multiply, tasks, x, *common, step, step // weights * size, columns)
         return out
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
@@ -263,6 +279,28 @@ class CpuBackend:
         return partial(recorder.replay, step(recorder))
 
 
+class _Rounding(CpuBackend):
+    """The fast path for batches. F32 matrices stay exact: in a file of other types they are the routers."""
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"precision": "int16"}
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        if matrix.type_name == "F32":
+            return super().matmul(x, matrix, routing)
+        out, (rows, depth) = self.empty(shapes.matmul(x, matrix, routing)), x.shape
+        rounded = self.empty((-(-depth // matmul_int16.SLAB) * rows + TILE_ROWS, matmul_int16.SLAB_LENGTH))
+        self._launch_over(matmul_int16.round_rows, rows, depth, x, rounded, rows, depth)
+        weights, size = block_shape(matrix.type_name)
+        tasks, columns, common = _tiling(
+            matrix, routing, out, max(matmul.MAX_DEPTH, min(depth, matmul_int16.SLAB) // 2)
+        )
+        self._launch(
+            matmul_int16.multiply_rounded, tasks, rounded, rows, *common, matmul.MAX_DEPTH // weights * size, columns
+        )
+        return out
+
+
 class _Recorder(CpuBackend):
     """Writes one token's operations on a tape instead of running them, with the kernels that suit a single row."""
 
@@ -280,30 +318,39 @@ class _Recorder(CpuBackend):
         self._tape += launch.record(kernel, tasks, *arguments)
         self._arguments.append(arguments)
 
-    def _arranged(self, x: Array) -> tuple[Array, Array, Array]:
+    def _arranged(self, x: Array) -> tuple[Array, Array]:
         if ("arranged", id(x)) not in self._derived:
             rows, depth = x.shape
-            parts = self.empty(x.shape, self._activations), self.empty((rows,)), self.empty((rows, depth // matvec.RUN))
-            self._launch(matvec.arrange, rows, x, *parts, depth, self._activations == "int16")
-            self._derived["arranged", id(x)] = parts
+            parts = self._derived["arranged", id(x)] = self.empty(x.shape), self.empty((rows, depth // matvec.RUN))
+            self._launch(matvec.arrange, rows, x, *parts, depth)
         return self._derived["arranged", id(x)]
 
+    def _rounded(self, x: Array, layout: str) -> Array:
+        if (key := (layout, id(x))) not in self._derived:
+            (rows, depth), length = x.shape, matvec_int16.rounded_length(x.shape[1])
+            self._derived[key] = self.empty((rows, length))
+            self._launch(matvec_int16.round_row, rows, x, self._derived[key], layout, depth, length)
+        return self._derived[key]
+
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        if matrix.columns % block_shape(matrix.type_name)[0]:
+        kind, depth, width, row_bytes = matrix.type_name, matrix.columns, matrix.rows, matrix.data.shape[-1]
+        if depth % block_shape(kind)[0]:
             return super().matmul(x, matrix, routing)
-        out, ones = self.empty(shapes.matmul(x, matrix, routing)), np.ones(len(x), np.float32)
-        inputs = self._arranged(x) if is_quantised(matrix.type_name) else (x, ones, ones)
-        experts, expert_bytes = (
-            (_zeros(len(x), np.int32), 0) if routing is None else (routing.experts, matrix.data.strides[0])
-        )
-        threads = numba.get_num_threads()
-        tasks = threads * max(1, matrix.rows * matrix.data.shape[-1] // (threads * _BYTES_A_TASK))
-        self._launch(
-            matvec.multiply_vector,
-            len(x) * tasks,
-            *(*inputs, matvec.HALVES, matrix.data, _bias(matrix), out, experts),
-            *(matrix.type_name, matrix.columns, matrix.rows, expert_bytes, tasks),
-        )
+        out, threads = self.empty(shapes.matmul(x, matrix, routing)), numba.get_num_threads()
+        if routing is None:
+            experts, starts, expert_bytes = _zeros(1, np.int32), np.array([0, len(x)], np.int32), 0
+        else:
+            experts, starts, expert_bytes = routing.experts, routing.starts, matrix.data.strides[0]
+        shares = threads * max(1, width * row_bytes // (threads * _BYTES_A_TASK))
+        tasks, common = len(experts) * shares, (decode.HALVES, matrix.data, _bias(matrix), out, experts, starts, kind)
+        if self._activations == "int16" and matvec_int16.suits(kind, depth, width):
+            x = self._rounded(x, spans.layout_of(kind)) if is_quantised(kind) else x
+            crowd = "one" if len(x if routing is None else routing.slots) == 1 else "many"
+            sizes = x.shape[1], width, row_bytes, expert_bytes
+            self._launch(matvec_int16.multiply_rows, tasks, x, *common, crowd, *sizes, shares)
+        else:
+            inputs, step = (self._arranged(x), 1 / matvec.GAIN) if is_quantised(kind) else ((x, x), 1.0)  # no sums
+            self._launch(matvec.multiply_vectors, tasks, *inputs, *common, depth, width, expert_bytes, shares, step)
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:

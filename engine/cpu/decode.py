@@ -12,6 +12,8 @@ from engine.tensor_types import DECODERS, block_shape
 from engine.tensor_types.decoder import Value
 from engine.tensor_types.staging import BYTE, WORD, Staged, StagedBlock, emit, lanes_of, shaped_like, shuffle, spread
 
+HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
 
 class CpuBlock(StagedBlock):
     """Uses the processor's own float16 conversion and byte-table lookup where it has them."""
@@ -24,10 +26,31 @@ class CpuBlock(StagedBlock):
         lanes = lanes_of(index.llvm) if isinstance(index, Staged) else None
         if not lanes or table.shape != (16,) or table.dtype != np.int8 or "avx2" not in FEATURES:
             return super().lookup(table, index)
-        builder, register = self.builder, ir.VectorType(BYTE, 32)
-        indices = shuffle(builder, builder.trunc(index.llvm, shaped_like(index.llvm, BYTE)), np.arange(32) % lanes)
-        found = call_llvm(builder, "x86.avx2.pshuf.b", register, register(table.tolist() * 2), indices)
+        if lanes > 32 and "avx512bw" not in FEATURES:
+            return super().lookup(table, index)
+        width, name = (64, "x86.avx512.pshuf.b.512") if lanes > 32 else (32, "x86.avx2.pshuf.b")
+        builder, register = self.builder, ir.VectorType(BYTE, width)
+        indices = shuffle(builder, builder.trunc(index.llvm, shaped_like(index.llvm, BYTE)), np.arange(width) % lanes)
+        found = call_llvm(builder, name, register, register(table.tolist() * (width // 16)), indices)
         return self._widen(shuffle(builder, found, range(lanes)), signed=True)
+
+
+class ByteBlock(CpuBlock):
+    """Keeps every value in 8 bits, for a `bytewise` decoder's codes."""
+
+    def _widen(self, value: ir.Value, *, signed: bool) -> Staged:
+        return Staged(self.builder, value)
+
+
+class ScaleBlock(CpuBlock):
+    """Looks a float16 up in `HALVES`, which keeps the vector units free."""
+
+    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, halves: ir.Value) -> None:
+        super().__init__(builder, pointer)
+        self._halves = halves
+
+    def half_from_bits(self, bits: Staged) -> Staged:
+        return Staged(self.builder, self.builder.load(self.builder.gep(self._halves, [bits.llvm])))
 
 
 def group_values(builder: ir.IRBuilder, values: Staged, groups: np.ndarray) -> ir.Value:

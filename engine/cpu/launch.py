@@ -26,11 +26,11 @@ from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from engine.backend import MAX_COLUMNS
-from engine.compiling import plain, say_once
+from engine.compiling import plain
 from engine.cpu import memory
 from engine.cpu.kernel_cache import KernelCache
 from engine.cpu.target import IS_X86
-from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, compiled, instructions
+from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, instructions
 from engine.tensor_types.staging import BYTE, SINGLE
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
@@ -68,12 +68,23 @@ def _entry_template(arguments: Pointer, task: int, scratch: Pointer) -> None:
     invoke(arguments, task, scratch)  # type: ignore[name-defined]  # noqa: F821 (bound by `_compile`)
 
 
+def _lower_in_place(context: Any, function: Callable[..., None], argument_types: tuple[Any, ...]) -> Any:
+    """Add a function to the library that is being made. In one of its own it would be optimised and assembled twice."""
+    from numba.core import compiler
+
+    flags: Any = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.nrt = True
+    flags.error_model = "numpy"
+    return compiler.compile_extra(
+        context.typing_context, context, function, argument_types, types.void, flags, {}, context.active_code_library
+    )
+
+
 @cache
 def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     @intrinsic
     def invoke(typing_context: Any, arguments: Any, task: Any, scratch: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-            say_once("Compiling the kernels that this model needs. They are kept, so the next run starts at once.")
             unpacked, argument_types = [], [_numba_type(kind) for kind in kinds]
             for slot, kind in enumerate(argument_types):
                 if isinstance(kind, types.CPointer | types.Number):
@@ -85,8 +96,7 @@ def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
                 work_type = types.range_state64_type
                 work = context.compile_internal(builder, _share, work_type(task, task, task), [work, *unpacked[:2]])
                 del unpacked[:2], argument_types[:2]
-            body = compiled(function).get_compile_result(types.void(work_type, scratch, *argument_types))
-            context.add_linking_libs([body.library])
+            body = _lower_in_place(context, function, (work_type, scratch, *argument_types))
             context.call_internal(builder, body.fndesc, body.signature, [work, values[2], *unpacked])
 
         return types.void(arguments, task, scratch), emit

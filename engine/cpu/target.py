@@ -17,4 +17,6 @@ INSTRUCTION_SET = next((name for name in ("avx512f", "avx2") if name in FEATURES
 LANES = 16 if "avx512f" in FEATURES else 8
 # As many accumulators as leave registers for a row of the panel and one broadcast value.
 TILE_ROWS, TILE_VECTORS = (6, 4) if "avx512f" in FEATURES else (6, 2) if "avx" in FEATURES or not IS_X86 else (6, 1)
+# Whether a tile of 16-bit integers beats one of float32. Without VNNI, AVX-512 has no third unit for their additions.
+INTEGERS_ARE_FASTER = "avx512vnni" in FEATURES if "avx512f" in FEATURES else "avx2" in FEATURES
 TILE_COLUMNS = TILE_VECTORS * LANES

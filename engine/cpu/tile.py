@@ -15,7 +15,7 @@ from engine.tensor_types.staging import shuffle, spread
 _UNROLL = 4
 
 
-def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, row: int, stride: ir.Value, column: int = 0) -> ir.Value:
+def vector_at(builder: ir.IRBuilder, pointer: ir.Value, row: int, stride: ir.Value, column: int = 0) -> ir.Value:
     return address_of(builder, builder.gep(pointer, [builder.mul(stride, stride.type(row))]), column, FLOATS)
 
 
@@ -51,15 +51,15 @@ def multiply_tile(
     with cgutils.for_range_slice(builder, unrolled, depth, index(1)) as (k, _):
         step(k)
     for row, v in np.ndindex(TILE_ROWS, TILE_VECTORS):
-        before = builder.load(_vector_at(builder, addend, row, addend_stride, v * LANES), align=4)
+        before = builder.load(vector_at(builder, addend, row, addend_stride, v * LANES), align=4)
         result = builder.fadd(builder.load(sums[row][v]), before)
-        builder.store(result, _vector_at(builder, out, row, out_stride, v * LANES), align=4)
+        builder.store(result, vector_at(builder, out, row, out_stride, v * LANES), align=4)
 
 
 @instructions(types.void)
 def _transpose_square(builder: ir.IRBuilder, source: ir.Value, stride: ir.Value, panel: ir.Value) -> None:
     """Swaps ever smaller off-diagonal quarters of a LANES x LANES square held in registers."""
-    rows = [builder.load(_vector_at(builder, source, row, stride), align=4) for row in range(LANES)]
+    rows = [builder.load(vector_at(builder, source, row, stride), align=4) for row in range(LANES)]
     lane, size = np.arange(LANES), LANES // 2
     while size:
         for row in lane[lane & size == 0]:

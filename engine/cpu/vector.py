@@ -97,6 +97,16 @@ def call_llvm(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
 
+def emit_opaque(builder: ir.IRBuilder, value: ir.Value, *, anew: bool = False) -> ir.Value:
+    """The same scalar or x86 vector, of which LLVM knows nothing; `anew`, not even that two such are equal."""
+    register = "=v,0" if lanes_of(value) else "=r,0"
+    hidden = builder.asm(ir.FunctionType(value.type, [value.type]), "", register, [value], anew)
+    hidden.attributes.add("nounwind")
+    if lanes_of(value):
+        hidden.attributes.add("readnone")  # so that equal ones are merged
+    return hidden
+
+
 def address_of(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value | int, kind: ir.Type) -> ir.Value:
     """`pointer + index` as a pointer to `kind`."""
     offset = ir.IntType(64)(index) if isinstance(index, int) else index

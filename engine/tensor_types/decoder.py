@@ -37,6 +37,7 @@ class Decoder:
     """
 
     group = 32
+    lowest = -128  # no code is below it. The nearer it is to the lowest, the less unpacking has to do.
     bytewise = True  # whether `code` is still right if every value in it is held in 8 bits, which is faster
 
     def code(self, block: Block, i: Value) -> Value:

@@ -7,7 +7,6 @@ from engine.tensor_types.decoder import Block, Decoder, Value, field, half
 
 NONLINEAR_LEVELS = np.array(quants.IQ4_NL.kvalues, np.int8)
 FP4_LEVELS = np.array(quants.MXFP4.kvalues, np.int8)
-E8M0_SCALES = quants.MXFP4.e8m0_to_fp32_half(np.arange(256, dtype=np.uint8))
 UE4M3_SCALES = quants.NVFP4.ue4m3_to_fp32(np.arange(256, dtype=np.uint8)).astype(np.float32)
 
 
@@ -34,12 +33,16 @@ class BF16(F32):
 class Q4_0(Decoder):
     """d; 16 bytes of nibbles."""
 
+    lowest = -8
+
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 2, i, bits=4, run=16) - 8
 
 
 class Q4_1(Decoder):
     """d; m; 16 bytes of nibbles."""
+
+    lowest = 0
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 4, i, bits=4, run=16)
@@ -50,6 +53,8 @@ class Q4_1(Decoder):
 
 class Q5_0(Decoder):
     """d; 32 fifth bits; 16 bytes of nibbles."""
+
+    lowest = -16
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 6, i, bits=4, run=16) + block.where(_fifth_bit(block, 2, i) < 1, -16, 0)
@@ -88,7 +93,8 @@ class MXFP4(Decoder):
         return block.lookup(FP4_LEVELS, field(block, 1, i, bits=4, run=16))
 
     def scale(self, block: Block, g: Value) -> Value:
-        return block.lookup(E8M0_SCALES, block.byte(0))
+        exponent = block.byte(0)  # the levels are doubled, so the scale is halved, and the least two are subnormal
+        return block.single_from_bits(block.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
 
 
 class NVFP4(Decoder):

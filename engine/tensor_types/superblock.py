@@ -11,7 +11,7 @@ POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)
 class Q2_K(Decoder):
     """16 bytes of scale and minimum nibbles; 64 bytes of 2-bit codes; d; dmin."""
 
-    group = 16
+    group, lowest = 16, 0
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 16, i, bits=2, run=32)
@@ -26,7 +26,7 @@ class Q2_K(Decoder):
 class Q3_K(Decoder):
     """32 bytes of third bits; 64 bytes of 2-bit codes; 12 bytes of 6-bit scales; d."""
 
-    group = 16
+    group, lowest = 16, -4
 
     def code(self, block: Block, i: Value) -> Value:
         return (field(block, 32, i, bits=2, run=32) | field(block, 0, i, bits=1, run=32) << 2) - 4
@@ -37,6 +37,8 @@ class Q3_K(Decoder):
 
 class Q4_K(Decoder):
     """d; dmin; 12 bytes of 6-bit scales and minimums; 128 bytes of nibbles."""
+
+    lowest = 0
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 16, i, bits=4, run=32)
@@ -50,8 +52,8 @@ class Q4_K(Decoder):
     @staticmethod
     def _six_bits(block: Block, g: Value, which: int) -> Value:
         """Groups 0-3 have the low six bits of a byte; groups 4-7 have its top two, above a nibble of bytes 12-15."""
-        shared = block.byte(4 + which + g % 4)
-        return block.where(g < 4, shared & 63, (block.byte(12 + g % 4) >> which) & 15 | (shared >> 6) << 4)
+        shared = block.byte(4 + which + g % 4) >> g // 4 * 2 & 63 - g // 4 * 15
+        return shared | block.byte(12 + g % 4) >> which & g // 4 * 15
 
 
 class Q5_K(Q4_K):
@@ -64,7 +66,7 @@ class Q5_K(Q4_K):
 class Q6_K(Decoder):
     """128 bytes of low nibbles; 64 bytes of top bit pairs; 16 signed scales; d."""
 
-    group = 16
+    group, lowest = 16, -32
 
     def code(self, block: Block, i: Value) -> Value:
         return (field(block, 0, i, bits=4, run=64) | field(block, 128, i, bits=2, run=32) << 4) - 32
@@ -99,6 +101,8 @@ class TQ1_0(Decoder):
 
 class TQ2_0(Decoder):
     """64 bytes of 2-bit codes; d."""
+
+    lowest = -1
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 0, i, bits=2, run=32) - 1

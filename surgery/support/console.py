@@ -191,6 +191,31 @@ def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
         yield advance
 
 
+class StepCounter:
+    """Progress of work whose steps turn up one by one, perhaps in the middle of other output."""
+
+    def __init__(self, description: str) -> None:
+        self._description, self._count, self._unreported = description, 0, 0.0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """A terminal shows the count at the cursor while the step lasts. A log or a bar gets a line now and then."""
+        self._count += 1
+        text, started = f"[{self._description} {self._count}]", time.monotonic()
+        in_place = sys.stderr is sys.__stderr__ and sys.stderr.isatty()  # a bar puts a proxy in its place
+        if in_place:
+            click.echo(text, nl=False, err=True)
+        elif self._unreported >= PLAIN_PROGRESS_SECONDS / 2:
+            self._unreported = 0.0
+            say(text)
+        try:
+            yield
+        finally:
+            self._unreported += time.monotonic() - started
+            if in_place:
+                click.echo("\b \b" * len(text), nl=False, err=True)
+
+
 class _PlainProgress:
     def __init__(self, description: str, total: float) -> None:
         self.description, self.total = description, total

@@ -143,6 +143,56 @@ def products(on):
         yield from both_paths(f"embed-{name}", lambda ops, ids, table: ops.embed(table, ids), [ids], matrix, atol=0)
 
 
+def several_tokens(step, x, constants, activations, ops):
+    """Captured together, the rows must get the bits that they get alone."""
+    constants = [uploaded(ops, value) for value in constants]
+
+    def captured(rows):
+        rows = [uploaded(ops, values[rows]) for values in x]
+        return ops.capture(lambda ops: step(ops, *rows, *constants), activations)()
+
+    yield (together := captured(slice(None)))
+    if ops.name != "reference":
+        for rows in (slice(0, 1), slice(-1, None), slice(1, 4)):
+            np.testing.assert_array_equal(captured(rows), together[rows])
+
+
+def through_experts(ops, x, scores, matrix):
+    routing = ops.route(scores, 2, None)
+    return ops.combine(ops.matmul(ops.dispatch(x, routing), matrix, routing), routing)
+
+
+def hardest_for_integers(ops):
+    """Rows that lie along a column fill the 32-bit sums; zeros have no length; a NaN must not be rounded away."""
+    weights = np.vstack([np.ones(256), -np.eye(256)[3], np.zeros(256), normal(5, 256)]).astype(np.float32)
+    matrix = Matrix("Q8_0", 256, gguf.quantize(weights, Type.Q8_0))
+    x = ops.upload(np.vstack([weights, -weights, np.where(np.arange(256) == 70, np.nan, weights[3])]))
+    yield ops.download(ops.with_activations("int16").matmul(x, matrix))
+    yield ops.capture(lambda ops: ops.matmul(x, matrix), "int16")()
+
+
+def fast_products(on):
+    """Depths that end inside a run, a span and a slab; more rows than one pass takes; widths that end inside a tile."""
+
+    if on != "cpu":  # a GPU ignores the option
+        return
+
+    def rounded(step):
+        return lambda ops, *arguments: step(ops.with_activations("int16"), *arguments)
+
+    yield Case("int16-hardest", hardest_for_integers, rtol=1e-4, atol=3e-3)
+    for type_name, rows, depth, width in [("Q5_1", 40, 1184, 333), ("Q4_K", 7, 512, 65), ("F16", 7, 192, 19)]:
+        dense = operation("matmul"), [normal(rows, depth)], [random_matrix(type_name, width, depth, bias=normal(width))]
+        routed = through_experts, [normal(rows, depth), normal(rows, 3)], [random_matrix(type_name, 3, width, depth)]
+        for kind, (step, x, constants) in {"dense": dense, "experts": routed}.items():
+            name = f"{type_name}-{kind}"
+            yield Case(f"int16-{name}-batch", partial(in_a_batch, rounded(step), x, constants), atol=6e-4)
+            yield Case(f"int16-{name}-tokens", partial(several_tokens, step, x, constants, "int16"), atol=3e-4)
+            yield Case(f"float32-{name}-tokens", partial(several_tokens, step, x, constants, "float32"))
+    ragged = rounded(operation("matmul")), [normal(7, 45)], [random_matrix("F16", 19, 45)]
+    yield Case("int16-ragged-batch", partial(in_a_batch, *ragged), atol=6e-4)
+
+
 def qkv(ops, heads, rows, held_by="F32"):
     counts = heads.count, heads.kv_count, heads.kv_count
     values = (normal(rows, count * heads.size, seed=i) for i, count in enumerate(counts))
@@ -406,5 +456,5 @@ def comparisons(on):
 
 
 def cases(device):
-    groups = tensor_types, products, attention, recurrences, cache_types, rowwise, experts, comparisons
+    groups = tensor_types, products, attention, recurrences, cache_types, rowwise, experts, comparisons, fast_products
     return [case for group in groups for case in group(machine(device))]
