@@ -136,9 +136,12 @@ def _fitting(record: Record, file: ModelFile) -> dict[str, Any]:
     types = fit.types_by_kind((tensor["name"], tensor["type"]) for tensor in encoded_tensors(record))
     if not Choice.__required_keys__ <= (choice := record.get("fit", {})).keys():
         return {"types": types, "choice": None}
-    cache = KvCache(record["kv"]["context"], record["kv"]["cache"], choice["kv_type"])
+    # Not the record's own `kv`, which a replay counts at its default context.
+    protocol: Any = (record["evidence"] and record["evidence"]["protocol"]) or {}
+    kv = record["kv"]
+    cache = KvCache(protocol.get("kv_ctx", kv["context"]), protocol.get("kv_cache", kv["cache"]), choice["kv_type"])
     run = server_command(local(file.path.name), Anatomy.of(file), cache)
-    return {"types": types, "choice": choice, "view": fit, "run": run, "left_out": LEFT_OUT}
+    return {"types": types, "choice": choice, "cache": cache, "view": fit, "run": run, "left_out": LEFT_OUT}
 
 
 def _is_fitted(steps: Sequence[Record]) -> bool:

@@ -199,7 +199,7 @@ def _number_point(axes: Axes, number: int | str, place: tuple[float, float], col
 def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
     """Fitted files by their numbers, and presets by their names. Every line has a KLD."""
     cast(Figure, axes.figure).set_size_inches(5.2, 3.5)
-    axes.set_position((0.13, 0.13, 0.85, 0.85))
+    axes.set_position((0.13, 0.13, 0.84, 0.79))
     unit, scale = ("GiB", 2**30) if lines[-1].bytes >= 2**31 else ("MiB", 2**20)
     points = [(line, line.bytes / scale, line.metrics) for line in lines if line.metrics]
     _kld_axis(axes, _extent([metrics for *_, metrics in points]), max_kld)
@@ -215,7 +215,7 @@ def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
     for line, size, metrics in points:
         name = str(line.rung.number) if line.rung else re.sub(r"[^A-Z0-9_]", "", line.label)[:12]
         _number_point(axes, name, (size, _on_axis(metrics["kld"])), BLUE if line.rung else INK, taken)
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=2, handletextpad=0)
 
 
 @_panel

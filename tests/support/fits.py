@@ -17,7 +17,7 @@ def stage_fit():
     """In the current folder, which holds the parent and the corpus."""
     used = json.loads(succeed("map", "-m", PARENT, *OPTIONS, "--positions", 512, "--kinds", "block", "--json").stdout)
     conditions = {key: used[key] for key in Conditions.__annotations__}
-    conditions["protocol"] |= {"fit_positions": 256, "held_out_positions": 512}
+    conditions["protocol"] |= {"fit_positions": 256, "held_out_positions": 512, "kv_ctx": 200}
     evidence = Grounds.of_choice(used["model"], conditions, used["rows"][0] | {"cut": "fit"})
     files = [_file("<i id=x>*a*.gguf", "Q4_0", ["attn:1"], evidence), _file("large.gguf", "Q8_0", [], evidence)]
     presets = [

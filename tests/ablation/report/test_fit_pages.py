@@ -73,7 +73,7 @@ def test_the_card_of_one_fitted_file_is_short_and_its_check_passes(fitted):
 
     assert "pruned" not in data.tags
     expected = ["with 30 tensors requantised, in the stock form", "attn_q 4 Q8_0", "does not pay", "<b id=x>"]
-    expected += ["llama-server -m renamed.gguf", "surgery replay SURGERY.json"]
+    expected += ["llama-server -m renamed.gguf -c 200", "surgery replay SURGERY.json"]
     assert [part for part in expected if part not in text] == []
     assert "blk.0" not in text
     [check] = (token.content for token in card_tokens("card.md") if token.content.startswith("surgery verify"))
