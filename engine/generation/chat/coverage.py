@@ -80,4 +80,9 @@ def _tag_call(call: Mapping[str, Any], tag: Callable[[str], str]) -> dict[str, A
 def _renamed(item: Mapping[str, Any], ending: str, **changes: Any) -> dict[str, Any]:
     function = function_of(item)
     tagged = {**function, **changes, "name": f"{function.get('name', '')}{ending}"}
-    return tagged if function is item else {**item, "function": tagged}
+    renamed = tagged if function is item else {**item, "function": tagged}
+    if f".{function.get('name')}:" in str(
+        item.get("id")
+    ):  # Kimi's ids hold the name, and its template writes only them
+        renamed["id"] = f"{item['id']}{ending}"
+    return renamed

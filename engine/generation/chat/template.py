@@ -44,13 +44,17 @@ class ChatTemplate:
     """A file's template. It is compiled on first use, so a model without one is refused only when it is needed.
 
     `today` is the date that the template sees. Fix it where the same messages must always give the same text.
+    Unless it `trusts_assistant`, a marker such as `<think>` stays text in the assistant's messages too.
     """
 
-    def __init__(self, model_file: ModelFile, tokenizer: Tokenizer, today: date | None = None) -> None:
+    def __init__(
+        self, model_file: ModelFile, tokenizer: Tokenizer, today: date | None = None, *, trusts_assistant: bool = True
+    ) -> None:
         self.name = f"the chat template of {model_file.path.name}"
         self._model_file = model_file
         self._tokenizer = tokenizer
-        self._today = today or date.today()
+        self._today = today
+        self._trusts_assistant = trusts_assistant
         self._tags: dict[str, set[str]] = {}
 
     def render(self, messages: Messages, *, tools: Tools | None = None, add_generation_prompt: bool = True) -> Masked:
@@ -59,10 +63,20 @@ class ChatTemplate:
         warn(f"{self.name} {note}." for note in prompt.notes)
         return prompt.text
 
-    def lay_out(self, messages: Messages, *, tools: Tools | None = None, add_generation_prompt: bool = True) -> Prompt:
-        """The conversation, rewritten where the template would refuse or drop a part of it."""
+    def lay_out(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        add_generation_prompt: bool = True,
+        options: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        """The conversation, rewritten where the template would refuse or drop a part of it.
+
+        `options` are more variables for the template, such as `enable_thinking`.
+        """
         try:
-            return self._lay_out(messages, tools, add_generation_prompt)
+            return self._lay_out(messages, tools, add_generation_prompt, options or {})
         except RecursionError:
             raise UnfitConversationError("a message or a tool is nested too deeply. Remove it.") from None
 
@@ -72,9 +86,22 @@ class ChatTemplate:
         ids = tokenizer.encode(text, add_eos=False, parse_special=True)
         return ids[1:] if tokenizer.adds_bos and ids[1:2] == [tokenizer.bos_id] else ids
 
-    def _lay_out(self, messages: Messages, tools: Tools | None, add_generation_prompt: bool) -> Prompt:
+    def source(self, has_tools: bool) -> str:
+        return self._source(has_tools)[0]
+
+    def attempt(self, messages: list[Message], tools: Tools) -> str:
+        """What the template makes of exactly these, which is nothing if it refuses them."""
+        with suppress(sandbox.RaisedError):
+            return self._tokenizer.unmask(
+                self._write(self.source(bool(tools)), True, {}, Conversation(messages, tools))
+            )
+        return ""
+
+    def _lay_out(
+        self, messages: Messages, tools: Tools | None, add_generation_prompt: bool, options: Mapping[str, Any]
+    ) -> Prompt:
         source, notes = self._source(bool(tools))
-        write = partial(self._write, source, add_generation_prompt)
+        write = partial(self._write, source, add_generation_prompt, options)
         given = Conversation([self._checked(message, source) for message in messages], list(tools or ()))
         conversation = fitting.arguments_as_objects(given)
         problems: list[str] = []
@@ -146,14 +173,17 @@ class ChatTemplate:
             raise self._unfit(Conversation([checked], []), "could write a role as a control token")
         return checked
 
-    def _write(self, source: str, add_generation_prompt: bool, conversation: Conversation) -> Masked:
+    def _write(
+        self, source: str, add_generation_prompt: bool, options: Mapping[str, Any], conversation: Conversation
+    ) -> Masked:
         if source not in self._tags:
             self._tags[source] = set(_TAG.findall(source))
         mask = partial(self._mask, tags=self._tags[source])
         # A model writes such markers as <think> itself, so in its own words they are real, and templates look for them.
+        own_words = ("content", *REASONING_FIELDS) if self._trusts_assistant else ()
         messages = [
             {
-                mask(name): mask(value, name not in ("content", *REASONING_FIELDS) or role_of(message) != "assistant")
+                mask(name): mask(value, name not in own_words or role_of(message) != "assistant")
                 for name, value in message.items()
             }
             for message in conversation.messages
@@ -168,10 +198,12 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
             "bos_token": self._spelling(self._tokenizer.bos_id),
             "eos_token": self._spelling(self._tokenizer.eos_id),
-            "strftime_now": self._today.strftime,
+            "strftime_now": (self._today or date.today()).strftime,
         }
+        if taken := sorted(options.keys() & {*variables, "raise_exception"}):
+            raise UnfitConversationError(f"{taken[0]} is not an option of a chat template. Leave it out.")
         try:
-            return self._tokenizer.masked(_run(source, variables), repr(conversation))
+            return self._tokenizer.masked(_run(source, variables | mask(options)), repr((conversation, options)))
         except sandbox.BrokenError as error:
             raise SurgeryError(f"{self.name} {error}. Give plain text, or replace it with {_GIVE_ONE}.") from None
 

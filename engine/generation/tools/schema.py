@@ -1,0 +1,261 @@
+"""A client's JSON Schema: its limits, the form in which llguidance takes it, and what it says of one place."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+from urllib.parse import unquote
+
+import jsonschema
+
+from surgery.support.errors import SurgeryError
+
+Json = Any
+Path = tuple[str | int, ...]
+
+MOST_VALUES = 20_000
+MOST_CHARACTERS = 1 << 20
+MOST_DEPTH = 64
+# llguidance follows references, and lists of properties, by recursion. Some thousand levels overflow its stack.
+MOST_LEVELS = 400
+
+FORMATS = {  # those that llguidance knows, each with a value to close with. Any other is only an annotation.
+    "date": "1970-01-01",
+    "time": "00:00:00Z",
+    "date-time": "1970-01-01T00:00:00Z",
+    "duration": "PT0S",
+    "email": "a@example.invalid",
+    "hostname": "example.invalid",
+    "ipv4": "0.0.0.0",
+    "ipv6": "::",
+    "uuid": "00000000-0000-0000-0000-000000000000",
+    "uri": "about:blank",
+}
+
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_BRANCHES = ("allOf", "anyOf", "oneOf")
+_SINGLE = (
+    "items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems",
+    "unevaluatedProperties",
+)  # fmt: skip
+_ON_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
+_WIDEST = 2**53  # llguidance refuses bounds near those of 64 bits, which schemas made from types often state
+_LONGEST_FILLING = 4096
+
+
+class Schema:
+    """Checked when it is made. `what` names it in errors."""
+
+    def __init__(self, given: Json, what: str) -> None:
+        self.what = what
+        self.root = _rewritten(given, _modern)
+        self._all = list(_within(self.root))
+        self._check_draft()
+        self._referred = self._references()
+        self.is_recursive = self._check_levels()
+
+    def for_guide(self, *, sorts_keys: bool, is_arguments: bool) -> Json:
+        """A schema that llguidance compiles, and that allows nothing more than this one, but for `oneOf`."""
+        is_composed = any(map(_is_composed, self._all))
+
+        def narrowed(schema: dict[str, Json]) -> dict[str, Json]:
+            if schema.get("format") not in FORMATS:
+                schema.pop("format", None)
+            for key in schema.keys() & {"maximum", "exclusiveMaximum"}:
+                schema[key] = min(schema[key], _WIDEST)
+            for key in schema.keys() & {"minimum", "exclusiveMinimum"}:
+                schema[key] = max(schema[key], -_WIDEST)
+            for key in schema.keys() & {"maxLength", "maxItems"}:
+                schema[key] = min(schema[key], MOST_CHARACTERS)
+            if sorts_keys and "properties" in schema:
+                schema["properties"] = dict(sorted(schema["properties"].items(), key=lambda item: item[0].lower()))
+            if schema.get("properties") and not is_composed and _lists_its_keys(schema):
+                schema["additionalProperties"] = False
+            return schema
+
+        root = _rewritten(self.root, narrowed)
+        if is_arguments and not is_composed and root.get("properties") == {} and _lists_its_keys(root):
+            root["additionalProperties"] = False
+        return root
+
+    @property
+    def always_closes(self) -> bool:
+        """Whether any beginning is sure to get a valid ending. If not, nothing is sent until there is one."""
+        unsure = {"pattern", "patternProperties", "multipleOf", "minProperties", "oneOf"}
+        filling = 1
+        for schema in self._all:
+            filling *= max(1, schema.get("minItems", 1)) * max(1, schema.get("minLength", 1) // 16)
+        return not self.is_recursive and filling <= _LONGEST_FILLING // 16 and all(map(unsure.isdisjoint, self._all))
+
+    def at(self, path: Sequence[str | int]) -> list[dict[str, Json]]:
+        """The subschemas that may describe the value at `path`, from every branch of a union."""
+        found = self._spread([self.root])
+        for step in path:
+            found = self._spread([inner for schema in found for inner in _inside(schema, step)])
+        return found
+
+    def inlined(self) -> Json:
+        """Without references, for templates that do not follow them. As it is, if that would be endless or huge."""
+        room = MOST_VALUES
+
+        def inline(schema: dict[str, Json]) -> dict[str, Json]:
+            nonlocal room
+            if (room := room - 1) < 0:
+                raise RecursionError
+            target = _rewritten(self._referred[schema.pop("$ref")], inline) if "$ref" in schema else {}
+            merged = target | schema if isinstance(target, dict) else schema
+            return {key: value for key, value in merged.items() if key not in ("$defs", "definitions")}
+
+        try:
+            return self.root if self.is_recursive else _rewritten(self.root, inline)
+        except RecursionError:
+            return self.root
+
+    def _spread(self, schemas: list[Json]) -> list[dict[str, Json]]:
+        found: dict[int, dict[str, Json]] = {}
+        waiting = schemas[::-1]
+        while waiting:
+            if isinstance(schema := waiting.pop(), dict) and id(schema) not in found:
+                found[id(schema)] = schema
+                waiting += [branch for key in _BRANCHES for branch in schema.get(key, ())][::-1]
+                waiting += [self._referred[schema["$ref"]]] if "$ref" in schema else []
+        return list(found.values())
+
+    def _check_draft(self) -> None:
+        try:
+            jsonschema.Draft202012Validator.check_schema(self.root, format_checker=None)
+        except jsonschema.SchemaError as error:
+            where, problem = pointer(tuple(error.path))[:200], error.message[:200]
+            raise SurgeryError(f"{self.what} is not a valid JSON Schema: at {where!r}, {problem}.") from None
+
+    def _references(self) -> dict[str, Json]:
+        places, referred = set(map(id, self._all)), {}
+        for reference in (schema["$ref"] for schema in self._all if "$ref" in schema):
+            target = self.root if reference == "#" or reference.startswith("#/") else None
+            for step in unquote(reference).split("/")[1:]:
+                children = {str(at): item for at, item in enumerate(target)} if isinstance(target, list) else target
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = children.get(key) if isinstance(children, dict) else None
+            if id(target) not in places and not isinstance(target, bool):
+                raise SurgeryError(
+                    f"{self.what} refers to {reference[:200]!r}, which is not a part of it, and nothing is fetched. "
+                    "Put that schema under $defs, and refer to it as #/$defs/NAME."
+                )
+            referred[reference] = target
+        return referred
+
+    def _check_levels(self) -> bool:
+        """Returns whether some reference leads back to itself."""
+        inner = {name: {s["$ref"] for s in _within(target) if "$ref" in s} for name, target in self._referred.items()}
+        levels = sum(_levels(target) for name, target in self._referred.items() if inner[name])
+        widest = max(
+            (len(schema.get(key, ())) for schema in self._all for key in ("properties", "required")), default=0
+        )
+        if max(levels, widest) > MOST_LEVELS:
+            raise SurgeryError(
+                f"{self.what} has over {MOST_LEVELS} properties in one object, or that many levels of definitions that "
+                "refer to others. Use a smaller schema."
+            )
+        try:
+            TopologicalSorter(inner).prepare()
+        except CycleError:
+            return True
+        return False
+
+
+def check_size(value: Json, what: str) -> None:
+    """Refuses what is too large, or is not JSON, having looked at no more of it than the limits allow."""
+    level, values, characters = [value], 1, 0
+    for _ in range(MOST_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        values += sum(map(len, containers))
+        characters += sum(len(item) for item in level if isinstance(item, str))
+        if values > MOST_VALUES or characters > MOST_CHARACTERS:
+            break
+        level = [
+            inner for item in containers for inner in ([*item, *item.values()] if isinstance(item, dict) else item)
+        ]
+    if level:
+        raise SurgeryError(
+            f"{what} is too large: the limits are {MOST_VALUES:,} values, {MOST_CHARACTERS:,} characters and "
+            f"{MOST_DEPTH} levels. Send less."
+        )
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError):
+        raise SurgeryError(
+            f"{what} holds a number that is not finite or text that is not Unicode. Give JSON."
+        ) from None
+
+
+def pointer(path: Path) -> str:
+    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+
+
+def _children(schema: dict[str, Json]) -> Iterator[Json]:
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            yield from value.values()
+        elif key in (*_BRANCHES, "prefixItems") and isinstance(value, list):
+            yield from value
+        elif key in _SINGLE:
+            yield value
+
+
+def _within(schema: Json) -> Iterator[dict[str, Json]]:
+    if isinstance(schema, dict):
+        yield schema
+        for child in _children(schema):
+            yield from _within(child)
+
+
+def _levels(schema: Json) -> int:
+    return 1 + max(map(_levels, _children(schema)), default=0) if isinstance(schema, dict) else 0
+
+
+def _rewritten(schema: Json, change: Callable[[dict[str, Json]], dict[str, Json]]) -> Json:
+    """A copy, with `change` applied to a copy of each subschema, innermost first."""
+    if isinstance(schema, list):
+        return [_rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            copy[key] = {name: _rewritten(item, change) for name, item in value.items()}
+        elif key in (*_BRANCHES, *_SINGLE, "prefixItems", "additionalItems"):
+            copy[key] = _rewritten(value, change)
+    return change(copy)
+
+
+def _modern(schema: dict[str, Json]) -> dict[str, Json]:
+    """In the words of draft 2020-12, and without what says nothing or would change how the rest is read."""
+    for key in ("$schema", "$id", "x-guidance"):
+        schema.pop(key, None)
+    for key, vacuous in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
+        if schema.get(key) == vacuous:
+            del schema[key]
+    rest = schema.pop("additionalItems", True)
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"], schema["items"] = schema["items"], rest
+    return schema
+
+
+def _is_composed(schema: dict[str, Json]) -> bool:
+    """Whether an object's keys may come from two subschemas, so that neither lists them all."""
+    sources = len(schema.get("allOf", ())) + sum(key in schema for key in ("$ref", "anyOf", "oneOf"))
+    return sources + (not _ON_KEYS.isdisjoint(schema)) > 1 or "oneOf" in schema
+
+
+def _lists_its_keys(schema: dict[str, Json]) -> bool:
+    others = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
+    return others.isdisjoint(schema) and schema["properties"].keys() >= set(schema.get("required", ()))
+
+
+def _inside(schema: dict[str, Json], step: str | int) -> list[Json]:
+    if isinstance(step, int):
+        first = schema.get("prefixItems", ())
+        return [first[step] if step < len(first) else schema.get("items")]
+    if step in schema.get("properties", ()):
+        return [schema["properties"][step]]
+    return [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")]
