@@ -16,7 +16,16 @@ from ablation.commands.options import (
     task_option,
 )
 from ablation.settings import Settings
-from surgery.support.console import FORMS, Commands, json_option, kv_options, model_option, show, show_json
+from surgery.support.console import (
+    FORMS,
+    Commands,
+    json_option,
+    kv_options,
+    min_build_option,
+    model_option,
+    show,
+    show_json,
+)
 from surgery.support.errors import SurgeryError
 
 
@@ -164,6 +173,7 @@ def compare_command(models: tuple[str, ...], reference: str, settings: Settings,
 @click.option(
     "--form", type=click.Choice(FORMS), default="declared", show_default=True, help="stock runs in llama.cpp."
 )
+@min_build_option
 @blocks_option("Cut only in these, such as 3,10-12.")
 @click.option(
     "--shortlist",

@@ -50,6 +50,7 @@ class ObjectiveRecord(TypedDict):
     total: int
     form: str
     repair: str
+    min_build: NotRequired[int]
 
 
 class SetResult(Metrics, Savings):

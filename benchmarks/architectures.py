@@ -26,9 +26,9 @@ from engine.generation.session import append
 from engine.options import ACTIVATIONS, FASTEST
 from surgery.support.cache import cache_dir
 from surgery.support.console import human_bytes, say, show, show_table
-from testkit.synthetic import qwen35_9b
+from testkit.synthetic import gpt_oss_20b, qwen35_9b
 
-MODELS: dict[str, Callable[[Path], Path]] = {"qwen35-9b": qwen35_9b}
+MODELS: dict[str, Callable[[Path], Path]] = {"qwen35-9b": qwen35_9b, "gpt-oss-20b": gpt_oss_20b}
 MEMORY = 256 << 20
 _MAP = ["--ctx", "256", "--positions", "256", "--kinds", "attn"]
 

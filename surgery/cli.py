@@ -48,13 +48,7 @@ def main() -> None:
 @click.option("--drop-prediction", is_flag=True, help="Drop the multi-token-prediction blocks, which changes no logit.")
 @_output_option
 @_form_option("declared drops the tensors; stock is the smallest file that llama.cpp runs; zeroed keeps every shape.")
-@click.option(
-    "--min-build",
-    type=click.IntRange(1),
-    metavar="N",
-    help="The oldest llama.cpp that will run the stock file. From 11549 it deletes any block of gemma3 and gpt-oss, "
-    "which older builds then run wrongly without a warning.",
-)
+@console.min_build_option
 @click.option(
     "--evidence",
     metavar="FILE",

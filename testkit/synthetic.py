@@ -15,10 +15,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from surgery.support.atomic import whole_or_nothing
+from testkit import published
 from testkit.blueprint import Blueprint, Shape, header_writer, proportional_rope, tensor_rng
 from testkit.random_weights import random_blocks
 
-MIXES = ("F16", "Q8_0", "Q4_0", "Q4_K_S", "Q4_K_M")
+MIXES = ("F16", "Q8_0", "Q4_0", "Q4_K_S", "Q4_K_M", "MXFP4_MOE")
 _RUN = 256  # values; a whole number of blocks in every type
 _POOL_RUNS = 4096
 _RUNS_PER_WRITE = 1 << 14
@@ -97,6 +98,11 @@ def qwen35_9b(path: str | Path, blocks: int = 4, vocabulary: int = 32_000) -> Pa
     return _write(path, Blueprint("qwen35", keys, vocabulary, mlp_norm="post_attention_norm"), "Q4_K_M")
 
 
+def gpt_oss_20b(path: str | Path, blocks: int = 2, vocabulary: int = 32_000) -> Path:
+    """Blocks of gpt-oss-20b as published: MXFP4 experts and Q8_0 beside them. Its own vocabulary would outweigh two."""
+    return _write(path, published.gpt_oss_20b(blocks, vocabulary), "MXFP4_MOE")
+
+
 def _llama_keys(blocks: int, hidden: int, context: int) -> dict[str, Any]:
     return {
         "block_count": blocks,
@@ -128,6 +134,8 @@ def matrix_type(plan: Blueprint, name: str, mix: str) -> Type:
     """The type that `llama-quantize` gives a matrix in one of `MIXES`."""
     if name == "per_layer_model_proj.weight":
         return Type.F16
+    if mix == "MXFP4_MOE":
+        return Type.MXFP4 if name.endswith("_exps.weight") else Type.Q8_0
     if mix in ("F16", "Q8_0"):
         return Type[mix]
     if name == "output.weight" or (plan.tied and name.endswith("token_embd.weight")):

@@ -195,13 +195,16 @@ def _taken(out: Path) -> SurgeryError:
 
 def _objective(space: Space) -> ObjectiveRecord:
     objective = space.objective
-    return {
+    record: ObjectiveRecord = {
         "maximize": objective.maximize,
         "target": space.target,
         "total": space.total,
         "form": objective.form,
         "repair": objective.repair,
     }
+    if objective.min_build:
+        record["min_build"] = objective.min_build
+    return record
 
 
 def _names(cuts: CutSet) -> list[str]:
@@ -284,6 +287,7 @@ def _write(
         [move.cut for move in choice],
         out,
         form=objective.form,
+        min_build=objective.min_build,
         evidence=evidence,
         parent_source=source,
         repairs=matrices,

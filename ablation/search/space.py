@@ -54,9 +54,10 @@ class Objective:
     repair: str = "none"
     kv_ctx: int = 4096
     kv_cache: str = "full"
+    min_build: int | None = None  # as `surgery.remove` takes it
 
     def __post_init__(self) -> None:
-        check_fields(self, maximize=text, form=choice(*FORMS), repair=text)
+        check_fields(self, maximize=text, form=choice(*FORMS), repair=text, min_build=whole(1))
         object.__setattr__(self, "kv_ctx", self.kv.context)
         if not isinstance(self.saving, str):
             check_fields(self, saving=whole(1))
@@ -142,7 +143,8 @@ class Space:
         return {} if isinstance(found, SurgeryError) else found
 
     def plan(self, cuts: CutSet) -> Plan:
-        return plan(self.network.file, cuts, self.objective.form, kv=self.objective.kv)
+        objective = self.objective
+        return plan(self.network.file, cuts, objective.form, kv=objective.kv, min_build=objective.min_build)
 
     def _flops_freed(self, planned: Plan) -> int:
         """For one token, averaged over a full context. A runtime still computes what is zeroed, stubs and repairs."""

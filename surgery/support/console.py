@@ -28,6 +28,13 @@ model_option = click.option(
     metavar="MODEL",
     help="A GGUF, hf:owner/repo:Q4_K_M, hf:owner/repo/file.gguf or hf:owner/repo. [default: the only model here]",
 )
+min_build_option = click.option(
+    "--min-build",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The oldest llama.cpp that will run the stock file. From 11549 it deletes any block of gemma3 and gpt-oss, "
+    "which older builds then run wrongly without a warning.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
 kv_ctx_option = click.option(
     "--kv-ctx",

@@ -132,8 +132,8 @@ def _block_shape(block: BlockRow) -> tuple[str, ...]:
     if block["kv_donor"] is not None and block["kind"] in ("sliding", "global"):
         kind += f", KV of {block['kv_donor']}"
     heads = f"{block['heads']}/{block['kv_heads']} x {block['head_size']}" if block["kv_heads"] else "-"
-    width = f"{block['mlp_width']:,}" + " (experts)" * block["experts"] if block["mlp_width"] else "none"
-    return kind, heads, width
+    width = f"{block['expert_width']:,} (each expert)" if block["experts"] else f"{block['mlp_width']:,}"
+    return kind + ", latent" * block["latent"], heads, width if block["mlp_width"] else "none"
 
 
 def _explanation(method: dict[str, str]) -> str:

@@ -26,6 +26,8 @@ class BlockRow(TypedDict):
     kv_donor: int | None
     mlp_width: int
     experts: bool
+    expert_width: int
+    latent: bool
     types: list[str]
     bytes: int
     kv: KvSizes

@@ -85,6 +85,8 @@ def _block(block: BlockSpec, kv_ctx: int) -> BlockRow:
         "kv_donor": block.kv_donor,
         "mlp_width": block.mlp_width,
         "experts": block.has_experts,
+        "expert_width": block.expert_width if block.has_experts else 0,
+        "latent": block.keys_only and block.owns_kv,
         "types": sorted({tensor.type.name for tensor in block.tensors.values() if len(tensor.shape) > 1}),
         "bytes": sum(tensor.nbytes for tensor in block.tensors.values()),
         "kv": _kv(block, kv_ctx),

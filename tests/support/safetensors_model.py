@@ -35,6 +35,7 @@ CONFIGS = {
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     "granite": _GRANITE | {"model_type": "granite"},
     "granitemoe": _GRANITE | {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "smollm3": _LLAMA | {"model_type": "smollm3", "num_hidden_layers": 9, "pad_token_id": 0},
     "gpt2": {
         "model_type": "gpt2",
         "vocab_size": VOCABULARY,
@@ -120,7 +121,7 @@ def _weights(source):
             continue
         if module == "ffn_gate_exps":
             values = np.concatenate([values, tensors[tensor.name.replace("gate", "up")].data], axis=1)
-        if source.stem.startswith(("llama", "granite")) and module in ("attn_q", "attn_k"):
+        if source.stem.startswith(("llama", "granite", "smollm3")) and module in ("attn_q", "attn_k"):
             rows = np.arange(len(values)).reshape(-1, 16)
             values = values[np.hstack([rows[:, 0::2], rows[:, 1::2]]).ravel()]
         yield f"{(_GPT2_NAMES if source.stem == 'gpt2' else _LLAMA_NAMES)[module].format(block)}.{kind}", values

@@ -12,6 +12,7 @@ from surgery.plan import plan
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
 from tests.support.commands import run
+from tests.support.sweeps import ablate, corpus_file
 from tests.support.tiny import TOKENS
 
 OLDER, NEWER = llama_cpp.BUILDS
@@ -105,6 +106,18 @@ def test_the_choice_is_offered_printed_recorded_and_replayed(tiny, tmp_path, mon
     assert (tmp_path / "again.gguf").read_bytes() == (tmp_path / "child.gguf").read_bytes()
     with pytest.raises(SurgeryError, match="Add --form stock"):
         surgery.remove(parent, "block:2", min_build=NEWER)
+
+
+def test_a_search_deletes_one_block_only_for_a_later_build(tiny, tmp_path):
+    text, out = corpus_file(tmp_path / "text.txt", 1200), tmp_path / "child.gguf"
+    options = "-m", tiny("gpt-oss"), "-o", out, "--form", "stock", "--blocks", 2, "--saving", "10%", "--device", "cpu"
+    options += "--corpus", text, "--ctx", 32, "--positions", 64, "--recall-ctx", 0
+
+    refused, written = ablate("search", *options), ablate("search", *options, "--min-build", NEWER)
+
+    assert "frees any KV" in refused.stderr
+    assert written.exit_code == 0, written.stderr
+    assert Anatomy.of(ModelFile.open(out)).get("gpt-oss.attention.sliding_window_pattern") == [1, 0, 0, 1, 0]
 
 
 def test_a_file_with_listed_windows_can_be_cut_again(tiny, tmp_path):

@@ -5,6 +5,7 @@ A setting that changes the mathematics is either carried over or refused. Defaul
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -87,6 +88,8 @@ class _Dialect:
     whole_heads: bool = False  # llama.cpp holds its heads to the model's width
     multipliers: bool = False  # Granite's four
     experts: bool = False
+    unturned_period: int = 0  # llama.cpp leaves the rotation out of the last block of each
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     scalings: tuple[str, ...] = ("default", "linear", "yarn")
 
 
@@ -103,6 +106,11 @@ _DIALECTS = {
     "qwen3": _Dialect(head=128, qk_norm=True),
     "granite": _GRANITE,
     "granitemoe": replace(_GRANITE, experts=True),
+    "smollm3": _Dialect(
+        interleaved=True,
+        unturned_period=4,
+        defaults={"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},
+    ),
 }
 
 
@@ -118,7 +126,11 @@ def layout_of(config: dict[str, Any]) -> Layout:
 
 def _llama_like(settings: _Settings, architecture: str) -> Layout:
     dialect = _DIALECTS[architecture]
+    settings = _Settings({**dialect.defaults, **settings.values})
     blocks = settings.count("num_hidden_layers", most=_MAX_BLOCKS)
+    if period := dialect.unturned_period:
+        settings.only("no_rope_layer_interval", period)
+        settings.only("no_rope_layers", [int((index + 1) % period != 0) for index in range(blocks)])
     width, hidden = settings.count("hidden_size"), settings.count("intermediate_size")
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)

@@ -22,6 +22,7 @@ from tests.engine.operation_cases import both_paths, machine, normal, random_mat
 from tests.engine.scheduling import alone, finish, job, scheduler_of
 from tests.support.tiny import TOKENS, VARIANTS
 from tests.support.tiny_hybrids import EVERY_HYBRID
+from tests.support.tiny_newer import NEWER
 
 ON_HARDWARE = machine("cuda") == "gpu"
 IDS = TOKENS if ON_HARDWARE else TOKENS[:11]  # still past the sliding window
@@ -85,6 +86,16 @@ def test_model_prefills_and_decodes_as_on_the_cpu(tiny, variant):
     found = [session.prefill(IDS[:-2]), *(session.decode(token) for token in IDS[-2:])]
 
     np.testing.assert_allclose(found, engine.load(path, "cpu").logits(IDS)[-3:], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", NEWER if ON_HARDWARE else ["gpt-oss", "deepseek2"])
+def test_model_attends_and_routes_as_on_the_cpu(tiny, variant):
+    path, ids = (tiny(variant), IDS) if ON_HARDWARE else (tiny(variant, width=16, blocks=2), IDS[:3])
+    session = engine.load(path, "cuda").session(len(ids))
+
+    found = [session.prefill(ids[:-1]), session.decode(ids[-1])]
+
+    np.testing.assert_allclose(found, engine.load(path, "cpu").logits(ids)[-2:], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("variant", EVERY_HYBRID if ON_HARDWARE else ["qwen3next-early", "nemotron_h", "lfm2"])

@@ -79,6 +79,17 @@ def test_every_type_compiles(type_name):
         check(kernel, kinds)
 
 
+def test_sinks_compile():
+    def work(ops):
+        x, ids = ops.empty((1, 64)), ops.empty((1,), np.int32)
+        heads, batch = Heads(1, 1, 64, 1.0, 4, ops.empty((1,))), Batch(ids, ids, (1,), 4)
+        ops.attend(x, x, x, batch, heads, None)
+        ops.capture(lambda ops: ops.attend(x, x, x, batch, heads, empty_past(ops, "F16", 1, 4, 64)), "float32")
+
+    for kernel, kinds in launched_by(work):
+        check(kernel, kinds)
+
+
 def test_sixteen_bit_products_compile():
     for kernel, kinds in launched_by(lambda ops: products(ops, "Q4_0"), "bfloat16"):
         check(kernel, kinds)

@@ -96,6 +96,7 @@ def test_saved_buffers_and_a_second_copy_of_a_tied_matrix_are_left_out(tiny, pub
 @pytest.mark.parametrize(
     ("variant", "options", "cause"),
     [
+        ("smollm3", {"config": {"no_rope_layers": [1] * 9}}, "no_rope_layers"),
         ("llama", {"config": {"model_type": "mamba"}}, "model_type is mamba"),
         ("llama", {"config": {"hidden_act": "gelu"}}, 'hidden_act to "gelu"'),
         ("llama", {"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, '"dynamic"'),
