@@ -95,7 +95,7 @@ def profile(path: Path, rounds: int) -> None:
 def memory(path: Path, rounds: int) -> None:
     """A map of next to nothing shows what Python, the kernels and the text take, which `--memory` leaves out."""
     with tempfile.TemporaryDirectory() as folder:
-        command: list[str | Path] = ["map", "-m", path, "--memory", str(MEMORY)]
+        command: list[str | Path] = ["map", "-m", path, "--memory", f"{MEMORY >> 20}MiB"]
         least = ["--ctx", "8", "--positions", "8", "--kinds", "attn", "--blocks", "0"]
         peak_memory("ablation", [*command, *least, "--out", Path(folder, "compiling")])
         idle = peak_memory("ablation", [*command, *least, "--out", Path(folder, "least")])

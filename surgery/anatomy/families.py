@@ -97,6 +97,7 @@ class Family:
     lone_sublayers: bool = False  # a block is a mixer or an MLP, so a 0 in a per-block array marks a kind and not a cut
     gated_attention: bool = False  # attn_q gives each head a gate too
     unpositioned: bool = False  # attention has no rotary embedding, whatever the keys say
+    plain_epsilon: bool = False  # layer_norm_epsilon stands in where the RMS norm has no key of its own
     output_norm: str = "output_norm"
     separate_gate: bool = True
     optional_v: bool = False  # without attn_v, the values come from attn_k
@@ -146,7 +147,14 @@ _QWEN35 = Family(
     mlp_norm="post_attention_norm",
 )
 _QWEN35_MOE = replace(_QWEN35, mixture=Mixture(shared="gated"), experts_share_width=True)
-_NEMOTRON = Family(recurrence=Mamba2, lone_sublayers=True, unpositioned=True, mlp_norm="attn_norm", separate_gate=False)
+_NEMOTRON = Family(
+    recurrence=Mamba2,
+    lone_sublayers=True,
+    unpositioned=True,
+    plain_epsilon=True,
+    mlp_norm="attn_norm",
+    separate_gate=False,
+)
 _NEMOTRON_EXPERTS = Mixture(
     gating="sigmoid", stated_weights=True, selection_bias="required", shared="width", gated=False, latent=True
 )

@@ -44,6 +44,9 @@ def _of_hybrids(anatomy: Anatomy) -> Iterator[Need]:
             yield Need(NEWER_BUILD, f"build {OLDER_BUILD} does not read {LISTED}", silent=False)
     if any(isinstance(b.recurrence, Mamba2) and b.recurrence.inner % (b.recurrence.key_size or 1) for b in blocks):
         yield Need(NEWER_BUILD, f"build {OLDER_BUILD} wants ssm.state_size to divide ssm.inner_size", silent=False)
+    key = f"{anatomy.architecture}.attention.layer_norm_rms_epsilon"
+    if family.plain_epsilon and key not in anatomy.fields:
+        yield Need(NEWER_BUILD, f"build {OLDER_BUILD} wants {key}", silent=False)
     ignored = ["attn_q.bias", "attn_k.bias", "attn_v.bias"]
     ignored += ["attn_q.scale", "attn_k.scale", "attn_v.scale"] * (family.recurrence is GroupedDeltaNet)
     gated = [block.tensors for block in blocks if block.attends and family.gated_attention]

@@ -36,7 +36,8 @@ def read_constants(keys: Keys) -> Constants:
     if from_ollama:
         eps = keys.guessed(_RMS_EPSILON, 1e-6, by_ollama=True)
     else:
-        eps = keys.number("attention.layer_norm_epsilon" if family.layer_norms else _RMS_EPSILON)
+        is_plain = family.layer_norms or (family.plain_epsilon and _RMS_EPSILON not in keys)
+        eps = keys.number("attention.layer_norm_epsilon" if is_plain else _RMS_EPSILON)
     turns = not family.learned_positions and not family.unpositioned
     kinds = {} if not turns else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
     ropes = {kind: read_rope(keys, *kind, from_ollama) for kind in kinds}

@@ -43,6 +43,7 @@ CASES = {
     "no rotation": "llama granite granitemoe |",
     "no rope base": "llama gemma3 gemma4 |",
     "no softcap": "gemma4 |",
+    "no RMS epsilon": "nemotron_h_moe | lfm2",
     "no epsilon": "| llama gemma3 gpt2",
     "no context": "| llama",
     "no value length": "| qwen3 gemma4",

@@ -128,6 +128,7 @@ MUTATIONS = {
     "no rotation": keys(rope__scaling__finetuned=False),
     "no rope base": keys(rope__freq_base=None, rope__freq_base_swa=None),
     "no softcap": keys(final_logit_softcapping=None),
+    "no RMS epsilon": keys(attention__layer_norm_rms_epsilon=None),
     "no epsilon": keys(attention__layer_norm_rms_epsilon=None, attention__layer_norm_epsilon=None),
     "no context": keys(context_length=None),
     "no value length": keys(attention__value_length=None),
