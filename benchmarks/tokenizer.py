@@ -27,6 +27,8 @@ def main(model: Path, characters: int) -> None:
         "mixed text": " ".join(drawn)[:characters],
         "no spaces, a tenth": letters[: characters // 10],
         "no spaces": letters[:characters],
+        "one letter": "a" * characters,
+        "only spaces": " " * characters,
     }
     command = [llama_cpp.program("llama-tokenize"), "-m", model, "--stdin", "--ids"]
     command += ["--no-escape", "--no-parse-special", "--log-disable"]

@@ -1,9 +1,9 @@
-"""What a corpus is made of, and its size limit."""
+"""What a corpus is made of, and its limits."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from surgery.support.errors import SurgeryError
 
@@ -20,16 +20,27 @@ class ToolConversation:
 
 Document = str | Conversation | ToolConversation
 
+Stretch = tuple[int, int]  # bytes of a file, the end excluded
+
+# A corpus within these two is read whole, and a larger one is sampled. Changing either changes some corpus's windows.
 MAX_BYTES = 64 * 2**20
 MAX_VALUES = 1 << 22  # in one file; each takes a hundred bytes or so, however little text it has
+MAX_CORPUS_BYTES = 2**40
+PASSAGE_BYTES = 16 * 2**10  # the least that is read in one place of a sampled corpus
+SAMPLE_BYTES = 256 * 2**20  # the most that is read of it
+_LESS = "Give a part of it: a default run scores about 200 KB"
+
+
+class Record(NamedTuple):
+    start: int
+    end: int
+    place: str  # for messages
+    value: Any
 
 
 class TooLargeError(SurgeryError):
-    def __init__(self, path: Path, limit: str = f"{MAX_BYTES >> 20} MiB of text") -> None:
-        super().__init__(
-            f"with {path} the corpus is over the limit of {limit}. "
-            "Give a sample of it: a default run scores about 200 KB."
-        )
+    def __init__(self, what: Path | str, limit: str = f"{MAX_BYTES >> 20} MiB of text", advice: str = _LESS) -> None:
+        super().__init__(f"{what} is over the limit of {limit}. {advice}.")
 
 
 def normalise(text: str) -> str:

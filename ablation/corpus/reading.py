@@ -5,15 +5,18 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import resources
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 
 from ablation.corpus import folders
-from ablation.corpus.documents import MAX_BYTES, Document, TooLargeError, as_text, normalise
+from ablation.corpus.documents import MAX_BYTES, MAX_CORPUS_BYTES, Document, TooLargeError, as_text, normalise
 from ablation.corpus.files import RECORD_SUFFIXES, TABLE_SUFFIXES, read_documents
+from ablation.corpus.large import LargeCorpus, LargeFile
+from ablation.corpus.messages import Note
 from surgery.support.errors import SurgeryError
 
 # A folder may hold images or settings, which are passed over. A file with one of these endings was meant to be read.
@@ -33,6 +36,7 @@ class Corpus:
     skipped: tuple[str, ...] = ()  # files in a folder that hold no readable text
     warnings: tuple[str, ...] = ()  # sentences on each guess, and on what was passed over
     parts: tuple[tuple[str, int], ...] = ()  # for each path given, a name of its own and its number of documents
+    large: LargeCorpus | None = None  # in place of `documents`, where there are too many to read
 
     @property
     def sources(self) -> list[str]:
@@ -49,7 +53,9 @@ class Corpus:
 
     @cached_property
     def sha256(self) -> str:
-        """Of the documents in order, so neither a file's name nor its format changes it."""
+        """Of the documents in order, so neither a file's name nor its format changes it, unless it is `large`."""
+        if self.large:
+            return self.large.sha256
         digest = hashlib.sha256()
         for document in self.documents:
             data = as_text(document).encode()
@@ -71,17 +77,31 @@ def read_corpus(paths: Sequence[Path], *, text_field: str | None = None) -> Corp
     if not paths:
         return _starter_corpus()
 
-    reader, parts = _Reader(text_field), dict[str, int]()
+    with suppress(TooLargeError):
+        return _read(paths, text_field, _Reader(text_field))
+    if pipe := next((path for path in paths if not (path.is_file() or path.is_dir())), None):
+        raise SurgeryError(
+            f"the corpus is over {MAX_BYTES >> 20} MiB, so it is read in parts, and {pipe} can only be read once. "
+            "Save it as a file."
+        )
+    opener = _Opener(text_field)
+    corpus, files = _read(paths, text_field, opener), iter(opener.files)
+    large = LargeCorpus([list(islice(files, count)) for _, count in corpus.parts], text_field)
+    return replace(corpus, parts=tuple((name, 0) for name in corpus.sources), large=large)
+
+
+def _read(paths: Sequence[Path], text_field: str | None, reader: "_Reader") -> Corpus:
+    parts: dict[str, int] = {}
     for path in paths:
-        before, name = len(reader.documents), _name([path])
+        before, name = reader.count, _name([path])
         if path.is_dir():
             reader.read_folder(path)
         else:
             reader.read_file(path, name, text_field)
-        if len(reader.documents) == before:
+        if reader.count == before:
             reader.warnings.append(f"{name} holds no text.")
-        parts[f"{name} ({len(parts) + 1})" if name in parts else name] = len(reader.documents) - before
-    if not reader.documents:
+        parts[f"{name} ({len(parts) + 1})" if name in parts else name] = reader.count - before
+    if not reader.count:
         raise SurgeryError(
             f"the corpus {_name(paths)} is empty: it holds no readable text. "
             "Give UTF-8 text, JSON Lines or Parquet, or leave out --corpus to use the starter corpus."
@@ -99,18 +119,27 @@ class _Reader:
         self._size = 0
         self._notes: dict[str, list[str]] = {}  # the files of which each is true
 
+    @property
+    def count(self) -> int:
+        return len(self.documents)
+
     def read_file(self, file: Path, name: str, text_field: str | None) -> None:
         """All of it, or none."""
-        documents, notes, size = [], dict[str, None](), self._size
-        for document in read_documents(file, text_field, notes.setdefault):
-            documents.append(document)
-            size += len(as_text(document).encode())
-            if size > MAX_BYTES:
-                raise TooLargeError(file)
-        self.documents += documents
-        self._size = size
+        notes: dict[str, None] = {}
+        self._size += self._take(file, name, text_field, notes.setdefault)
         for note in notes:
             self._notes.setdefault(note, []).append(name)
+
+    def _take(self, file: Path, name: str, text_field: str | None, note: Note) -> int:
+        """Returns the size of its text."""
+        documents, size = [], 0
+        for document in read_documents(file, text_field, note):
+            documents.append(document)
+            size += len(as_text(document).encode())
+            if self._size + size > MAX_BYTES:
+                raise TooLargeError(file)
+        self.documents += documents
+        return size
 
     def read_folder(self, folder: Path) -> None:
         size_before, read, ours = self._size, [], False
@@ -154,6 +183,25 @@ class _Reader:
             f"passed over {len(failures):,} of a folder's files, which cannot be read as text ({names}): "
             f"{str(error).replace(str(file), name)}"
         )
+
+
+class _Opener(_Reader):
+    """Takes the same files, but only opens them."""
+
+    def __init__(self, text_field: str | None) -> None:
+        super().__init__(text_field)
+        self.files: list[LargeFile] = []
+
+    @property
+    def count(self) -> int:
+        return len(self.files)
+
+    def _take(self, file: Path, name: str, text_field: str | None, note: Note) -> int:
+        if self._size + file.stat().st_size > MAX_CORPUS_BYTES:
+            raise TooLargeError(f"with {file} the corpus", f"{MAX_CORPUS_BYTES >> 40} TiB")
+        if (opened := LargeFile(file, name, text_field, note)).size:
+            self.files.append(opened)
+        return opened.size
 
 
 def _has_fields(path: Path) -> bool:

@@ -53,6 +53,7 @@ class Ladder:
             kept: plan(file, keeping(anatomy, any_order, kept), "stock").bytes_freed
             for kept in sorted(set(options.keep or default_counts(anatomy)), reverse=True)
         }
+        study.provide_for(options.fit_positions)
         self._parts = parts = divide(study.windows, options.fit_positions, settings.positions)
         ids = [window.ids for window in parts.fit]
         self._appraisal = Appraisal(study.network, ids, parts.weights, study.ctx, settings.memory)

@@ -45,6 +45,7 @@ class Parts:
     def of(cls, study: Study, fit_positions: int | None, held_out_positions: int | None) -> "Parts":
         positions = study.settings.positions
         sizes = (fit_positions or positions, positions, held_out_positions or positions)
+        study.provide_for(*sizes)
         split = study.windows.split(3)
         fit, select, held_out = (part.take(size) for part, size in zip(split, sizes, strict=True))
         return cls(fit, select, held_out, split[1])

@@ -9,11 +9,11 @@ from ablation.corpus import Corpus
 from ablation.settings import Settings
 from ablation.study.bench import Bench, open_bench, store_identity
 from ablation.study.models import check_vocabularies, open_networks, open_tokenizer, window_length
-from ablation.study.text import cut_text, open_corpus
+from ablation.study.text import Text, cut_text, open_corpus
 from ablation.study.wording import describe_conditions, worst_passages
 from ablation.sweep import Sweep
 from ablation.sweep.store import Identity, Store
-from ablation.windows import Windows
+from ablation.windows import SAMPLE_FACTOR, Windows
 from engine.network import Network
 from surgery.model_file import ModelFile
 from surgery.provenance.results import Conditions, Passage
@@ -46,6 +46,14 @@ class Study:
             *self.text.warnings,
         ]
         warn(self.warnings)
+
+    def provide_for(self, *positions: int | None) -> None:
+        """Read enough of a large corpus for parts of these sizes, besides `settings.positions`."""
+        told, largest = self.text.warnings, max(size or 0 for size in positions)
+        self.windows = self.windows.at_least(SAMPLE_FACTOR * largest)
+        self.text = Text(self.corpus, self.windows)
+        warn(sentence for sentence in self.text.warnings if sentence not in told)
+        self.warnings = [*(sentence for sentence in self.warnings if sentence not in told), *self.text.warnings]
 
     def of_child(self, path: Path) -> "Study":
         """The same text and protocol, for a model cut from this one, which is its reference unless it has one."""

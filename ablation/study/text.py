@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ablation.corpus import Corpus, read_corpus
 from ablation.settings import Settings
-from ablation.windows import Windows, cut_windows
+from ablation.windows import SAMPLE_FACTOR, Windows, cut_windows
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
 from surgery.support.console import say
@@ -14,7 +14,7 @@ from surgery.support.console import say
 @dataclass(frozen=True)
 class Text:
     corpus: Corpus
-    windows: Windows  # all of them; they know their `ctx` and `seed`
+    windows: Windows  # all of them, or a large corpus's sample; they know their `ctx` and `seed`
 
     @property
     def warnings(self) -> list[str]:
@@ -29,6 +29,7 @@ def open_corpus(settings: Settings) -> Corpus:
 
 def cut_text(corpus: Corpus, tokenizer: Tokenizer, ctx: int, settings: Settings, file: ModelFile) -> Text:
     windows = cut_windows(corpus, tokenizer, ctx, settings.seed, file, parse_special=settings.parse_special)
+    windows = windows.at_least(SAMPLE_FACTOR * (settings.positions or 0))
     if corpus.model_written:
         say(
             f"Using the {corpus.name}, which is model-written. A decision deserves your own text: give it with "

@@ -1,133 +1,25 @@
-"""A corpus cut into disjoint windows of tokens, in an order that makes any number of them a fair sample."""
+"""Cuts a corpus into disjoint windows of tokens: all of it, or as much of a large one as the positions need."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby
-from typing import overload
+import hashlib
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from ablation.corpus import Corpus
-from ablation.corpus.documents import as_text
-from ablation.windows import fingerprints
-from ablation.windows.tokenising import tokenise
+from ablation.corpus.documents import PASSAGE_BYTES, SAMPLE_BYTES, as_text
+from ablation.corpus.large import LargeCorpus
+from ablation.windows.selection import DEFAULT_POSITIONS, SAMPLE_FACTOR, Window, Windows
+from ablation.windows.tokenising import CorpusTokeniser, Tokens
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
+from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
-DEFAULT_POSITIONS = 45_056
-
-_GROUPS_PER_PART = 4
-_IMBALANCE = 0.1  # of a part's share
-
-
-@dataclass(frozen=True, eq=False)
-class Window:
-    ids: np.ndarray  # int32 [at most ctx]
-    document: int  # the index in the corpus of the document in which it starts
-    span: tuple[int, int]  # its characters in the joined text of the corpus, the end excluded
-    source: int = 0  # the index in the corpus's `sources` of the path from which that document came
-    borders: tuple[tuple[int, int], ...] = ()  # for each later path that it runs into: its first position, its index
-
-    def stretches(self) -> list[tuple[int, slice]]:
-        """Each path's index, and its positions here."""
-        starts, sources = zip((0, self.source), *self.borders, strict=True)
-        return list(zip(sources, map(slice, starts, (*starts[1:], len(self.ids))), strict=True))
-
-
-@dataclass(frozen=True, eq=False)
-class Windows(Sequence[Window]):
-    """Windows in shuffled order. The counts of repeats are those of the whole corpus."""
-
-    _windows: Sequence[Window] = field(repr=False)
-    _text: str = field(repr=False)
-    _document_spans: np.ndarray = field(repr=False)
-    _description: str
-    ctx: int
-    seed: int
-    repeats_dropped: int
-    repeated_documents: int
-    warnings: tuple[str, ...] = ()  # sentences on where the tokens are not simply those of the corpus's text
-    sources: Sequence[str] = ()
-    parse_special: bool = False
-
-    def __len__(self) -> int:
-        return len(self._windows)
-
-    @overload
-    def __getitem__(self, index: int) -> Window: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Windows": ...
-    def __getitem__(self, index: int | slice) -> "Window | Windows":
-        return replace(self, _windows=self._windows[index]) if isinstance(index, slice) else self._windows[index]
-
-    def __iter__(self) -> Iterator[Window]:
-        return iter(self._windows)
-
-    @property
-    def positions(self) -> int:
-        return _positions(self)
-
-    def take(self, positions: int | None, option: str = "--positions") -> "Windows":
-        """The shortest prefix with at least `positions`, or for None the longest with at most the default number."""
-        totals = list(accumulate(len(window.ids) for window in self))
-        if positions is None:
-            return self[: max(1, bisect_right(totals, DEFAULT_POSITIONS))]
-        if positions < 1:
-            raise SurgeryError(f"{option} must be at least 1, not {positions}.")
-        if positions > self.positions:
-            repeats = " once repeats are dropped" if self.repeats_dropped or self.repeated_documents else ""
-            raise SurgeryError(
-                f"{self._description} has {self.positions:,} positions{repeats}, but {positions:,} were asked for. "
-                f"Give more text with --corpus, or lower {option}."
-            )
-        return self[: bisect_left(totals, positions) + 1]
-
-    def by_source(self) -> "dict[str, Windows]":
-        """Those that start in each path of the corpus, by its name. A path shorter than a window may have none."""
-        return {
-            name: replace(self, _windows=[window for window in self if window.source == index])
-            for index, name in enumerate(self.sources)
-        }
-
-    def text_of(self, window: Window) -> str:
-        return self._text[slice(*window.span)]
-
-    def only(self, windows: Sequence[Window], name: str) -> "Windows":
-        """Some of these, in the order given. `name` is for messages."""
-        return replace(self, _windows=windows, _description=f"{name} of {self._description}")
-
-    def fingerprint(self) -> str:
-        """A record of this text for `without`. Two fingerprints joined end to end record the text of both."""
-        return fingerprints.fingerprint(self._text, [window.span for window in self], self._document_spans)
-
-    def without(self, *recorded: str) -> "Windows":
-        """Those that hold none of the recorded text, whatever corpus and `ctx` it was recorded from."""
-        used = fingerprints.were_used(self._text, [window.span for window in self], recorded)
-        kept = [window for window, was_used in zip(self, used, strict=True) if not was_used]
-        return replace(self, _windows=kept, _description=f"the unused text of {self._description}")
-
-    def split(self, parts: int) -> list["Windows"]:
-        """Disjoint parts of nearly equal size: by document if that can be done, and otherwise by long spans."""
-        if len(self) < parts:
-            raise SurgeryError(
-                f"{self._description} has {self.positions:,} positions, too few for {parts} separate windows of "
-                f"{self.ctx}. Give more text with --corpus, or lower --ctx."
-            )
-        random = np.random.default_rng([self.seed, parts])
-        in_order = sorted(self, key=lambda window: window.span)
-        documents = [list(group) for _, group in groupby(in_order, lambda window: window.document)]
-        dealt = _deal(documents, parts, random)
-        sizes = list(map(_positions, dealt))
-        slack = max(self.ctx, _IMBALANCE * self.positions / parts)
-        if len(documents) < _GROUPS_PER_PART * parts or max(sizes) - min(sizes) > slack:
-            dealt = _deal_spans(in_order, parts, random)
-        description = f"each of the {parts} parts of {self._description}"
-        return [
-            replace(self, _windows=[window for window in self if window in part], _description=description)
-            for part in dealt
-        ]
+# Changing any of these changes the windows of every large corpus.
+_CTX_OF_A_PASSAGE = 512  # a longer window gets a longer passage, so that most of them hold unbroken text
+_PASSAGES_IN_A_DRAW, _LEAST_IN_A_DRAW = 128, 32
 
 
 def cut_windows(
@@ -147,67 +39,135 @@ def cut_windows(
         raise SurgeryError(f"--ctx must be at least 2, not {ctx}.")
     if seed < 0:
         raise SurgeryError(f"--seed must be 0 or a positive whole number, not {seed}.")
-    # Packing would shift a second copy of a document against the first, and its windows would pass as new.
-    first_copies: dict[str, int] = {}
-    for index, document in enumerate(corpus.documents):
-        first_copies.setdefault(as_text(document), index)
-    tokens = tokenise(corpus, list(first_copies.values()), tokenizer, model_file, parse_special)
-    text, document_spans, ids, starts = tokens.text, tokens.spans, tokens.ids, tokens.starts
-    if not ids.size:
+    packer = _Packer(corpus, tokenizer, ctx, seed, model_file, parse_special)
+    if corpus.large:
+        windows = _Sampler(corpus, corpus.large, packer, ctx, seed).at_least(SAMPLE_FACTOR * DEFAULT_POSITIONS)
+    else:
+        packer.add(corpus)
+        windows = packer.windows(f"the {corpus.name}" if corpus.model_written else f"the corpus {corpus.name}")
+    if not windows:
         raise SurgeryError(f"the corpus {corpus.name} is empty: the model has no tokens for its text.")
-
-    bos = np.array(tokenizer.encode("", add_eos=False), np.int32)
-    sources = np.array([corpus.source_of(number) for number in tokens.numbers])
-    openers = np.flatnonzero(np.diff(sources)) + 1  # the documents with which a later path begins
-    borders = dict(
-        zip(np.searchsorted(starts, document_spans[openers, 0]).tolist(), sources[openers].tolist(), strict=True)
-    )
-    windows: dict[bytes, Window] = {}
-    first = cut = 0
-    while first < ids.size:
-        opening = bos[:0] if ids[first] == tokenizer.bos_id else bos  # a template may have written one just here
-        end = first + ctx - opening.size
-        content = np.concatenate([opening, ids[first:end]]).tobytes()
-        span = (int(starts[first]), int(starts[end]) if end < ids.size else len(text))
-        number = tokens.numbers[bisect_right(document_spans[:, 0], span[0]) - 1]
-        inside = tuple((opening.size + at - first, source) for at, source in borders.items() if first < at < end)
-        window = Window(np.frombuffer(content, np.int32).copy(), number, span, corpus.source_of(number), inside)
-        windows.setdefault(content, window)
-        first, cut = end, cut + 1
-    in_order = list(windows.values())
-    shuffled = [in_order[index] for index in np.random.default_rng(seed).permutation(len(in_order))]
-    description = f"the {corpus.name}" if corpus.model_written else f"the corpus {corpus.name}"
-    repeats = (cut - len(shuffled), len(corpus.documents) - len(first_copies))
-    return Windows(
-        shuffled, text, document_spans, description, ctx, seed, *repeats, tokens.warnings, corpus.sources, parse_special
-    )
+    return windows
 
 
-def _positions(windows: Iterable[Window]) -> int:
-    return sum(len(window.ids) for window in windows)
+class _Packer:
+    """Each corpus that is added is one draw: it is packed and shuffled alone, and follows those before it."""
+
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, ctx: int, seed: int, file: ModelFile | None, parse_special: bool
+    ) -> None:
+        self._sources, self._ctx, self._seed, self._parse_special = corpus.sources, ctx, seed, parse_special
+        self._tokenizer, self._tokeniser = tokenizer, CorpusTokeniser(tokenizer, file, parse_special)
+        self._windows: list[Window] = []
+        self._texts: list[str] = []
+        self._spans = [np.empty((0, 2), np.int64)]
+        self._known_documents: set[bytes] = set()
+        self._known_windows: set[bytes] = set()
+        self._documents = self._cut = 0
+        self.draws = self.characters = self.positions = 0
+
+    def add(self, corpus: Corpus) -> None:
+        # Packing would shift a second copy of a document against the first, and its windows would pass as new.
+        numbers = [
+            number
+            for number, document in enumerate(corpus.documents)
+            if _is_new(as_text(document).encode(errors="surrogatepass"), self._known_documents)
+        ]
+        if numbers:
+            tokens = self._tokeniser.tokenise(corpus, numbers)
+            in_order = self._pack(corpus, tokens)
+            random = np.random.default_rng([self._seed, self.draws] if self.draws else self._seed)
+            self._windows += [in_order[index] for index in random.permutation(len(in_order))]
+            self._texts.append(tokens.text)
+            self._spans.append(tokens.spans + self.characters)
+            self.characters += len(tokens.text)
+            self.positions += sum(len(window.ids) for window in in_order)
+        self._documents += len(corpus.documents)
+        self.draws += 1
+
+    def windows(self, description: str) -> Windows:
+        return Windows(
+            list(self._windows),
+            "".join(self._texts),
+            np.asfortranarray(np.concatenate(self._spans)),
+            description,
+            self._ctx,
+            self._seed,
+            repeats_dropped=self._cut - len(self._windows),
+            repeated_documents=self._documents - len(self._known_documents),
+            warnings=self._tokeniser.warnings(),
+            sources=self._sources,
+            parse_special=self._parse_special,
+        )
+
+    def _pack(self, corpus: Corpus, tokens: Tokens) -> list[Window]:
+        ids, starts, bos_id = tokens.ids, tokens.starts, self._tokenizer.bos_id
+        bos = np.array(self._tokenizer.encode("", add_eos=False), np.int32)
+        sources = np.array([corpus.source_of(number) for number in tokens.numbers])
+        openers = np.flatnonzero(np.diff(sources)) + 1  # the documents with which a later path begins
+        borders = dict(
+            zip(np.searchsorted(starts, tokens.spans[openers, 0]).tolist(), sources[openers].tolist(), strict=True)
+        )
+        windows, first = [], 0
+        while first < ids.size:
+            opening = bos[:0] if ids[first] == bos_id else bos  # a template may have written one just here
+            end = first + self._ctx - opening.size
+            content = np.concatenate([opening, ids[first:end]])
+            if _is_new(content.tobytes(), self._known_windows):
+                low, high = int(starts[first]), int(starts[end]) if end < ids.size else len(tokens.text)
+                number = tokens.numbers[bisect_right(tokens.spans[:, 0], low) - 1]
+                span, source = (self.characters + low, self.characters + high), corpus.source_of(number)
+                inside = tuple((opening.size + at - first, later) for at, later in borders.items() if first < at < end)
+                windows.append(Window(content, self._documents + number, span, source, inside, self.draws))
+            first, self._cut = end, self._cut + 1
+        return windows
 
 
-def _deal(groups: list[list[Window]], parts: int, random: np.random.Generator) -> list[set[Window]]:
-    """Give each group to the smallest part. Large groups tend to go first, so that small ones can even things out."""
-    sizes = np.array([_positions(group) for group in groups])
-    dealt: list[set[Window]] = [set() for _ in range(parts)]
-    totals = [0] * parts
-    for index in np.argsort(-sizes * random.uniform(1, 2, sizes.size), kind="stable"):
-        smallest = totals.index(min(totals))
-        dealt[smallest].update(groups[index])
-        totals[smallest] += sizes[index]
-    return dealt
+class _Sampler:
+    """Draws a large corpus's passages in an order that the seed fixes, so that more of them only add windows."""
+
+    def __init__(self, corpus: Corpus, large: LargeCorpus, packer: _Packer, ctx: int, seed: int) -> None:
+        self._corpus, self._large, self._packer = corpus, large, packer
+        scale = -(-ctx // _CTX_OF_A_PASSAGE)
+        self._length, size = scale * PASSAGE_BYTES, max(_LEAST_IN_A_DRAW, _PASSAGES_IN_A_DRAW // scale)
+        count = -(-large.size // self._length)
+        drawn = min(count, max(1, SAMPLE_BYTES // self._length))
+        order = np.random.default_rng([seed, count]).choice(count, drawn, replace=False).tolist()
+        self._draws = [sorted(order[first : first + size]) for first in range(0, drawn, size)]
+        self._unpacked: list[Corpus] = []  # draws that have been read
+        self._notes: dict[str, str] = {}
+
+    def at_least(self, positions: int) -> Windows:
+        packer = self._packer
+        while packer.positions < positions and packer.draws < len(self._draws) and packer.characters < SAMPLE_BYTES:
+            if not self._unpacked:  # all that seem to be needed in one pass, since Parquet is slow to seek in
+                share = min(positions / max(1, packer.positions), SAMPLE_BYTES / max(1, packer.characters))
+                self._read(self._draws[packer.draws : int(packer.draws * share) + 1])
+            packer.add(self._unpacked.pop(0))
+        name, told = self._corpus.name, " ".join(self._corpus.warnings)
+        sampled = (
+            f"{name} has {human_bytes(self._large.size)}, so only a random sample of it is read and checked, in "
+            f"passages of {human_bytes(self._length)}. Counts of its tokens and repeats are those of the sample."
+        )
+        notes = (
+            f"{file} {note}.".encode(errors="replace").decode()
+            for note, file in self._notes.items()
+            if note not in told
+        )
+        windows = packer.windows(f"the sample of the corpus {name}")
+        return replace(windows, warnings=(sampled, *notes, *windows.warnings), _more=self.at_least)
+
+    def _read(self, draws: list[list[int]]) -> None:
+        passages = self._large.read([number for draw in draws for number in draw], self._length, self._notes)
+        for draw in draws:
+            found = [entry for number in draw for entry in passages[number]]
+            counts = Counter(source for source, _ in found)
+            parts = tuple((name, counts[source]) for source, name in enumerate(self._corpus.sources))
+            documents = tuple(document for _, document in found)
+            self._unpacked.append(Corpus(f"a sample of {self._corpus.name}", documents, parts=parts))
 
 
-def _deal_spans(in_order: list[Window], parts: int, random: np.random.Generator) -> list[set[Window]]:
-    """Give every part one contiguous span from each of a few regions, so that all see the corpus from end to end."""
-    regions = min(_GROUPS_PER_PART, max(1, len(in_order) // (parts * _GROUPS_PER_PART)))
-    shares = [len(in_order[part::parts]) for part in range(parts)]
-    dealt: list[set[Window]] = [set() for _ in range(parts)]
-    first = 0
-    for region in range(regions):
-        for part in random.permutation(parts):
-            end = first + len(range(region, shares[part], regions))
-            dealt[part].update(in_order[first:end])
-            first = end
-    return dealt
+def _is_new(data: bytes, known: set[bytes]) -> bool:
+    before = len(known)
+    known.add(hashlib.sha256(data).digest())
+    return len(known) > before

@@ -153,12 +153,13 @@ def test_a_missing_path_is_refused(tmp_path):
         read_corpus([tmp_path / "absent"])
 
 
-def test_the_size_limit_counts_text_however_it_is_stored(write):
-    half = write("half.txt", b"a" * (MAX_BYTES // 2 + 1))
-    packed = write("a.parquet", parquet(text=["a" * 2**20] * 65))
-    for paths in ([half, half], [packed], [write("large/a.log", b"a" * (MAX_BYTES + 1)).parent]):
-        with pytest.raises(SurgeryError, match="over the limit of 64 MiB"):
-            read_corpus(paths)
+def test_a_corpus_is_read_whole_up_to_64_mib_of_text_however_it_is_stored(write):
+    half, more = write("half.txt", b"a" * (MAX_BYTES // 2)), write("more.txt", "b")
+    whole = read_corpus([half, half])
+
+    assert (len(whole.documents), whole.large) == (2, None)
+    for paths in ([half, half, more], [write("large/a.log", b"a" * (MAX_BYTES + 1)).parent]):
+        assert read_corpus(paths).large.size == MAX_BYTES + 1
 
 
 def test_no_paths_means_the_starter_corpus():

@@ -1,3 +1,4 @@
+import hashlib
 import random
 
 import numpy as np
@@ -45,6 +46,19 @@ def model_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tokenizer(model_file):
     return Tokenizer.of(model_file)
+
+
+def test_the_windows_are_those_that_stored_sweeps_were_made_on(tokenizer, model_file):
+    """The digest is the one that the released commit gives."""
+    chat = [{"role": "user", "content": prose(30, 1)}, {"role": "assistant", "content": prose(40, 2)}]
+    corpus = corpus_of(*(prose(20 * size, size) for size in range(1, 20)), chat, prose(20, 1))
+    windows = cut_windows(corpus, tokenizer, 64, 5, model_file)
+    used = windows.take(1000).fingerprint()
+    chosen = [
+        [(w.ids.tolist(), w.span, w.document) for w in part] for part in (windows.without(used), *windows.split(3))
+    ]
+
+    assert hashlib.sha256(repr((corpus.sha256, used, chosen)).encode()).hexdigest()[:16] == "779f1383fd3b33ec"
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
