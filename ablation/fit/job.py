@@ -45,6 +45,7 @@ class Job:
         self.options, self.source, network, out = options, source_of(model), study.network, Path(out)
         self.sizes = Sizes(network, options)
         self.least = self._least()
+        study.provide_for(options.fit_positions)
         self.parts = Parts.of(study.windows, options.fit_positions, settings.positions)
         self.folder = Path(options.folder) if options.folder else out.parent / f"{out.stem}-fit"
         self.outputs = [out] if len(options.goals) == 1 else _ladder(out, options.goals)

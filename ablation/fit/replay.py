@@ -16,7 +16,7 @@ from ablation.study import Study
 from ablation.study.text import cut_text, open_corpus
 from ablation.sweep.sizing import default_memory
 from ablation.sweep.store import window_key
-from ablation.windows import Windows
+from ablation.windows import SAMPLE_FACTOR, Windows
 from engine.devices import open_backend
 from engine.network import Network
 from engine.tokenizer import Tokenizer
@@ -61,9 +61,8 @@ def encode(
     device = "cuda" if then.get("backend") == "cuda" else "cpu"
     network = Network(parent, open_backend(device, precision=then.get("precision", "float32")))
     text = open_corpus(settings) if corpus else default_corpus(parent)
-    known = {
-        window_key(w.ids): w for w in cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
-    }
+    cut = cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
+    known = {window_key(w.ids): w for w in cut.at_least(SAMPLE_FACTOR * record["ctx"] * len(record["windows"]))}
     if not known.keys() >= set(record["windows"]):
         raise SurgeryError(
             f"{text.name} is not the text that this fit was calibrated on, which is {record['corpus']['name']} "
