@@ -14,6 +14,9 @@ import pytest
 from ablation.corpus import large, read_corpus, reading, seeking
 from ablation.corpus import parquet as parquet_files
 from ablation.corpus.documents import PASSAGE_BYTES
+from ablation.search.run import Parts
+from ablation.settings import Settings
+from ablation.study import Study
 from ablation.windows import cut_windows, cutting
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
@@ -181,6 +184,17 @@ def test_a_larger_request_reads_more_and_extends_a_smaller_one(write, sampled, c
     for small, grown in zip(few.split(3), more.split(3), strict=True):
         assert contents(grown[: len(small)]) == contents(small)
     assert "only a random sample of it is read" in few.warnings[0]
+
+
+def test_a_search_gets_as_much_text_as_each_part_asks_for(write, sampled, tiny, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_BYTES", 0)
+    study = Study(tiny("llama"), None, Settings([write("a.jsonl")], positions=5000, ctx=64, device="cpu"))
+    before = study.windows.positions
+    parts = Parts.of(study, 20_000, None)
+
+    assert 20_000 <= before < 40_000
+    assert [part.positions // 1000 for part in (parts.fit, parts.select, parts.held_out)] == [20, 5, 5]
+    assert sum("only a random sample" in warning for warning in study.warnings) == 1
 
 
 def test_text_outside_the_sample_is_not_read(write, sampled, cut, monkeypatch):
