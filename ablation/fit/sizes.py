@@ -110,4 +110,5 @@ def cache_bytes(anatomy: Anatomy, kv: KvCache) -> int:
         wanted = min(kv.context, window + _MICRO_BATCH) if window and kv.cache == "window" else kv.context
         return aligned(wanted, _CACHE_CELLS)
 
-    return sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
+    growing = sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
+    return growing + anatomy.state_bytes

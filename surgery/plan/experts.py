@@ -66,9 +66,11 @@ def check_count(anatomy: Anatomy, kept: int) -> None:
 def keeping(anatomy: Anatomy, rankings: Mapping[int, Sequence[int]], kept: int) -> tuple[Slice, ...]:
     """The edits that leave each ranked block its best experts, equally many in every routing group.
 
-    A ranking lists all of a block's experts, best first.
+    A ranking lists all of a block's experts, best first. No pass ranks a prediction head's, so it keeps its first.
     """
     check_count(anatomy, kept)
+    heads = (block.index for block in anatomy.expert_blocks if block.is_prediction)
+    rankings = {**dict.fromkeys(heads, range(anatomy.experts)), **rankings}
     size, quota = anatomy.experts // anatomy.expert_groups, kept // anatomy.expert_groups
 
     def gone(ranking: Sequence[int]) -> tuple[int, ...]:

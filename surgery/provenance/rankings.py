@@ -34,12 +34,13 @@ class Rankings:
         blocks = [block for block in anatomy.expert_blocks if block.index not in skipped]
         if unranked := [str(block.index) for block in blocks if block.index not in self.by_block]:
             say(f"Nothing ranks the experts of the prediction head in block {', '.join(unranked)}, so its first stay.")
-        return keeping(anatomy, {b.index: self.by_block.get(b.index, range(anatomy.experts)) for b in blocks}, kept)
+        return tuple(edit for edit in keeping(anatomy, self.by_block, kept) if edit.block not in skipped)
 
     def justifying(self, anatomy: Anatomy, slices: Sequence[Slice]) -> Excerpt:
         """With the row that measured just these experts, if there is one."""
         kept = anatomy.experts - len(slices[0].experts)
-        is_measured = set(keeping(anatomy, self.by_block, kept)) == set(slices)
+        differing = set(keeping(anatomy, self.by_block, kept)) ^ set(slices)
+        is_measured = all(anatomy.blocks[edit.block].is_prediction for edit in differing)
         rows = [row for row in self.excerpt["rows"] if is_measured and row.get("kept") == kept]
         return self.excerpt | {"rows": rows}
 

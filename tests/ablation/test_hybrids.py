@@ -65,9 +65,10 @@ def test_experts_are_ranked_sliced_and_compared(tiny, tmp_path):
     compared = json.loads(ablate("compare", "child.gguf", "--reference", model, "-o", "compare", "--json"))["rows"]
 
     child = next(row for row in compared if row["model"] == "child.gguf")
-    cuts = json.loads((tmp_path / "SURGERY.json").read_text())["surgeries"][0]["recipe"]["cuts"]
-    written, masked = engine.load("child.gguf", "cpu"), engine.load(model, "cpu", without=cuts)
+    (record,) = json.loads((tmp_path / "SURGERY.json").read_text())["surgeries"]
+    written, masked = engine.load("child.gguf", "cpu"), engine.load(model, "cpu", without=record["recipe"]["cuts"])
     assert [row["kept"] for row in rows] == [3, 2]
+    assert [row["kld"] for row in record["evidence"]["rows"]] == [rows[0]["kld"]]
     np.testing.assert_array_equal(written.logits(TOKENS), masked.logits(TOKENS))
     assert child["kld"] > 0
     assert child["state_bytes"] == Anatomy.of(ModelFile.open(model)).state_bytes

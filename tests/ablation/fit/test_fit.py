@@ -294,7 +294,7 @@ def test_a_reference_takes_the_place_of_a_quantised_parent(tiny, tmp_path, corpu
     assert against["files"][0]["held_out"]["kld"] > 1.2 * alone["files"][0]["held_out"]["kld"]
 
 
-@pytest.mark.parametrize("variant", ["gemma4-e", "gemma4-moe", "gpt2", "phi3", "qwen35moe", "nemotron_h"])
+@pytest.mark.parametrize("variant", ["gemma4-e", "gemma4-moe", "gpt2", "phi3", "qwen35moe-mtp", "nemotron_h"])
 def test_other_families_fit_and_the_file_is_what_was_raced(tiny, tmp_path, variant):
     """On the default corpus, from Python."""
     parent = tiny(variant)
@@ -302,6 +302,8 @@ def test_other_families_fit_and_the_file_is_what_was_raced(tiny, tmp_path, varia
     (file,) = ablation.run_fit(parent, tmp_path / "m.gguf", file_size=size_at(parent, 8), **options)["files"]
     assert [part["name"] for part in file["held_out"]["by_source"]] == ["prose", "code", "chat", "languages", "maths"]
     assert file["bytes"] <= size_at(parent, 8) and file["held_out"]["kld"] < 0.1
+    child = Anatomy.of(ModelFile.open(tmp_path / "m.gguf"))
+    assert file["cache_bytes"] == child.kv_bytes(4096) + child.state_bytes
 
 
 @pytest.mark.parametrize(
