@@ -76,7 +76,7 @@ def metric_cells(row: Metrics) -> list[str]:
 
 def outcome(row: Metrics) -> str:
     words = {"stopped": "fail, stopped early", "partial": "unfinished", "failed": f"fail: {row.get('failure')}"}
-    return words.get(row["status"], "pass" if row["passes"] else "fail")
+    return words.get(row["status"], "pass" if row["passes"] else "fail") + ", screened" * ("screened" in row)
 
 
 def show_envelope(document: EnvelopeDocument, path: Path) -> None:
@@ -128,14 +128,13 @@ def show_search(document: SearchDocument, folder: Path, out: Path) -> None:
 
     def cells(point: FrontierPoint) -> list[str]:
         chosen = point["repair"] == objective["repair"] and choice and choice.items() <= point.items()
-        outcome = "pass" if point["passes"] else "fail, stopped early" if point["status"] == "stopped" else "fail"
         return [
             point["repair"],
             _saving(point, objective),
             f"{point['kld']:.4f}",
             f"{point['kld_low']:.4f} - {point['kld_high']:.4f}",
             f"{point['margin_top1']:.1%}",
-            outcome + ", chosen" * bool(chosen),
+            outcome(point) + ", chosen" * bool(chosen),
             _set_name(point),
         ]
 

@@ -29,6 +29,10 @@ from surgery.support.errors import SurgeryError
 
 _SECONDS_BETWEEN_PARTIAL_MAPS = 60
 _ROWS_WITH_PASSAGES = 5
+_SCREEN_WARNING = (
+    "on this model the fast path overstates KLD by more than was allowed for, so a screened row near the bar may have "
+    "been stopped wrongly. --error-rate 0 or --exhaustive measures every row exactly."
+)
 _FIRST_COLUMNS = "cut kld kld_low kld_high margin_top1 top1 top8_overlap positions passes bytes_freed kv_bytes_freed"
 
 
@@ -78,14 +82,16 @@ class Mapper:
         warn(self._warnings)
         with self._study.bench(self.folder) as bench:
             bench.say_if_text_differs(self._study.windows)
-            sweep = bench.sweep(self._variants, self._windows, self._error_rate)
+            sweep = bench.sweep(self._variants, self._windows, self._error_rate, screen=not self._options.exhaustive)
             try:
                 sweep.run(bench.runner, "Mapping", lambda: self._write_now_and_then(sweep))
             except KeyboardInterrupt:
                 self._write(sweep)
                 say(f"{self.folder / 'map.json'} holds a partial map. The same command goes on from there.")
                 raise
-            return self._write(sweep)
+            document = self._write(sweep)
+        warn({_SCREEN_WARNING}.intersection(document["warnings"]))
+        return document
 
     def _write_now_and_then(self, sweep: Sweep) -> None:
         if not sweep.is_finished and time.monotonic() - self._written_at > _SECONDS_BETWEEN_PARTIAL_MAPS:
@@ -108,13 +114,16 @@ class Mapper:
                 row["mixer"] = mixer
         rows.sort(key=lambda row: (row["kld"] is None, not row["passes"], row["kld"] or 0))
         best = [row["cut"] for row in rows if row["cut"] != UNCUT_ROW][:_ROWS_WITH_PASSAGES]
+        doubts = chance_warnings(study.reference or study.network, rows)
+        if any("screened" in row for row in rows) and sweep.overrates_when_screened():
+            doubts.append(_SCREEN_WARNING)
         document: MapDocument = {
             "schema_version": MAP_VERSION,
             "partial": not sweep.is_finished,
             "model": describe_model(study.network),
             "reference": describe_model(study.reference) if study.reference else None,
             **conditions,
-            "warnings": study.warnings + self._warnings + chance_warnings(study.reference or study.network, rows),
+            "warnings": study.warnings + self._warnings + doubts,
             "limits": LIMITS,
             "rows": rows,
             "unmeasured": [name for name, row in measured.items() if not row],

@@ -15,6 +15,7 @@ from ablation.windows import Windows
 from surgery.provenance.results import Metrics
 
 _RUN = 32  # positions that count as one draw when two sets are compared
+_GLANCES = 8  # up to this part of the windows is screened: most sets get no further, and the rest repeat little
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,8 @@ class Trials:
         if not (sets := [cuts for cuts in sets if self.seen(cuts) < count]):
             return
         variants = named_variants(sets, self._repairs)
-        sweep = self._bench.sweep(variants, self.windows[:count], None, is_stage=True)
+        is_glance = self._race.error_rate > 0 and count * _GLANCES <= len(self.windows)
+        sweep = self._bench.sweep(variants, self.windows[:count], None, is_stage=True, screen=is_glance)
         sweep.run(self._bench.runner, description)
         for cuts, name in zip(sets, variants, strict=True):
             runs = [

@@ -37,9 +37,10 @@ class Bench:
         windows: Sequence[Window],
         error_rate: float | None,
         is_stage: bool = False,
+        screen: bool = False,
     ) -> Sweep:
         """Set up, with what the store holds already. Say what a long one will take, and if it is a stage of more."""
-        sweep = Sweep(variants, windows, self.bar, error_rate, self.store, self.sizer)
+        sweep = Sweep(variants, windows, self.bar, error_rate, self.store, self.sizer, screen)
         memory = self.sizer.peak_bytes(len(variants))
         seconds = sweep.remaining_flops() / (self.sizer.speed * self.sizer.workers)
         if seconds > _LONG_RUN_SECONDS:

@@ -1,7 +1,7 @@
 """Measures many variants on one batch of windows, sublayer by sublayer, sharing all that they have in common."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step
 from engine.backend import Array
 from engine.network import Network, Variant
+from engine.options import FASTEST
 from surgery.support.errors import SurgeryError
 
 UNCUT = Variant()
@@ -25,6 +26,7 @@ class Job:
     groups: Sequence[Mapping[str, Variant]]  # in order of their first cuts
     ctx: int
     tile_rows: int  # positions whose logits exist at once
+    screened: Container[str] = ()  # the rows that take the fast path, from where they leave the uncut model
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +44,12 @@ def branch_point(network: Network, variant: Variant) -> int:
     return next((i for i, step in enumerate(network.steps) if variant.alters(step)), len(network.steps))
 
 
-def final_states(network: Network, stream: Stream, steps: Sequence[Step], variants: Sequence[Variant]) -> list[Array]:
-    """Each variant's x after the steps. Variants share one stream for as long as they have been treated alike."""
+def final_states(
+    network: Network, stream: Stream, steps: Sequence[Step], variants: Sequence[Variant], screened: Container[int] = ()
+) -> list[Array]:
+    """Each variant's x after the last steps. Variants share one stream for as long as they have been treated alike."""
+    fast, never = network.ops.with_activations(FASTEST), len(network.steps)
+    fast_from = [branch_point(network, v) if member in screened else never for member, v in enumerate(variants)]
     by_embedding = defaultdict(list)  # a variant with one of its own branches at 0, so it is given every step
     for member, variant in enumerate(variants):
         by_embedding[variant.with_types(network.embedding)].append(member)
@@ -51,13 +57,14 @@ def final_states(network: Network, stream: Stream, steps: Sequence[Step], varian
         (stream if embedding is network.embedding else network.start(stream.batch, variant=variants[group[0]]), group)
         for embedding, group in by_embedding.items()
     ]
-    for step in steps:
+    for index, step in enumerate(steps, len(network.steps) - len(steps)):
         for _ in range(len(live)):  # a queue, so that each old stream is freed as soon as it has been advanced
             stream, members = live.pop(0)
             alike = defaultdict(list)
             for member in members:
-                alike[variants[member].edited(step)].append(member)
-            live += [(network.advance(stream, step, variants[group[0]]), group) for group in alike.values()]
+                alike[variants[member].edited(step), index >= fast_from[member]].append(member)
+            for (_, is_fast), group in alike.items():
+                live.append((network.advance(stream, step, variants[group[0]], fast if is_fast else None), group))
     finals = {member: stream.x for stream, members in live for member in members}
     return [finals[member] for member in range(len(variants))]
 
@@ -92,7 +99,9 @@ def _run_groups(network: Network, reference: Network | None, job: Job) -> Iterat
         for step in network.steps[reached:first]:
             trunk = network.advance(trunk, step, UNCUT)
         reached = first
-        states = final_states(network, trunk, network.steps[first:], variants + [UNCUT] * (parent_state is None))
+        variants += [UNCUT] * (parent_state is None)
+        screened = {member for member, name in enumerate(group) if name in job.screened}
+        states = final_states(network, trunk, network.steps[first:], variants, screened)
         if parent_state is None:
             parent_state = states.pop()
         finals = {name: (network, state) for name, state in zip(group, states, strict=True)}
@@ -112,7 +121,8 @@ def compare_states(
         parent_logits = parent.head(ops, parent_state[rows])
         valid_targets = ops.upload(np.maximum(targets[rows], 0).astype(np.int32))
         for name, (network, state) in states.items():
-            comparison = ops.compare(parent_logits, network.head_of(variants[name])(ops, state[rows]), valid_targets)
+            head, own = network.head_of(variants[name]), ops.with_activations(FASTEST) if name in job.screened else ops
+            comparison = ops.compare(parent_logits, head(own, state[rows]), valid_targets)
             if not np.isfinite(comparison.top_logprobs[:, 0, 0, 0]).all():
                 raise SurgeryError(
                     f"{parent.file.path.name} gives logits that are not finite, so nothing can be measured against it."
@@ -124,5 +134,7 @@ def compare_states(
         columns = {key: np.split(np.concatenate([part[key] for part in parts]), ends[:-1]) for key in parts[0]}
         for window in range(len(job.windows)):
             values = {key: column[window] for key, column in columns.items()}
-            outcomes.append(Outcome(name, window, tally(values), values["kld"].astype(np.float32)))
+            outcomes.append(
+                Outcome(name, window, tally(values, name in job.screened), values["kld"].astype(np.float32))
+            )
     return outcomes

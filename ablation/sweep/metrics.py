@@ -32,6 +32,7 @@ class Tally:
 
     sums: dict[str, float]  # by the names in SUMS; in a failed one, `positions`, and `infinite` if the model ran
     worst: tuple[int, float, int, int] | None  # the position of the largest KLD, that KLD, and both best tokens
+    screened: bool = False  # whether the variant took the fast path
 
     @property
     def failed(self) -> bool:
@@ -75,16 +76,16 @@ def _top20_kld(ids: np.ndarray, rated: np.ndarray) -> np.ndarray:
     return np.maximum((counted * np.exp(parent) * (parent - variant)).sum(1), 0)
 
 
-def tally(values: dict[str, np.ndarray]) -> Tally:
+def tally(values: dict[str, np.ndarray], screened: bool = False) -> Tally:
     """From the `position_values` of one window."""
     kld = values["kld"]
     if not np.isfinite(kld).all():
         ran = {} if np.isnan(kld).any() else {"infinite": 1.0}
-        return Tally({"positions": float(len(kld))} | ran, None)
+        return Tally({"positions": float(len(kld))} | ran, None, screened)
     worst = int(kld.argmax())
     parent_token, variant_token = values["best"][worst].tolist()
     sums = {name: math.fsum(values[name].tolist()) for name in SUMS}
-    return Tally(sums, (worst, float(kld[worst]), parent_token, variant_token))
+    return Tally(sums, (worst, float(kld[worst]), parent_token, variant_token), screened)
 
 
 def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.ndarray, bar: Bar) -> Estimates:

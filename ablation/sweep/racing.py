@@ -5,6 +5,9 @@ misses, are each within an allowance, and the next window, drawn at random from 
 an equal share of what remains. A gambler stakes nearly everything on its using more. Neither total can fall, so no
 bet loses more than the stake, and by Ville's inequality the gambler's wealth ever reaches 1 / alpha with probability
 at most alpha. That holds for any distribution, however heavy its tail, and however often the wealth is looked at.
+
+A window that was screened on the fast path counts for less than it showed, by more than that path errs on average.
+Counting too little only slows the gambler down, so the bound stands.
 """
 
 import math
@@ -17,6 +20,7 @@ from surgery.support.errors import SurgeryError
 
 DEFAULT_ERROR_RATE = 0.05
 _STAKE = 0.98  # short of everything, so that one quiet window does not end the game
+_SCREEN_SHARE, _SCREEN_RATE = 0.01, 2e-4  # taken off a screened sum: of itself, and for each position
 _ROUNDING = 1e-9  # keeps a row that sits exactly on the bar in the race
 
 
@@ -42,14 +46,14 @@ class Race:
 
     def has_failed(self, tallies: Sequence[Tally]) -> bool:
         """Whether these first windows show that the row fails."""
-        wealth = self._log_wealth([_usage(tally) for tally in tallies])
+        wealth = self._log_wealth([least_usage(tally) for tally in tallies])
         return wealth == math.inf or (self.error_rate > 0 and wealth >= -math.log(self.error_rate))
 
     def expected_windows(self, tallies: Sequence[Tally]) -> int:
-        """When the row will stop if it goes on as it began. Only the estimate of the time remaining uses this."""
+        """When the row will stop if it goes on as it began. It decides how to compute, and never whether to stop."""
         if not tallies:
             return self.windows
-        usage = [_usage(tally) for tally in tallies]
+        usage = [least_usage(tally) for tally in tallies]
         excess = max(
             sum(used) / len(usage) * self.windows / allowed
             for used, allowed in zip(zip(*usage, strict=True), self._allowances(), strict=True)
@@ -75,5 +79,8 @@ class Race:
         return wealth
 
 
-def _usage(tally: Tally) -> tuple[float, float]:
-    return tally.sums["kld"], tally.sums["positions"] - tally.sums["margin_top1"]
+def least_usage(tally: Tally) -> tuple[float, float]:
+    """The KLD and the margin misses that a window is held to have, in exact arithmetic."""
+    positions = tally.sums["positions"]
+    share, less = (1 - _SCREEN_SHARE, _SCREEN_RATE * positions) if tally.screened else (1, 0)
+    return max(0.0, share * tally.sums["kld"] - less), max(0.0, share * (positions - tally.sums["margin_top1"]) - less)

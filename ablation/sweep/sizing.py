@@ -1,7 +1,7 @@
 """Splits a sweep into jobs that fit in memory and end soon enough to be saved. No result depends on the split."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ablation.sweep.lockstep import UNCUT, Job, branch_point
 from engine.host import available_memory
 from engine.network import Network, Variant
+from engine.options import FASTEST
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
@@ -68,6 +69,13 @@ class Sizer:
         """Of the uncut model, from which variants branch, and of the reference if that is another."""
         return sum(flops(network, UNCUT, self.ctx) for network in (self.network, self.reference) if network)
 
+    @property
+    def can_screen(self) -> bool:
+        """Whether there is a faster path than the exact one. F32 matrices have none."""
+        ops, parts = self.network.ops, (self.network.head, *self.network.steps)
+        is_faster = self.backend == "cpu" and ops.with_activations(FASTEST).describe() != ops.describe()
+        return is_faster and any(matrix.type_name != "F32" for part in parts for matrix in part.matrices.values())
+
     def halved(self) -> "Sizer":
         return replace(self, memory=self.memory // 2)
 
@@ -101,11 +109,11 @@ class Sizer:
         windows, group, tile_rows = self.shape(variants)
         return self.bytes_needed(windows * self.ctx, group, tile_rows)
 
-    def job(self, windows: Sequence[np.ndarray], variants: Mapping[str, Variant]) -> Job:
+    def job(self, windows: Sequence[np.ndarray], variants: Mapping[str, Variant], screened: Container[str] = ()) -> Job:
         _, most, tile_rows = self.shape(len(variants))
         allowance = SECONDS_BETWEEN_SAVES * self.speed / sum(map(len, windows))
         ordered = sorted(variants.items(), key=lambda item: branch_point(self.network, item[1]))
-        return Job(windows, list(self._groups(ordered, most, allowance)), self.ctx, tile_rows)
+        return Job(windows, list(self._groups(ordered, most, allowance)), self.ctx, tile_rows, screened)
 
     def _groups(
         self, variants: Iterable[tuple[str, Variant]], most: int, allowance: float

@@ -16,6 +16,7 @@ from surgery.support.errors import SurgeryError
 
 FILE_NAME = "sweep.sqlite"
 FORMAT_VERSION = 1
+_SCREENED = " (screened)"
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE identity (name TEXT PRIMARY KEY, value TEXT NOT NULL, label TEXT NOT NULL);
@@ -38,6 +39,11 @@ def window_key(ids: np.ndarray) -> str:
     return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:24]
 
 
+def _stored_name(row: str, screened: bool) -> str:
+    """What the fast path gave is kept apart, under a name that no row has and an earlier release never asks for."""
+    return row + _SCREENED * screened
+
+
 class Store:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -45,7 +51,12 @@ class Store:
     def save(self, results: Iterable[tuple[str, str, Tally, np.ndarray]], runtime: Mapping[str, str]) -> None:
         """Each result is a row's name, a window's key, their tally and the KLD by position. All are kept, or none."""
         lines = [
-            (row, window, json.dumps(tally.sums), json.dumps(tally.worst), kld.astype("<f4").tobytes())
+            (
+                _stored_name(row, tally.screened),
+                window,
+                *map(json.dumps, (tally.sums, tally.worst)),
+                kld.astype("<f4").tobytes(),
+            )
             for row, window, tally, kld in results
         ]
         with self._database:
@@ -59,19 +70,19 @@ class Store:
         return self._database.execute("SELECT 1 FROM results").fetchone() is not None
 
     def rows(self) -> set[str]:
-        return {row for (row,) in self._database.execute("SELECT DISTINCT row FROM results")}
+        return {row.removesuffix(_SCREENED) for (row,) in self._database.execute("SELECT DISTINCT row FROM results")}
 
     def windows(self) -> set[str]:
         return {window for (window,) in self._database.execute("SELECT DISTINCT window FROM results")}
 
-    def tally(self, row: str, window: str) -> Tally | None:
-        if (found := self._select("sums, worst", row, window)) is None:
+    def tally(self, row: str, window: str, screened: bool = False) -> Tally | None:
+        if (found := self._select("sums, worst", _stored_name(row, screened), window)) is None:
             return None
         sums, worst = map(json.loads, found)
-        return Tally(sums, worst and tuple(worst))
+        return Tally(sums, worst and tuple(worst), screened)
 
-    def kld(self, row: str, window: str) -> np.ndarray:
-        return np.frombuffer(self._select("kld", row, window)[0], "<f4")
+    def kld(self, row: str, window: str, screened: bool = False) -> np.ndarray:
+        return np.frombuffer(self._select("kld", _stored_name(row, screened), window)[0], "<f4")
 
     def runtimes(self) -> list[dict[str, str]]:
         """Every back end that has contributed, the first one first."""

@@ -100,6 +100,7 @@ class SourceKld(TypedDict):
 
 class Metrics(Estimates):
     status: Literal["complete", "stopped", "partial", "failed"]
+    screened: NotRequired[bool]  # true if some of its windows took the fast path. Such a row never passes.
     by_source: NotRequired[list[SourceKld]]  # if the corpus has several paths
 
 

@@ -209,7 +209,7 @@ class StepCounter:
         """A terminal shows the count at the cursor while the step lasts. A log or a bar gets a line now and then."""
         self._count += 1
         text, started = f"[{self._description} {self._count}]", time.monotonic()
-        in_place = sys.stderr is sys.__stderr__ and sys.stderr.isatty()  # a bar puts a proxy in its place
+        in_place = sys.stderr.isatty() and sys.stderr is sys.__stderr__  # a bar puts a proxy in its place
         if in_place:
             click.echo(text, nl=False, err=True)
         elif self._unreported >= PLAIN_PROGRESS_SECONDS / 2:

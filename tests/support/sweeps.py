@@ -23,7 +23,8 @@ def graded_model(path, variant="llama", **options):
     plain = ModelFile.open(tiny_model(path.with_suffix(".plain"), variant, **options))
     names = {"blk.1.attn_output.weight": 0.02, "blk.2.attn_output.weight": 0.45}
     tensors = {
-        name: plain.data(name).view(np.float32).reshape(plain.tensors[name].shape) * k for name, k in names.items()
+        name: gguf.dequantize(plain.data(name), plain.tensors[name].type).reshape(plain.tensors[name].shape) * k
+        for name, k in names.items()
     }
     return tiny_model(path, variant, tensors=tensors, **options)
 
