@@ -160,3 +160,11 @@ def test_a_gating_that_llama_cpp_guesses_from_the_size_is_stated(tiny, tmp_path,
 
     assert Anatomy.of(ModelFile.open(child.path)).get("deepseek2.expert_gating_func") == gating
     np.testing.assert_array_equal(*(llama_cpp.logits(each.path, TOKENS[:4]) for each in (child, zeroed)))
+
+
+@pytest.mark.parametrize("name", ["attn_sinks", "attn_kv_a_norm"])
+def test_another_familys_kind_of_attention_is_not_cut_on_trust(tiny, name):
+    parent = ModelFile.open(tiny("llama", tensors={f"blk.0.{name}.weight": np.ones(4)}))
+
+    with pytest.raises(SurgeryError, match=f"the role of blk.0.{name}.weight is not known"):
+        plan(parent, "block:1", "stock")
