@@ -141,7 +141,7 @@ def speeds(path: Path, program: str, rounds: int) -> None:
         )
 
 
-def mixed_request(server: Server, number: int) -> str:
+def mixed_request(server: Server, number: int, tools: int) -> str:
     """Sends one, checks its answer, and names its kind."""
     rng = np.random.default_rng(number)
     text = words(np.random.default_rng(number % 7), rng.integers(1, 150)) + " " + words(rng, rng.integers(1, 20))
@@ -161,7 +161,7 @@ def mixed_request(server: Server, number: int) -> str:
             with closing(server.send(TEXT, long | {"stream": bool(rng.integers(2))})):
                 time.sleep(rng.uniform(0, 0.05))
         return "dropped"
-    tool = {"type": "function", "function": {"name": f"get_weather_{number}", "parameters": WEATHER}}
+    tool = {"type": "function", "function": {"name": f"get_weather_{number % tools}", "parameters": WEATHER}}
     kinds = {
         "chat": (CHAT, chat),
         "two choices": (CHAT, chat | {"n": 2, "logprobs": True, "top_logprobs": 5}),
@@ -182,15 +182,16 @@ def expect(answer: tuple[int, Any], status: int) -> None:
         raise click.ClickException(f"expected the status {status}, and got {answer}.")
 
 
-def soak(path: Path, requests: int) -> None:
+def soak(path: Path, requests: int, tools: int) -> None:
     show(f"\n{path.name}: {requests:,} mixed requests from {2 * SLOTS} clients")
     kinds, lines = Counter[str](), []
     with serving(path, "--parallel", SLOTS, "--ctx", CONTEXT) as server, ThreadPoolExecutor(2 * SLOTS) as pool:
         process = psutil.Process(server.process.pid)
         for numbers in np.array_split(np.arange(requests), 10):
-            kinds.update(pool.map(lambda number: mixed_request(server, number), numbers.tolist()))
+            kinds.update(pool.map(lambda number: mixed_request(server, number, tools), numbers.tolist()))
             wait_until(lambda: server.load() == (0, 0))
-            memory = sum(one.memory_full_info().uss for one in (process, *process.children(recursive=True)))
+            usage = [one.memory_info() for one in (process, *process.children(recursive=True))]
+            memory = sum(one.rss - getattr(one, "shared", 0) for one in usage)  # less the mapped files
             files = len(process.net_connections())
             lines.append([kinds.total(), human_bytes(memory), files, SLOTS - server.load()[0]])
         if "Traceback" in server.log:
@@ -202,10 +203,13 @@ def soak(path: Path, requests: int) -> None:
 @click.command()
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--requests", default=1000, show_default=True, help="For the part `soak`.")
+@click.option("--tools", default=8, show_default=True, help="How many different ones the soak declares.")
 @click.option("-m", "--model", "models", multiple=True, type=Path, help=f"[default: {', '.join(FILES)}]")
 @click.option("--llama-server", default="llama-server", show_default=True, help="Built for this machine.")
 @click.argument("parts", nargs=-1, type=click.Choice(["speed", "soak"]))
-def main(rounds: int, requests: int, models: tuple[Path, ...], llama_server: str, parts: tuple[str, ...]) -> None:
+def main(
+    rounds: int, requests: int, tools: int, models: tuple[Path, ...], llama_server: str, parts: tuple[str, ...]
+) -> None:
     show(machine())
     paths = models or [model_file(*name.split("-")) for name in FILES]
     if "speed" in parts or not parts:
@@ -214,7 +218,7 @@ def main(rounds: int, requests: int, models: tuple[Path, ...], llama_server: str
         for path in paths:
             speeds(path, program, rounds)
     if "soak" in parts or not parts:
-        soak(paths[0], requests)
+        soak(paths[0], requests, tools)
 
 
 if __name__ == "__main__":
