@@ -143,7 +143,10 @@ class _Closer:
             ways = []
         if len(ways) > 1:
             text = self.outline.text
-            chosen = yield Choice(text, [way + (self._guide.ends_value(text + way) or "") for way in ways])
+            choice = Choice(text, [way + (self._guide.ends_value(text + way) or "") for way in ways])
+            asked = self._guide.questions
+            chosen = yield choice
+            self._last_question += self._guide.questions - asked  # settling has limits of its own
             if chosen is not None:
                 self.settled.add(path)
                 self._taken[self.outline.open[-1].start if self.outline.open else 0].append(ways[chosen])

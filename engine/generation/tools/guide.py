@@ -105,6 +105,6 @@ class Guide:
 
 def _problem(matcher: LLMatcher) -> str:
     """llguidance's reason, without the grammar that it quotes."""
-    message = re.split(r"\n\s+\d+ \||\n<non-verbose/>", matcher.get_error())[0]
+    message = re.split(r"\n\s+\d+ \||\s<non-verbose/>|\s<backtrace", matcher.get_error())[0]
     message = " ".join(message.split("failed to compile JSON schema: ")[-1].split())[:300]
     return "no value fits it" if message.startswith("NoExtension") else message

@@ -44,7 +44,7 @@ class Prompter:
         if tools and not dialect.lists_tools:
             listing = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
             messages, tools = _instructed(messages, "\n".join([_LISTING, *listing, "", how])), []
-            notes.append("has no way with tools that is known here, so the system message explains them")
+            notes.append("lists no tools, or calls them in an unknown syntax, so the system message explains them")
         elif tools and dialect.forgets_syntax and messages[0]["role"] == "system":
             messages = _instructed(messages, how)
             notes.append("says how to call a tool only in its default system message, so that is added to yours")

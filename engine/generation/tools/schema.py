@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from graphlib import CycleError, TopologicalSorter
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,8 +16,16 @@ Path = tuple[str | int, ...]
 MOST_VALUES = 20_000
 MOST_CHARACTERS = 1 << 20
 MOST_DEPTH = 64
-# llguidance follows references, and lists of properties, by recursion. Some thousand levels overflow its stack.
-MOST_LEVELS = 400
+# In one schema. llguidance follows references and lists of properties by recursion, and some thousand levels overflow
+# its stack. The others bound the time that compiling and closing take.
+_LIMITS = {
+    "subschemas": 2_000,
+    "levels of definitions that refer to others": 400,
+    "properties in one object": 400,
+    "patternProperties in one object": 16,
+    "values in one enum": 1_000,
+    "characters of patterns": 8_000,
+}
 
 FORMATS = {  # those that llguidance knows, each with a value to close with. Any other is only an annotation.
     "date": "1970-01-01",
@@ -40,7 +48,6 @@ _SINGLE = (
 )  # fmt: skip
 _ON_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
 _WIDEST = 2**53  # llguidance refuses bounds near those of 64 bits, which schemas made from types often state
-_LONGEST_FILLING = 4096
 
 
 class Schema:
@@ -50,9 +57,10 @@ class Schema:
         self.what = what
         self.root = _rewritten(given, _modern)
         self._all = list(_within(self.root))
+        self._check_limit("subschemas", len(self._all))
         self._check_draft()
         self._referred = self._references()
-        self.is_recursive = self._check_levels()
+        self._check_limits()
 
     def for_guide(self, *, sorts_keys: bool, is_arguments: bool) -> Json:
         """A schema that llguidance compiles, and that allows nothing more than this one, but for `oneOf`."""
@@ -78,14 +86,15 @@ class Schema:
             root["additionalProperties"] = False
         return root
 
-    @property
+    @cached_property
     def always_closes(self) -> bool:
         """Whether any beginning is sure to get a valid ending. If not, nothing is sent until there is one."""
         unsure = {"pattern", "patternProperties", "multipleOf", "minProperties", "oneOf"}
-        filling = 1
+        filling = 1  # more than the longest ending, in units of some dozens of bytes
         for schema in self._all:
-            filling *= max(1, schema.get("minItems", 1)) * max(1, schema.get("minLength", 1) // 16)
-        return not self.is_recursive and filling <= _LONGEST_FILLING // 16 and all(map(unsure.isdisjoint, self._all))
+            listed = len(json.dumps([schema.get(key) for key in ("enum", "const", "default")]))
+            filling *= max(1, schema.get("minItems", 1)) * max(1, schema.get("minLength", 1) // 16, listed // 256)
+        return filling <= 64 and all(map(unsure.isdisjoint, self._all)) and self.inlined(500) is not self.root
 
     def at(self, path: Sequence[str | int]) -> list[dict[str, Json]]:
         """The subschemas that may describe the value at `path`, from every branch of a union."""
@@ -94,9 +103,8 @@ class Schema:
             found = self._spread([inner for schema in found for inner in _inside(schema, step)])
         return found
 
-    def inlined(self) -> Json:
+    def inlined(self, room: int = _LIMITS["subschemas"]) -> Json:
         """Without references, for templates that do not follow them. As it is, if that would be endless or huge."""
-        room = MOST_VALUES
 
         def inline(schema: dict[str, Json]) -> dict[str, Json]:
             nonlocal room
@@ -107,7 +115,7 @@ class Schema:
             return {key: value for key, value in merged.items() if key not in ("$defs", "definitions")}
 
         try:
-            return self.root if self.is_recursive else _rewritten(self.root, inline)
+            return _rewritten(self.root, inline)
         except RecursionError:
             return self.root
 
@@ -144,23 +152,21 @@ class Schema:
             referred[reference] = target
         return referred
 
-    def _check_levels(self) -> bool:
-        """Returns whether some reference leads back to itself."""
-        inner = {name: {s["$ref"] for s in _within(target) if "$ref" in s} for name, target in self._referred.items()}
-        levels = sum(_levels(target) for name, target in self._referred.items() if inner[name])
-        widest = max(
-            (len(schema.get(key, ())) for schema in self._all for key in ("properties", "required")), default=0
-        )
-        if max(levels, widest) > MOST_LEVELS:
-            raise SurgeryError(
-                f"{self.what} has over {MOST_LEVELS} properties in one object, or that many levels of definitions that "
-                "refer to others. Use a smaller schema."
-            )
-        try:
-            TopologicalSorter(inner).prepare()
-        except CycleError:
-            return True
-        return False
+    def _check_limits(self) -> None:
+        def most(*keys: str) -> int:
+            return max(len(schema.get(key, ())) for schema in self._all for key in keys)
+
+        referring = (target for target in self._referred.values() if any("$ref" in s for s in _within(target)))
+        patterns = (pattern for s in self._all for pattern in (s.get("pattern", ""), *s.get("patternProperties", ())))
+        self._check_limit("levels of definitions that refer to others", sum(map(_levels, referring)))
+        self._check_limit("properties in one object", most("properties", "required"))
+        self._check_limit("patternProperties in one object", most("patternProperties"))
+        self._check_limit("values in one enum", most("enum"))
+        self._check_limit("characters of patterns", sum(map(len, patterns)))
+
+    def _check_limit(self, name: str, count: int) -> None:
+        if count > _LIMITS[name]:
+            raise SurgeryError(f"{self.what} has {count:,} {name}, and the limit is {_LIMITS[name]:,}. Simplify it.")
 
 
 def check_size(value: Json, what: str) -> None:

@@ -13,6 +13,7 @@ from engine.generation.tools.reading import Part, Place, advance, expand, step
 
 MOST_ROUNDS = 32  # of logits for one reply
 MOST_TOKENS = 1024  # that are added to reach them
+_MOST_WAYS = 4000  # that are spelt out, over all choices
 
 
 def reach(places: Sequence[Place], part: Part) -> tuple[str, Place] | None:
@@ -32,14 +33,15 @@ class Settler:
     def __init__(self, lexicon: Lexicon, places: Sequence[Place], part: Part, unfed: list[int]) -> None:
         """`unfed` are the tokens that led to the places, but that the model has not been given yet."""
         self._lexicon, self._places, self._part, self._unfed = lexicon, list(places), part, unfed
-        self._rounds, self._room = MOST_ROUNDS, MOST_TOKENS
+        self._rounds, self._room, self._ways = MOST_ROUNDS, MOST_TOKENS, _MOST_WAYS
 
     def choose(self, choice: Choice) -> Generator[list[int], np.ndarray | None, int | None]:
         """The way that greedy decoding would take, or None if the model cannot be asked.
 
         Yields tokens to append, and is sent the logits after them.
         """
-        if not self._rounds or (lead := self._spell(self._places, choice.text)) is None:
+        self._ways -= len(choice.ways)
+        if not self._rounds or self._ways < 0 or (lead := self._spell(self._places, choice.text)) is None:
             return None
         places = advance(self._places, lead)
         spelt = ((index, self._spell(places, choice.text + way)) for index, way in enumerate(choice.ways))

@@ -11,6 +11,7 @@ from engine.generation.tools.notation import Notation, Quote, Spellings
 from engine.generation.tools.reading import Move, Node
 
 _IN_NUMBERS = "-+.0123456789eE"
+_DEEPEST = 64  # containers. A model that opens them without end would write what no parser reads.
 
 
 def arguments(guide: Guide, notation: Notation | None, then: Node) -> Node:
@@ -29,6 +30,13 @@ def document(guide: Guide, then: Node) -> Node:
 class _Inside(Node):
     guide: Guide
     then: Node
+
+    @property
+    def _enclosing(self) -> int:
+        node, count = self.then, 0
+        while isinstance(node, _Inside):
+            node, count = node.then, count + isinstance(node, _Members)
+        return count
 
     def _move(self, text: str, node: Node, adds: str = "", *, commits: bool = False) -> Move:
         return Move(self.guide.lexicon.literal(text), node, adds, commits)
@@ -67,12 +75,15 @@ class _Json(_Inside):
             is_quoted = not is_quoted
         elif not is_quoted and symbol in "{[]}":
             depth += 1 if symbol in "{[" else -1
+        if depth > _DEEPEST:
+            return None
         if not depth and not is_quoted and symbol in '"]}':
             return self.then, symbol
         return _Json(self.guide, self.then, depth, is_quoted, symbol == "\\" and not self.is_escaped), symbol
 
     def tokens(self, text: str) -> tuple[np.ndarray, Trie | None]:
-        may_leave, trie = self.guide.lexicon.matching(r'".*[\]}].' if self.is_quoted else r"[\]}].")
+        brackets = r"([\]}].|[\[{])" if self.depth > _DEEPEST // 2 else r"[\]}]."
+        may_leave, trie = self.guide.lexicon.matching('".*' * self.is_quoted + brackets)
         return self.guide.tokens(text) & ~may_leave, trie
 
 
@@ -119,7 +130,7 @@ class _Bare(_Inside):
         guide, nested = self.guide, self.notation.nested
         for word, spellings in self.notation.words.items():
             yield from (self._move(spelling, self.then, word) for spelling in spellings)
-        for bracket in "{[":
+        for bracket in "{[" * (self._enclosing < _DEEPEST):
             inside = _Members(guide, self.then, nested, bracket == "{") if nested else _Json(guide, self.then, 1)
             yield Move(bracket, inside, bracket)
         yield from (Move(first, _Number(guide, self.then), first) for first in "-0123456789")
@@ -171,6 +182,6 @@ class _String(_Inside):
     def tokens(self, text: str) -> tuple[np.ndarray, Trie | None]:
         if not self.quote.escapes:
             return self.guide.tokens(text, escaped=True), None
-        may_leave, trie = self.guide.lexicon.matching(r"""["'\\]""")
+        may_leave, trie = self.guide.lexicon.matching(rf"[{self.quote.closings[0]}\\]")
         inside = self.guide.tokens(text + "\\") if self.is_escaped else self.guide.tokens(text, escaped=True)
         return inside & ~may_leave, trie

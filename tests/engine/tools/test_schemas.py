@@ -53,7 +53,11 @@ REFUSED = [
     (formatted({"description": "x" * 2**21}), "too large"),
     (formatted(reduce(lambda inner, _: {"items": inner}, range(5000), {})), "too large"),
     (formatted(chain(210, lambda inner: {"items": inner})), "levels of definitions"),  # ten times that ends the process
-    (formatted({"required": list(map(str, range(401)))}), "over 400 properties"),
+    (formatted({"required": list(map(str, range(401)))}), "401 properties in one object, and the limit is 400"),
+    (formatted({"prefixItems": [{}] * 2000}), "2,001 subschemas"),
+    (formatted({"enum": list(range(1001))}), "1,001 values in one enum"),
+    (formatted({"patternProperties": {f"^{n}$": {} for n in range(17)}}), "17 patternProperties"),
+    (formatted({"pattern": "a|" * 4001}), "8,002 characters of patterns"),
     ({"messages": [{"role": "wizard", "content": "x"}]}, "the role 'wizard'"),
     ({"messages": [{"role": "user", "content": None}]}, "must be text"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "Images"),

@@ -179,6 +179,7 @@ def test_an_ending_adds_as_little_as_it_can(speaker, schema, said, closed, chang
     [
         ({"type": "array", "minItems": 10**6}, "[1, ", "unclosed"),
         ({"type": "object", "properties": {"a": {"$ref": "#/properties/a"}}, "required": ["a"]}, '{"a"', "unclosed"),
+        ({"const": "a" * 40_000}, '"a', "unclosed"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "1}", "invalid"),
     ],
 )
@@ -186,6 +187,20 @@ def test_what_has_no_valid_ending_is_withheld_and_none_of_it_is_streamed(speaker
     tools = [tool("f", {"type": "object", "properties": {"a": schema}})]
     reply = speaker("mistral").play('[TOOL_CALLS]f[ARGS]{"a": ' + said, tools=tools)
     assert (reply.deltas, reply.incomplete) == ([], {"values": [], "withheld": [{"name": "f", "reason": reason}]})
+
+
+@pytest.mark.parametrize("name", ["hermes", "gemma4"])
+def test_a_model_that_opens_arrays_without_end_is_stopped(speaker, name):
+    model, tools = speaker(name), [tool("f", {"type": "object"})]
+    text = model.written([("f", {"a": [7]})], tools)
+    ids, logits = model.ids(text[: text.index("7")]), model.liking("[")
+    reply = model.chat.begin(QUESTION, tools=tools)
+    deltas = [delta for token in ids for delta in reply.take(token)]
+    while (masked := reply.mask(logits)).max() > 0 and len(ids) < 1000:
+        ids.append(int(masked.argmax()))
+        deltas += reply.take(ids[-1])
+    assert len(ids) < 120
+    assert calls_of(model.close(reply, ids, deltas).message()) == [("f", {})]
 
 
 def test_reasoning_gets_half_the_budget_when_an_answer_is_owed(speaker):
