@@ -21,6 +21,7 @@ from engine.cpu.vector import (
     largest,
     load,
     maximum,
+    prefetch,
     round_up,
     splat,
     store,
@@ -29,6 +30,8 @@ from engine.cpu.vector import (
 
 KEY_BLOCK = 128  # blocks start at multiples of this position, so a sum's order does not depend on the batch
 QUERY_ROWS = 384  # of one task, counting each head: they share the cost of laying out a key block
+_LINE = 16  # float32 values in a cache line
+_KEYS_AHEAD = 16  # since the last token, the weights have pushed the whole cache out to memory
 _HIDDEN = np.float32(-1e30)
 
 
@@ -200,6 +203,9 @@ def attend_token(
     for block in range(0, visible, KEY_BLOCK):
         count, start = min(KEY_BLOCK, visible - block), (head // group * capacity + block) * length
         for j in range(count):
+            for i in range(start + j * length, start + (j + 1) * length, _LINE):
+                prefetch(values, i)
+                prefetch(keys, i + _KEYS_AHEAD * length)
             scores[j] = score(q, at(keys, start + j * length), size) * scale
         _weigh(scores, 0, count, 0, count - 1, state, sums, size)
         mix(scores, at(values, start), count, length, sums, size)

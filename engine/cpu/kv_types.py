@@ -34,6 +34,7 @@ from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, shuffle, spread
 
 GROUP = 32  # the values in a block of either quantised type
+_RUN = 4 * LANES  # floats that stay in registers together
 _VALUES, _WORDS = ir.VectorType(SINGLE, GROUP), ir.VectorType(INTEGER, GROUP)
 
 
@@ -48,17 +49,34 @@ class Codec(NamedTuple):
 
 @inlined
 def _score_floats(q: Pointer, row: Pointer, size: int) -> float:
-    running = splat(0)
-    for i in range(0, size, LANES):
+    running, whole = splat(0), size - size % _RUN
+    for i in range(0, whole, _RUN):
+        for j in range(0, _RUN, LANES):
+            running = fma(load(q, i + j), load(row, i + j), running)
+    for i in range(whole, size, LANES):
         running = fma(load(q, i, size - i), load(row, i, size - i), running)
     return total(running)
 
 
 @inlined
 def _mix_floats(weights: Pointer, rows: Pointer, count: int, length: int, sums: Pointer, size: int) -> None:
-    for j in range(count):
-        for i in range(0, size, LANES):
-            store(sums, i, fma(weights[j], load(rows, j * length + i, size - i), load(sums, i)))
+    whole = size - size % _RUN
+    for i in range(0, whole, _RUN):
+        run = at(sums, i)
+        a, b, c, d = load(run, 0), load(run, LANES), load(run, 2 * LANES), load(run, 3 * LANES)
+        for j in range(count):
+            row, weight = at(rows, j * length + i), splat(weights[j])
+            a, b = fma(weight, load(row, 0), a), fma(weight, load(row, LANES), b)
+            c, d = fma(weight, load(row, 2 * LANES), c), fma(weight, load(row, 3 * LANES), d)
+        store(run, 0, a)
+        store(run, LANES, b)
+        store(run, 2 * LANES, c)
+        store(run, 3 * LANES, d)
+    for i in range(whole, size, LANES):
+        a = load(sums, i)
+        for j in range(count):
+            a = fma(weights[j], load(rows, j * length + i, size - i), a)
+        store(sums, i, a)
 
 
 def _in_steps(builder: ir.IRBuilder, values: ir.Value, scale: ir.Value) -> Staged:
