@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ablation.fit.calibration import SPANS, disk_needed, longest_span
@@ -12,9 +13,12 @@ from ablation.fit.text import FIT_POSITIONS, Parts, default_corpus
 from ablation.fit.workshop import Workshop
 from ablation.fit_records import FIT_VERSION, FitDocument, GoalRecord
 from ablation.settings import Settings
-from ablation.study import Study
+from ablation.study import Bench, Study
+from ablation.study.bench import open_bench
 from ablation.study.wording import describe_conditions
 from ablation.sweep.sizing import default_memory
+from engine.network import Network
+from engine.options import FASTEST
 from engine.tensor_types import is_quantised
 from surgery import provenance
 from surgery.model_file import ModelFile
@@ -86,6 +90,12 @@ class Job:
         }
         return conditions
 
+    def fast_bench(self, name: str, reference: Network | None) -> AbstractContextManager[Bench]:
+        """For choosing, which needs no exact arithmetic."""
+        network, study = self.workshop.network, self.study
+        reference = reference and Network(reference.file, network.ops)
+        return open_bench(self.folder / name, network, reference, study.text, study.settings)
+
     @staticmethod
     def taken(out: Path) -> SurgeryError:
         return SurgeryError(f"{out} already exists, from a fit with other options. Delete it or choose another output.")
@@ -113,7 +123,8 @@ class Job:
 
     def _workshop(self) -> Workshop:
         """An earlier run's span is kept, though more or less memory be free now."""
-        network, ids, ctx = self.study.network, [window.ids for window in self.parts.fit], self.study.ctx
+        network = Network(self.study.network.file, self.study.network.ops.with_activations(FASTEST))
+        ids, ctx = [window.ids for window in self.parts.fit], self.study.ctx
         longest = longest_span(network, self.parts.fit.positions, ctx, self.memory)
         spans = [span for span in SPANS if span <= longest or not self.study.settings.memory]
         shops = {span: Workshop(network, ids, ctx, span, self.folder / "work", self.memory) for span in spans}

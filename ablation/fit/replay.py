@@ -19,6 +19,7 @@ from ablation.sweep.store import window_key
 from ablation.windows import SAMPLE_FACTOR, Windows
 from engine.devices import open_backend
 from engine.network import Network
+from engine.options import FASTEST
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
 from surgery.plan.edits import Edit, Replace, Requantise
@@ -38,7 +39,7 @@ def describe_encoding(study: Study, fit: Windows, workshop: Workshop) -> Encodin
         seed=fit.seed,
         windows=[window_key(window.ids) for window in fit],
         span=workshop.span,
-        platform=platform_of(study.network),
+        platform=platform_of(workshop.network),
     )
     if settings.text_field:
         record["text_field"] = settings.text_field
@@ -58,8 +59,9 @@ def encode(
         raise SurgeryError(f"this fit was calibrated on {record['corpus']['name']}. Give that text with --corpus.")
     settings = Settings(corpus, record.get("text_field"), seed=record["seed"], parse_special=record["parse_special"])
     then = record["platform"]
-    device = "cuda" if then.get("backend") == "cuda" else "cpu"
-    network = Network(parent, open_backend(device, precision=then.get("precision", "float32")))
+    on_gpu = then.get("backend") == "cuda"
+    ops = open_backend("cuda", precision=then.get("precision", "float32")) if on_gpu else open_backend("cpu")
+    network = Network(parent, ops.with_activations(FASTEST))
     text = open_corpus(settings) if corpus else default_corpus(parent)
     cut = cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
     known = {window_key(w.ids): w for w in cut.at_least(SAMPLE_FACTOR * record["ctx"] * len(record["windows"]))}

@@ -20,7 +20,6 @@ from ablation.fit_records import FIT_VERSION, Choice, FitDocument, FittedFile, G
 from ablation.llama_server import LEFT_OUT, server_command
 from ablation.measuring.scoring import Probes, measure, write_envelope
 from ablation.study import LIMITS, Bench, describe_model
-from ablation.study.bench import open_bench
 from ablation.study.caches import UNROUNDED
 from ablation.study.soundness import chance_warnings
 from engine.encoding import ggml
@@ -41,11 +40,10 @@ def fit(job: Job) -> FitDocument:
         return job.finished
     study, parts, options = job.study, job.parts, job.options
     with ExitStack() as stack:
-        bench = on_parent = stack.enter_context(study.bench(job.folder))
+        exact = stack.enter_context(study.bench(job.folder))
+        bench = on_parent = stack.enter_context(job.fast_bench("costs", None))
         if study.reference:  # against that, the parent's own KLD would drown a probe's
-            on_parent = stack.enter_context(
-                open_bench(job.folder / "costs", study.network, None, study.text, study.settings)
-            )
+            bench = stack.enter_context(job.fast_bench("races", study.reference))
         say(
             f"Calibrating on {parts.fit.positions:,} positions, choosing on {parts.select.positions:,} others, and "
             f"proving on {parts.held_out.positions:,} more. The same command resumes."
@@ -78,7 +76,7 @@ def fit(job: Job) -> FitDocument:
         if options.presets and not ggml.is_available():
             document["warnings"].append("ggml's encoders are not available here, so no preset was measured.")
         elif options.presets:
-            document["presets"] = list(_presets(job, bench, [file["bytes"] for file in document["files"]]))
+            document["presets"] = list(_presets(job, exact, [file["bytes"] for file in document["files"]]))
         document["partial"] = False
         write_json(job.folder / "fit.json", document)
         if not options.keep_work:
