@@ -1,11 +1,10 @@
 """Sets the project up in ./.venv, with nothing but Python and pip, and then does one of two things.
 
-python bootstrap.py quick-look    map, cut, score and run a small real model, in ./quick-look
+python bootstrap.py quick-look    fit a small real model into 90 MiB and run it, in ./quick-look
 python bootstrap.py test [ARGS]   run the tests; ARGS go to pytest
 """
 
 import hashlib
-import json
 import os
 import shlex
 import subprocess
@@ -16,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PROGRAMS = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-QUICK = ["--positions", "1024", "--ctx", "128"]
+QUICK = ["--file-size", "90M", "--fit-positions", "8192", "--positions", "2048", "--ctx", "256"]
 SIDE_BY_SIDE = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
 HAS_NUMBA_CUDA = sys.platform != "darwin" and sys.version_info < (3, 15)
 TEST_EXTRAS = "[test,lint,cluster,cuda-check]" if HAS_NUMBA_CUDA else "[test,lint,cluster]"
@@ -44,15 +43,10 @@ def quick_look() -> None:
     install()
     folder = ROOT / "quick-look"
     folder.mkdir(exist_ok=True)
-    print("This is a quick look, on 1,024 positions. It shows the tools at work, and is too little to decide on.")
-    run(folder, "ablate", "map", "-m", MODEL, *QUICK, "--out", "map")
-    cut = json.loads((folder / "map" / "map.json").read_bytes())["rows"][0]["cut"]
-    child = f"SmolLM2-135M-Instruct-{cut.replace(':', '')}-removed.gguf"
-    if not (folder / child).exists():
-        run(folder, "surgery", "remove", "-m", MODEL, "--sublayer", cut, "--evidence", "map/map.json", "-o", child)
-    run(folder, "ablate", "score", "-m", child, "--reference", MODEL, *QUICK)
-    run(folder, "gguf-engine", "run", "-m", child, "--chat", "-p", "Why is the sky blue?", "-n", "60", "-v")
-    print(f"\nEverything is in {folder}. Open map/report.html there; the commands are in {PROGRAMS}.")
+    print("This is a quick look, on a small model and little text. It shows the tools at work.")
+    run(folder, "ablate", "fit", "-m", MODEL, "-o", "fitted.gguf", *QUICK)
+    run(folder, "gguf-engine", "run", "-m", "fitted.gguf", "--chat", "-p", "Why is the sky blue?", "-n", "60", "-v")
+    print(f"\nEverything is in {folder}. Open fitted-fit/report.html there; the commands are in {PROGRAMS}.")
 
 
 def main(command: str = "", *arguments: str) -> None:

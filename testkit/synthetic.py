@@ -31,6 +31,13 @@ def wide_llama(path: str | Path, type_name: str, blocks: int = 2, vocabulary: in
     return _write(path, Blueprint("llama", keys, vocabulary), type_name)
 
 
+def narrow_llama(path: str | Path, blocks: int) -> Path:
+    """Blocks of width 512 in F16, small enough that there can be many."""
+    keys = _llama_keys(blocks, hidden=1536, context=8192) | {"embedding_length": 512, "rope.dimension_count": 64}
+    keys |= {"attention.head_count": 8, "attention.head_count_kv": 4}
+    return _write(path, Blueprint("llama", keys, 1024), "F16")
+
+
 def apertus_8b(path: str | Path, blocks: int = 32, vocabulary: int = 131_072) -> Path:
     """Apertus-8B as Q4_K_S, which mixes Q4_K, Q5_K, Q6_K and F32."""
     keys = _llama_keys(blocks, hidden=21504, context=65536) | {
