@@ -9,7 +9,7 @@ from ablation.fit.knapsack import Option, solve
 from ablation.fit.sizes import Layout, Sizes, Structure, bits
 from ablation.fit.workshop import Workshop
 
-_REACH_BITS = 1.1  # below the type that all could have, a type is not worth trying
+_REACH_BITS = 1.1  # a type this far below what a tensor should get is not worth trying
 _TILT = 1.7
 _LEAST_EXCHANGE = 0.005  # of the file; less could not be told from chance
 
@@ -83,7 +83,7 @@ class Allocator:
             elif name not in self.costs.per_error:  # no logit depends on it, but drafting may
                 menus[name] = [at_most(name, level)]
             else:
-                floor = min(level - _REACH_BITS, bits(at_most(name, level - 0.01)))
+                floor = min(level - _REACH_BITS - self.costs.spare_bits[name], bits(at_most(name, level - 0.01)))
                 menus[name] = [kind for kind in menu if bits(kind) >= floor]
         priced = [name for name in menus if name in self.costs.per_error and name not in layout.silent]
         errors = self.workshop.errors((name, kind) for name in priced for kind in menus[name])

@@ -5,6 +5,7 @@ measured: tensors of one role in neighbouring blocks are encoded in one coarse t
 by how far each moves the stream. The number of such probes is bounded, so the work grows only as the model does.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Costs:
     """A file's KLD is the sum of its costs to the `power`, which is under 1 where errors tip a router's choices."""
 
     per_error: Mapping[str, float]  # by tensor; none for those that the forward pass never uses
+    spare_bits: Mapping[str, float]  # about how many fewer than the average weight's each could do with
     power: float
     of_removal: Mapping[Cut, float]  # the same reckoning for a whole sublayer, which is only good for ranking them
 
@@ -55,7 +57,7 @@ class Costs:
         return float(cost**self.power)
 
 
-NO_COSTS = Costs({}, 1.0, {})
+NO_COSTS = Costs({}, {}, 1.0, {})
 
 
 def measure_costs(workshop: Workshop, bench: Bench, windows: Sequence[Window], ctx: int) -> Costs:
@@ -82,12 +84,15 @@ def measure_costs(workshop: Workshop, bench: Bench, windows: Sequence[Window], c
     per_error = {
         name: rate * moves.get(name, 1.0) / max(errors[name, types[name]], _TINY) for name, rate in rate_of.items()
     }
+    weights = np.array([math.prod(workshop.tensors[name].shape) for name in rate_of])
+    needs = np.log([rate * moves.get(name, 1.0) for name, rate in rate_of.items()] / weights) / np.log(4)
+    spare_bits = dict(zip(rate_of, np.maximum(np.average(needs, weights=weights) - needs, 0).tolist(), strict=True))
     of_removal = {}
     for step in network.steps:
         known = [rate_of[name] for name in (f"{name}.weight" for name in step.matrices) if name in rate_of]
         if step.kind in ("attn", "mlp") and known:
             of_removal[Cut(step.kind, step.block)] = known[-1] * moves[f"{step.kind}:{step.block}"]
-    return Costs(per_error, power, of_removal)
+    return Costs(per_error, spare_bits, power, of_removal)
 
 
 def stream_moves(

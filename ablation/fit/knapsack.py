@@ -1,15 +1,14 @@
-"""One option for each item, at the least cost in all, within a size."""
+"""One option for each item, at the least cost in all, within a size.
+
+SciPy's integer solver would do, but it prints to the process's standard output, where the JSON goes.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import csr_array
 
-_GAP = 1e-3  # far inside the costs' own error
-_MOST_NODES = 500
-_ROUNDING = 2e-6  # of the room; the solver may overstep a constraint by a tolerance
+_MOST_STATES = 2048  # the result is exact unless more partial choices than this could still win
 
 
 class Option(NamedTuple):
@@ -20,27 +19,19 @@ class Option(NamedTuple):
 
 def solve(menus: Mapping[str, list[Option]], room: int) -> dict[str, Option] | None:
     """None if even the smallest options do not fit."""
-    fronts = {item: _front(options) for item, options in menus.items()}
-    spare = room - sum(front[0].size for front in fronts.values())
-    if spare < 0:
+    fronts = [_front(options) for options in menus.values()]
+    longest = max(map(len, fronts), default=1)
+    padded = [front + front[-1:] * (longest - len(front)) for front in fronts]
+    sizes = np.array([[option.size for option in front] for front in padded], np.int64).reshape(-1, longest)
+    costs = np.array([[min(option.cost, 1e30) for option in front] for front in padded]).reshape(-1, longest)
+    if sizes[:, 0].sum() > room:
         return None
-    chosen = {item: front[0] for item, front in fronts.items()}
-    flat = [(number, item, option) for number, (item, front) in enumerate(fronts.items()) for option in front]
-    if spare and len(flat) > len(fronts):
-        sizes = np.array([(option.size - fronts[item][0].size) / spare for _, item, option in flat])
-        costs = np.array([option.cost for _, _, option in flat])
-        one_each = csr_array((np.ones(len(flat)), ([number for number, _, _ in flat], np.arange(len(flat)))))
-        found = milp(
-            np.minimum(costs / np.quantile(costs[costs > 0], 0.25), 1e9),
-            integrality=np.ones(len(flat)),
-            bounds=Bounds(0, sizes <= 1),
-            constraints=[LinearConstraint(one_each, 1, 1), LinearConstraint(sizes, ub=1 - _ROUNDING)],
-            options={"mip_rel_gap": _GAP, "node_limit": _MOST_NODES},
-        )
-        if found.x is not None:
-            best = {item: option for (_, item, option), taken in zip(flat, found.x, strict=True) if taken > 0.5}
-            chosen = best if sum(option.size for option in best.values()) <= room else chosen
-    return _filled(chosen, fronts, room)
+    priced = costs + (price := _price_of_a_byte(sizes, costs, room)) * sizes
+    items, start = np.arange(len(fronts)), priced.argmin(1)
+    # Any choice costs a constant, plus its options' regrets, plus the price of the bytes that it leaves unused.
+    regrets, spare = priced - priced.min(1, keepdims=True), room - sizes[items, start].sum()
+    chosen = _best_changes(sizes - sizes[items, start, None], costs - costs[items, start, None], regrets, spare, price)
+    return {item: front[index] for item, front, index in zip(menus, padded, chosen, strict=True)}
 
 
 def _front(options: list[Option]) -> list[Option]:
@@ -52,16 +43,33 @@ def _front(options: list[Option]) -> list[Option]:
     return front
 
 
-def _filled(chosen: dict[str, Option], fronts: Mapping[str, list[Option]], room: int) -> dict[str, Option]:
-    """Spend what the solver's tolerances left, on whatever gains most for each byte."""
-    while True:
-        spare = room - sum(option.size for option in chosen.values())
-        gains = [
-            ((now.cost - option.cost) / (option.size - now.size), item, option)
-            for item, now in chosen.items()
-            for option in fronts[item]
-            if 0 < option.size - now.size <= spare
-        ]
-        if not gains:
-            return chosen
-        _, item, chosen[item] = max(gains)
+def _price_of_a_byte(sizes: np.ndarray, costs: np.ndarray, room: int) -> float:
+    """The least at which the items fit when each looks only to itself."""
+    low, high = -100.0, 100.0  # logarithms
+    for _ in range(50):
+        middle = (low + high) / 2
+        taken = np.take_along_axis(sizes, (costs + np.exp(middle) * sizes).argmin(1, keepdims=True), 1)
+        low, high = (low, middle) if taken.sum() <= room else (middle, high)
+    return float(np.exp(high))
+
+
+def _best_changes(sizes: np.ndarray, costs: np.ndarray, regrets: np.ndarray, spare: int, price: float) -> list[int]:
+    """Item by item, it keeps the partial choices that no other beats, and that could still beat changing nothing."""
+    size, cost, regret, trail = np.zeros(1, np.int64), np.zeros(1), np.zeros(1), []
+    for item in range(len(sizes)):
+        size, cost, regret = (
+            np.add.outer(sums, values[item]).ravel()
+            for sums, values in ((size, sizes), (cost, costs), (regret, regrets))
+        )
+        kept = np.flatnonzero(regret <= price * spare * (1 + 1e-9))
+        kept = kept[np.lexsort((cost[kept], size[kept]))]
+        kept = kept[np.append(True, cost[kept[1:]] < np.minimum.accumulate(cost[kept])[:-1])]
+        if len(kept) > _MOST_STATES:  # the first is the smallest, so one always fits
+            kept = kept[np.append(0, 1 + np.argsort(regret[kept[1:]], kind="stable")[:_MOST_STATES])]
+        size, cost, regret = size[kept], cost[kept], regret[kept]
+        trail.append(kept)
+    state, chosen = int(np.where(size <= spare, cost, np.inf).argmin()), []
+    for kept in reversed(trail):
+        state, option = divmod(int(kept[state]), sizes.shape[1])
+        chosen.append(option)
+    return chosen[::-1]

@@ -190,11 +190,11 @@ class Levers:
                     break
         for cut in self._cuts:
             taken = best()
-            if any(cut.change.cuts[0].cut.block == edit.cut.block for edit in taken.candidate.structure.cuts):
-                continue
-            weighed = weigh(*taken.moves, cut)
+            cuts = cut.after(taken.candidate.structure).cuts  # in place of any that it overlaps
+            kept = [move for move in taken.moves if set(move.change.cuts) <= set(cuts)]
+            weighed = weigh(*kept, cut)
             if weighed and weighed.kld - (1 - _BEST_REPAIR) * cut.kld < taken.kld and (repair := self._repair(cut)):
-                weigh(*taken.moves, repair)
+                weigh(*kept, repair)
         return Survey(sorted(ranked, key=lambda weighed: weighed.kld))
 
     def _measured(self, lever: Lever, changes: dict[str, Structure], doing: str) -> list[Move]:

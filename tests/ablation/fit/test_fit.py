@@ -18,6 +18,7 @@ from ablation.fit.sizes import cache_bytes
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
+from surgery.provenance.replay import replay
 from testkit import llama_cpp
 from tests.support.commands import run
 from tests.support.sweeps import ablate, corpus_file
@@ -144,13 +145,10 @@ def test_the_envelope_is_held_out_and_a_later_score_leaves_the_used_text_out(lad
 def test_a_replay_gives_the_same_hash_but_only_from_the_same_text(ladder, corpus, tmp_path):
     words = [ladder.folder / "SURGERY.json", ladder.parent, tmp_path / "again.gguf"]
     with pytest.raises(surgery.SurgeryError, match=r"calibrated on corpus\.txt\. Give that text"):
-        surgery.replay(*words, child=ladder.paths[0].name)
+        replay(*words, child=ladder.paths[0].name)
     with pytest.raises(surgery.SurgeryError, match="is not the text that this fit was calibrated on"):
-        surgery.replay(*words, child=ladder.paths[0].name, corpus=[corpus_file(tmp_path / "other.txt", 900)])
-    assert (
-        surgery.replay(*words, child=ladder.paths[0].name, corpus=[corpus]).path.read_bytes()
-        == ladder.paths[0].read_bytes()
-    )
+        replay(*words, child=ladder.paths[0].name, corpus=[corpus_file(tmp_path / "other.txt", 900)])
+    assert replay(*words, child=ladder.paths[0].name, corpus=[corpus]).path.read_bytes() == ladder.paths[0].read_bytes()
 
 
 def test_the_plan_gives_llama_quantize_the_same_types(ladder, tmp_path):
@@ -207,17 +205,22 @@ def test_a_sublayer_that_does_nothing_is_cut_unless_cuts_are_off(tmp_path, corpu
 
 
 def test_a_repair_is_used_where_it_pays_and_replays(tmp_path, corpus):
-    """With keys like its queries, and both large, attention 1 reads only its own token, and so is linear."""
-    keys = {"attention.head_count_kv": 4}
-    query = np.eye(64, dtype=np.float32) * 30
-    norm = np.ones(64, np.float32)
-    tensors = {"blk.1.attn_q.weight": query, "blk.1.attn_k.weight": query, "blk.1.attn_norm.weight": norm}
-    parent = tiny_model(tmp_path / "p.gguf", blocks=3, keys=keys, tensors=tensors)
-    budget = size_at(parent, 4.6) + 2 * 64 * 2 * 2 * 256 + 4096  # the cache of two blocks out of three
-    options = ["--budget", budget + 64 * 2 * 2 * 256, "--kv-ctx", 256, "--without", "cache"]
+    """With large keys like its queries, attention 1 reads only its own token, and so is linear."""
+    keys = np.eye(64, dtype=np.float32)[:32] * 30
+    queries = np.repeat(keys.reshape(2, 16, 64), 2, 0).reshape(64, 64)
+    tensors = {"blk.1.attn_q.weight": queries, "blk.1.attn_k.weight": keys}
+    parent = tiny_model(tmp_path / "p.gguf", blocks=3, tensors=tensors)
+    options = [
+        "--budget",
+        size_at(parent, 4.6) + llama_cpp.kv_bytes(parent, 512),
+        "--kv-ctx",
+        512,
+        "--without",
+        "cache",
+    ]
     (file,) = fit(parent, tmp_path / "a.gguf", corpus, *options, *QUICK)["files"]
     assert (file["repaired"], states(file)["repairs"]) == ([1], "used")
-    again = surgery.replay(tmp_path / "SURGERY.json", parent, tmp_path / "again.gguf", corpus=[corpus])
+    again = replay(tmp_path / "SURGERY.json", parent, tmp_path / "again.gguf", corpus=[corpus])
     assert again.sha256 == file["output"]["sha256"]
 
 
@@ -294,8 +297,8 @@ def test_a_reference_takes_the_place_of_a_quantised_parent(tiny, tmp_path, corpu
     assert against["files"][0]["held_out"]["kld"] > 1.2 * alone["files"][0]["held_out"]["kld"]
 
 
-@pytest.mark.parametrize("variant", ["gemma4-e", "gemma4-moe", "gpt2", "phi3", "qwen35moe-mtp", "nemotron_h"])
-def test_other_families_fit_and_the_file_is_what_was_raced(tiny, tmp_path, variant):
+@pytest.mark.parametrize("variant", ["gemma4-e", "gpt2", "qwen35moe", "deepseek2", "gpt-oss"])
+def test_other_families_fit(tiny, tmp_path, variant):
     """On the default corpus, from Python."""
     parent = tiny(variant)
     options = {"ctx": 64, "positions": 64, "fit_positions": 256, "presets": False, "types": "Q4_0,Q8_0"}

@@ -16,4 +16,4 @@ def test_it_finds_what_trying_everything_finds(menus, room):
     assert (chosen is not None) == bool(fitting)
     if chosen:
         assert sum(option.size for option in chosen.values()) <= room
-        assert sum(option.cost for option in chosen.values()) == pytest.approx(min(fitting), rel=2e-3, abs=1e-5)
+        assert sum(option.cost for option in chosen.values()) == pytest.approx(min(fitting), abs=1e-9)
