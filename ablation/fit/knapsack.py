@@ -57,10 +57,8 @@ def _best_changes(sizes: np.ndarray, costs: np.ndarray, regrets: np.ndarray, spa
     """Item by item, it keeps the partial choices that no other beats, and that could still beat changing nothing."""
     size, cost, regret, trail = np.zeros(1, np.int64), np.zeros(1), np.zeros(1), []
     for item in range(len(sizes)):
-        size, cost, regret = (
-            np.add.outer(sums, values[item]).ravel()
-            for sums, values in ((size, sizes), (cost, costs), (regret, regrets))
-        )
+        pairs = ((size, sizes), (cost, costs), (regret, regrets))
+        size, cost, regret = (np.add.outer(sums, values[item]).ravel() for sums, values in pairs)
         kept = np.flatnonzero(regret <= price * spare * (1 + 1e-9))
         kept = kept[np.lexsort((cost[kept], size[kept]))]
         kept = kept[np.append(True, cost[kept[1:]] < np.minimum.accumulate(cost[kept])[:-1])]

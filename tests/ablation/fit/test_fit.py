@@ -209,6 +209,7 @@ def test_a_repair_is_used_where_it_pays_and_replays(tmp_path, corpus):
     keys = np.eye(64, dtype=np.float32)[:32] * 30
     queries = np.repeat(keys.reshape(2, 16, 64), 2, 0).reshape(64, 64)
     tensors = {"blk.1.attn_q.weight": queries, "blk.1.attn_k.weight": keys}
+    tensors["blk.1.attn_output.weight"] = np.random.default_rng(0).normal(0, 0.02, (64, 64))
     parent = tiny_model(tmp_path / "p.gguf", blocks=3, tensors=tensors)
     options = [
         "--budget",
@@ -297,7 +298,7 @@ def test_a_reference_takes_the_place_of_a_quantised_parent(tiny, tmp_path, corpu
     assert against["files"][0]["held_out"]["kld"] > 1.2 * alone["files"][0]["held_out"]["kld"]
 
 
-@pytest.mark.parametrize("variant", ["gemma4-e", "gpt2", "qwen35moe", "deepseek2", "gpt-oss"])
+@pytest.mark.parametrize("variant", ["gemma4-e", "gpt2", "qwen35moe-mtp", "deepseek2", "gpt-oss"])
 def test_other_families_fit(tiny, tmp_path, variant):
     """On the default corpus, from Python."""
     parent = tiny(variant)
