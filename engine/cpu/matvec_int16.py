@@ -41,26 +41,29 @@ _FAR_BYTES, _NEAR_BYTES = 4096, 1024  # of prefetching
 _FEWEST_ROWS, _MOST_ROWS, _ROW_FLOATS = 8, 32, 1 << 16  # of one pass over the weights, which a level 2 cache must hold
 
 
-def _columns(type_name: str) -> int:
-    """As many as the registers hold at once. A grid is looked up value by value, which is too much code to repeat."""
-    return LANES // 4 if DECODERS[type_name].bytewise else 1
+def _columns(type_name: str, crowd: str) -> int:
+    """How many are multiplied together. For several rows their codes must all fit in registers."""
+    if not DECODERS[type_name].bytewise:
+        return 1  # a grid is looked up value by value, which is too much code to repeat
+    return 4 if crowd == "one" else LANES // 4
 
 
 def suits(type_name: str, depth: int, width: int) -> bool:
     count = stride(type_name)[0]
-    return width >= _columns(type_name) and depth >= count and (is_quantised(type_name) or depth % count == 0)
+    return width >= _columns(type_name, "one") and depth >= count and (is_quantised(type_name) or depth % count == 0)
 
 
 def rounded_length(depth: int) -> int:
     return LANES + -(-depth // SPAN) * _SPAN_LENGTH
 
 
-def _constant(function: Callable[[str], int]) -> Callable[[str], int]:
-    return instructions(types.int64)(lambda builder, name: _INDEX(int(function(name))))
+def _constant(function: Callable[..., int]) -> Callable[..., int]:
+    """For kernels: a function of strings, worked out while compiling."""
+    return instructions(types.int64)(lambda builder, *names: _INDEX(int(function(*names))))
 
 
 _columns_at_once, _is_one = _constant(_columns), _constant("one".__eq__)
-_stride_weights, _stride_bytes = (_constant(lambda name, side=side: stride(name)[side]) for side in (0, 1))
+_stride_weights, _stride_bytes = _constant(lambda name: stride(name)[0]), _constant(lambda name: stride(name)[1])
 _steps_length = _constant(lambda name: LANES * is_quantised(name))
 _stride_length = _constant(lambda name: stride(name)[0] * (_SPAN_LENGTH if is_quantised(name) else SPAN) // SPAN)
 
@@ -170,7 +173,9 @@ def _add_stride(
     sums: ir.Value,
 ) -> None:
     """Add one stride of several columns to `sums`, which is [rows, columns] vectors."""
-    sources = [builder.gep(source, [builder.mul(row_bytes, _INDEX(column))]) for column in range(_columns(type_name))]
+    sources = [
+        builder.gep(source, [builder.mul(row_bytes, _INDEX(column))]) for column in range(_columns(type_name, crowd))
+    ]
     columns = [_adders(builder, type_name, source, halves, crowd == "many") for source in sources]
     if crowd == "one":  # nothing need be kept for another row
         for column, adders in enumerate(columns):
@@ -190,16 +195,16 @@ def _add_stride(
 @instructions(types.CPointer(types.float32))
 def _room_for_sums(builder: ir.IRBuilder, type_name: str, crowd: str, scratch: ir.Value) -> ir.Value:
     """One row's become registers."""
-    room = cgutils.alloca_once(builder, FLOATS, _columns(type_name)) if crowd == "one" else scratch
+    room = cgutils.alloca_once(builder, FLOATS, _columns(type_name, crowd)) if crowd == "one" else scratch
     return builder.bitcast(room, scratch.type)
 
 
 @instructions(types.void)
 def _finish(
-    builder: ir.IRBuilder, type_name: str, sums: ir.Value, row: ir.Value, bias: ir.Value, out: ir.Value
+    builder: ir.IRBuilder, type_name: str, crowd: str, sums: ir.Value, row: ir.Value, bias: ir.Value, out: ir.Value
 ) -> None:
     """Total one row's vectors of sums, all its columns together, and leave zeros for the next columns."""
-    columns, vectors = _columns(type_name), []
+    columns, vectors = _columns(type_name, crowd), []
     for column in range(columns):
         vectors.append(builder.load(slot := address_of(builder, sums, column * LANES, FLOATS)))
         builder.store(FLOATS(None), slot)
@@ -243,7 +248,7 @@ def multiply_rows(
         return
     size, columns, sums = (
         _stride_bytes(type_name),
-        _columns_at_once(type_name),
+        _columns_at_once(type_name, crowd),
         _room_for_sums(type_name, crowd, scratch),
     )
     groups, ahead = -(-width // columns), columns * row_bytes + _FAR_BYTES
@@ -258,13 +263,12 @@ def multiply_rows(
             for byte in range(0, row_bytes, size):
                 for line in range(0, columns * size, 64):  # the next columns, in the order in which they lie in memory
                     prefetch(source, ahead + columns * byte + line)
-                near = byte + _NEAR_BYTES + (0 if byte + _NEAR_BYTES < row_bytes else (columns - 1) * row_bytes)
                 for c in range(columns):  # again, since a request is dropped while too many are waiting
                     for line in range(0, size, 64):
-                        prefetch(source, c * row_bytes + near + line)
+                        prefetch(source, c * row_bytes + byte + _NEAR_BYTES + line)
                 start = at(source, min(byte, row_bytes - size))
                 _add_stride(type_name, crowd, start, row_bytes, halves, values, length, rows, sums)
                 values = at(values, _stride_length(type_name))
             for i in range(rows):
                 row, target = at(x, (first + i) * length), at(out, (first + i) * width + column)
-                _finish(type_name, at(sums, i * columns * LANES), row, at(bias, column), target)
+                _finish(type_name, crowd, at(sums, i * columns * LANES), row, at(bias, column), target)

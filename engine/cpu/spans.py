@@ -38,7 +38,7 @@ def layout_of(type_name: str) -> str:
 
 def _bytes(type_name: str) -> np.ndarray:
     """[span, 2, SPAN / 2]: the weights of a stride in two registers of bytes. Each has half of every group."""
-    weights = np.arange(stride(type_name)[0])
+    weights: np.ndarray = np.arange(stride(type_name)[0])
     if len(weights) > SPAN:  # alternate runs of 32 share bytes in most long blocks, and then one shift serves a span
         weights = weights.reshape(-1, 2, 32).swapaxes(0, 1)
     half = DECODERS[type_name].group // 2

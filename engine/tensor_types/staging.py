@@ -95,8 +95,10 @@ class Staged:
         by_fours = isinstance(amount, np.ndarray) and np.array_equal(amount, amount[::4].repeat(4))
         if not by_fours or self.llvm.type != ir.VectorType(BYTE, len(amount)):
             return self._shift_right(amount)
-        fours = Staged(self.builder, self.builder.bitcast(self.llvm, ir.VectorType(INTEGER, len(amount) // 4)))
-        return Staged(self.builder, self.builder.bitcast((fours >> amount[::4]).llvm, self.llvm.type)) & (255 >> amount)
+        size = 4 if np.ptp(amount) else 2  # all alike go by twos, which LLVM can merge with widening to 16 bits
+        kind = ir.VectorType(ir.IntType(8 * size), len(amount) // size)
+        shifted = self.builder.lshr(self.builder.bitcast(self.llvm, kind), kind(amount[::size].tolist()))
+        return Staged(self.builder, self.builder.bitcast(shifted, self.llvm.type)) & (255 >> amount)
 
     def __neg__(self) -> "Staged":
         return self * -1
