@@ -18,11 +18,10 @@ import numpy as np
 
 import engine
 from benchmarks import peer
-from benchmarks.common import machine, seconds, spread
+from benchmarks.common import machine, spread
 from benchmarks.engine_speed import PREFILL, Contest, alternate
 from benchmarks.memory import peak_memory
 from engine.backend import Backend
-from engine.generation.session import append
 from engine.options import ACTIVATIONS, FASTEST
 from surgery.support.cache import cache_dir
 from surgery.support.console import human_bytes, say, show, show_table
@@ -40,17 +39,14 @@ def model_file(name: str) -> Path:
     return path if path.exists() else MODELS[name](path)
 
 
-def prefill(contest: Contest, activations: str) -> float:
-    """With the logits of every position, as the peer computes them."""
-    session = contest.model.session(PREFILL, "f16", activations)
-    return seconds(lambda: session.logits_of(*append({session: contest.ids[:PREFILL]})))
-
-
 def speed(path: Path, rounds: int) -> None:
     with closing(Contest(path)) as contest:
-        prefill(contest, FASTEST)
         jobs: dict[str, tuple[int, Callable[[str], float], Callable[[], float]]] = {
-            f"prefill of {PREFILL}": (PREFILL, partial(prefill, contest), partial(contest.peer_prefill, PREFILL)),
+            f"prefill of {PREFILL}": (
+                PREFILL,
+                partial(contest.prefill, PREFILL),
+                partial(contest.peer_prefill, PREFILL),
+            ),
             "decode": (1, contest.decode, contest.peer_decode),
         }
         lines = []

@@ -26,7 +26,8 @@ from ablation.sweep.sizing import flops
 from benchmarks import peer
 from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file, seconds, spread
 from engine.generation.bench import watching_memory
-from engine.generation.session import ACTIVATIONS
+from engine.generation.session import append, decode_step
+from engine.options import ACTIVATIONS, FASTEST
 from surgery.support.console import human_bytes, say, show, show_table
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
@@ -40,14 +41,17 @@ class Contest:
     def __init__(self, path: Path, context: int = PREFILL) -> None:
         self.name, self.model, self.peer = path.stem, engine.load(path, "cpu"), peer.Peer(path, context)
         self.ids = self.model.tokenize("\n\n".join(map(str, read_corpus([]).documents)))[:context]
-        self.model.logits(self.ids[:PREFILL])
+        for activations in ACTIVATIONS:
+            self.prefill(PREFILL, activations)
         self.peer_prefill(PREFILL)
 
     def close(self) -> None:
         self.peer.close()
 
-    def prefill(self, length: int) -> float:
-        return seconds(lambda: self.model.logits(self.ids[:length]))
+    def prefill(self, length: int, activations: str = "float32") -> float:
+        """With the logits of every position, as the peer computes them."""
+        session = self.model.session(length, "f16", activations)
+        return seconds(lambda: session.logits_of(*append({session: self.ids[:length]})))
 
     def peer_prefill(self, length: int) -> float:
         self.peer.restart(numba.get_num_threads())
@@ -57,6 +61,14 @@ class Contest:
         session = self.model.session(PREFILL, "f16", activations)
         session.prefill(self.ids[:PROMPT])
         return self._per_token(session.decode)
+
+    def decode_together(self, count: int) -> float:
+        """A step of that many sequences, each with a text of its own."""
+        sessions = [self.model.session(PREFILL, "f16", FASTEST) for _ in range(count)]
+        for number, session in enumerate(sessions):
+            session.prefill(self.ids[number:][:PROMPT])
+        step, positions = decode_step(sessions), iter(range(PROMPT, PREFILL))
+        return self._per_token(lambda _: step(self.ids[(at := next(positions)) :][:count], [at] * count))
 
     def peer_decode(self) -> float:
         self.peer_prefill(PROMPT)
@@ -86,33 +98,39 @@ def each_file(rounds: int, files: Sequence[str]) -> None:
         with closing(Contest(model_file(*name.split("-")))) as c:
             network = c.model.network
             shape = PREFILL, network.anatomy.width, network.anatomy.blocks[0].mlp_width
-            ours, theirs, blas = alternate(
+            ours, fast, theirs, blas = alternate(
                 rounds,
-                partial(c.prefill, PREFILL),
+                *(partial(c.prefill, PREFILL, activations) for activations in ACTIVATIONS),
                 partial(c.peer_prefill, PREFILL),
                 partial(blas_flops, *shape),
             )
             rate = PREFILL * flops(network, UNCUT, PREFILL) / ours
-            ratios.append(np.median(theirs / ours))
-            speeds = (f"{PREFILL / np.median(side):.0f}" for side in (ours, theirs))
-            prefills.append(
-                [c.name, *speeds, spread(theirs / ours), f"{np.median(blas) / 1e9:.0f}", spread(rate / blas)]
-            )
+            ratios.append(np.median([theirs / ours, theirs / fast], axis=1))
+            speeds = (f"{PREFILL / np.median(side):.0f}" for side in (ours, fast, theirs))
+            prefills.append([c.name, *speeds, spread(theirs / ours), spread(theirs / fast), spread(rate / blas)])
             exact, rounded, theirs = alternate(
                 rounds, partial(c.decode, "float32"), partial(c.decode, "int16"), c.peer_decode
             )
             speeds = (f"{1 / np.median(side):.1f}" for side in (exact, rounded, theirs))
             share = c.bytes_a_token() / np.median(rounded) / bandwidth
             decodes.append([c.name, *speeds, spread(theirs / exact), spread(theirs / rounded), f"{share:.2f}"])
-    show(f"\nPrefill of {PREFILL} tokens, logits at every position")
-    show_table(["file", "tokens/s", "llama.cpp", "ratio", "BLAS GFLOP/s", "share of BLAS"], prefills, range(1, 6))
-    show(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    headings = ["file", *ACTIVATIONS, "llama.cpp", "float32 ratio", "int16 ratio"]
+    show(f"\nPrefill of {PREFILL} tokens with logits at every position, tokens/s")
+    show_table([*headings, "float32 share of BLAS"], prefills, range(1, 7))
+    means = (f"{statistics.geometric_mean(column):.2f}" for column in np.transpose(ratios))
+    show(f"Geometric means of the ratios: {' and '.join(means)}")
     show(f"\nDecode, tokens/s; memory is read at {bandwidth / 1e9:.1f} GB/s")
-    show_table(
-        ["file", *ACTIVATIONS, "llama.cpp", "float32 ratio", "int16 ratio", "int16 share of bandwidth"],
-        decodes,
-        range(1, 7),
-    )
+    show_table([*headings, "int16 share of bandwidth"], decodes, range(1, 7))
+
+
+def several_rows(rounds: int, files: Sequence[str]) -> None:
+    lines, counts = [], (1, 2, 4, 8)
+    for name in files:
+        with closing(Contest(model_file(*name.split("-")))) as c:
+            one, *more = alternate(rounds, *(partial(c.decode_together, count) for count in counts))
+            lines.append([c.name, *(spread(side / one) for side in more)])
+    show("\nThe time of an int16 step of several sequences, over that of one")
+    show_table(["file", *map(str, counts[1:])], lines, range(1, len(counts)))
 
 
 def long_prefill(rounds: int) -> None:
@@ -152,15 +170,23 @@ def scaling(rounds: int) -> None:
 
 
 def rounding(rounds: int) -> None:
-    show("\nMean KLD that decoding adds to exact prefill, over 256 tokens of the starter corpus")
-    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
-        with closing(Contest(model_file("smollm2", kind))) as c:
-            exact, found = log_softmax(c.model.logits(c.ids[:256]).astype(np.float64), axis=1), []
-            for activations in ACTIVATIONS:
-                session = c.model.session(256, "f32", activations)
-                decoded = log_softmax([session.decode(token).astype(np.float64) for token in c.ids[:256]], axis=1)
-                found.append(f"{activations} {(np.exp(exact) * (exact - decoded)).sum(1).mean():.1e}")
-            show(f"{c.name}: {', '.join(found)}")
+    """With experts a few tokens change their route and carry most of the mean, so it takes a window a round."""
+    text, lines = "\n\n".join(map(str, read_corpus([]).documents)), []
+    for name in ("smollm2-Q4_0", "smollm2-Q4_K_M", "smollm2-Q8_0", "smollm2-F16", "granite-Q4_K_M"):
+        model, found = engine.load(model_file(*name.split("-")), "cpu"), []
+        for ids in np.reshape(model.tokenize(text)[: rounds * PREFILL], (rounds, PREFILL)).tolist():
+            exact, batched = (
+                log_softmax(model.logits(ids).astype(np.float64), axis=1),
+                model.session(PREFILL, "f32", FASTEST),
+            )
+            sides = [batched.logits_of(*append({batched: ids}))]
+            for session in (model.session(PREFILL, "f32", activations) for activations in ACTIVATIONS):
+                sides.append(np.array([session.decode(token).copy() for token in ids]))
+            gaps = (exact - log_softmax(logits.astype(np.float64), axis=1) for logits in sides)
+            found.append([(np.exp(exact) * gap).sum(1).mean() for gap in gaps])
+        lines.append([name, *(f"{kld:.1e}" for kld in np.mean(found, axis=0))])
+    show(f"\nMean KLD from exact prefill, over {rounds * PREFILL:,} tokens of the starter corpus")
+    show_table(["file", "int16 prefill", "float32 decode", "int16 decode"], lines, range(1, 4))
 
 
 def start_up(rounds: int) -> None:
@@ -189,6 +215,7 @@ def start_up(rounds: int) -> None:
 
 PARTS: dict[str, Callable[..., None]] = {
     "files": each_file,
+    "rows": several_rows,
     "long": long_prefill,
     "scaling": scaling,
     "rounding": rounding,
@@ -198,11 +225,11 @@ PARTS: dict[str, Callable[..., None]] = {
 
 @click.command()
 @click.option("--rounds", default=3, show_default=True)
-@click.option("--file", "files", multiple=True, type=click.Choice(FILES), help="For the part `files`. [default: all]")
+@click.option("--file", "files", multiple=True, type=click.Choice(FILES), help="For `files` and `rows`. [default: all]")
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 def main(rounds: int, files: tuple[str, ...], parts: tuple[str, ...]) -> None:
     show(f"{machine()}; {peer.describe()}")
-    chosen = PARTS | {"files": partial(each_file, files=files or FILES)}
+    chosen = PARTS | {part: partial(PARTS[part], files=files or FILES) for part in ("files", "rows")}
     for part in parts or PARTS:
         chosen[part](rounds)
 

@@ -31,9 +31,9 @@ ORDERS = 2000
 
 
 class Contest:
-    def __init__(self, corpus: Path, folder: Path, positions: int, exhaustive_positions: int) -> None:
+    def __init__(self, corpus: Path, folder: Path, type_name: str, positions: int, exhaustive_positions: int) -> None:
         self.positions, self.exhaustive_positions = positions, exhaustive_positions
-        self.model, self.corpus, self.folder = model_file("smollm2", "Q8_0"), corpus, folder
+        self.model, self.corpus, self.folder = model_file("smollm2", type_name), corpus, folder
         self.study = Study(self.model, None, Settings(corpus=corpus, device="cpu"))
         self.map("warm-up", 1, "--blocks", "29")  # compiles the kernels
 
@@ -87,6 +87,9 @@ class Contest:
             f"{theirs / ours:.2f}x"
         )
         show(f"  passing rows: {' '.join(passing(document))}")
+        for kind, screened in (("exact", False), ("screened", True)):
+            seen = [row["positions"] for row in document["rows"] if row.get("screened", False) == screened]
+            show(f"  {len(seen)} {kind} rows saw {sum(seen):,} positions")
 
 
 def passing(document: dict[str, Any]) -> list[str]:
@@ -165,12 +168,13 @@ PARTS = {"exhaustive": exhaustive, "default": default, "growth": growth, "proof"
     type=click.Path(path_type=Path),
     help="Keep the sweeps here, for the untimed parts to resume. [default: temporary]",
 )
+@click.option("--type", "type_name", default="Q4_K_M", show_default=True, help="Of SmolLM2.")
 @click.option("--positions", default=32768, show_default=True, help="Of the default map.")
 @click.option("--exhaustive-positions", default=4096, show_default=True)
-def main(corpus: Path, parts: tuple[str, ...], folder: Path | None, **sizes: int) -> None:
+def main(corpus: Path, parts: tuple[str, ...], folder: Path | None, type_name: str, **sizes: int) -> None:
     show(f"{machine()}; {peer.describe()}")
     with tempfile.TemporaryDirectory() as temporary:
-        contest = Contest(corpus, folder or Path(temporary), **sizes)
+        contest = Contest(corpus, folder or Path(temporary), type_name, **sizes)
         for part in parts or PARTS:
             PARTS[part](contest)
 

@@ -13,7 +13,8 @@ from engine import compiling
 ROOT = Path(__file__).parents[2]
 
 RUN = """
-import hashlib, sys, engine
+import hashlib, sys, engine, surgery.support.console
+surgery.support.console.PLAIN_PROGRESS_SECONDS = 0
 model = engine.load(sys.argv[1], "cpu")
 session = model.session(8, "f16", "int16")
 session.prefill([1, 2, 3])
@@ -33,8 +34,9 @@ def test_a_second_run_gives_the_same_bits_without_loading_the_compiler(tiny, tmp
     logits, loaded_the_compiler = first.stdout.split()
     assert loaded_the_compiler == "True"
     assert "Compiling the kernels" in first.stderr
+    assert "[compiling kernel 1]\n[compiling kernel 2]\n" in first.stderr
     assert second.stdout.split() == [logits, "False"]
-    assert "Compiling" not in second.stderr
+    assert "ompiling" not in second.stderr
 
 
 def imported_by(source):

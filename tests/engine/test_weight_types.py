@@ -4,6 +4,8 @@ import pytest
 from scipy.special import log_softmax
 
 import engine
+from engine.cpu.target import INTEGERS_ARE_FASTER
+from engine.generation.session import append
 from engine.tensor_types import DECODERS
 from surgery.sources.hub import DownloadError
 from surgery.sources.locate import locate
@@ -38,12 +40,15 @@ def test_the_real_model_matches_llama_cpp(smollm2, type_name):
 
 def test_int16_activations_barely_move_the_real_model(smollm2):
     model = engine.load(smollm2("Q4_K_M"), "cpu")
-    ids, session = model.tokenize(TEXT)[:24], model.session(24, activations="int16")
+    ids = model.tokenize(TEXT)[:24]
+    stepped, batched = (model.session(24, activations="int16") for _ in range(2))
 
-    rounded = log_softmax([session.decode(token).astype(np.float64) for token in ids], axis=1)
+    decoded, prefilled = [stepped.decode(token).copy() for token in ids], batched.logits_of(*append({batched: ids}))
 
     exact = log_softmax(model.logits(ids).astype(np.float64), axis=1)
-    assert 1e-10 < (np.exp(exact) * (exact - rounded)).sum(1).mean() < 1e-4
+    for logits, is_rounded in ((decoded, True), (prefilled, INTEGERS_ARE_FASTER)):
+        kld = (np.exp(exact) * (exact - log_softmax(np.float64(logits), axis=1))).sum(1).mean()
+        assert kld < 1e-5 and (kld > 1e-10) == is_rounded
 
 
 @pytest.fixture(scope="module")
