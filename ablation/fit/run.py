@@ -1,7 +1,6 @@
 """A whole fit: check, calibrate, choose, write each file, and measure it once on the held-out text."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -38,6 +37,14 @@ def fit(job: Job) -> FitDocument:
     if job.finished:
         say(f"This fit is finished already, as {job.folder / 'fit.json'} records.")
         return job.finished
+    document = _fit(job)
+    if not job.options.keep_work:
+        job.workshop.discard()
+    warn(warning for warning in document["warnings"] if warning not in job.study.warnings)
+    return document
+
+
+def _fit(job: Job) -> FitDocument:
     study, parts, options = job.study, job.parts, job.options
     with ExitStack() as stack:
         exact = stack.enter_context(study.bench(job.folder))
@@ -79,9 +86,6 @@ def fit(job: Job) -> FitDocument:
             document["presets"] = list(_presets(job, exact, [file["bytes"] for file in document["files"]]))
         document["partial"] = False
         write_json(job.folder / "fit.json", document)
-        if not options.keep_work:
-            shutil.rmtree(job.workshop.folder.parent, ignore_errors=True)
-    warn(warning for warning in document["warnings"] if warning not in study.warnings)
     return document
 
 
@@ -191,6 +195,6 @@ def _presets(job: Job, bench: Bench, sizes: list[int]) -> Iterator[Preset]:
         name = priced[size]
         variant = Structure().variant(job.workshop.edits(rules[name], f"Encoding {name}, to compare", as_ggml=True))
         (reading,) = measure_all(bench, [variant], job.parts.held_out, f"Scoring {name}")
-        del variant
+        del variant  # and so its maps
         job.workshop.discard_presets()
         yield {"name": name, "bytes": size, **reading.row}

@@ -1,7 +1,9 @@
 """The folder in which a fit keeps its guides and the tensors that it has encoded, so that none is made twice."""
 
+import gc
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -93,8 +95,15 @@ class Workshop:
         """An edit that gives a tensor its own bytes."""
         return Requantise(name, self.tensors[name].type.name, self._matrix(name).data)
 
+    def discard(self) -> None:
+        """All of it, and what earlier runs with other text left."""
+        self._edits, self._guides = {}, None
+        gc.collect()  # Windows deletes no file that is mapped
+        shutil.rmtree(self.folder.parent, ignore_errors=True)
+
     def discard_presets(self) -> None:
         self._edits = {key: edit for key, edit in self._edits.items() if not key[2]}
+        gc.collect()
         for path in self.folder.glob("*.ggml.npy"):
             path.unlink()
 
