@@ -16,6 +16,8 @@ from tests.released import inputs
 
 RELEASE = Path(__file__).with_name("df4a597")
 INTERFACE = json.loads((RELEASE / "interface.json").read_bytes())
+# Generating takes the fastest path that adds a KLD under 1e-4. docs/engine.md tells how to get the released behaviour.
+NEW_DEFAULTS = {("gguf-engine run", "--activations"): "int16"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -82,7 +84,8 @@ def test_a_command_takes_the_flags_that_it_took(words):
 
     for flag, then in INTERFACE["commands"][words].items():
         today = now.pop(flag)
-        assert (today["values"], today["default"]) == (then["values"], then["default"]), flag
+        default = NEW_DEFAULTS.get((words, flag), then["default"])
+        assert (today["values"], today["default"]) == (then["values"], default), flag
         assert today["required"] <= then["required"] and today["repeatable"] >= then["repeatable"], flag
         assert not today["choices"] or set() < set(then["choices"]) <= set(today["choices"]), flag
     assert [flag for flag, usage in now.items() if usage["required"]] == []
