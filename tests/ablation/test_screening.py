@@ -1,14 +1,18 @@
 """Rows that are going to fail take the fast path, and nothing that passes is any different for it."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
+import surgery
+from ablation.search import frontier
 from ablation.settings import Bar
 from ablation.sweep import lockstep, runner
 from ablation.sweep.metrics import Tally
 from ablation.sweep.racing import Race
 from engine.cpu import backend
+from surgery.support.atomic import write_json
 from tests.support.sweeps import ablate, corpus_file, graded_model, run_map
 
 
@@ -103,3 +107,27 @@ def test_the_race_allows_for_the_fast_paths_error():
 
     assert race.has_failed([window] * 8)
     assert not race.has_failed([replace(window, screened=True)] * 8)
+
+
+def test_a_screened_row_is_still_called_so_as_evidence(options, screened, tmp_path):
+    write_json(tmp_path / "map.json", screened)
+
+    surgery.remove(options[1], "mlp:0", tmp_path / "child.gguf", evidence=tmp_path / "map.json")
+
+    assert '"screened": true' in (tmp_path / "SURGERY.json").read_text("utf-8")
+
+
+def test_a_search_screens_its_glances_and_chooses_the_same(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(frontier, "_FIRST_LOOK", 48)
+
+    def search(name):
+        limits = "--positions", 768, "--shortlist", 1, "--recall-ctx", 0
+        result = ablate("search", *options[:6], *options[8:], *limits, "-o", tmp_path / f"{name}.gguf", "--json")
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout)
+
+    fast = search("fast")
+    monkeypatch.setattr(backend, "INTEGERS_ARE_FASTER", False)
+
+    assert fast["choice"] == search("exact")["choice"] and "screened" not in fast["choice"]
+    assert any("screened" in row for row in fast["rows"])
