@@ -45,12 +45,15 @@ def _columns(type_name: str, crowd: str) -> int:
     """How many are multiplied together. For several rows their codes must all fit in registers."""
     if not DECODERS[type_name].bytewise:
         return 1  # a grid is looked up value by value, which is too much code to repeat
-    return 4 if crowd == "one" else LANES // 4
+    if crowd == "one":
+        return 4 if is_quantised(type_name) else 2  # floats wait only for memory, which is faster in fewer streams
+    return LANES // 4
 
 
 def suits(type_name: str, depth: int, width: int) -> bool:
+    """Whether a matrix has the most columns that are taken together, and a whole stride in each."""
     count = stride(type_name)[0]
-    return width >= _columns(type_name, "one") and depth >= count and (is_quantised(type_name) or depth % count == 0)
+    return width >= 4 and depth >= count and (is_quantised(type_name) or depth % count == 0)
 
 
 def rounded_length(depth: int) -> int:
