@@ -1,4 +1,4 @@
-"""fit.json, and what a recipe keeps of a fit. docs/fit.md says what each field means."""
+"""fit.json, and what a recipe keeps of a fit. docs/formats.md says what each field means."""
 
 from typing import Literal, NotRequired, TypedDict
 

@@ -5,6 +5,7 @@ measured: tensors of one role in neighbouring blocks are encoded in one coarse t
 by how far each moves the stream. The number of such probes is bounded, so the work grows only as the model does.
 """
 
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from ablation.fit.meter import measure_all
 from ablation.fit.workshop import Workshop
 from ablation.study import Bench
 from ablation.sweep.lockstep import UNCUT, unchanged
+from ablation.sweep.store import window_key
 from ablation.windows import Window
 from engine.network import Network, Variant
 from engine.tensor_types import block_shape
@@ -57,30 +59,28 @@ class Costs:
         return float(cost**self.power)
 
 
-NO_COSTS = Costs({}, {}, 1.0, {})
-
-
-def measure_costs(workshop: Workshop, bench: Bench, windows: Sequence[Window], ctx: int) -> Costs:
+def measure_costs(workshop: Workshop, names: Iterable[str], bench: Bench, windows: Sequence[Window], ctx: int) -> Costs:
     network = workshop.network
     used = {f"{name}.weight" for part in (network.embedding, *network.steps, network.head) for name in part.matrices}
-    types = {name: kind for name, tensor in workshop.tensors.items() if name in used and (kind := probe_type(tensor))}
+    types = {name: kind for name in names if name in used and (kind := probe_type(workshop.tensors[name]))}
     if not types:
-        return NO_COSTS
+        return Costs({}, {}, 1.0, {})
     edits = {edit.tensor: edit for edit in workshop.edits(types, "Encoding probes")}
-    path = workshop.folder / f"moves-{sum(len(window.ids) for window in windows)}-{windows[0].span[0]}.json"
+    subject = hashlib.sha256(" ".join([*types, *(window_key(window.ids) for window in windows)]).encode())
+    path = workshop.folder / f"moves-{subject.hexdigest()[:16]}.json"
     if not path.exists():
         write_json(path, stream_moves(network, edits, windows, ctx))
     moves = read_json(path, "a part of a fit's work, which is done again once it is deleted")
     groups = _groups(edits)
-    variants = [*(Variant(edits[name] for name in names) for names in groups.values()), Variant(edits.values())]
+    variants = [*(Variant(edits[name] for name in members) for members in groups.values()), Variant(edits.values())]
     readings = measure_all(bench, variants, windows, "Measuring costs")
     *klds, together = np.clip([reading.kld for reading in readings], _TINY, _FAILED_KLD)
     power = _power(np.array(klds), together)
-    totals = np.array([sum(moves.get(name, 1.0) for name in names) for names in groups.values()])
+    totals = np.array([sum(moves.get(name, 1.0) for name in members) for members in groups.values()])
     rates = _smoothed(list(groups), np.array(klds) ** (1 / power) / totals)
     rates *= together ** (1 / power) / (rates @ totals)
     errors = workshop.errors(types.items())
-    rate_of = {name: rate for names, rate in zip(groups.values(), rates, strict=True) for name in names}
+    rate_of = {name: rate for members, rate in zip(groups.values(), rates, strict=True) for name in members}
     per_error = {
         name: rate * moves.get(name, 1.0) / max(errors[name, types[name]], _TINY) for name, rate in rate_of.items()
     }

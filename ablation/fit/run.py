@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ablation.fit.allocation import Allocator
 from ablation.fit.choosing import Chooser, Outcome
-from ablation.fit.costs import NO_COSTS, block_and_role, measure_costs
+from ablation.fit.costs import block_and_role, measure_costs
 from ablation.fit.job import Job
 from ablation.fit.levers import Levers
 from ablation.fit.meter import measure_all
@@ -55,8 +55,8 @@ def _fit(job: Job) -> FitDocument:
             f"Calibrating on {parts.fit.positions:,} positions, choosing on {parts.select.positions:,} others, and "
             f"proving on {parts.held_out.positions:,} more. The same command resumes."
         )
-        has_choice = any(len(menu) > 1 for menu in job.sizes.menus.values())
-        costs = measure_costs(job.workshop, on_parent, parts.probes, study.ctx) if has_choice else NO_COSTS
+        changeable = [name for name, menu in job.sizes.menus.items() if menu != [job.sizes.tensors[name].type.name]]
+        costs = measure_costs(job.workshop, changeable, on_parent, parts.probes, study.ctx)
         allocator = Allocator(job.sizes, job.workshop, costs)
         chooser = Chooser(allocator, Levers(allocator, on_parent, parts, options, job.memory), bench, parts.select)
         limits = [goal["bytes"] for goal in options.goals if goal["bytes"]]

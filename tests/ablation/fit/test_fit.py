@@ -287,6 +287,14 @@ def test_a_parent_that_fits_is_left_as_it_is(tiny, tmp_path, corpus):
     ] * 2
 
 
+def test_without_types_only_the_other_levers_act(tiny, tmp_path, corpus):
+    parent = tiny(width=128, blocks=2)
+    budget = parent.stat().st_size + llama_cpp.kv_bytes(parent, 4096) * 2 // 3
+    (file,) = fit(parent, tmp_path / "m.gguf", corpus, "--budget", budget, "--without", "types", *QUICK)["files"]
+    assert (file["kv_type"], states(file)["types"]) == ("q8_0", "switched off")
+    assert not any(tensor["changed"] for tensor in file["tensors"])
+
+
 def test_a_reference_takes_the_place_of_a_quantised_parent(tiny, tmp_path, corpus):
     original, parent = tiny(blocks=2), tiny(blocks=2, tensor_type="Q5_0")
     options = ["--file-size", size_at(original, 5.2), *QUICK, "--without", "cuts"]
