@@ -15,7 +15,8 @@ pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), r
 
 
 def python(cache, *arguments, **environment):
-    environment = os.environ | environment | {"NUMBA_CACHE_DIR": str(cache)}
+    # The vectors are explicit, so more optimising only takes longer.
+    environment = os.environ | environment | {"NUMBA_CACHE_DIR": str(cache), "NUMBA_OPT": "1"}
     result = subprocess.run(
         [sys.executable, *map(str, arguments)], env=environment, cwd=ROOT, capture_output=True, text=True
     )
@@ -73,7 +74,6 @@ def test_compiles_to_vector_code(tiny, tmp_path, triple, processor, features, in
         model,
         NUMBA_CPU_NAME=processor,
         NUMBA_CPU_FEATURES=features,
-        NUMBA_OPT="1",  # the vectors are explicit, so more optimising only takes longer
     )
 
     assert assembly.count(instruction) > 100
