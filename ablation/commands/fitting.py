@@ -52,7 +52,7 @@ def _show_file(file: FittedFile, document: FitDocument, beside: Path) -> None:
     shares, name = Counter[str](), file["output"]["name"]
     for tensor in file["tensors"]:
         shares[tensor["type"]] += tensor["bytes"]
-    types = ", ".join(f"{kind} {size / shares.total():.0%}" for kind, size in shares.most_common())
+    types = ", ".join(f"{kind} {size / shares.total():.1%}" for kind, size in shares.most_common())
     show(f"\n{name}: {file['bytes']:,} bytes, {file['bits_per_weight']:.2f} bits a weight ({types}).")
     for lever in file["levers"]:
         show(f"  {lever['lever']}: {lever['state']}. {lever['note']}")

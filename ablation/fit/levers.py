@@ -128,7 +128,7 @@ class Survey:
                 if rival
                 else "Nothing fits without it."
             )
-            return LeverRecord(lever=lever, state="used", note=f"Using {telling(taken)}. {rest}")
+            return LeverRecord(lever=lever, state="used", note=f"As it is used, {telling(taken)}. {rest}")
         if nearest := next((weighed for weighed in self.ranked if moves(weighed)), None):
             note = (
                 f"At best, {telling(nearest)}. The estimate is {nearest.kld:.4f} with it and {taken.kld:.4f} without."
@@ -218,7 +218,9 @@ class Levers:
         ids = [window.ids for window in short_text(self._parts.fit, self._ctx)]
         worth = Appraisal(self._network, ids, [1.0] * len(ids), self._ctx, self._memory).run(self._workshop.folder)
         orders = {block["block"]: block["orders"]["error"] for block in worth}
-        changes = {f"{n} of {anatomy.experts} experts": Structure(slices=keeping(anatomy, orders, n)) for n in counts}
+        changes = {
+            f"keeping {n} of {anatomy.experts} experts": Structure(slices=keeping(anatomy, orders, n)) for n in counts
+        }
         return self._measured("experts", changes, "Measuring experts")
 
     @cached_property
