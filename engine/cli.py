@@ -144,6 +144,7 @@ def run(
             f"{human_bytes(file.size)}"
         )
         say(f"device {', '.join(network.ops.describe().values())}")
+        say(f"activations {activations}")
         say(f"sublayers removed {','.join(map(str, loaded.removed)) or 'none'}")
         if barred := sum(len(edit.experts) for edit in loaded.variant.slices):
             say(f"experts barred {barred}")
