@@ -6,6 +6,7 @@ All the text goes through one step before the next, so each weight is read once 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -105,8 +106,11 @@ def calibrate(
                         advance(sublayer.flops * (sublayer is not network.head))
                 if not index.exists():
                     write_json(index, tap.save(index))
-    found = (read_json(index, "a part of a fit's work, which is done again once it is deleted") for index in indexes)
-    return {tensor: folder / name for names in found for tensor, name in names.items()}
+    return {tensor: folder / name for index in indexes for tensor, name in read_work(index).items()}
+
+
+def read_work(path: Path) -> Any:
+    return read_json(path, "a part of a fit's work, which is done again once it is deleted")
 
 
 class _Seen(Exception):

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
+from ablation.fit.calibration import read_work
 from ablation.fit.meter import measure_all
 from ablation.fit.workshop import Workshop
 from ablation.study import Bench
@@ -27,7 +28,6 @@ from surgery.model_file import TensorInfo
 from surgery.plan.edits import Requantise
 from surgery.support.atomic import write_json
 from surgery.support.console import progress
-from surgery.support.json_files import read_json
 
 _PROBE_TYPES = ("Q4_K", "Q4_0", "IQ4_NL")
 _PROBES = 48
@@ -70,7 +70,7 @@ def measure_costs(workshop: Workshop, names: Iterable[str], bench: Bench, window
     path = workshop.folder / f"moves-{subject.hexdigest()[:16]}.json"
     if not path.exists():
         write_json(path, stream_moves(network, edits, windows, ctx))
-    moves = read_json(path, "a part of a fit's work, which is done again once it is deleted")
+    moves = read_work(path)
     groups = _groups(edits)
     variants = [*(Variant(edits[name] for name in members) for members in groups.values()), Variant(edits.values())]
     readings = measure_all(bench, variants, windows, "Measuring costs")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from ablation.fit.calibration import calibrate, memory_needed, new_array
+from ablation.fit.calibration import calibrate, memory_needed, new_array, read_work
 from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key
 from engine.backend import Matrix
@@ -24,7 +24,6 @@ from surgery.provenance.removal import hash_model
 from surgery.support.atomic import write_json
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
-from surgery.support.json_files import read_json
 
 METHOD = "1"  # a change to the calibration or the encoders needs a new one, and the old one kept for replays
 _MOST_THREADS = 256
@@ -110,9 +109,7 @@ class Workshop:
     def errors(self, pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:
         """For each tensor and type, the squared error of a sample's products; none in the tensor's own type."""
         pairs, path = list(pairs), self.folder / "errors.json"
-        known = (
-            read_json(path, "a part of a fit's work, which is done again once it is deleted") if path.exists() else {}
-        )
+        known = read_work(path) if path.exists() else {}
         missing = [pair for pair in pairs if pair[1] != self.tensors[pair[0]].type.name and "=".join(pair) not in known]
 
         def error(pair: tuple[str, str]) -> float | None:
