@@ -34,8 +34,8 @@ from engine.cpu import (
     memory,
     ranking,
     recurrent,
+    rounded_rows,
     rowwise,
-    spans,
 )
 from engine.cpu.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
 from engine.tensor_types import block_shape, is_quantised
@@ -327,9 +327,9 @@ class _Recorder(CpuBackend):
 
     def _rounded(self, x: Array, layout: str) -> Array:
         if (key := (layout, id(x))) not in self._derived:
-            (rows, depth), length = x.shape, matvec_int16.rounded_length(x.shape[1])
+            (rows, depth), length = x.shape, rounded_rows.rounded_length(x.shape[1])
             self._derived[key] = self.empty((rows, length))
-            self._launch(matvec_int16.round_row, rows, x, self._derived[key], layout, depth, length)
+            self._launch(rounded_rows.round_row, rows, x, self._derived[key], layout, depth, length)
         return self._derived[key]
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
@@ -344,7 +344,7 @@ class _Recorder(CpuBackend):
         shares = threads * max(1, width * row_bytes // (threads * _BYTES_A_TASK))
         tasks, common = len(experts) * shares, (decode.HALVES, matrix.data, _bias(matrix), out, experts, starts, kind)
         if self._activations == "int16" and matvec_int16.suits(kind, depth, width):
-            x = self._rounded(x, spans.layout_of(kind)) if is_quantised(kind) else x
+            x = self._rounded(x, rounded_rows.layout_of(kind)) if is_quantised(kind) else x
             crowd = "one" if len(x if routing is None else routing.slots) == 1 else "many"
             sizes = x.shape[1], width, row_bytes, expert_bytes
             self._launch(matvec_int16.multiply_rows, tasks, x, *common, crowd, *sizes, shares)

@@ -1,8 +1,8 @@
 """The fast matrix product for a few tokens: weights are unpacked once, exactly, and meet each row as 16-bit integers.
 
-The rows are rearranged to match the `spans` of codes, and each lane is rounded to its own step, so an outlier coarsens
-only the values in its lane. Float weights take the same walk, with nothing rounded. Every row goes through the same
-arithmetic, so its bits do not depend on the other rows.
+Float weights take the same walk, with nothing rounded. Every row goes through the same arithmetic, so its bits do not
+depend on the other rows. Columns that are multiplied together lie far apart, so that each is part of a long stream of
+addresses: memory serves a few of those faster than one, or than many short ones.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,29 +15,28 @@ from numba import types
 from numba.core import cgutils
 
 from engine.cpu.decode import CpuBlock
-from engine.cpu.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
-from engine.cpu.spans import SPAN, emit_spans, places, stride
+from engine.cpu.pairs import emit_multiply_add
+from engine.cpu.rounded_rows import SPAN_LENGTH
+from engine.cpu.spans import SPAN, emit_spans, has_offsets, stride
 from engine.cpu.target import LANES
 from engine.cpu.vector import (
     FLOATS,
     INTEGERS,
-    SINGLES,
     Pointer,
     address_of,
     at,
+    constant,
     emit_fma,
     emit_opaque,
     instructions,
     prefetch,
-    splat,
     store,
 )
 from engine.tensor_types import DECODERS, is_quantised
-from engine.tensor_types.staging import INTEGER, SINGLE, Staged, emit, shuffle, spread
+from engine.tensor_types.staging import INTEGER, shuffle
 
-_SPAN_LENGTH = 5 * LANES  # in a rounded row: four vectors of pairs, then each lane's sum
 _INDEX = ir.IntType(64)
-_FAR_BYTES, _NEAR_BYTES = 4096, 1024  # of prefetching
+_AHEAD_BYTES = 768  # of prefetching
 _FEWEST_ROWS, _MOST_ROWS, _ROW_FLOATS = 8, 32, 1 << 16  # of one pass over the weights, which a level 2 cache must hold
 
 
@@ -45,9 +44,7 @@ def _columns(type_name: str, crowd: str) -> int:
     """How many are multiplied together. For several rows their codes must all fit in registers."""
     if not DECODERS[type_name].bytewise:
         return 1  # a grid is looked up value by value, which is too much code to repeat
-    if crowd == "one":
-        return 4 if is_quantised(type_name) else 2  # floats wait only for memory, which is faster in fewer streams
-    return LANES // 4
+    return 4 if crowd == "one" else LANES // 4
 
 
 def suits(type_name: str, depth: int, width: int) -> bool:
@@ -56,63 +53,10 @@ def suits(type_name: str, depth: int, width: int) -> bool:
     return width >= 4 and depth >= count and (is_quantised(type_name) or depth % count == 0)
 
 
-def rounded_length(depth: int) -> int:
-    return LANES + -(-depth // SPAN) * _SPAN_LENGTH
-
-
-def _constant(function: Callable[..., int]) -> Callable[..., int]:
-    """For kernels: a function of strings, worked out while compiling."""
-    return instructions(types.int64)(lambda builder, *names: _INDEX(int(function(*names))))
-
-
-_columns_at_once, _is_one = _constant(_columns), _constant("one".__eq__)
-_stride_weights, _stride_bytes = _constant(lambda name: stride(name)[0]), _constant(lambda name: stride(name)[1])
-_steps_length = _constant(lambda name: LANES * is_quantised(name))
-_stride_length = _constant(lambda name: stride(name)[0] * (_SPAN_LENGTH if is_quantised(name) else SPAN) // SPAN)
-
-
-def _in_order(builder: ir.IRBuilder, type_name: str, x: ir.Value, skipped: ir.Value) -> Iterator[ir.Value]:
-    """A stride of x as vectors, in the order of the codes. The first `skipped` values count as 0."""
-    order = places(type_name).reshape(-1, LANES)
-    values = builder.load(address_of(builder, x, 0, ir.VectorType(SINGLE, order.size)), align=4)
-    first = spread(builder, builder.trunc(skipped, INTEGER), LANES)
-    for i in order:
-        yield builder.select(
-            builder.icmp_signed("<", emit(builder, i), first), FLOATS(None), shuffle(builder, values, i)
-        )
-
-
-@instructions(SINGLES)
-def _peaks(builder: ir.IRBuilder, type_name: str, x: ir.Value, peaks: ir.Value) -> ir.Value:
-    return reduce(partial(emit_peak, builder), _in_order(builder, type_name, x, _INDEX(0)), peaks)
-
-
-@instructions(types.void)
-def _round_stride(
-    builder: ir.IRBuilder, type_name: str, x: ir.Value, skipped: ir.Value, factors: ir.Value, target: ir.Value
-) -> None:
-    rounded = [Staged(builder, emit_rounded(builder, v, factors)) for v in _in_order(builder, type_name, x, skipped)]
-    registers = [(low & 0xFFFF | high << 16).llvm for low, high in zip(rounded[::2], rounded[1::2], strict=True)]
-    for span in range(len(registers) // 4):
-        sums = INTEGERS(None)
-        for pairs in registers[4 * span :][:4]:
-            sums = emit_multiply_add(builder, sums, pairs, WORDS([1] * WORDS.count))
-        for i, vector in enumerate([*registers[4 * span :][:4], sums]):
-            builder.store(vector, address_of(builder, target, span * _SPAN_LENGTH + i * LANES, INTEGERS))
-
-
-def round_row(
-    row: int, scratch: Pointer, x: Pointer, rounded: Pointer, type_name: str, depth: int, length: int
-) -> None:
-    """A row of `rounded` is each lane's step, then the spans. The last ends with the row, and so may overlap."""
-    x, rounded, peaks, count = at(x, row * depth), at(rounded, row * length), splat(1e-30), _stride_weights(type_name)
-    for first in range(0, depth, count):
-        peaks = _peaks(type_name, at(x, min(first, depth - count)), peaks)
-    store(rounded, 0, peaks / PEAK)
-    for first in range(0, depth, count):
-        start, target = min(first, depth - count), at(rounded, LANES + first // SPAN * _SPAN_LENGTH)
-        _round_stride(type_name, at(x, start), first - start, PEAK / peaks, target)
-
+_columns_at_once, _is_one = constant(_columns), constant("one".__eq__)
+_stride_bytes = constant(lambda name: stride(name)[1])
+_steps_length = constant(lambda name: LANES * is_quantised(name))
+_stride_length = constant(lambda name: stride(name)[0] * (SPAN_LENGTH if is_quantised(name) else SPAN) // SPAN)
 
 Adder = Callable[[ir.Value, ir.Value], ir.Value]  # of a row and a vector of running sums, to the sums after
 
@@ -131,17 +75,17 @@ def _adders(builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.
     def add_codes(
         first: int, codes: list[ir.Value], scale: ir.Value, offset: ir.Value, row: ir.Value, running: ir.Value
     ) -> ir.Value:
-        *pairs, sums = (builder.load(address_of(builder, row, first + i * LANES, INTEGERS)) for i in range(5))
-        products = (Staged(builder, sums) * decoder.lowest).llvm
+        *pairs, fifth = (builder.load(address_of(builder, row, first + i * LANES, INTEGERS)) for i in range(5))
+        products = INTEGERS(None) if has_offsets(type_name) else fifth
         for sides in zip(codes, pairs, strict=True):
             products = emit_multiply_add(builder, products, *sides)
         if offset is not None:
-            running = emit_fma(builder, builder.sitofp(sums, FLOATS), offset, running)
+            running = emit_fma(builder, builder.bitcast(fifth, FLOATS), offset, running)
         return emit_fma(builder, builder.sitofp(products, FLOATS), scale, running)
 
     if is_quantised(type_name):
         for number, span in enumerate(emit_spans(builder, type_name, source, halves, apart)):
-            yield partial(add_codes, number * _SPAN_LENGTH, *span)
+            yield partial(add_codes, number * SPAN_LENGTH, *span)
     else:
         vectors = np.arange(stride(type_name)[0]).reshape(-1, LANES)
         yield partial(add_floats, [decoder.code(CpuBlock(builder, source), i).llvm for i in vectors])
@@ -168,22 +112,24 @@ def _add_stride(
     type_name: str,
     crowd: str,
     source: ir.Value,
-    row_bytes: ir.Value,
+    spacing: ir.Value,
     halves: ir.Value,
     x: ir.Value,
     length: ir.Value,
     rows: ir.Value,
     sums: ir.Value,
 ) -> None:
-    """Add one stride of several columns to `sums`, which is [rows, columns] vectors."""
+    """Add one stride of several columns, `spacing` bytes apart, to `sums`, which is [rows, columns] vectors."""
     sources = [
-        builder.gep(source, [builder.mul(row_bytes, _INDEX(column))]) for column in range(_columns(type_name, crowd))
+        builder.gep(source, [builder.mul(spacing, _INDEX(column))]) for column in range(_columns(type_name, crowd))
     ]
     columns = [_adders(builder, type_name, source, halves, crowd == "many") for source in sources]
     if crowd == "one":  # nothing need be kept for another row
+        fits = LANES == 16 or stride(type_name)[0] <= SPAN  # in registers, or LLVM would copy the row to the stack
         for column, adders in enumerate(columns):
             slot = address_of(builder, sums, column * LANES, FLOATS)
-            builder.store(reduce(lambda running, add: add(x, running), adders, builder.load(slot)), slot)
+            row = x if fits else emit_opaque(builder, x, anew=True)
+            builder.store(reduce(lambda running, add: add(row, running), adders, builder.load(slot)), slot)
         return
     for span in zip(*columns, strict=True):
         with _each_of(builder, rows) as index:
@@ -204,7 +150,14 @@ def _room_for_sums(builder: ir.IRBuilder, type_name: str, crowd: str, scratch: i
 
 @instructions(types.void)
 def _finish(
-    builder: ir.IRBuilder, type_name: str, crowd: str, sums: ir.Value, row: ir.Value, bias: ir.Value, out: ir.Value
+    builder: ir.IRBuilder,
+    type_name: str,
+    crowd: str,
+    sums: ir.Value,
+    row: ir.Value,
+    bias: ir.Value,
+    out: ir.Value,
+    apart: ir.Value,
 ) -> None:
     """Total one row's vectors of sums, all its columns together, and leave zeros for the next columns."""
     columns, vectors = _columns(type_name, crowd), []
@@ -219,8 +172,9 @@ def _finish(
             builder.fadd(*(shuffle(builder, both[0], lanes[:, side].ravel(), both[-1]) for side in (0, 1)))
             for both in (vectors[i : i + 2] for i in range(0, len(vectors), 2))
         ]
-    result = builder.fadd(vectors[0], builder.load(address_of(builder, bias, 0, vectors[0].type), align=4))
-    builder.store(result, address_of(builder, out, 0, result.type), align=4)
+    for column in range(columns):
+        place, found = [builder.mul(apart, _INDEX(column))], builder.extract_element(vectors[0], INTEGER(column))
+        builder.store(builder.fadd(found, builder.load(builder.gep(bias, place))), builder.gep(out, place))
 
 
 def multiply_rows(
@@ -254,24 +208,21 @@ def multiply_rows(
         _columns_at_once(type_name, crowd),
         _room_for_sums(type_name, crowd, scratch),
     )
-    groups, ahead = -(-width // columns), columns * row_bytes + _FAR_BYTES
+    apart, turns = width // columns, width // columns + width % columns  # a few may repeat, with the same bits
     weights, most = at(weights, expert * expert_bytes), max(_FEWEST_ROWS, min(_MOST_ROWS, _ROW_FLOATS // length))
     for first in range(slot, starts[expert + 1], most):
         rows = 1 if _is_one(crowd) else min(most, starts[expert + 1] - first)
         for i in range(rows * columns):
             store(sums, i * LANES, 0.0)
-        for group in range(share * groups // shares, (share + 1) * groups // shares):
-            column = min(group * columns, width - columns)  # the last may repeat some, with the same bits
+        for column in range(share * turns // shares, (share + 1) * turns // shares):
             source, values = at(weights, column * row_bytes), at(x, first * length + _steps_length(type_name))
             for byte in range(0, row_bytes, size):
-                for line in range(0, columns * size, 64):  # the next columns, in the order in which they lie in memory
-                    prefetch(source, ahead + columns * byte + line)
-                for c in range(columns):  # again, since a request is dropped while too many are waiting
+                for c in range(columns):
                     for line in range(0, size, 64):
-                        prefetch(source, c * row_bytes + byte + _NEAR_BYTES + line)
+                        prefetch(source, c * apart * row_bytes + byte + _AHEAD_BYTES + line)
                 start = at(source, min(byte, row_bytes - size))
-                _add_stride(type_name, crowd, start, row_bytes, halves, values, length, rows, sums)
+                _add_stride(type_name, crowd, start, apart * row_bytes, halves, values, length, rows, sums)
                 values = at(values, _stride_length(type_name))
             for i in range(rows):
                 row, target = at(x, (first + i) * length), at(out, (first + i) * width + column)
-                _finish(type_name, crowd, at(sums, i * columns * LANES), row, at(bias, column), target)
+                _finish(type_name, crowd, at(sums, i * columns * LANES), row, at(bias, column), target, apart)

@@ -5,7 +5,6 @@ integer multiplications then need one scale. A stride is the least run of whole 
 """
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 from llvmlite import ir
@@ -16,11 +15,13 @@ from engine.cpu.pairs import WORDS
 from engine.cpu.target import FEATURES, LANES
 from engine.cpu.vector import address_of, emit_opaque
 from engine.tensor_types import DECODERS, block_shape, is_quantised
-from engine.tensor_types.decoder import Value
+from engine.tensor_types.decoder import Decoder, Value
 from engine.tensor_types.staging import BYTE, emit, shuffle
 
 SPAN = 8 * LANES
 _LOAD_BYTES = 64 if "avx512vbmi" in FEATURES else 16  # within which one instruction moves a byte anywhere
+# Moves between a register's halves are slow in AVX2, so there each half works through its own half of a long block.
+_BY_HALVES = LANES == 8
 
 
 def stride(type_name: str) -> tuple[int, int]:
@@ -30,17 +31,20 @@ def stride(type_name: str) -> tuple[int, int]:
     return count, count // weights * size
 
 
-@cache
-def layout_of(type_name: str) -> str:
-    """The first type with the same `places`. Rows that are rounded for one serve the other."""
-    return next(name for name in DECODERS if is_quantised(name) and np.array_equal(places(name), places(type_name)))
+def is_long(type_name: str) -> bool:
+    """Whether a stride is one block."""
+    return block_shape(type_name)[0] >= SPAN
+
+
+def has_offsets(type_name: str) -> bool:
+    return type(DECODERS[type_name]).offset is not Decoder.offset
 
 
 def _bytes(type_name: str) -> np.ndarray:
     """[span, 2, SPAN / 2]: the weights of a stride in two registers of bytes. Each has half of every group."""
     weights: np.ndarray = np.arange(stride(type_name)[0])
-    if len(weights) > SPAN:  # alternate runs of 32 share bytes in most long blocks, and then one shift serves a span
-        weights = weights.reshape(-1, 2, 32).swapaxes(0, 1)
+    if len(weights) > SPAN:  # runs of 32 that one shift serves, in most long blocks
+        weights = weights.reshape((2, -1, 32) if _BY_HALVES else (-1, 2, 32)).swapaxes(0, 1)
     half = DECODERS[type_name].group // 2
     return weights.reshape(-1, SPAN // (2 * half), 2, half).swapaxes(1, 2).reshape(-1, 2, SPAN // 2)
 
@@ -48,6 +52,18 @@ def _bytes(type_name: str) -> np.ndarray:
 def places(type_name: str) -> np.ndarray:
     """[span, register, side of a pair, lane]: the weights of a stride, once even and odd bytes are widened apart."""
     return _bytes(type_name).reshape(-1, 2, LANES, 2, 2).transpose(0, 1, 4, 3, 2).reshape(-1, 4, 2, LANES)
+
+
+def _groups(type_name: str) -> np.ndarray:
+    """A long block's groups, in the order in which their scales and offsets are worked out."""
+    groups = np.arange(stride(type_name)[0] // DECODERS[type_name].group)
+    return groups.reshape(2, -1, LANES // 2).swapaxes(0, 1).ravel() if _BY_HALVES and len(groups) > LANES else groups
+
+
+def lanes_of_groups(type_name: str) -> np.ndarray:
+    """[group, member]: the lanes that each of `_groups` takes up, counting through all the spans of a stride."""
+    owners = places(type_name)[:, 0, 0].ravel() // DECODERS[type_name].group
+    return np.array([np.flatnonzero(owners == group) for group in _groups(type_name)])
 
 
 class _Lanes(CpuBlock):
@@ -87,41 +103,50 @@ class _ByteLanes(_Lanes, ByteBlock):
         return super().lookup(table ^ -128, index) - 128 if table.dtype == np.int8 else super().lookup(table, index)
 
 
+def _found_in(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return (wanted[:, None] == values).argmax(1)
+
+
 def emit_spans(
     builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.Value, apart: bool
 ) -> Iterator[tuple[list[ir.Value], ir.Value, ir.Value | None]]:
-    """For each span of a stride: four registers of codes, less the lowest, and each lane's scale and offset.
+    """For each span of a stride: four registers of codes, less the lowest, each lane's scale, and offsets or None.
+
+    A long block's offsets meet the totals of whole groups, so its first spans bring them all.
 
     With `apart`, no span keeps anything in registers for the next, since the caller needs them in between.
     """
-    decoder, (count, size), (block_weights, block_size) = DECODERS[type_name], stride(type_name), block_shape(type_name)
+    decoder, (_, size), (block_weights, block_size) = DECODERS[type_name], stride(type_name), block_shape(type_name)
 
     def read(kind: type[_Lanes], i: np.ndarray) -> tuple[CpuBlock, np.ndarray]:
         return kind(builder, source, size, i // block_weights * block_size), i % block_weights
 
+    def unpack(weights: np.ndarray) -> ir.Value:
+        codes = decoder.code(*read(_ByteLanes if decoder.bytewise else _Lanes, weights)) - decoder.lowest
+        return builder.trunc(codes.llvm, ir.VectorType(BYTE, len(weights)))
+
     lanes = places(type_name)[:, 0, 0]
-    if count > block_weights:
-        (block, i), orders = read(_Lanes, lanes[0]), [np.arange(LANES)]
+    if not is_long(type_name):
+        block, i = read(_Lanes, lanes[0])
+        groups, orders = i // decoder.group, [np.arange(LANES)]
     else:  # a long block's scales are worked out once, and then dealt to the lanes
-        block, i, orders = (
-            ScaleBlock(builder, source, halves),
-            np.arange(0, count, decoder.group),
-            lanes // decoder.group,
-        )
-    factors = [part(block, i // decoder.group) for part in (decoder.scale, decoder.offset)]
-    slots = []
-    for values in (emit(builder, factor, len(i)) for factor in factors if factor is not None):
-        slots.append(cgutils.alloca_once_value(builder, values))
-    for span, order in zip(_bytes(type_name), orders, strict=True):
-        registers = []
+        block, groups = ScaleBlock(builder, source, halves), _groups(type_name)
+        orders = [_found_in(groups, wanted) for wanted in lanes // decoder.group]
+    factors = [part(block, groups) for part in (decoder.scale, decoder.offset)]
+    slots = [cgutils.alloca_once_value(builder, emit(builder, f, len(groups))) for f in factors if f is not None]
+    for number, (span, order) in enumerate(zip(_bytes(type_name), orders, strict=True)):
+        registers, stored, offsets = [], span, None
         if apart and len(orders) > 1:
             source, *slots = (emit_opaque(builder, pointer, anew=True) for pointer in (source, *slots))
+        if _BY_HALVES and len(orders) > 1:  # unpacked as they lie, 16 at a time
+            stored = np.sort(span.ravel()).reshape(2, 2, 16).swapaxes(0, 1).reshape(2, -1)
+        first, second = map(unpack, stored)
         for weights in span:
-            codes = decoder.code(*read(_ByteLanes if decoder.bytewise else _Lanes, weights)) - decoder.lowest
-            words = builder.bitcast(builder.trunc(codes.llvm, ir.VectorType(BYTE, len(weights))), WORDS)
+            words = builder.bitcast(shuffle(builder, first, _found_in(stored.ravel(), weights), second), WORDS)
             registers += [
                 builder.and_(words, WORDS([255] * WORDS.count)),
                 builder.lshr(words, WORDS([8] * WORDS.count)),
             ]
-        scale, *offset = (shuffle(builder, builder.load(slot), order) for slot in slots)
-        yield registers, scale, next(iter(offset), None)
+        if has_offsets(type_name) and number * LANES < len(groups):
+            offsets = shuffle(builder, builder.load(slots[1]), (number * LANES + np.arange(LANES)) % len(groups))
+        yield registers, shuffle(builder, builder.load(slots[0]), order), offsets

@@ -92,6 +92,11 @@ def instructions(returns: types.Type | Callable[..., types.Type]) -> Callable[[C
     return define
 
 
+def constant(function: Callable[..., int]) -> Callable[..., int]:
+    """For kernels: a function of strings, worked out while compiling."""
+    return instructions(types.int64)(lambda builder, *names: ir.IntType(64)(int(function(*names))))
+
+
 def call_llvm(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
     kind = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)

@@ -33,7 +33,7 @@ class Decoder:
     """Weight `i` of a block is `scale(g) * code(i) + offset(g)`, where `g = i // group`.
 
     Codes of a quantised type are integers that fit a signed byte. Wherever there is an offset, the product is exact
-    in float32, so fusing the two operations still gives the bits that `gguf.dequantize` gives.
+    in float32, so fusing the two operations still gives the bits that `gguf.dequantize` gives, and `lowest` is 0.
     """
 
     group = 32
