@@ -17,7 +17,7 @@ from numba.core import cgutils
 from engine.cpu.decode import CpuBlock
 from engine.cpu.pairs import emit_multiply_add
 from engine.cpu.rounded_rows import SPAN_LENGTH
-from engine.cpu.spans import SPAN, emit_spans, has_offsets, stride
+from engine.cpu.spans import SPAN, emit_spans, has_offsets, is_long, stride
 from engine.cpu.target import LANES
 from engine.cpu.vector import (
     FLOATS,
@@ -41,10 +41,10 @@ _FEWEST_ROWS, _MOST_ROWS, _ROW_FLOATS = 8, 32, 1 << 16  # of one pass over the w
 
 
 def _columns(type_name: str, crowd: str) -> int:
-    """How many are multiplied together. For several rows their codes must all fit in registers."""
+    """How many are multiplied together. For several rows, or long blocks, the registers set the limit."""
     if not DECODERS[type_name].bytewise:
         return 1  # a grid is looked up value by value, which is too much code to repeat
-    return 4 if crowd == "one" else LANES // 4
+    return 4 if crowd == "one" and not is_long(type_name) else LANES // 4
 
 
 def suits(type_name: str, depth: int, width: int) -> bool:
@@ -125,7 +125,7 @@ def _add_stride(
     ]
     columns = [_adders(builder, type_name, source, halves, crowd == "many") for source in sources]
     if crowd == "one":  # nothing need be kept for another row
-        fits = LANES == 16 or stride(type_name)[0] <= SPAN  # in registers, or LLVM would copy the row to the stack
+        fits = LANES == 16 or not is_long(type_name)  # the row in registers; if not, LLVM would copy it to the stack
         for column, adders in enumerate(columns):
             slot = address_of(builder, sums, column * LANES, FLOATS)
             row = x if fits else emit_opaque(builder, x, anew=True)
