@@ -1,5 +1,7 @@
 """Expands stored weights to float32. One code serves all types."""
 
+from collections.abc import Callable
+
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -9,8 +11,19 @@ from engine.cpu.launch import call_kernel
 from engine.cpu.target import FEATURES, LANES
 from engine.cpu.vector import FLOATS, Pointer, address_of, at, call_llvm, emit_fma, emit_halves_to_singles, instructions
 from engine.tensor_types import DECODERS, block_shape
-from engine.tensor_types.decoder import Value
-from engine.tensor_types.staging import BYTE, WORD, Staged, StagedBlock, emit, lanes_of, shaped_like, shuffle, spread
+from engine.tensor_types.decoder import Block, Value
+from engine.tensor_types.staging import (
+    BYTE,
+    INTEGER,
+    WORD,
+    Staged,
+    StagedBlock,
+    emit,
+    lanes_of,
+    shaped_like,
+    shuffle,
+    spread,
+)
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
@@ -33,6 +46,18 @@ class CpuBlock(StagedBlock):
         indices = shuffle(builder, builder.trunc(index.llvm, shaped_like(index.llvm, BYTE)), np.arange(width) % lanes)
         found = call_llvm(builder, name, register, register(table.tolist() * (width // 16)), indices)
         return self._widen(shuffle(builder, found, range(lanes)), signed=True)
+
+    def point(self, grid: np.ndarray, index: Callable[[Block, Value], Value], i: Value) -> Value:
+        """One index is worked out for each run, in scalars, and its whole row is one load."""
+        builder, run, scalars = self.builder, grid.shape[1], StagedBlock(self.builder, self.pointer)
+        (numbers, places), word = np.unique(i // run, return_inverse=True), ir.IntType(8 * run)
+        table = builder.bitcast(self._constant_table(grid.ravel()), word.as_pointer())
+        rows = ir.VectorType(word, len(numbers))(None)
+        for place, number in enumerate(numbers.tolist()):
+            row = builder.load(builder.gep(table, [index(scalars, number).llvm]), align=1)
+            rows = builder.insert_element(rows, row, INTEGER(place))
+        values = builder.bitcast(rows, ir.VectorType(BYTE, run * len(numbers)))
+        return self._widen(shuffle(builder, values, places * run + i % run), signed=True)
 
 
 class ByteBlock(CpuBlock):

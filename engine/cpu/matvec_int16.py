@@ -43,7 +43,7 @@ _FEWEST_ROWS, _MOST_ROWS, _ROW_FLOATS = 8, 32, 1 << 16  # of one pass over the w
 def _columns(type_name: str, crowd: str) -> int:
     """How many are multiplied together. For several rows, or long blocks, the registers set the limit."""
     if not DECODERS[type_name].bytewise:
-        return 1  # a grid is looked up value by value, which is too much code to repeat
+        return 1  # unpacking in 32 bits is too much code to repeat
     return 4 if crowd == "one" and not is_long(type_name) else LANES // 4
 
 

@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from engine.cpu.decode import ByteBlock, CpuBlock, ScaleBlock
 from engine.cpu.pairs import WORDS
-from engine.cpu.target import FEATURES, LANES
+from engine.cpu.target import FEATURES, IS_X86, LANES
 from engine.cpu.vector import address_of, emit_opaque
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Decoder, Value
@@ -89,7 +89,8 @@ class _Lanes(CpuBlock):
             start = min(start, self._size - width)
             found = missing & (wanted < start + width)
             piece = self.builder.load(address_of(self.builder, self.pointer, start, kind), align=1)
-            if width == 64:  # or LLVM takes the load apart again
+            is_one_byte = IS_X86 and np.ptp(wanted[found]) == 0
+            if width == 64 or is_one_byte:  # or LLVM takes the load apart again
                 piece = emit_opaque(self.builder, piece)
             piece = shuffle(self.builder, piece, np.where(found, wanted - start, 0))
             picked = shuffle(self.builder, picked, np.where(found, lanes + len(lanes), lanes), piece)

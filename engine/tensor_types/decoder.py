@@ -1,5 +1,6 @@
 """How a tensor type states its layout, once, for every back end."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +25,14 @@ class Block(Protocol):
     def single_from_bits(self, bits: Value) -> Value: ...
     def lookup(self, table: np.ndarray, index: Value) -> Value:
         """`table[index]`, for a constant one-dimensional table of int8, uint8 or float32."""
+
+    def point(self, grid: np.ndarray, index: Callable[["Block", Value], Value], i: Value) -> Value:
+        """Weight `i`'s value in a table of int8 whose rows are runs of weights, of which `index` finds its run's.
+
+        `index` is given a block and the run's number, and always has 32 bits to work in.
+        """
+        run = grid.shape[1]
+        return self.lookup(grid.ravel(), index(self, i // run) * run + i % run)
 
     def where(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
         """Both sides are evaluated, so both must read inside the block."""

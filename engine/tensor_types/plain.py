@@ -94,7 +94,8 @@ class MXFP4(Decoder):
 
     def scale(self, block: Block, g: Value) -> Value:
         exponent = block.byte(0)  # the levels are doubled, so the scale is halved, and the least two are subnormal
-        return block.single_from_bits(block.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
+        normal, subnormal = 4 * exponent, exponent + 5  # quarters of the bits' exponent, plus 4. The larger is right.
+        return block.single_from_bits(block.where(normal < subnormal, subnormal, normal) - 4 << 21)
 
 
 class NVFP4(Decoder):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from engine.tensor_types.decoder import Value
+from engine.tensor_types.decoder import Block, Value
 
 BYTE, WORD, INTEGER, SINGLE = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 
@@ -107,7 +107,7 @@ class Staged:
         return Staged(self.builder, self.builder.icmp_unsigned("<", *emit_alike(self.builder, self, other)))
 
 
-class StagedBlock:
+class StagedBlock(Block):
     """A `Block` whose bytes are at `pointer` at run time."""
 
     def __init__(self, builder: ir.IRBuilder, pointer: ir.Value) -> None:

@@ -9,7 +9,7 @@ from numba import cuda
 
 from engine.cuda.layout import MAX_THREADS, TILE, WARP, pieces
 from engine.tensor_types import DECODERS, block_shape, is_quantised
-from engine.tensor_types.decoder import Value
+from engine.tensor_types.decoder import Block, Value
 
 _SHARED_BYTES = 8 * MAX_THREADS  # for exchanges, and as much again for each type of shared array
 _SHARED_TYPES = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
@@ -124,7 +124,7 @@ def cos_pi(half_turns: np.float32) -> np.float32:
     return np.float32(np.cos(np.pi * float(half_turns)))
 
 
-class _HostBlock:
+class _HostBlock(Block):
     """A `Block` whose bytes are in a NumPy array."""
 
     def __init__(self, data: np.ndarray) -> None:
