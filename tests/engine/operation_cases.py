@@ -171,6 +171,12 @@ def hardest_for_integers(ops):
     yield ops.capture(lambda ops: ops.matmul(x, matrix), "int16")()
 
 
+def lone_outliers(ops):
+    """A group's offset is applied in another lane than its values, and that lane may hold nothing but zeros."""
+    x, matrix = ops.upload(np.eye(256, dtype=np.float32)[::23] * 2**40), random_matrix("Q4_K", 7, 256)
+    yield ops.capture(lambda ops: ops.matmul(x, matrix), "int16")() / 2**40
+
+
 def fast_products(on):
     """Depths that end inside a run, a span and a slab; more rows than one pass takes; widths that end inside a tile."""
 
@@ -181,6 +187,7 @@ def fast_products(on):
         return lambda ops, *arguments: step(ops.with_activations("int16"), *arguments)
 
     yield Case("int16-hardest", hardest_for_integers, rtol=1e-4, atol=3e-3)
+    yield Case("int16-outliers", lone_outliers)
     for type_name, rows, depth, width in [("Q5_1", 40, 1184, 333), ("Q4_K", 7, 512, 65), ("F16", 7, 192, 19)]:
         dense = operation("matmul"), [normal(rows, depth)], [random_matrix(type_name, width, depth, bias=normal(width))]
         routed = through_experts, [normal(rows, depth), normal(rows, 3)], [random_matrix(type_name, 3, width, depth)]
