@@ -15,7 +15,7 @@ from numba.core import cgutils
 from engine.cpu.launch import call_kernel
 from engine.cpu.matmul import MAX_DEPTH, STRIDE
 from engine.cpu.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
-from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
+from engine.cpu.target import INSTRUCTION_SET, LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
 from engine.cpu.tile import transpose_into_panels, vector_at
 from engine.cpu.vector import (
     FLOATS,
@@ -27,6 +27,7 @@ from engine.cpu.vector import (
     call_llvm,
     copy,
     emit_fma,
+    emit_opaque,
     fma,
     instructions,
     load,
@@ -46,6 +47,7 @@ _ROW_LENGTH, _COLUMN_LENGTH = 32750, 65500  # rounding adds at most 4 to each, a
 _LEAST_SQUARE = 1e-30  # a run of zeros needs a length too
 _LINE = 16  # floats in a cache line
 _UNROLL = 4
+_HAS_16_REGISTERS = INSTRUCTION_SET == "avx2" and LANES == 8  # too few for LLVM to regroup the integer sums in
 
 
 @instructions(types.void)
@@ -117,7 +119,7 @@ def _multiply_tile(
                 pair = builder.load(address_of(builder, values, row * SLAB_LENGTH + ahead, INTEGER))
                 for weight, running in zip(weights, row_sums, strict=True):
                     added = emit_multiply_add(builder, builder.load(running), weight, spread(builder, pair, LANES))
-                    builder.store(added, running)
+                    builder.store(emit_opaque(builder, added) if _HAS_16_REGISTERS else added, running)
     column_steps = [builder.load(address_of(builder, panel, v * LANES, FLOATS)) for v in range(TILE_VECTORS)]
     for row in range(TILE_ROWS):
         row_step = spread(builder, builder.load(builder.gep(x_steps, [index(row * SLAB_LENGTH)])), LANES)
