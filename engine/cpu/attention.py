@@ -159,16 +159,15 @@ def attend_batch(
                 continue
             begin = first // TILE_COLUMNS * TILE_COLUMNS
             for j in range(begin, end, TILE_COLUMNS):
-                multiply_tile(
-                    at(queries, n * padded), padded, at(keys, j * padded), size, zeros, 0, at(scores, j), KEY_BLOCK
-                )
+                panel, tile = at(keys, j * padded), at(scores, j)
+                multiply_tile(at(queries, n * padded), padded, TILE_ROWS, panel, size, zeros, 0, tile, KEY_BLOCK)
             for r in range(n, n + height):
                 last = start + r // group - block
                 row_scores, state = at(scores, (r - n) * KEY_BLOCK), at(states, 2 * r * LANES)
                 _weigh(row_scores, begin, end, last - window + 1, last, state, at(sums, r * padded), padded)
             for i in range(0, padded, TILE_COLUMNS):
                 panel, tile = at(values, i * KEY_BLOCK + first * TILE_COLUMNS), at(sums, n * padded + i)
-                multiply_tile(at(scores, first), KEY_BLOCK, panel, end - first, tile, padded, tile, padded)
+                multiply_tile(at(scores, first), KEY_BLOCK, TILE_ROWS, panel, end - first, tile, padded, tile, padded)
 
     for n in range(count):
         target = at(out, ((first_row + n // group) * heads + kv_head * group + n % group) * size)

@@ -110,8 +110,9 @@ class CpuBackend:
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         out, (weights, size) = self.empty(shapes.matmul(x, matrix, routing)), block_shape(matrix.type_name)
         step = matmul.block_depth(matrix.columns, weights)
-        tasks, columns, common = _tiling(matrix, routing, out, step)
-        self._launch(matmul.multiply, tasks, x, *common, step, step // weights * size, columns)
+        slab = matmul.slab_depth(matrix.columns, step)
+        tasks, columns, common = _tiling(matrix, routing, out, slab)
+        self._launch(matmul.multiply, tasks, x, *common, step, step // weights * size, slab, columns)
         return out
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
@@ -289,12 +290,10 @@ class _Rounding(CpuBackend):
         if matrix.type_name == "F32":
             return super().matmul(x, matrix, routing)
         out, (rows, depth) = self.empty(shapes.matmul(x, matrix, routing)), x.shape
-        rounded = self.empty((-(-depth // matmul_int16.SLAB) * rows + TILE_ROWS, matmul_int16.SLAB_LENGTH))
+        rounded = self.empty((-(-depth // matmul.SLAB) * rows + TILE_ROWS, matmul_int16.SLAB_LENGTH))
         self._launch_over(matmul_int16.round_rows, rows, depth, x, rounded, rows, depth)
         weights, size = block_shape(matrix.type_name)
-        tasks, columns, common = _tiling(
-            matrix, routing, out, max(matmul.MAX_DEPTH, min(depth, matmul_int16.SLAB) // 2)
-        )
+        tasks, columns, common = _tiling(matrix, routing, out, max(matmul.MAX_DEPTH, min(depth, matmul.SLAB) // 2))
         self._launch(
             matmul_int16.multiply_rounded, tasks, rounded, rows, *common, matmul.MAX_DEPTH // weights * size, columns
         )

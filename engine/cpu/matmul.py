@@ -12,6 +12,7 @@ from engine.cpu.vector import Pointer, at, copy, prefetch, round_up
 MAX_DEPTH = 256
 STRIDE = MAX_DEPTH + 16  # of rows in scratch: not a power of two, so that they do not evict each other
 BLOCK_FLOATS = 8192 * LANES  # decoded weights in use at once: half of a usual level 2 cache
+SLAB = 1024  # the most depth that is decoded at once, so that a tile of results is fetched once for all of it
 _LINE = 16  # floats in a cache line
 _ROWS_FOR_A_TASK = 96  # fewer would spend much of the task on decoding
 
@@ -23,6 +24,11 @@ def _ceil_div(count: int, unit: int) -> int:
 def block_depth(depth: int, block_weights: int) -> int:
     """How many terms are summed in registers. It depends on the matrix alone, which fixes the order of every sum."""
     return _ceil_div(depth, _ceil_div(depth, MAX_DEPTH) * block_weights) * block_weights
+
+
+def slab_depth(depth: int, step: int) -> int:
+    """Of slabs that are nearly equal, in whole steps."""
+    return _ceil_div(depth, _ceil_div(depth, SLAB) * step) * step
 
 
 @lru_cache(maxsize=256)
@@ -50,6 +56,7 @@ def multiply(
     expert_bytes: int,
     depth_step: int,
     step_bytes: int,
+    slab_step: int,
     task_columns: int,
 ) -> None:
     """out = x @ weights.T + bias, for the task's columns and its part of the rows, `starts[part]:starts[part + 1]`.
@@ -64,38 +71,38 @@ def multiply(
     rows, edge = scratch, at(scratch, LANES * STRIDE)
     panels = at(edge, TILE_ROWS * TILE_COLUMNS)
     weights = at(weights, part * expert_bytes + first * row_bytes)
-    for k in range(0, depth, depth_step):
-        span = min(depth_step, depth - k)
-        padded = round_up(span, LANES)
+    for slab in range(0, depth, slab_step):
+        end = min(slab + slab_step, depth)
+        padded = round_up(end - slab, LANES)
         for column in range(0, columns, LANES):
-            for lane in range(min(LANES, columns - column)):
-                source = at(weights, (column + lane) * row_bytes)
-                for line in range(0, step_bytes, 64):
-                    prefetch(source, LANES * row_bytes + line)
-                call_kernel(decode, span, at(rows, lane * STRIDE), source)
-            transpose_into_panels(rows, STRIDE, padded, panels, column)
-        weights = at(weights, step_bytes)
+            for k in range(slab, end, depth_step):
+                span = min(depth_step, end - k)
+                for lane in range(min(LANES, columns - column)):
+                    source = at(weights, (column + lane) * row_bytes + k // depth_step * step_bytes)
+                    for line in range(0, step_bytes, 64):
+                        prefetch(source, LANES * row_bytes + line)
+                    call_kernel(decode, span, at(rows, lane * STRIDE), source)
+                panel = at(panels, column // TILE_COLUMNS * TILE_COLUMNS * padded + (k - slab) * TILE_COLUMNS)
+                transpose_into_panels(rows, STRIDE, round_up(span, LANES), panel, column % TILE_COLUMNS)
 
         for row in range(first_row, end_row, TILE_ROWS):
             height = min(TILE_ROWS, end_row - row)
-            for r in range(height):
-                copy(at(x, (row + r) * depth + k), at(rows, r * STRIDE), span)
             for column in range(0, columns, TILE_COLUMNS):
                 target, breadth = at(out, row * width + first + column), min(TILE_COLUMNS, columns - column)
-                addend, addend_stride = (at(bias, first + column), 0) if k == 0 else (target, width)
+                addend, addend_stride = (at(bias, first + column), 0) if slab == 0 else (target, width)
                 tile, tile_stride = target, width
                 for r in range(TILE_ROWS):
                     for line in range(0, TILE_COLUMNS, _LINE):
                         prefetch(target, r * width + line)
-                if column < TILE_ROWS * TILE_COLUMNS:  # each of the first tiles asks for one of the next rows
-                    for line in range(0, span, _LINE):
-                        prefetch(x, (row + TILE_ROWS + column // TILE_COLUMNS) * depth + k + line)
-                is_edge = height < TILE_ROWS or breadth < TILE_COLUMNS
-                if is_edge:
+                if breadth < TILE_COLUMNS:
                     for r in range(height):
                         copy(at(addend, r * addend_stride), at(edge, r * TILE_COLUMNS), breadth)
                     addend, addend_stride, tile, tile_stride = edge, TILE_COLUMNS, edge, TILE_COLUMNS
-                multiply_tile(rows, STRIDE, at(panels, column * padded), span, addend, addend_stride, tile, tile_stride)
-                if is_edge:
+                for k in range(slab, end, depth_step):
+                    values, panel = at(x, row * depth + k), at(panels, column * padded + (k - slab) * TILE_COLUMNS)
+                    span = min(depth_step, end - k)
+                    multiply_tile(values, depth, height, panel, span, addend, addend_stride, tile, tile_stride)
+                    addend, addend_stride = tile, tile_stride
+                if breadth < TILE_COLUMNS:
                     for r in range(height):
                         copy(at(edge, r * TILE_COLUMNS), at(target, r * width), breadth)

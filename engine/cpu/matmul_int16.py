@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from engine.cpu.launch import call_kernel
-from engine.cpu.matmul import MAX_DEPTH, STRIDE
+from engine.cpu.matmul import MAX_DEPTH, SLAB, STRIDE
 from engine.cpu.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
 from engine.cpu.target import INSTRUCTION_SET, LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
 from engine.cpu.tile import transpose_into_panels, vector_at
@@ -40,7 +40,6 @@ from engine.cpu.vector import (
 from engine.tensor_types.staging import INTEGER, Staged, shuffle, spread
 
 RUN = 64  # longer ones are hardly faster, and their coarser steps change more choices of experts
-SLAB = 1024  # the depth that is decoded at once, so that a tile of results is fetched once for all of it
 SLAB_LENGTH = SLAB // 2 + SLAB // RUN  # of a rounded row, in 32-bit values: the pairs, then the steps
 _PANEL_LENGTH = (1 + RUN // 2) * TILE_COLUMNS  # of one run: the steps, then the pairs
 _ROW_LENGTH, _COLUMN_LENGTH = 32750, 65500  # rounding adds at most 4 to each, and their product stays under 2**31

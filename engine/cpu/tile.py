@@ -19,11 +19,21 @@ def vector_at(builder: ir.IRBuilder, pointer: ir.Value, row: int, stride: ir.Val
     return address_of(builder, builder.gep(pointer, [builder.mul(stride, stride.type(row))]), column, FLOATS)
 
 
+def _rows(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value, height: ir.Value) -> list[ir.Value]:
+    """Where each of a tile's rows starts. Those past `height` repeat the last, so nothing beyond it is touched."""
+    rows = [pointer]
+    for row in range(1, TILE_ROWS):
+        step = builder.select(builder.icmp_signed(">", height, height.type(row)), stride, stride.type(0))
+        rows.append(builder.gep(rows[-1], [step]))
+    return rows
+
+
 @instructions(types.void)
 def multiply_tile(
     builder: ir.IRBuilder,
     x: ir.Value,
     x_stride: ir.Value,
+    height: ir.Value,
     panel: ir.Value,
     depth: ir.Value,
     addend: ir.Value,
@@ -31,10 +41,10 @@ def multiply_tile(
     out: ir.Value,
     out_stride: ir.Value,
 ) -> None:
-    """out = x @ panel + addend, for TILE_ROWS rows of x. Each sum runs in order of depth and stays in a register."""
+    """out = x @ panel + addend, for `height` rows of x. Each sum runs in order of depth and stays in a register."""
     index = depth.type
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(TILE_VECTORS)] for _ in range(TILE_ROWS)]
-    rows = [builder.gep(x, [builder.mul(x_stride, index(row))]) for row in range(TILE_ROWS)]
+    rows = _rows(builder, x, x_stride, height)
 
     def step(k: ir.Value) -> None:
         line = builder.gep(panel, [builder.mul(k, index(TILE_COLUMNS))])
@@ -50,10 +60,13 @@ def multiply_tile(
             step(builder.add(k, index(ahead)))
     with cgutils.for_range_slice(builder, unrolled, depth, index(1)) as (k, _):
         step(k)
+    addends, outs = _rows(builder, addend, addend_stride, height), _rows(builder, out, out_stride, height)
+    results = {}  # all before any is stored, since rows may repeat
     for row, v in np.ndindex(TILE_ROWS, TILE_VECTORS):
-        before = builder.load(vector_at(builder, addend, row, addend_stride, v * LANES), align=4)
-        result = builder.fadd(builder.load(sums[row][v]), before)
-        builder.store(result, vector_at(builder, out, row, out_stride, v * LANES), align=4)
+        before = builder.load(address_of(builder, addends[row], v * LANES, FLOATS), align=4)
+        results[row, v] = builder.fadd(builder.load(sums[row][v]), before)
+    for (row, v), result in results.items():
+        builder.store(result, address_of(builder, outs[row], v * LANES, FLOATS), align=4)
 
 
 @instructions(types.void)
