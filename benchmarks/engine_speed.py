@@ -29,9 +29,11 @@ from engine.generation.bench import watching_memory
 from engine.generation.session import append, decode_step
 from engine.options import ACTIVATIONS, FASTEST
 from surgery.support.console import human_bytes, say, show, show_table
+from testkit.synthetic import PURE
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
 FILES += ["granite-Q4_K_M", "granite-Q8_0"]
+RARER_FILES = [f"wide-{kind}" for kind in PURE]
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
 
 
@@ -225,7 +227,13 @@ PARTS: dict[str, Callable[..., None]] = {
 
 @click.command()
 @click.option("--rounds", default=3, show_default=True)
-@click.option("--file", "files", multiple=True, type=click.Choice(FILES), help="For `files` and `rows`. [default: all]")
+@click.option(
+    "--file",
+    "files",
+    multiple=True,
+    type=click.Choice(FILES + RARER_FILES),
+    help="For `files` and `rows`. [default: the first ten]",
+)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 def main(rounds: int, files: tuple[str, ...], parts: tuple[str, ...]) -> None:
     show(f"{machine()}; {peer.describe()}")

@@ -19,7 +19,8 @@ from testkit import published
 from testkit.blueprint import Blueprint, Shape, header_writer, proportional_rope, tensor_rng
 from testkit.random_weights import random_blocks
 
-MIXES = ("F16", "Q8_0", "Q4_0", "Q4_K_S", "Q4_K_M", "MXFP4_MOE")
+PURE = ("Q2_K", "IQ4_XS", "IQ3_XXS", "IQ2_XS")  # as with `llama-quantize --pure`
+MIXES = ("F16", "Q8_0", "Q4_0", "Q4_K_S", "Q4_K_M", "MXFP4_MOE", *PURE)
 _RUN = 256  # values; a whole number of blocks in every type
 _POOL_RUNS = 4096
 _RUNS_PER_WRITE = 1 << 14
@@ -143,7 +144,7 @@ def matrix_type(plan: Blueprint, name: str, mix: str) -> Type:
         return Type.F16
     if mix == "MXFP4_MOE":
         return Type.MXFP4 if name.endswith("_exps.weight") else Type.Q8_0
-    if mix in ("F16", "Q8_0"):
+    if mix in ("F16", "Q8_0", *PURE):
         return Type[mix]
     if name == "output.weight" or (plan.tied and name.endswith("token_embd.weight")):
         return Type.Q6_K

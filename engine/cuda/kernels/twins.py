@@ -151,7 +151,8 @@ class _HostBlock(Block):
     def lookup(self, table: np.ndarray, index: Value) -> Value:
         return table[index].astype(np.float32 if table.dtype.kind == "f" else np.int64)
 
-    where = staticmethod(np.where)
+    def where(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
+        return np.where(condition, chosen, otherwise)
 
 
 def _weights(type_name: str, tile_block: np.ndarray, row: int) -> np.ndarray:
