@@ -9,7 +9,17 @@ from numba.core import cgutils
 
 from engine.cpu.launch import call_kernel
 from engine.cpu.target import FEATURES, LANES
-from engine.cpu.vector import FLOATS, Pointer, address_of, at, call_llvm, emit_fma, emit_halves_to_singles, instructions
+from engine.cpu.vector import (
+    FLOATS,
+    Pointer,
+    address_of,
+    at,
+    call_llvm,
+    constant,
+    emit_fma,
+    emit_halves_to_singles,
+    instructions,
+)
 from engine.tensor_types import DECODERS, block_shape
 from engine.tensor_types.decoder import Block, Value
 from engine.tensor_types.staging import (
@@ -85,14 +95,8 @@ def group_values(builder: ir.IRBuilder, values: Staged, groups: np.ndarray) -> i
     return spread(builder, values.llvm, len(groups))
 
 
-@instructions(types.int64)
-def block_weights(builder: ir.IRBuilder, type_name: str) -> ir.Value:
-    return ir.IntType(64)(block_shape(type_name)[0])
-
-
-@instructions(types.int64)
-def block_bytes(builder: ir.IRBuilder, type_name: str) -> ir.Value:
-    return ir.IntType(64)(block_shape(type_name)[1])
+block_weights = constant(lambda name: block_shape(name)[0])
+block_bytes = constant(lambda name: block_shape(name)[1])
 
 
 @instructions(types.void)

@@ -21,14 +21,18 @@ def _ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
 
 
+def _even_part(depth: int, most: int, unit: int) -> int:
+    """In whole units: the length of nearly equal parts, of which there are as many as parts of `most` would make."""
+    return _ceil_div(depth, _ceil_div(depth, most) * unit) * unit
+
+
 def block_depth(depth: int, block_weights: int) -> int:
     """How many terms are summed in registers. It depends on the matrix alone, which fixes the order of every sum."""
-    return _ceil_div(depth, _ceil_div(depth, MAX_DEPTH) * block_weights) * block_weights
+    return _even_part(depth, MAX_DEPTH, block_weights)
 
 
 def slab_depth(depth: int, step: int) -> int:
-    """Of slabs that are nearly equal, in whole steps."""
-    return _ceil_div(depth, _ceil_div(depth, SLAB) * step) * step
+    return _even_part(depth, SLAB, step)
 
 
 @lru_cache(maxsize=256)

@@ -35,7 +35,7 @@ from engine.tensor_types.staging import INTEGER, SINGLE, Staged, emit, shuffle, 
 SPAN_LENGTH = 5 * LANES
 _FINEST = 2.0**-20  # of one lane's step over another's, so that a total is finite in any lane's units
 
-stride_weights = constant(lambda name: stride(name)[0])
+_stride_weights = constant(lambda name: stride(name)[0])
 
 
 def rounded_length(depth: int) -> int:
@@ -104,7 +104,7 @@ def round_row(
     row: int, scratch: Pointer, x: Pointer, rounded: Pointer, type_name: str, depth: int, length: int
 ) -> None:
     """The last stride ends with the row, and so may overlap."""
-    x, rounded, peaks, count = at(x, row * depth), at(rounded, row * length), splat(1e-30), stride_weights(type_name)
+    x, rounded, peaks, count = at(x, row * depth), at(rounded, row * length), splat(1e-30), _stride_weights(type_name)
     for first in range(0, depth, count):
         peaks = _peaks(type_name, at(x, min(first, depth - count)), peaks)
     peaks = maximum(peaks, splat(largest(peaks) * _FINEST))
