@@ -19,10 +19,10 @@ import numpy as np
 import engine
 from benchmarks import peer
 from benchmarks.common import machine, spread
-from benchmarks.engine_speed import PREFILL, Contest, alternate
+from benchmarks.engine_speed import ACTIVATIONS, PREFILL, Contest, alternate
 from benchmarks.memory import peak_memory
 from engine.backend import Backend
-from engine.options import ACTIVATIONS, FASTEST
+from engine.options import FASTEST
 from surgery.support.cache import cache_dir
 from surgery.support.console import human_bytes, say, show, show_table
 from testkit.synthetic import gpt_oss_20b, qwen35_9b

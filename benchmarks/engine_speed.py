@@ -27,13 +27,14 @@ from benchmarks import peer
 from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file, seconds, spread
 from engine.generation.bench import watching_memory
 from engine.generation.session import append, decode_step
-from engine.options import ACTIVATIONS, FASTEST
+from engine.options import FASTEST
 from surgery.support.console import human_bytes, say, show, show_table
 from testkit.synthetic import PURE
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
 FILES += ["granite-Q4_K_M", "granite-Q8_0"]
 RARER_FILES = [f"wide-{kind}" for kind in PURE]
+ACTIVATIONS = ("float32", FASTEST)
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
 
 

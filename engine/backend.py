@@ -151,12 +151,14 @@ class Backend(Protocol):
     name: str  # "cpu", "cuda" or "reference"
 
     def describe(self) -> dict[str, str]:
-        """What bit identity depends on: `backend`, `instruction_set` and `precision`."""
+        """What bit identity depends on: `backend`, `instruction_set` and `precision`, and any `activations`."""
 
     def with_activations(self, activations: str) -> "Backend":
         """This back end, with leave to round the inputs of a batch's matrix products to "int16" where that is faster.
 
-        With "float32", or where rounding gains nothing, it is the exact one. The two share their arrays.
+        With "float32", or where rounding gains nothing, it is the exact one. With "llama.cpp", every product's input
+        first goes through `round_activations` for its matrix, and the product has that same leave. The choice replaces
+        any earlier one. All share their arrays.
         """
 
     def memory_limit(self) -> int | None:
@@ -173,6 +175,9 @@ class Backend(Protocol):
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         """`x @ matrix.T + bias`. With a routing, x has a row for each slot, which meets that slot's expert."""
+
+    def round_activations(self, x: Array, type_name: str) -> Array:
+        """x as llama.cpp's CPU holds a matrix's input in that `activation_type`, except that nothing overflows."""
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
         """RMS norm of each run of `size` values. With a bias it is a layer norm: the mean is taken off first."""
@@ -263,6 +268,6 @@ class Backend(Protocol):
         """Record what `step` does for one token, and return a function that does it again and gives its result.
 
         The step's operations may sum in another order than a batch's, and `attend` may round the token's own key and
-        value as the cache does. `activations` is "float32" or "int16". A matrix product may have a row for each of
-        several sequences, and gives each the bits that it gets alone.
+        value as the cache does. `activations` is as for `with_activations`. A matrix product may have a row for each
+        of several sequences, and gives each the bits that it gets alone.
         """

@@ -43,7 +43,8 @@ def _generation_options(activations: str) -> _Decorator:
                 type=click.Choice(ACTIVATIONS),
                 default=activations,
                 show_default=True,
-                help="int16 rounds the inputs of matrix products, which is faster on a CPU; float32 is exact.",
+                help="float32 is exact. int16 rounds the inputs of matrix products, which is faster on a CPU; "
+                "llama.cpp rounds them as llama.cpp's CPU does.",
             ),
             click.option(
                 "--kv-type",

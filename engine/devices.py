@@ -11,15 +11,23 @@ from engine import host
 from engine.backend import Backend
 from engine.compiling import say_once
 from engine.cpu.backend import CpuBackend
-from engine.options import DEVICES, PRECISIONS
+from engine.options import ACTIVATIONS, DEVICES, PRECISIONS
 from surgery.support.errors import SurgeryError
 
 _INSTALL = 'pip install ".[cuda]", or ".[cuda13]" beside torch 2.11 or later'
 _NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
 
 
-def open_backend(device: str = "auto", device_memory: int | None = None, precision: str = "float32") -> Backend:
+def open_backend(
+    device: str = "auto", device_memory: int | None = None, precision: str = "float32", activations: str = "float32"
+) -> Backend:
     """`device_memory` is in bytes. Models opened with the same one share it, and can be compared with each other."""
+    if activations not in ACTIVATIONS:
+        raise SurgeryError(f"activations must be {' or '.join(ACTIVATIONS)}.")
+    return _open(device, device_memory, precision).with_activations(activations)
+
+
+def _open(device: str, device_memory: int | None, precision: str) -> Backend:
     if device not in DEVICES:
         raise SurgeryError(f"{device!r} is not a device. Use one of {', '.join(DEVICES)}.")
     if precision not in PRECISIONS:

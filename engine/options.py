@@ -11,7 +11,8 @@ from surgery.support.errors import SurgeryError
 
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("float32", "tf32", "bfloat16")
-ACTIVATIONS = ("float32", "int16")
+LLAMA_CPP = "llama.cpp"  # a matrix's input is rounded as llama.cpp's CPU rounds it for that type of weights
+ACTIVATIONS = ("float32", "int16", LLAMA_CPP)
 FASTEST = "int16"  # of those that add a KLD under 1e-4
 
 

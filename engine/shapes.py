@@ -12,7 +12,7 @@ import numpy as np
 
 from engine import backend
 from engine.backend import Array, Backend, Batch, Gating, Heads, Matrix, Past, Routing, ScanRule, State
-from engine.tensor_types import block_shape, is_quantised
+from engine.tensor_types import ACTIVATION_BLOCKS, block_shape, is_quantised
 from surgery.anatomy.recurrence import Recurrence
 
 Shape = tuple[int, ...]
@@ -69,6 +69,12 @@ def matmul(x: Array, matrix: Matrix, routing: Routing | None) -> Shape:
     _stored(matrix, *([len(routing.starts) - 1] if routing else []))
     _expect((len(routing.experts if routing else x), matrix.columns), x=x)
     return len(x), *_expect((matrix.rows,), bias=matrix.bias)
+
+
+def round_activations(x: Array, type_name: str) -> Shape:
+    require(type_name in ACTIVATION_BLOCKS, f"one of {', '.join(ACTIVATION_BLOCKS)}")
+    require(x.shape[-1] % ACTIVATION_BLOCKS[type_name] == 0, "rows of whole blocks")
+    return _rows(x)
 
 
 def norm(x: Array, size: int, weight: Array | None, bias: Array | None) -> Shape:

@@ -23,6 +23,7 @@ from engine.backend import (
     State,
 )
 from engine.cpu import (
+    activation_types,
     attention,
     decode,
     kv_types,
@@ -38,7 +39,8 @@ from engine.cpu import (
     rowwise,
 )
 from engine.cpu.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
-from engine.tensor_types import block_shape, is_quantised
+from engine.options import LLAMA_CPP
+from engine.tensor_types import ACTIVATION_BLOCKS, activation_type, block_shape, is_quantised
 
 Array = np.ndarray
 _VALUES_A_TASK = 16384  # enough that claiming a task costs little beside it
@@ -76,6 +78,8 @@ class CpuBackend:
         return {"backend": self.name, "instruction_set": INSTRUCTION_SET, "precision": "float32"}
 
     def with_activations(self, activations: str) -> Backend:
+        if activations == LLAMA_CPP:
+            return _AsLlamaCpp()
         return _Rounding() if activations == "int16" and INTEGERS_ARE_FASTER else CpuBackend()
 
     def memory_limit(self) -> int | None:
@@ -113,6 +117,14 @@ class CpuBackend:
         slab = matmul.slab_depth(matrix.columns, step)
         tasks, columns, common = _tiling(matrix, routing, out, slab)
         self._launch(matmul.multiply, tasks, x, *common, step, step // weights * size, slab, columns)
+        return out
+
+    def round_activations(self, x: Array, type_name: str) -> Array:
+        shape, length = shapes.round_activations(x, type_name), ACTIVATION_BLOCKS[type_name]
+        if type_name == "F32":
+            return x
+        out, kernel = self.empty(shape), activation_types.round_blocks if length > 1 else activation_types.round_floats
+        self._launch_over(kernel, x.size // length, length, x, out, type_name)
         return out
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
@@ -300,6 +312,17 @@ class _Rounding(CpuBackend):
         return out
 
 
+class _AsLlamaCpp(CpuBackend):
+    """Rounds each product's input as llama.cpp does, and then takes the fast path, whose own steps are far finer."""
+
+    def describe(self) -> dict[str, str]:
+        return self.with_activations("int16").describe() | {"activations": LLAMA_CPP}
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        rounded = self.round_activations(x, activation_type(matrix.type_name))
+        return self.with_activations("int16").matmul(rounded, matrix, routing)
+
+
 class _Recorder(CpuBackend):
     """Writes one token's operations on a tape instead of running them, with the kernels that suit a single row."""
 
@@ -324,6 +347,11 @@ class _Recorder(CpuBackend):
             self._launch(matvec.arrange, rows, x, *parts, depth)
         return self._derived["arranged", id(x)]
 
+    def _as_llama_cpp(self, x: Array, type_name: str) -> Array:
+        if (key := (f"as {type_name}", id(x))) not in self._derived:
+            self._derived[key] = self.round_activations(x, type_name)
+        return self._derived[key]
+
     def _rounded(self, x: Array, layout: str) -> Array:
         if (key := (layout, id(x))) not in self._derived:
             (rows, depth), length = x.shape, rounded_rows.rounded_length(x.shape[1])
@@ -333,6 +361,8 @@ class _Recorder(CpuBackend):
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         kind, depth, width, row_bytes = matrix.type_name, matrix.columns, matrix.rows, matrix.data.shape[-1]
+        if self._activations == LLAMA_CPP:
+            x = self._as_llama_cpp(x, activation_type(kind))
         if depth % block_shape(kind)[0]:
             return super().matmul(x, matrix, routing)
         out, threads = self.empty(shapes.matmul(x, matrix, routing)), numba.get_num_threads()
@@ -342,7 +372,7 @@ class _Recorder(CpuBackend):
             experts, starts, expert_bytes = routing.experts, routing.starts, matrix.data.strides[0]
         shares = threads * max(1, width * row_bytes // (threads * _BYTES_A_TASK))
         tasks, common = len(experts) * shares, (decode.HALVES, matrix.data, _bias(matrix), out, experts, starts, kind)
-        if self._activations == "int16" and matvec_int16.suits(kind, depth, width):
+        if self._activations != "float32" and matvec_int16.suits(kind, depth, width):
             x = self._rounded(x, rounded_rows.layout_of(kind)) if is_quantised(kind) else x
             crowd = "one" if len(x if routing is None else routing.slots) == 1 else "many"
             sizes = x.shape[1], width, row_bytes, expert_bytes

@@ -8,7 +8,7 @@ from engine.tensor_types.staging import INTEGER, WORD, Staged, shuffle
 
 WORDS = ir.VectorType(WORD, 2 * LANES)
 PEAK = 32767
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def emit_multiply_add(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -28,7 +28,7 @@ def emit_multiply_add(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.
 def emit_rounded(builder: ir.IRBuilder, values: ir.Value, factor: ir.Value) -> ir.Value:
     """Integers whose low 16 bits are the nearest to `values * factor`."""
     kind = ir.VectorType(INTEGER, values.type.count)
-    return builder.bitcast((Staged(builder, values) * Staged(builder, factor) + _ROUNDER).llvm, kind)
+    return builder.bitcast((Staged(builder, values) * Staged(builder, factor) + ROUNDER).llvm, kind)
 
 
 def emit_peak(builder: ir.IRBuilder, peak: ir.Value, values: ir.Value) -> ir.Value:

@@ -28,9 +28,11 @@ from engine.compiling import plain, say_once
 from engine.cuda.device import ALIGNMENT, Constant, Device, Launch
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
-from engine.cuda.kernels import attention, kv_types, ranking, recurrent, rowwise, weights
+from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
 from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, Panel
+from engine.options import LLAMA_CPP
+from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
 from surgery.support.console import human_bytes
 
 _MOST_PARTS = 256  # that one head's keys are dealt into
@@ -48,14 +50,20 @@ class CudaBackend:
 
     name = "cuda"
 
-    def __init__(self, device: Device, memory: Memory, precision: str = "float32") -> None:
+    def __init__(
+        self, device: Device, memory: Memory, precision: str = "float32", activations: str = "float32"
+    ) -> None:
         self.device, self.memory, self.precision = device, memory, precision
+        self._as_llama_cpp = activations == LLAMA_CPP
 
     def describe(self) -> dict[str, str]:
-        return {"backend": self.name, "instruction_set": self.device.description, "precision": self.precision}
+        exact = {"backend": self.name, "instruction_set": self.device.description, "precision": self.precision}
+        return exact | {"activations": LLAMA_CPP} if self._as_llama_cpp else exact
 
     def with_activations(self, activations: str) -> Backend:
-        return self
+        if self._as_llama_cpp == (activations == LLAMA_CPP):
+            return self
+        return CudaBackend(self.device, self.memory, self.precision, activations)
 
     def memory_limit(self) -> int | None:
         return self.memory.budget - min(self.memory.budget // 2, _WEIGHTS_ROOM)
@@ -120,7 +128,7 @@ class CudaBackend:
         self._launch(rowwise.copy_rows, rows, _threads_for(width), x, sources, bias, out, *shape, *strides, rows, width)
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        out = self.empty(shapes.matmul(x, matrix, routing))
+        out, x = self.empty(shapes.matmul(x, matrix, routing)), self._input_of(matrix, x)
         starts = [0, len(x)] if routing is None else self.download(routing.starts).tolist()
         step = self.device.product_rows if routing is None else self.device.expert_rows
         for panel in self.memory.panels(matrix):
@@ -130,6 +138,9 @@ class CudaBackend:
                     if (rows := slice(*starts[expert : expert + 2])).start < rows.stop:
                         self._multiply_panel(x[rows], panel, tiles[expert : expert + 1], bias, out[rows], step)
         return out
+
+    def _input_of(self, matrix: Matrix, x: Array) -> Array:
+        return self.round_activations(x, activation_type(matrix.type_name)) if self._as_llama_cpp else x
 
     def _multiply_panel(self, x: Array, panel: Panel, tiles: Array, bias: Any, out: Array, step: int) -> None:
         """cuBLAS sees one shape and one alignment for a panel, whatever the batch: `step` rows at a time."""
@@ -143,6 +154,18 @@ class CudaBackend:
             if not in_place:
                 shape = len(target), panel.rows
                 self._copy_rows(product, None, bias, target.flat(panel.first), shape, panel.rows, out.shape[1])
+
+    def round_activations(self, x: Array, type_name: str) -> Array:
+        shape, length = shapes.round_activations(x, type_name), ACTIVATION_BLOCKS[type_name]
+        if type_name == "F32":
+            return x
+        out, count = self.empty(shape), x.size // length
+        if length == 1:
+            self._launch_threads(activation_types.round_floats, count, x, out, count, type_name == "F16")
+        else:
+            has_half_scale = type_name != "Q8_K"
+            self._launch_threads(activation_types.round_blocks, count * WARP, x, out, count, length, has_half_scale)
+        return out
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
         out, runs = self.empty(shapes.norm(x, size, weight, bias)), x.size // size
@@ -324,20 +347,20 @@ class CudaBackend:
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
         """Activations stay float32 even if int16 is allowed: memory, not arithmetic, bounds a token here."""
-        return capture(self, step)
+        return capture(self, step, activations)
 
 
-def capture(ops: CudaBackend, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
+def capture(ops: CudaBackend, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
     """A graph needs every weight at a fixed address. Where they do not fit, each token is queued anew."""
     try:
-        return _Recorder(ops).record(step)
+        return _Recorder(ops.device, ops.memory, activations).record(step)
     except MemoryError:
         pass  # left before going on, so that the exception lets go of the recorder and of what it holds
     say_once(
         f"The model does not fit in {human_bytes(ops.memory.budget)} of GPU memory. Its first blocks stay there and "
         "the rest are sent again for every token, so --device cpu may be faster."
     )
-    single = _SingleRow(ops.device, ops.memory)
+    single = _SingleRow(ops.device, ops.memory, activations=activations)
     return lambda: single.download(step(single))
 
 
@@ -346,7 +369,7 @@ class _SingleRow(CudaBackend):
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         out, panels = self.empty(shapes.matmul(x, matrix, routing)), self.memory.panels(matrix)
-        x = self._padded(x, len(x), panels[0].depth)
+        x = self._padded(self._input_of(matrix, x), len(x), panels[0].depth)
         for panel in panels:
             bias = None if matrix.bias is None else matrix.bias[panel.first :]
             rounds = -(-panel.blocks // (MAX_THREADS // TILE))  # as few slices as finish in this many leave none idle
@@ -379,8 +402,8 @@ class _SingleRow(CudaBackend):
 class _Recorder(_SingleRow):
     """Keeps launches instead of queueing them. Their arrays and weights stay in place for as long as it lives."""
 
-    def __init__(self, ops: CudaBackend) -> None:
-        super().__init__(ops.device, ops.memory)
+    def __init__(self, device: Device, memory: Memory, activations: str) -> None:
+        super().__init__(device, memory, activations=activations)
         self._launches: list[Launch] = []
         self._lookups: list[Callable[[], None]] = []
 

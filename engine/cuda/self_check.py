@@ -47,6 +47,8 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
     arrays: dict[str, Array] = {
         "embedding": ops.embed(dense, ids),
         "matrix product": ops.matmul(x, dense),
+        "rounding to 8 bits": ops.round_activations(x, "Q8_0"),
+        "rounding to 16 bits": ops.round_activations(x, "BF16"),
         "norm": ops.norm(x, _WIDTH, 1e-6, weight),
         "rotation": ops.rope(x, _HEADS.size, turns, False),
         "attention": ops.attend(x, k, v, batch, _HEADS, None),

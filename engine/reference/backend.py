@@ -23,8 +23,11 @@ from engine.backend import (
     ScanRule,
     State,
 )
+from engine.options import LLAMA_CPP
 from engine.reference.activations import ACTIVATIONS, gelu_from_table
 from engine.reference.gating import preferences, probabilities, weights
+from engine.reference.rounding import round_activations
+from engine.tensor_types import activation_type
 
 Array = np.ndarray
 
@@ -75,14 +78,16 @@ class ReferenceBackend:
 
     name = "reference"
 
-    def __init__(self, gelu_table: bool = False) -> None:
+    def __init__(self, gelu_table: bool = False, activations: str = "float32") -> None:
+        self._gelu_table, self._as_llama_cpp = gelu_table, activations == LLAMA_CPP
         self._activations = ACTIVATIONS | {"gelu": gelu_from_table} if gelu_table else ACTIVATIONS
 
     def describe(self) -> dict[str, str]:
-        return {"backend": self.name, "instruction_set": f"NumPy {np.__version__}", "precision": "float32"}
+        exact = {"backend": self.name, "instruction_set": f"NumPy {np.__version__}", "precision": "float32"}
+        return exact | {"activations": LLAMA_CPP} if self._as_llama_cpp else exact
 
     def with_activations(self, activations: str) -> Backend:
-        return self
+        return ReferenceBackend(self._gelu_table, activations)
 
     def memory_limit(self) -> int | None:
         return None
@@ -103,12 +108,17 @@ class ReferenceBackend:
         return _decoded(table, ids)
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        if self._as_llama_cpp:
+            x = round_activations(x, activation_type(matrix.type_name))
         if routing is None:
             product = _wide(x) @ _decoded(matrix).T
         else:
             by_expert = np.split(_wide(x), routing.starts[1:-1])
             product = np.concatenate([rows @ _decoded(matrix, expert).T for expert, rows in enumerate(by_expert)])
         return _rounded(product if matrix.bias is None else product + matrix.bias)
+
+    def round_activations(self, x: Array, type_name: str) -> Array:
+        return round_activations(x, type_name)
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
         runs = _wide(x).reshape(-1, size)
@@ -259,4 +269,4 @@ class ReferenceBackend:
         )
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
-        return lambda: step(self)
+        return lambda: step(self.with_activations(activations))

@@ -15,6 +15,8 @@ DECODERS: dict[str, Decoder] = {
         *(lattice.IQ1_S, lattice.IQ1_M, lattice.IQ2_XXS, lattice.IQ2_XS, lattice.IQ2_S, lattice.IQ3_XXS, lattice.IQ3_S),
     )
 }
+ACTIVATION_BLOCKS = {"F32": 1, "F16": 1, "BF16": 1, "Q8_0": 32, "Q8_1": 32, "Q8_K": 256}  # values that share a scale
+LEAST_PEAK = 1e-36  # of such a block, since one of zeros needs a scale too
 
 
 def is_quantised(type_name: str) -> bool:
@@ -26,3 +28,12 @@ def block_shape(type_name: str) -> tuple[int, int]:
     weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
     repeat = 1 if is_quantised(type_name) else DECODERS[type_name].group
     return weights * repeat, size * repeat
+
+
+def activation_type(weight_type_name: str) -> str:
+    """What llama.cpp's CPU rounds the input of such a matrix to: ggml's `vec_dot_type`."""
+    if not is_quantised(weight_type_name):
+        return weight_type_name
+    if block_shape(weight_type_name)[0] == ACTIVATION_BLOCKS["Q8_K"]:
+        return "Q8_K"
+    return "Q8_1" if weight_type_name in ("Q4_1", "Q5_1") else "Q8_0"

@@ -17,7 +17,7 @@ import numpy as np
 from engine.backend import MAX_HEAD_SIZE, Batch, Gating, Heads, Matrix, Past, ScanRule, State
 from engine.reference.backend import ReferenceBackend
 from engine.shapes import empty_past
-from engine.tensor_types import DECODERS
+from engine.tensor_types import ACTIVATION_BLOCKS, DECODERS
 from testkit.random_weights import random_blocks
 
 Type = gguf.GGMLQuantizationType
@@ -198,6 +198,27 @@ def fast_products(on):
             yield Case(f"float32-{name}-tokens", partial(several_tokens, step, x, constants, "float32"))
     ragged = rounded(operation("matmul")), [normal(7, 45)], [random_matrix("F16", 19, 45)]
     yield Case("int16-ragged-batch", partial(in_a_batch, *ragged), atol=6e-4)
+
+
+def as_llama_cpp(on):
+    """Sizes run from float16's subnormals to past its largest, and whole numbers make ties."""
+    x = normal(6, 256) * np.geomspace(1e-9, 1e9, 6, dtype=np.float32)[:, None]
+    x = np.vstack([np.zeros(256), x, np.arange(256) + 2048, np.arange(256) % 255]).astype(np.float32)
+    for name in ACTIVATION_BLOCKS:
+        ragged = x[:, :45].copy() if name == "BF16" else x
+        yield from both_paths(f"round_activations-{name}", operation("round_activations"), [ragged], name, atol=0)
+
+    def rounded(step):
+        return lambda ops, *arguments: step(ops.with_activations("llama.cpp"), *arguments)
+
+    rows, width = (4, 5) if on == "simulator" else (20, 37)
+    for type_name in ["Q4_K"] if on == "simulator" else ["Q4_K", "Q5_1", "F16"]:
+        dense = operation("matmul"), [normal(rows, 256)], [random_matrix(type_name, width, 256)]
+        routed = through_experts, [normal(rows, 256), normal(rows, 3)], [random_matrix(type_name, 3, width, 256)]
+        for kind, (step, x, constants) in {"dense": dense, "experts": routed}.items():
+            name = f"llama.cpp-{type_name}-{kind}"
+            yield Case(f"{name}-batch", partial(in_a_batch, rounded(step), x, constants), atol=6e-4)
+            yield Case(f"{name}-tokens", partial(several_tokens, step, x, constants, "llama.cpp"), atol=3e-4)
 
 
 def qkv(ops, heads, rows, held_by="F32"):
@@ -463,5 +484,5 @@ def comparisons(on):
 
 
 def cases(device):
-    groups = tensor_types, products, attention, recurrences, cache_types, rowwise, experts, comparisons, fast_products
-    return [case for group in groups for case in group(machine(device))]
+    groups = tensor_types, products, attention, recurrences, cache_types, rowwise, experts, comparisons
+    return [case for group in (*groups, fast_products, as_llama_cpp) for case in group(machine(device))]

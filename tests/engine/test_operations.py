@@ -92,6 +92,7 @@ def misuses(ops):
         ("a matrix for each expert", lambda ops: ops.matmul(x, replace(stack, data=stack.data[:2]), routing)),
         ("matrix to be contiguous", lambda ops: ops.embed(replace(matrix, data=matrix.data[::-1]), ids)),
         ("ids is float32", lambda ops: ops.embed(matrix, vector)),
+        ("whole blocks", lambda ops: ops.round_activations(x, "Q8_K")),
         ("runs of 48", lambda ops: ops.norm(x, 48, 0.1, None)),
         ("weight is float32 (5,)", lambda ops: ops.norm(x, 64, 0.1, vector)),
         ("frequencies is float32", lambda ops: ops.rotation(ids, vector, 1.0)),

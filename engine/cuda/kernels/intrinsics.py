@@ -129,6 +129,11 @@ def bits_of(builder: ir.IRBuilder, kinds: Any, value: ir.Value) -> ir.Value:
     return builder.sext(builder.bitcast(value, INTEGER), _LONG)
 
 
+@_instructions(lambda bits: types.float32)
+def from_bits(builder: ir.IRBuilder, kinds: Any, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.trunc(bits, INTEGER), SINGLE)
+
+
 def _widened(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
     return _assembly(builder, "cvt.f32.f16 $0, $1;", "=f,h", SINGLE, half)
 

@@ -112,6 +112,10 @@ def bits_of(value: np.float32) -> int:
     return int(value.view(np.int32))
 
 
+def from_bits(bits: int) -> np.float32:
+    return np.uint32(bits & 0xFFFFFFFF).view(np.float32)
+
+
 exp, expm1, tanh, sqrt, log, log1p = np.exp, np.expm1, np.tanh, np.sqrt, np.log, np.log1p
 product = np.multiply
 

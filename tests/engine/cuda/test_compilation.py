@@ -18,7 +18,7 @@ from gguf import GGMLQuantizationType
 
 from engine.cuda import compiler, self_check
 from engine.cuda.backend import CudaBackend
-from engine.cuda.kernels import attention, kv_types, ranking, recurrent, rowwise, weights
+from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
 from engine.cuda.memory import Memory
 from tests.engine.cuda.compiled import ptx_path
 
@@ -61,7 +61,7 @@ def test_every_operation_compiles():
 
     defined = {
         function
-        for module in (attention, kv_types, ranking, recurrent, rowwise, weights)
+        for module in (activation_types, attention, kv_types, ranking, recurrent, rowwise, weights)
         for function in vars(module).values()
         if inspect.isfunction(function) and function.__module__ == module.__name__
     }
