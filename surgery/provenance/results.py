@@ -169,6 +169,16 @@ class Details(TypedDict, total=False):
     passages: list[Passage]
 
 
+class Overflow(TypedDict):
+    """A matrix whose inputs pass, or come near, what llama.cpp can hold in a float16 for its type."""
+
+    tensor: str
+    type: str
+    peak: float
+    limit: float
+    where: str  # llama.cpp's back ends that have this limit
+
+
 class InferredHistory(TypedDict):
     """Of a file with no record, which was found to be a quantised copy of a child that has one."""
 
