@@ -1,6 +1,5 @@
 """A comparison from start to finish, and at the terminal."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ablation.report.page import write_report
 from ablation.report.templating import nats
 from ablation.settings import Settings
 from surgery.support.arguments import check_keywords
-from surgery.support.console import human_bytes, show, show_table
+from surgery.support.console import human_bytes, show, show_command, show_table
 
 _MOST_TIES = 12
 
@@ -67,7 +66,7 @@ def show_comparison(document: CompareDocument, folder: Path) -> None:
         + (f"The smallest that passes is #{best.number}, {best.row['label']}." if best else "Nothing passes.")
     )
     show(f"{document['limits']} The comparison is in {folder}.")
-    show(f"Next: {shlex.join(['ablate', 'card', str(folder)])}")
+    show_command(["ablate", "card", folder], "Next: ")
 
 
 def _cells(line: Standing, counts_cache: bool) -> list[object]:

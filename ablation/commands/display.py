@@ -1,6 +1,5 @@
 """Maps, envelopes and searches at the terminal."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from ablation.report.templating import with_cache, with_mixer
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.provenance.results import Measurement, Metrics, PairedAccuracy, Row, SourceKld
-from surgery.support.console import human_bytes, show, show_table
+from surgery.support.console import human_bytes, show, show_command, show_table
 
 _FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
 
@@ -41,7 +40,7 @@ def show_map(document: MapDocument, folder: Path, model: str) -> None:
     if cut := (step := suggestion(document))["cut"]:
         words = ["surgery", "remove", "-m", model, "--sublayer", cut, "--form", step["form"]]
         show(step["note"])
-        show("Next: " + shlex.join([*words, "--evidence", str(folder / "map.json")]))
+        show_command([*words, "--evidence", folder / "map.json"], "Next: ")
 
 
 def show_by_source(heading: str, labels: Sequence[object], rows: Sequence[Metrics]) -> None:

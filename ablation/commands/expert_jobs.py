@@ -1,6 +1,5 @@
 """The ladder of experts with its report, and how it and an imatrix look at the terminal."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from ablation.report.page import write_report
 from ablation.report.stored import best_count
 from ablation.settings import Settings
 from surgery.sources.locate import locate
-from surgery.support.console import human_bytes, show, show_table
+from surgery.support.console import human_bytes, show, show_command, show_table
 
 
 def experts_and_report(model: str | Path | None, settings: Settings, **options: Any) -> tuple[Path, ExpertsDocument]:
@@ -45,8 +44,9 @@ def show_experts(document: ExpertsDocument, folder: Path, model: str) -> None:
     if best := best_count(document):
         if not best["passes"]:
             show("No count passes the bar. A smaller tensor type may free as much for less: `ablate compare` tells.")
-        words = ["-m", model, "--keep-experts", str(best["kept"]), "--evidence", str(folder / "experts.json")]
-        show(f"{'Next' if best['passes'] else 'To write the nearest miss'}: surgery remove {shlex.join(words)}")
+        words = ["surgery", "remove", "-m", model, "--keep-experts", str(best["kept"])]
+        lead = "Next: " if best["passes"] else "To write the nearest miss: "
+        show_command([*words, "--evidence", folder / "experts.json"], lead)
 
 
 def show_imatrix(document: ImatrixDocument, model: str | None, out: str) -> None:
@@ -55,5 +55,5 @@ def show_imatrix(document: ImatrixDocument, model: str | None, out: str) -> None
         f"Wrote {out}: {document['tensors']:,} matrices, over {protocol['positions']:,} positions of "
         f"{document['corpus']['name']} in {protocol['windows']:,} windows."
     )
-    words = ["--imatrix", str(Path(out).expanduser()), str(locate(model)), "quantised.gguf", "Q4_K_M"]
-    show(f"Next: llama-quantize {shlex.join(words)}")
+    files = Path(out).expanduser(), locate(model)
+    show_command(["llama-quantize", "--imatrix", *files, "quantised.gguf", "Q4_K_M"], "Next: ")

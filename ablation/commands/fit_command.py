@@ -7,8 +7,8 @@ import click
 
 from ablation.commands.options import settings_options, without
 from ablation.settings import Settings
-from engine.options import ByteSize
 from surgery.support.console import json_option, kv_options, model_option, show_json
+from surgery.support.sizes import ByteSize, TokenCount
 
 
 @click.command("fit")
@@ -23,14 +23,14 @@ from surgery.support.console import json_option, kv_options, model_option, show_
 @click.option(
     "--file-size",
     multiple=True,
-    type=ByteSize(bare=True),
-    help="The most that the file may take, in bytes or such as 4.5G. Repeat it for a ladder.",
+    type=ByteSize(bare=True, decimal=True),
+    help="The most that the file may take: bytes, 4.5GB as the Hub counts, or 4.5GiB. Repeat it for a ladder.",
 )
 @click.option(
     "--budget",
     multiple=True,
     type=ByteSize(bare=True),
-    help="The same for the file and its cache at --kv-ctx together.",
+    help="The most memory for the file and its cache at --kv-ctx together, such as 12G.",
 )
 @click.option("--types", multiple=True, metavar="LIST", help="Use only these, such as Q4_0,Q8_0. [default: all]")
 @click.option(
@@ -40,7 +40,7 @@ from surgery.support.console import json_option, kv_options, model_option, show_
 @click.option("--folder", metavar="DIR", help="For fit.json and the fit's state. [default: <output's stem>-fit]")
 @click.option(
     "--fit-positions",
-    type=click.IntRange(1),
+    type=TokenCount(1),
     metavar="N",
     help="To calibrate on. [default: --positions, or up to 32768]",
 )
@@ -54,7 +54,7 @@ from surgery.support.console import json_option, kv_options, model_option, show_
     metavar="PATH",
     help="Text, JSON Lines or Parquet files, or folders. [default: a mix of prose, code, chat, languages and maths]",
 )
-@click.option("--positions", type=click.IntRange(1), metavar="N", help="To prove on. [default: up to 20480]")
+@click.option("--positions", type=TokenCount(1), metavar="N", help="To prove on. [default: up to 20480]")
 @without("scheduler", "corpus", "positions")
 @settings_options
 @kv_options

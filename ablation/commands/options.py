@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import click
 
 from ablation.settings import Settings
-from engine.options import ByteSize, device_options
+from engine.options import device_options
 from surgery.support.errors import SurgeryError
+from surgery.support.sizes import ByteSize, TokenCount
 
 _Record = TypeVar("_Record")
 
@@ -34,11 +35,11 @@ _SETTINGS = (
     ),
     click.option(
         "--positions",
-        type=click.IntRange(1),
+        type=TokenCount(1),
         metavar="N",
         help="Rounded up to whole windows. [default: all, up to 45056]",
     ),
-    click.option("--ctx", type=click.IntRange(2), metavar="N", help="Tokens in a window. [default: 512]"),
+    click.option("--ctx", type=TokenCount(2), metavar="N", help="Tokens in a window. [default: 512]"),
     click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Orders the windows. [default: 0]"),
     click.option("--max-kld", type=float, default=0.05, show_default=True, help="The bar's mean KLD, in nats."),
     click.option("--min-margin-top1", type=float, default=0.97, show_default=True, help="The bar's margin top-1."),
@@ -123,7 +124,7 @@ task_option = click.option(
 )
 recall_option = click.option(
     "--recall-ctx",
-    type=click.IntRange(0),
+    type=TokenCount(0),
     metavar="N",
     help="Tokens in a sequence of the recall probe; 0 leaves it out. [default: four windows, up to 4096]",
 )

@@ -7,18 +7,13 @@ from typing import get_args
 
 from ablation.fit_records import GoalRecord, Lever
 from engine.encoding.tensor import encodable_types
-from engine.options import parse_size
 from surgery.anatomy.kv import KvCache
-from surgery.support.arguments import check_fields, choice, flag, path, several, text, whole
+from surgery.support.arguments import byte_size, check_fields, choice, flag, path, several, text, token_count
 from surgery.support.errors import SurgeryError
 
 LEVERS: tuple[Lever, ...] = get_args(Lever)
 MOST_GOALS = 32
 Sizes = int | str | Sequence[int | str]
-
-
-def _size(name: str, value: object) -> int:
-    return parse_size(value, bare=True) if isinstance(value, str) else whole(1)(name, value)
 
 
 @dataclass(frozen=True)
@@ -36,8 +31,9 @@ class FitOptions:
     kv_cache: str = KvCache.cache
 
     def __post_init__(self) -> None:
-        check_fields(self, file_size=several(_size), budget=several(_size), types=several(text), without=several(text))
-        check_fields(self, reference=path, folder=path, fit_positions=whole(1), presets=flag, keep_work=flag)
+        check_fields(self, file_size=several(byte_size(decimal=True)), budget=several(byte_size()))
+        check_fields(self, types=several(text), without=several(text))
+        check_fields(self, reference=path, folder=path, fit_positions=token_count(1), presets=flag, keep_work=flag)
         object.__setattr__(self, "kv_ctx", self.kv.context)
         object.__setattr__(self, "types", tuple(sorted(set(_words(self.types, str.upper)))))
         levers = {choice(*LEVERS)("--without", word) for word in _words(self.without, str.lower)}
@@ -61,7 +57,7 @@ class FitOptions:
     @property
     def goals(self) -> list[GoalRecord]:
         """The smallest first."""
-        sizes = sorted(set(several(_size)("size", self.file_size or self.budget)))
+        sizes = sorted(set(several(byte_size())("size", self.file_size or self.budget)))
         goals = [GoalRecord(kind="file-size" if self.file_size else "budget", bytes=size) for size in sizes]
         return goals or [GoalRecord(kind="bar", bytes=None)]
 

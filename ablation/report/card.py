@@ -15,7 +15,7 @@ from ablation.records import CompareDocument
 from ablation.report import fit
 from ablation.report.comparison import Standings
 from ablation.report.stored import envelope_of, read_results
-from ablation.report.templating import command, environment, local
+from ablation.report.templating import environment, local
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
@@ -27,7 +27,7 @@ from surgery.provenance.documents import edits_of, encoded_tensors
 from surgery.provenance.results import Measurement
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
-from surgery.support.console import printable, say
+from surgery.support.console import command_line, printable, say
 from surgery.support.errors import SurgeryError
 
 # What Markdown, HTML or a formula gives a meaning to, and the marks at which an address would become a link.
@@ -222,5 +222,13 @@ def _code(value: object) -> Markup:
 
 
 def _commands(commands: Iterable[Sequence[str]]) -> Markup:
-    text = "\n".join(map(command, commands))
-    return Markup(f"{_fence(text, 3)}sh\n{text}\n{_fence(text, 3)}")
+    """A card is read on any machine, so cmd.exe gets lines of its own where it needs other quotes."""
+    listed = list(commands)
+    posix, cmd = ("\n".join(command_line(words, for_cmd=for_cmd) for words in listed) for for_cmd in (False, True))
+    if posix == cmd:
+        return Markup(_block("sh", posix))
+    return Markup(f"{_block('sh', posix)}\n\nIn cmd.exe:\n\n{_block('bat', cmd)}")
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"

@@ -1,7 +1,6 @@
 """Fills the templates, in which no value can become markup."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from pathlib import PureWindowsPath
 from typing import Any
@@ -12,7 +11,7 @@ from markupsafe import Markup
 from ablation.probes.recall import recall_warning
 from surgery.plan.edits import summarise
 from surgery.provenance.results import Measurement, ModelRecord
-from surgery.support.console import human_bytes, printable
+from surgery.support.console import as_file, command_line, human_bytes, printable
 
 NOT_MEASURED = "not measured"
 _HARMLESS = "\n\t\xa0\u3000\u200c\u200d"  # spaces and joiners, which some scripts need
@@ -60,15 +59,14 @@ def with_mixer(cut: str, model: ModelRecord) -> str:
     return f"{cut} ({named[cut]})" if cut in named else cut
 
 
-def command(words: Iterable[str]) -> str:
-    """One line that is safe to paste into a shell."""
-    return shlex.join(map(printable, words))
+def command(words: Iterable[object]) -> Markup:
+    """A line to paste into a shell, for a web page."""
+    return Markup.escape(command_line(list(map(str, words))))
 
 
 def local(name: str) -> str:
     """A recorded name as an argument that can only mean a file in the current folder."""
-    name = PureWindowsPath(name).name if re.search(r"[/\\]", name) else name
-    return f"./{name}" if name.startswith(("-", "hf:")) else name
+    return as_file(PureWindowsPath(name).name if re.search(r"[/\\]", name) else name)
 
 
 def nats(value: Any) -> str:

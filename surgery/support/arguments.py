@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from surgery.support.errors import SurgeryError
+from surgery.support.sizes import expand_count, parse_size
 
 Rule = Callable[[str, Any], Any]
 _Arguments = ParamSpec("_Arguments")
@@ -84,6 +85,21 @@ def whole(least: int, most: float = math.inf) -> Rule:
             limits = f"of at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
             raise _refuse(name, f"a whole number {limits}", value)
         return int(value)
+
+    return rule
+
+
+def token_count(least: int, most: float = math.inf) -> Rule:
+    """A whole number, or text such as "32k"."""
+    return lambda name, value: whole(least, most)(name, expand_count(value))
+
+
+def byte_size(*, decimal: bool = False) -> Rule:
+    """Bytes, or text such as "12G". `decimal` is for the size of a file, as in `parse_size`."""
+
+    def rule(name: str, value: Any) -> int:
+        typed = value if isinstance(value, str) else str(whole(1)(name, value))
+        return parse_size(typed, bare=True, decimal=decimal)
 
     return rule
 

@@ -4,7 +4,9 @@ Nothing heavy is imported here, so that `--help` is instant.
 """
 
 import errno
+import glob
 import io
+import os
 import signal
 import sys
 import threading
@@ -12,14 +14,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from pathlib import PurePath
 from typing import Any
 
 import click
 
+from surgery.support import quoting
 from surgery.support.errors import SurgeryError
+from surgery.support.sizes import TokenCount, join_units
 
 PLAIN_PROGRESS_SECONDS = 10.0
 _OUTPUTS = ("out", "output", "folder")
+ON_WINDOWS = os.name == "nt"
 FORMS = ("declared", "stock", "zeroed")
 
 model_option = click.option(
@@ -38,10 +44,10 @@ min_build_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
 kv_ctx_option = click.option(
     "--kv-ctx",
-    type=click.IntRange(1, 1 << 32),
+    type=TokenCount(1, 1 << 32),
     metavar="N",
     default=4096,
-    help="The context at which the f16 KV cache is counted. [default: 4096]",
+    help="The context at which the f16 KV cache is counted, such as 32k. [default: 4096]",
 )
 _kv_cache_option = click.option(
     "--kv-cache",
@@ -64,11 +70,17 @@ class Commands(click.Group):
         super().__init__(*args, **kwargs)
         self.context_settings.setdefault("help_option_names", ["-h", "--help"])
 
+    def main(self, args: Sequence[str] | None = None, *others: Any, **options: Any) -> Any:
+        if args is None and ON_WINDOWS:
+            args = _expand_wildcards(sys.argv[1:])
+        return super().main(args, *others, **options)
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
+            rest = join_units(rest, command.params)
             _check_repeats(command, click.Context(command, ctx, name, resilient_parsing=True), rest)
         return name, command, rest
 
@@ -89,6 +101,15 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             say("Interrupted. No half-written file was left.")
             ctx.exit(130)
+
+
+def _expand_wildcards(args: Sequence[str]) -> list[str]:
+    """cmd.exe leaves this to the program. click's way also rewrites the %, $ and [ ] in a model's name."""
+    expanded: list[str] = []
+    for word in args:
+        found = glob.glob(word.replace("[", "[[]"), recursive=True)  # noqa: PTH207 - it may be absolute
+        expanded += sorted(found) or [word]
+    return expanded
 
 
 def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
@@ -129,6 +150,26 @@ def warn(sentences: Iterable[str]) -> None:
 def show(text: str = "") -> None:
     """A result, on stdout."""
     click.echo(printable(text, keep="\n"))
+
+
+def command_line(words: Sequence[str | PurePath], *, for_cmd: bool | None = None) -> str:
+    """A line that runs as it stands, and is safe to show. Give a file as a Path, so that it cannot pass for an option.
+
+    POSIX shells and cmd.exe get the same line, unless a word holds one of "$`! or a control character, or has a
+    backslash that is doubled or last. It is then for this machine's shell, or for the one that `for_cmd` chooses.
+    """
+    quote = quoting.for_cmd if (ON_WINDOWS if for_cmd is None else for_cmd) else quoting.for_posix
+    return " ".join(quote(as_file(str(word)) if isinstance(word, PurePath) else word) for word in words)
+
+
+def as_file(path: str) -> str:
+    """A path as an argument that cannot be taken for an option, a home folder or a name on the Hub."""
+    return f"./{path}" if path.startswith(("-", "~", "hf:")) else path
+
+
+def show_command(words: Sequence[str | PurePath], lead: str = "") -> None:
+    """A command on stdout, after a `lead` such as "Next: ". `show` would spell out the wider spaces in a name."""
+    click.echo(printable(lead) + command_line(words))
 
 
 def show_json(document: Any) -> None:

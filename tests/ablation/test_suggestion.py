@@ -34,7 +34,7 @@ def test_the_form_is_one_that_can_be_run(tiny, variant, passing, cut, form, word
 
 def test_the_next_command_writes_a_file_for_llama_cpp(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, corpus = graded_model(tmp_path / "parent.gguf"), corpus_file(tmp_path / "text.txt")
+    model, corpus = graded_model(tmp_path / "a\xa0b\u3000&%.gguf"), corpus_file(tmp_path / "text.txt")
     options = ["--corpus", corpus, "--ctx", 48, "--positions", 480, "--device", "cpu", "--kinds", "attn"]
 
     printed = ablate("map", "-m", model, *options).output

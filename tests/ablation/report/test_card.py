@@ -1,6 +1,5 @@
 import hashlib
 import json
-import shlex
 import shutil
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from huggingface_hub import ModelCard
 import surgery
 from surgery.cli import main as surgery_command
 from tests.support.reports import CHILD, CORPUS, PARENT, TASK, card_tokens, edit, succeed
+from tests.support.shell import words_in_a_shell
 from tests.support.sweeps import ablate
 
 
@@ -25,7 +25,7 @@ def words(tokens):
 
 def run(token):
     for line in token.content.splitlines():
-        result = CliRunner().invoke(surgery_command, shlex.split(line)[1:])
+        result = CliRunner().invoke(surgery_command, words_in_a_shell(line)[1:])
         assert result.exit_code == 0, result.output
 
 
@@ -54,13 +54,13 @@ def test_a_card_holds_the_record_and_the_envelope_as_text(copy):
 
 def test_the_commands_of_a_repaired_model_make_the_same_bytes(copy):
     succeed("card", f"./{CHILD}")
-    Path(PARENT).rename(PARENT.replace("\x1b", r"\x1b"))  # the card spells a control character out
     next(Path("the search").glob("*-matrices.npz")).rename("matrices.npz")
 
     for token in parsed()[1]:
-        if token.type == "fence":
+        if token.info == "sh":
             run(token)
 
+    assert "In cmd.exe:" in words(parsed()[1])
     assert Path("again.gguf").read_bytes() == Path(CHILD).read_bytes()
 
 

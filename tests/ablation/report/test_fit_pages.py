@@ -1,13 +1,14 @@
 import json
-import shlex
 from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 
 from ablation.report.fit import Ladder, shares, strips
+from surgery.support.console import command_line
 from tests.support.commands import run
-from tests.support.reports import PARENT, PAYLOAD, card_tokens, edit, succeed
+from tests.support.reports import PAYLOAD, card_tokens, edit, succeed
+from tests.support.shell import words_in_a_shell
 from tests.support.sweeps import ablate
 
 MARKUP = {"html_inline", "html_block", "link_open", "image", "em_open"}
@@ -62,7 +63,7 @@ def test_the_card_of_a_ladder_has_every_file_and_preset_as_text(fitted):
     assert (data.base_model, data.base_model_relation) == ("owner/repo", "quantized")
     expected = [f"{preset['name']} " for preset in document["presets"]] + ["30% lower than Q4_0's", "without attn:1"]
     for file in document["files"]:
-        expected += [*file["output"].values(), f"{file['held_out']['kld']:.4f}", shlex.join(file["command"])]
+        expected += [*file["output"].values(), f"{file['held_out']['kld']:.4f}", command_line(file["command"])]
     assert [part for part in expected if part not in text] == []
 
 
@@ -76,9 +77,8 @@ def test_the_card_of_one_fitted_file_is_short_and_its_check_passes(fitted):
     expected += ["llama-server -m renamed.gguf -c 200", "surgery replay SURGERY.json"]
     assert [part for part in expected if part not in text] == []
     assert "blk.0" not in text
-    [check] = (token.content for token in card_tokens("card.md") if token.content.startswith("surgery verify"))
-    Path(PARENT).rename(PARENT.replace("\x1b", r"\x1b"))  # the card spells a control character out
-    assert "Verified" in run(*shlex.split(check))
+    check, _for_cmd = (token.content for token in card_tokens("card.md") if token.content.startswith("surgery verify"))
+    assert "Verified" in run(*words_in_a_shell(check))
 
 
 def test_a_score_leaves_out_the_text_that_a_fit_used(fitted):

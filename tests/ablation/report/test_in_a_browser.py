@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, PAYLOAD, TASK, edit, succeed
+from tests.support.shell import words_in_a_shell
 
 PAGES = {"map": "the map/report.html", "search": "the search/report.html", "score": f"{CHILD}.report.html"}
 
@@ -85,7 +86,6 @@ def test_a_map_leads_with_what_passes_and_a_command_that_works(copy, visit):
     assert ["stopped early" in text for text in column(page, 2)] == [row["status"] == "stopped" for row in rows]
     assert any("stopped early" in text for text in column(page, 2))
 
-    (copy / PARENT).rename(PARENT.replace("\x1b", r"\x1b"))  # the page spells a control character out
     surgery = f"surgery() {{ {shlex.quote(sys.executable)} -c 'from surgery.cli import main; main()' \"$@\"; }}"
     subprocess.run(f"{surgery}; {page.locator('#next').inner_text()}", shell=True, check=True)
     assert stored(copy / "SURGERY.json")["surgeries"][-1]["evidence"]["rows"] == rows[:1]
@@ -148,5 +148,5 @@ def test_a_fit_shows_each_file_beside_the_presets_with_its_types_and_levers(fitt
         cells = section.locator(".types td[title]").all_inner_texts()
         assert [cell.replace("\n", "_") for cell in cells] == [tensor["type"] for tensor in in_blocks]
         assert f"{file['held_out']['kld']:.4f}" in column(page, 4)
-        assert section.locator("pre").inner_text() == shlex.join(file["command"])
+        assert words_in_a_shell(section.locator("pre").inner_text()) == file["command"]
         assert "does not pay" in section.locator(".levers").inner_text()

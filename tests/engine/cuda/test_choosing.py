@@ -7,12 +7,10 @@ import tomllib
 from pathlib import Path
 from unittest.mock import Mock
 
-import click
 import pytest
 from packaging.requirements import Requirement
 
 from engine import devices
-from engine.options import ByteSize
 from surgery.support.errors import SurgeryError
 
 
@@ -108,16 +106,3 @@ def test_falling_back_imports_nothing_of_cuda():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(SurgeryError, match=message):
         devices.open_backend(**options)
-
-
-@pytest.mark.parametrize(
-    ("text", "size"), [("8G", 8 << 30), ("512MiB", 512 << 20), (" 1.5 gb", 3 << 29), ("64k", 65536), ("100B", 100)]
-)
-def test_sizes_are_read_as_typed(text, size):
-    assert ByteSize()(text) == size
-
-
-@pytest.mark.parametrize("text", ["8", "", "0G", "-1G", "1e9", "8 gigs", "1,5G", "nanG"])
-def test_a_size_without_a_number_or_a_unit_is_refused(text):
-    with pytest.raises(click.BadParameter, match="such as 8G"):
-        ByteSize()(text)
