@@ -9,6 +9,7 @@ from scipy.linalg import lapack
 from engine.cpu.target import LANES
 from engine.encoding import ggml
 from engine.encoding.feedback import Feedback, Panel
+from engine.encoding.floats import FLOATS, encode_floats
 from engine.encoding.grids import GRIDS, Grid, Rounded
 from engine.encoding.rounding import round_panel
 from engine.tensor_types import block_shape
@@ -22,7 +23,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 def encode_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[np.ndarray, np.ndarray]:
     """float32 [rows, columns] as uint8 [rows, row bytes], and the squared error of each row's products."""
-    (count, columns), (block, block_bytes) = values.shape, block_shape(type_name)
+    (count, columns), (block, block_bytes) = values.shape, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
     rows = -(-count // LANES) * LANES
     errors = np.zeros((columns, rows), np.float32)  # the weights, until they are rounded
     errors[:, :count] = values.T[feedback.order]
@@ -32,12 +33,17 @@ def encode_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple
         targets = errors[part] + panel.earlier.T @ errors[: part.start]
         places = feedback.order[part]
         stored_order = np.argsort(places)
-        rounder = _round_to_grid if type_name in GRIDS else _round_with_ggml
+        rounder = _round_to_grid if type_name in GRIDS else _round_at_once
         blocks = rounder(targets, type_name, panel, stored_order, losses)
         first = places.min() // block
         packed[:, first : first + len(places) // block] = blocks.reshape(rows, -1, block_bytes)
         errors[part] -= targets
     return packed.reshape(rows, -1)[:count], losses[:count]
+
+
+def encode_plainly(values: np.ndarray, type_name: str, importance: np.ndarray | None) -> np.ndarray:
+    """With no feedback, and so with llama-quantize's bytes."""
+    return encode_floats(values, type_name) if type_name in FLOATS else ggml.encode(values, type_name, importance)
 
 
 def _round_to_grid(
@@ -87,7 +93,7 @@ def _landings(grid: Grid) -> np.ndarray:
     return np.stack([either, either], 1).astype(np.float32)
 
 
-def _round_with_ggml(
+def _round_at_once(
     targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
 ) -> np.ndarray:
     """Errors are made up for between panels only."""
@@ -95,7 +101,7 @@ def _round_with_ggml(
     np.fill_diagonal(root, 1)
     root *= np.sqrt(panel.within.diagonal())
     importance = np.square(root).sum(1)
-    packed = ggml.encode(targets[stored_order].T, type_name, (importance / importance.mean())[stored_order])
+    packed = encode_plainly(targets[stored_order].T, type_name, (importance / importance.mean())[stored_order])
     decoded = np.empty_like(targets)
     decoded[stored_order] = gguf.dequantize(packed, gguf.GGMLQuantizationType[type_name]).T
     losses += np.square(root.T @ (targets - decoded)).sum(0)

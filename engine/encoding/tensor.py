@@ -18,9 +18,9 @@ from threadpoolctl import threadpool_limits
 from engine.backend import Matrix
 from engine.encoding import ggml
 from engine.encoding.feedback import PANEL, Feedback, factor_count, factorise, panels
+from engine.encoding.floats import FLOATS, nearest
 from engine.encoding.grids import GRIDS
-from engine.encoding.rows import LATTICES, encode_rows
-from engine.tensor_types import block_shape
+from engine.encoding.rows import LATTICES, encode_plainly, encode_rows
 
 TILE_ROWS = 512
 _SAMPLE_ROWS, _SAMPLE_EXPERTS = 16, 4
@@ -29,7 +29,7 @@ Each = Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]  # a parallel 
 
 
 def encodable_types() -> list[str]:
-    return [*GRIDS, *LATTICES, "F16", "BF16"] if ggml.is_available() else [*GRIDS]
+    return [*GRIDS, *LATTICES, *FLOATS] if ggml.is_available() else [*GRIDS, *FLOATS]
 
 
 @contextmanager
@@ -115,7 +115,7 @@ def shrinkage(columns: int, samples: int) -> float:
 
 
 def packed_shape(matrix: Matrix, type_name: str) -> tuple[int, ...]:
-    weights, size = block_shape(type_name)
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
     return (*matrix.data.shape[:-1], matrix.columns // weights * size)
 
 
@@ -131,7 +131,7 @@ def encode(matrix: Matrix, type_name: str, guide: Guide, out: np.ndarray, each: 
 def encode_as_ggml(matrix: Matrix, type_name: str, guide: Guide | None, out: np.ndarray, each: Each) -> None:
     """The same with llama-quantize's bytes: those that it gives with an importance matrix, if there is a guide."""
     _by_tiles(
-        matrix, lambda values, e: ggml.encode(values, type_name, guide.importance(e) if guide else None), out, each
+        matrix, lambda values, e: encode_plainly(values, type_name, guide.importance(e) if guide else None), out, each
     )
 
 
@@ -146,7 +146,12 @@ def _by_tiles(matrix: Matrix, tile: Callable[[np.ndarray, int], np.ndarray], out
 
 
 def sample_error(matrix: Matrix, type_name: str, guide: Guide) -> float:
-    """The squared error of the products of a few rows, spread over the matrix. Only ratios between types mean much."""
+    """The squared error of the products of a few rows, spread over the matrix. Only ratios between types mean much.
+
+    It is infinite where any weight at all is beyond the range of F16, the one float type that has a short range.
+    """
+    if type_name == "F16" and not _fits_in_f16(matrix):
+        return np.inf
     stored = matrix.data.reshape(-1, *matrix.data.shape[-2:])
     rows, total = _spread(matrix.rows, _SAMPLE_ROWS), 0.0
     for expert in _spread(len(stored), _SAMPLE_EXPERTS):
@@ -155,6 +160,14 @@ def sample_error(matrix: Matrix, type_name: str, guide: Guide) -> float:
             float(encode_rows(values[:, part], type_name, way)[1].sum()) for part, way in guide.feedback(expert)
         )
     return total
+
+
+def _fits_in_f16(matrix: Matrix) -> bool:
+    stored = matrix.data.reshape(-1, matrix.data.shape[-1])
+    tiles = (
+        _decoded(stored[first : first + TILE_ROWS], matrix.type_name) for first in range(0, len(stored), TILE_ROWS)
+    )
+    return all(np.isfinite(nearest(np.abs(tile).max(keepdims=True), "F16")).all() for tile in tiles)
 
 
 def _spread(count: int, most: int) -> np.ndarray:

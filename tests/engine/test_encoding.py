@@ -6,7 +6,19 @@ from engine.backend import Matrix
 from engine.encoding import ggml
 from engine.encoding.grids import GRIDS
 from engine.encoding.rows import encode_rows
-from engine.encoding.tensor import Grams, Guide, encodable_types, encode, guide_type, packed_shape, spans, workers
+from engine.encoding.tensor import (
+    Grams,
+    Guide,
+    encodable_types,
+    encode,
+    encode_as_ggml,
+    guide_type,
+    packed_shape,
+    sample_error,
+    spans,
+    workers,
+)
+from surgery.support.errors import SurgeryError
 
 RANDOM = np.random.default_rng(15)
 MIXING = RANDOM.standard_normal((32, 576)) * 0.25
@@ -28,7 +40,7 @@ def guide_of(x, span=8192, starts=None):
     return Guide(records, span)
 
 
-def encoded(weights, type_name, guide, threads=2):
+def encoded(weights, type_name, guide, threads=2, encode=encode):
     matrix = Matrix("F32", weights.shape[-1], weights.view(np.uint8))
     out = np.empty(packed_shape(matrix, type_name), np.uint8)
     with workers(threads) as each:
@@ -97,7 +109,30 @@ def test_each_expert_is_encoded_for_its_own_inputs_whatever_the_threads():
     assert own < unreached < foreign
 
 
+@pytest.mark.parametrize(("type_name", "step"), [("F16", 2**-11), ("BF16", 2**-8)])
+@pytest.mark.parametrize("columns", [100, 172, 300])
+def test_floats_take_rows_of_any_length(type_name, step, columns):
+    weights, guide = WEIGHTS[:, :columns].copy(), guide_of(inputs(512, columns))
+
+    np.testing.assert_allclose(decoded(encoded(weights, type_name, guide), type_name), weights, step, step / 10)
+    np.testing.assert_array_equal(
+        encoded(weights, type_name, guide, encode=encode_as_ggml), ggml.encode(weights, type_name, None)
+    )
+    assert 0 < sample_error(Matrix("F32", columns, weights.view(np.uint8)), type_name, guide) < np.inf
+
+
+def test_one_weight_beyond_f16_is_never_stored_as_infinity():
+    weights = np.tile(WEIGHTS, (40, 1))
+    weights[-1, 7] = -7e4  # in a row that is not sampled
+    matrix = Matrix("F32", 512, weights.view(np.uint8))
+
+    assert sample_error(matrix, "BF16", GUIDE) < sample_error(matrix, "F16", GUIDE) == np.inf
+    for way in (encode, encode_as_ggml):
+        with pytest.raises(SurgeryError, match="F16 cannot hold a weight of -70000"):
+            encoded(weights, "F16", GUIDE, encode=way)
+
+
 def test_without_ggml_only_its_types_are_missing(monkeypatch):
     assert "IQ2_XS" in encodable_types()
     monkeypatch.setattr(ggml, "_quantize_chunk", lambda: None)
-    assert encodable_types() == [*GRIDS]
+    assert encodable_types() == [*GRIDS, "F16", "BF16"]
