@@ -15,11 +15,15 @@ from surgery.plan.pieces import Encoded, Piece
 from surgery.support.errors import SurgeryError
 
 # Parts of names. Runtimes apply the first kind element by element, in float32 only.
-_NOT_MULTIPLIED = ("_norm.weight", "conv", "engram_gate.", "ffn_gate_tid2eid.", "time_mix_first.", "time_mix_lerp")
+_NOT_MULTIPLIED = (
+    *("_norm.weight", "ssm_conv1d", "shortconv.conv."),
+    *("engram_gate.", "ffn_gate_tid2eid.", "time_mix_first.", "time_mix_lerp"),
+)
 # llama-quantize leaves these too as they are: they are small, and most steer all that follows.
 _LEFT_ALONE = (
     *("ffn_gate_inp.weight", "per_layer_model_proj", "position_embd", "token_types", "attn_rel_b.", "altup", "laurel"),
-    *("indexer.k_proj.", "indexer.q_proj.", "time_mix_decay_w", ".rel_pos", ".patch_embd", ".patch_merger", "sam."),
+    *("indexer.k_proj.", "indexer.q_proj.", "time_mix_decay_w", ".rel_pos", ".patch_embd", ".patch_merger"),
+    *("sam.pos_embd", "sam.neck.", "sam.net_", "a.rvq.codebook", "mm.a.code_embd"),
     *(f"time_mix_{letter}{number}." for letter in "wvag" for number in range(3)),
 )
 # Where a file type is not named after its tensor type, the one that llama.cpp guesses for a file without the key.
