@@ -11,6 +11,7 @@ from surgery.loading.limits import MAX_COLUMNS, MAX_HEAD_SIZE, MAX_HEADS_PER_KV,
 from surgery.loading.reading import read
 from surgery.loading.tensors import EMBEDDING_HEADS, Shape
 from surgery.loading.verdict import YES, Verdict, no
+from surgery.model_file.unsupported import unsupported_type
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def _check_mathematics(anatomy: Anatomy) -> None:
 
 def _check_limits(anatomy: Anatomy, shapes: dict[str, Shape]) -> None:
     for name, shape in shapes.items():
-        if (kind := anatomy.tensors[name].type.name) not in TENSOR_TYPES:
-            raise Refusal(f"{name} has the tensor type {kind}, which is not supported")
+        if (kind := anatomy.tensors[name].type).name not in TENSOR_TYPES:
+            raise Refusal(f"{name} has {unsupported_type(kind)}")
         if shape[-1] > MAX_COLUMNS:
             raise Refusal(f"{name} has rows of {shape[-1]:,} values, and the limit is {MAX_COLUMNS:,}")
     for mixer in filter(None, (block.recurrence for block in anatomy.blocks)):

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
+from surgery.model_file.unsupported import unsupported_type
 from surgery.support.errors import SurgeryError
 
 # Each limit is several times what the largest published models need, and bounds the time spent on a damaged file.
@@ -293,10 +294,7 @@ class _Parser:
         dims = [self.number(_U64) for _ in range(rank)]
         code = self.number(_U32)
         if code not in GGML_QUANT_SIZES:
-            raise SurgeryError(
-                f"{self.reading} of {self.name} has the unsupported tensor type {code}. If the type is newer than "
-                "the installed `gguf` package, upgrade that."
-            )
+            raise SurgeryError(f"{self.reading} of {self.name} has {unsupported_type(code)}.")
         kind = GGMLQuantizationType(code)
         row, group = dims[0] if dims else 1, GGML_QUANT_SIZES[kind][0]
         if row % group:
