@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from importlib import resources
 from pathlib import Path
 
@@ -15,18 +16,41 @@ from ablation.report.stored import Results, best_count, best_cut, read_results, 
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.sources.locate import pinned_name
-from surgery.support.atomic import whole_or_nothing
+from surgery.support.atomic import check_results, whole_or_nothing
 from surgery.support.errors import SurgeryError
 
 _TEMPLATES = environment(str, html=True)
+# How a page of each kind has begun in every release, which is how an earlier report is known to be ours.
+_HEAD = (
+    r"""<!doctype html>\s<html lang="en">\s<head>\s(<meta [^>]*>\s)*<meta http-equiv="Content-Security-Policy" """
+    r"""content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-[^']*'">\s<title>"""
+)
+_HEAD_BYTES = 1024
+_TITLES = {
+    "compare": "Comparison against ",
+    "envelope": "Score of ",
+    "experts": "Experts of ",
+    "fit": "Fit of ",
+    "map": "Map of ",
+    "search": "Search of ",
+}
+
+
+def check_report(results: Path) -> None:
+    """Refuse, before the work, a page that `write_report` would. `results` is the JSON file that a command writes."""
+    kind = "envelope" if results.name.endswith(".envelope.json") else results.stem
+    page = _default_path(results, kind)
+    check_results(page)
+    _check_replaceable(page, kind)
 
 
 def write_report(target: str | Path, output: str | Path | None = None, *, model: str | Path | None = None) -> Path:
     """Draw the results stored at `target`. `model` is how the user named the parent, for the commands shown."""
     results = read_results(target)
-    path = _default_path(results) if output is None else Path(output).expanduser()
+    path = _default_path(results.path, results.kind) if output is None else Path(output).expanduser()
     if output is not None and path.suffix.lower() not in (".html", ".htm"):
         raise SurgeryError(f"a report is a web page, and would replace {path}. Give a name that ends in .html.")
+    _check_replaceable(path, results.kind)
     try:
         page = _render(results, model)
     except (UndefinedError, TypeError, IndexError) as error:  # in what the schema leaves open, such as `held_out`
@@ -36,10 +60,25 @@ def write_report(target: str | Path, output: str | Path | None = None, *, model:
     return path
 
 
-def _default_path(results: Results) -> Path:
+def _check_replaceable(page: Path, kind: str) -> None:
+    if not os.path.lexists(page) or page.is_dir():  # a folder has a refusal of its own
+        return
+    head = ""
+    if page.is_file():
+        with page.open(encoding="utf-8", errors="replace") as file:
+            head = file.read(_HEAD_BYTES)
+    if not re.match(_HEAD + _TITLES[kind], head):
+        command = "score" if kind == "envelope" else kind
+        raise SurgeryError(
+            f"{page} is not a report of `ablate {command}`, so it will not be replaced. Move it away, or choose "
+            "another output."
+        )
+
+
+def _default_path(results: Path, kind: str) -> Path:
     """A folder may hold several scored models, so each one's report carries its name."""
-    scored = results.path.name.removesuffix(".json").removesuffix(".envelope")
-    return results.path.with_name(f"{scored}.report.html" if results.kind == "envelope" else "report.html")
+    scored = results.name.removesuffix(".json").removesuffix(".envelope")
+    return results.with_name(f"{scored}.report.html" if kind == "envelope" else "report.html")
 
 
 def _render(results: Results, model: str | Path | None) -> str:

@@ -35,6 +35,18 @@ def test_stored_results_give_the_same_page_again(copy, target, page):
     assert Path(page).read_bytes() == first
 
 
+@pytest.mark.parametrize("output", [None, "index.html"])
+@pytest.mark.parametrize("source", [None, "the search/report.html"])
+def test_only_our_report_of_the_same_kind_is_replaced(copy, output, source):
+    page, option = Path(output or "the map/report.html"), ["-o", output] if output else []
+    succeed("report", MAP, *option)
+    succeed("report", MAP, *option)
+    page.write_bytes(theirs := Path(source).read_bytes() if source else b"<!doctype html><title>Map of Spain</title>")
+
+    assert "will not be replaced" in ablate("report", MAP, *option).stderr
+    assert page.read_bytes() == theirs
+
+
 @pytest.mark.parametrize("saves", [0, 1])
 def test_an_interrupted_map_leaves_a_report_that_says_so(copy, tiny, monkeypatch, saves):
     run = Sweep.run

@@ -1,0 +1,46 @@
+"""Folders of work in progress. Each is marked as ours when it is made, and only a marked one is ever deleted."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from surgery.support.errors import SurgeryError
+
+MARK = ".gguf-surgery-scratch"
+_NOTICE = "gguf-surgery made this folder for work in progress, and will delete it with all that it holds.\n"
+
+
+def is_ours(path: Path) -> bool:
+    return (path / MARK).is_file()
+
+
+def check(path: Path) -> None:
+    """Refuse what `claim` would, and write nothing. An empty folder will do: a kill can leave ours unmarked."""
+    if os.path.lexists(path) and not is_ours(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise SurgeryError(
+            f"{path} is needed for work that is deleted afterwards, but gguf-surgery did not mark it as its own. "
+            "Move it away, or choose another folder for the results."
+        )
+
+
+def claim(path: Path) -> None:
+    """Make the folder, with any above it, or go on with the one that an earlier run made."""
+    check(path)
+    path.mkdir(parents=True, exist_ok=True)
+    if not is_ours(path):
+        (path / MARK).write_bytes(_NOTICE.encode())
+
+
+def discard(path: Path) -> None:
+    """Delete the folder if it is ours. The mark goes last, so that a later run can finish what a kill cut short."""
+    if not is_ours(path):
+        return
+    with suppress(OSError):  # what cannot be deleted only costs space
+        for entry in list(path.iterdir()):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            elif entry.name != MARK:
+                entry.unlink()
+        (path / MARK).unlink()
+        path.rmdir()
