@@ -25,11 +25,12 @@ class Parts:
 
 def divide(windows: Windows, fit_positions: int | None, positions: int | None) -> Parts:
     """Each path is halved. The paths take turns in `fit`, and `measured` is a fair sample of the whole."""
-    windows.split(2)  # refuses a text of one window
+    windows = windows.distinct()
+    windows.deal(2)  # refuses a text of one window
     fitting, lone = list[Windows](), 0
     for path in filter(None, windows.by_source().values()):
         if len(path) > 1:
-            fitting.append(path.split(2)[0])
+            fitting.append(path.deal(2)[0])
         elif (lone := lone + 1) % 2:
             fitting.append(path)
     fit = dict.fromkeys(window for window in chain(*zip_longest(*fitting)) if window)
@@ -37,7 +38,7 @@ def divide(windows: Windows, fit_positions: int | None, positions: int | None) -
     measuring = windows.only([window for window in windows if window not in fit], "the measuring half")
     return Parts(
         _take(ranking, positions) if fit_positions is None else ranking.take(fit_positions, "--fit-positions"),
-        _take(measuring, positions),
+        _take(measuring.apart_from(ranking), positions),
     )
 
 

@@ -5,7 +5,7 @@ so it does not matter where the text has moved to.
 """
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ PASSAGE = 64  # characters
 _HASH_BYTES = 6
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _CHUNK = 1 << 18  # characters hashed at a time
+_THINNING = 8  # one passage in this many, picked by its hash, is enough to cover a copy
 _STOCK_REPEATS = 4  # a passage found this often is boilerplate, such as a system prompt or a licence
 _STOCK_SHARE = 0.9  # boilerplate makes a span count as used only if it is nearly all of it
 
@@ -45,24 +46,71 @@ def fingerprint(text: str, spans: Iterable[Span], documents: np.ndarray) -> str:
 
 def were_used(text: str, spans: Sequence[Span], fingerprints: Iterable[str]) -> list[bool]:
     """For each span of `text`, whether it holds text that one of the fingerprints records."""
+    found, passages = _find(text, fingerprints)
+    return _judge(text, spans, found, np.bincount(passages)[passages])
+
+
+def repeat(text: str, spans: Sequence[Span], others: Sequence[Span], documents: np.ndarray) -> list[bool]:
+    """For each span, whether it holds text of `others`, which lie elsewhere in `text`. The rest of it is not read."""
+    found, passages = _find(text, [fingerprint(text, others, documents)])
+    in_spans, in_others = _inside(text, spans), _inside(text, others)
+    counts = np.bincount(passages, (in_spans | in_others)[found])[passages]
+    # The passage of a very short span runs on into its neighbour, which does not thereby repeat it.
+    elsewhere = ~(in_others[found] | in_others[found + PASSAGE - 1])
+    return _judge(text, spans, found[elsewhere], counts[elsewhere])
+
+
+def are_copies(text: str, spans: Sequence[Span]) -> list[bool]:
+    """For each span, whether nearly all of it has occurred earlier in the spans."""
+    inside, starts, hashes = _inside(text, spans), [], []
+    for offset, chunk in _chunks_of_hashes(text):
+        kept = np.flatnonzero((chunk % _THINNING == 0) & inside[offset : offset + chunk.size])
+        starts.append(kept + offset)
+        hashes.append(chunk[kept])
+    _, firsts = np.unique(np.concatenate(hashes), return_index=True)
+    copied = _cover(len(text), np.delete(np.concatenate(starts), firsts))
+    return [_is_nearly_all(copied[first:end]) for first, end in spans]
+
+
+def _find(text: str, fingerprints: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Where in `text` recorded passages begin, and a number for the passage at each."""
     known = np.unique(np.concatenate([np.empty(0, np.uint64), *map(_unpack, fingerprints)]))
     if not known.size:
-        return [False] * len(spans)
-    text = text.ljust(PASSAGE)
+        return np.empty(0, np.int64), np.empty(0, np.int64)
     starts, which = [], []
-    for offset in range(0, len(text) - PASSAGE + 1, _CHUNK):
-        hashes = _passage_hashes(text[offset : offset + _CHUNK + PASSAGE - 1])
+    for offset, hashes in _chunks_of_hashes(text):
         nearest = known.searchsorted(hashes).clip(max=known.size - 1)
         hits = np.flatnonzero(known[nearest] == hashes)
         starts.append(hits + offset)
         which.append(nearest[hits])
-    found, passages = np.concatenate(starts), np.concatenate(which)
-    covered = _cover(len(text), found)
-    distinctive = _cover(len(text), found[np.bincount(passages)[passages] < _STOCK_REPEATS])
-    return [
-        bool(distinctive[first:end].any() or covered[first:end].sum() >= _STOCK_SHARE * (end - first))
-        for first, end in spans
-    ]
+    return np.concatenate(starts), np.concatenate(which)
+
+
+def _chunks_of_hashes(text: str) -> Iterator[tuple[int, np.ndarray]]:
+    """The hash of every passage, some at a time, with where the first of those begins."""
+    text = text.ljust(PASSAGE)
+    for offset in range(0, len(text) - PASSAGE + 1, _CHUNK):
+        yield offset, _passage_hashes(text[offset : offset + _CHUNK + PASSAGE - 1])
+
+
+def _judge(text: str, spans: Sequence[Span], found: np.ndarray, counts: np.ndarray) -> list[bool]:
+    """Whether each span counts as used. `counts` says how often the passage at each start in `found` occurs."""
+    if not found.size:
+        return [False] * len(spans)
+    covered, distinctive = _cover(len(text), found), _cover(len(text), found[counts < _STOCK_REPEATS])
+    return [bool(distinctive[first:end].any()) or _is_nearly_all(covered[first:end]) for first, end in spans]
+
+
+def _is_nearly_all(marked: np.ndarray) -> bool:
+    return bool(marked.size and marked.mean() >= _STOCK_SHARE)
+
+
+def _inside(text: str, spans: Iterable[Span]) -> np.ndarray:
+    """bool [characters], at least a passage's."""
+    inside = np.zeros(max(len(text), PASSAGE), bool)
+    for first, end in spans:
+        inside[first:end] = True
+    return inside
 
 
 def _passage_hashes(text: str) -> np.ndarray:
@@ -86,7 +134,7 @@ def _unpack(fingerprint: str) -> np.ndarray:
 
 def _cover(length: int, starts: np.ndarray) -> np.ndarray:
     """bool [length]: the characters inside passages that begin at `starts`, which are distinct."""
-    steps = np.zeros(length + 1, np.int8)
+    steps = np.zeros(max(length, PASSAGE) + 1, np.int8)
     steps[starts] += 1
     steps[starts + PASSAGE] -= 1
     return steps.cumsum(dtype=np.int8)[:-1] > 0

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from typing import overload
 
 import numpy as np
@@ -16,6 +16,7 @@ SAMPLE_FACTOR = 4  # a large corpus is sampled for this many times the positions
 
 _GROUPS_PER_PART = 4
 _IMBALANCE = 0.1  # of a part's share
+_TOLERATED_COPIES = 0.1  # of the windows; so few cost the held-out part little, and leave the other parts as they are
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +82,8 @@ class Windows(Sequence[Window]):
         if (larger := self.at_least(positions)).positions > self.positions:
             return larger.take(positions, option)
         if positions > self.positions:
-            repeats = " once repeats are dropped" if self.repeats_dropped or self.repeated_documents else ""
             raise SurgeryError(
-                f"{self._description} has {self.positions:,} positions{repeats}, but {positions:,} were asked for. "
-                f"Give more text with --corpus, or lower {option}."
+                f"{self._size}, but {positions:,} were asked for. Give more text with --corpus, or lower {option}."
             )
         return self[: bisect_left(totals, positions) + 1]
 
@@ -121,12 +120,35 @@ class Windows(Sequence[Window]):
 
         return more(self.positions // SAMPLE_FACTOR)
 
+    def distinct(self) -> "Windows":
+        """Without those that only repeat earlier text, if they are many."""
+        copies = fingerprints.are_copies(self._text, [window.span for window in self])
+        if sum(copies) <= _TOLERATED_COPIES * len(self):
+            return self
+        return self._dropping(copies)
+
+    def apart_from(self, others: Iterable[Window]) -> "Windows":
+        """Those that hold none of the text of `others`, which are other windows of the same corpus."""
+        spans, their_spans = [window.span for window in self], [window.span for window in others]
+        apart = self._dropping(fingerprints.repeat(self._text, spans, their_spans, self._document_spans))
+        if not apart:
+            raise SurgeryError(
+                f"{self._description} repeats so much of the others that no text can be held out. Give more varied "
+                "text with --corpus."
+            )
+        return apart
+
     def split(self, parts: int) -> list["Windows"]:
-        """Disjoint parts of nearly equal size: by document if that can be done, and otherwise by long spans."""
+        """Disjoint parts of nearly equal size. The last can be held out: it repeats no text of the others."""
+        *choosing, last = self.distinct().deal(parts)
+        return [*choosing, last.apart_from(chain(*choosing))]
+
+    def deal(self, parts: int) -> list["Windows"]:
+        """All of these, shared out: by document if that can be done, and otherwise by long spans."""
         if len(self) < parts:
             raise SurgeryError(
-                f"{self._description} has {self.positions:,} positions, too few for {parts} separate windows of "
-                f"{self.ctx}. Give more text with --corpus, or lower --ctx."
+                f"{self._size}, too few for {parts} separate windows of {self.ctx}. Give more text with --corpus, or "
+                "lower --ctx."
             )
         dealt: list[set[Window]] = [set() for _ in range(parts)]
         # Each draw is shared out alone, so that a window stays in its part when the sample grows.
@@ -135,6 +157,15 @@ class Windows(Sequence[Window]):
             for part, share in zip(dealt, _share_out(list(windows), parts, self.ctx, random), strict=True):
                 part.update(share)
         return [self._subset([w for w in self if w in part], f"each of the {parts} parts") for part in dealt]
+
+    @property
+    def _size(self) -> str:
+        repeats = " once repeats are dropped" if self.repeats_dropped or self.repeated_documents else ""
+        return f"{self._description} has {self.positions:,} positions{repeats}"
+
+    def _dropping(self, repeats: Sequence[bool]) -> "Windows":
+        kept = self._subset([window for window, is_repeat in zip(self, repeats, strict=True) if not is_repeat])
+        return replace(kept, repeats_dropped=self.repeats_dropped + sum(repeats))
 
     def _subset(self, windows: Sequence[Window], name: str | None = None) -> "Windows":
         description = f"{name} of {self._description}" if name else self._description

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ablation.corpus import Corpus, read_corpus
+from ablation.experts.parts import divide
 from ablation.windows import DEFAULT_POSITIONS, cut_windows, fingerprints
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
@@ -55,10 +56,11 @@ def test_the_windows_are_those_that_stored_sweeps_were_made_on(tokenizer, model_
     windows = cut_windows(corpus, tokenizer, 64, 5, model_file)
     used = windows.take(1000).fingerprint()
     chosen = [
-        [(w.ids.tolist(), w.span, w.document) for w in part] for part in (windows.without(used), *windows.split(3))
+        [(w.ids.tolist(), w.span, w.document) for w in part] for part in (windows.without(used), *windows.deal(3))
     ]
 
     assert hashlib.sha256(repr((corpus.sha256, used, chosen)).encode()).hexdigest()[:16] == "779f1383fd3b33ec"
+    assert list(map(spans, windows.split(3)[:2])) == list(map(spans, windows.deal(3)[:2]))
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
@@ -205,6 +207,48 @@ def test_parts_are_disjoint_even_and_still_shuffled(tokenizer, lengths, seed):
     assert max(sizes) - min(sizes) <= max(64, windows.positions / 30)
     for part in parts:
         assert list(part) == sorted(part, key=list(windows).index) != []
+
+
+def passages(windows):
+    """Every run of 128 characters: a repeat of that length always holds a recorded passage."""
+    texts = map(windows.text_of, windows)
+    return {text[start : start + 128] for text in texts for start in range(len(text) - 127)}
+
+
+@pytest.mark.parametrize("copies", [2, 3, 7])
+@pytest.mark.parametrize("as_documents", [False, True])
+def test_the_held_out_part_repeats_nothing_of_a_text_that_is_there_many_times(tokenizer, copies, as_documents):
+    documents = [f"Copy {'i' * number}. {prose(1500)}" for number in range(copies)]
+    windows = cut_windows(corpus_of(*documents if as_documents else [" ".join(documents)]), tokenizer, 256, 0)
+
+    fit, select, held_out = windows.split(3)
+    halves = divide(windows, None, None)
+
+    assert not passages(held_out) & (passages(fit) | passages(select))
+    assert not passages(halves.measured) & passages(halves.fit)
+    assert held_out.positions > 0.25 * windows.positions / copies
+
+
+def test_a_few_repeats_cost_only_the_held_out_part_some_windows(tokenizer):
+    documents = [f"{prose(200, index)} {prose(30, 100 + index // 2)}" for index in range(24)]
+    windows = cut_windows(corpus_of(*documents), tokenizer, 256, 0)
+
+    parts, dealt = windows.split(3), windows.deal(3)
+
+    assert passages(dealt[2]) & (passages(dealt[0]) | passages(dealt[1])), "the repeats fell in one part"
+    assert not passages(parts[2]) & (passages(parts[0]) | passages(parts[1]))
+    assert list(map(spans, parts[:2])) == list(map(spans, dealt[:2]))
+
+
+def test_a_system_prompt_in_every_document_is_no_repeat(tokenizer):
+    windows = cut_windows(corpus_of(*(f"{prose(25)} {prose(60, n + 1)}" for n in range(30))), tokenizer, 512, 0)
+
+    assert list(map(spans, windows.split(3))) == list(map(spans, windows.deal(3)))
+
+
+def test_a_corpus_of_one_short_text_over_and_over_has_nothing_to_hold_out(tokenizer):
+    with pytest.raises(SurgeryError, match="once repeats are dropped, too few"):
+        cut_windows(corpus_of(f"{prose(31)} " * 40), tokenizer, 256, 0).split(3)
 
 
 def test_parts_keep_documents_or_long_spans_together(tokenizer):
