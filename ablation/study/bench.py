@@ -13,9 +13,19 @@ from ablation.sweep.cluster import connect
 from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.runner import LocalRunner, Runner
 from ablation.sweep.sizing import Sizer
-from ablation.sweep.store import NUMERICS, PRECISION, Identity, Store, open_store, window_key
+from ablation.sweep.store import (
+    NUMERICS,
+    PRECISION,
+    ROUNDING,
+    Identity,
+    Store,
+    open_store,
+    rounds_as_llama_cpp,
+    window_key,
+)
 from ablation.windows import Window
 from engine.network import NUMERICS_VERSION, Network, Variant
+from engine.options import LLAMA_CPP
 from surgery.provenance.removal import hash_model
 from surgery.support.console import human_bytes, human_duration, say
 
@@ -111,10 +121,13 @@ def store_identity(network: Network, reference: Network | None, text: Text, sett
     # As a part of the corpus, so that a store from before the option is known to be without it.
     parsed = " with --parse-special" * text.windows.parse_special
     sha256, label = by_hash(text.corpus.name, text.corpus.sha256)
-    return {
+    identity = {
         "model": of_model(network),
         "reference": of_model(reference),
         "corpus": (sha256 + parsed, label + parsed),
         **{f"protocol (--{name})": (str(value), str(value)) for name, value in protocol.items()},
         NUMERICS: (str(NUMERICS_VERSION),) * 2,
     }
+    if rounds_as_llama_cpp(network.ops.describe()):
+        identity[ROUNDING] = (LLAMA_CPP, LLAMA_CPP)
+    return identity

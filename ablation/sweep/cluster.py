@@ -47,10 +47,11 @@ def connect(settings: Settings, networks: Sequence[Network]) -> Iterator["Cluste
         raise SurgeryError(
             f"cannot reach a Dask scheduler at {settings.scheduler}. Start one with `dask scheduler`."
         ) from error
+    activations = networks[0].ops.describe().get("activations", "float32")
     assignment = _Assignment(
         _release(),
         tuple((str(network.file.path.absolute()), network.file.sha256()) for network in networks),
-        (("device", settings.device), *settings.device_options.items()),
+        (("device", settings.device), ("activations", activations), *settings.device_options.items()),
     )
     with client:
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ablation.sweep.lockstep import UNCUT, Job, branch_point
+from ablation.sweep.store import rounds_as_llama_cpp
 from engine.host import available_memory
 from engine.network import Network, Variant
 from engine.options import FASTEST
@@ -71,8 +72,10 @@ class Sizer:
 
     @property
     def can_screen(self) -> bool:
-        """Whether there is a faster path than the exact one. F32 matrices have none."""
+        """Whether there is a faster path. F32 matrices have none, and llama.cpp's rounding takes it already."""
         ops, parts = self.network.ops, (self.network.head, *self.network.steps)
+        if rounds_as_llama_cpp(ops.describe()):
+            return False
         is_faster = self.backend == "cpu" and ops.with_activations(FASTEST).describe() != ops.describe()
         return is_faster and any(matrix.type_name != "F32" for part in parts for matrix in part.matrices.values())
 

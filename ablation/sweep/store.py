@@ -12,11 +12,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ablation.sweep.metrics import Tally
+from engine.options import LLAMA_CPP
 from surgery.support.errors import SurgeryError
 
 FILE_NAME = "sweep.sqlite"
 FORMAT_VERSION = 1
-_SCREENED = " (screened)"
+_SCREENED, _ROUNDED = " (screened)", " (as llama.cpp)"
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE identity (name TEXT PRIMARY KEY, value TEXT NOT NULL, label TEXT NOT NULL);
@@ -31,6 +32,7 @@ _SCHEMA = f"""
 
 PRECISION = "protocol (--precision)"
 NUMERICS = "numerical version of the engine"  # a name in the identity, which the first release did not have
+ROUNDING = "rounding of activations"  # in an identity only with llama.cpp's; it picks which results of a store count
 Identity = Mapping[str, tuple[str, str]]  # what must not change, by name: its value, and how to call that value
 
 
@@ -39,20 +41,31 @@ def window_key(ids: np.ndarray) -> str:
     return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:24]
 
 
-def _stored_name(row: str, screened: bool) -> str:
-    """What the fast path gave is kept apart, under a name that no row has and an earlier release never asks for."""
-    return row + _SCREENED * screened
+def rounds_as_llama_cpp(kernel_set: Mapping[str, str]) -> bool:
+    """Of a back end's description."""
+    return kernel_set.get("activations") == LLAMA_CPP
 
 
 class Store:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    """The results that were computed with llama.cpp's rounding, or those without. One file may hold both."""
+
+    def __init__(self, database: sqlite3.Connection, is_rounded: bool = False) -> None:
+        self._database, self._is_rounded = database, is_rounded
+
+    def with_rounding(self, is_rounded: bool) -> "Store":
+        return Store(self._database, is_rounded)
+
+    def _stored_name(self, row: str, screened: bool = False) -> str:
+        """Each kind of result is kept apart, under a name that no row has and an earlier release never asks for."""
+        if self._is_rounded:
+            row += _ROUNDED
+        return row + _SCREENED if screened else row
 
     def save(self, results: Iterable[tuple[str, str, Tally, np.ndarray]], runtime: Mapping[str, str]) -> None:
         """Each result is a row's name, a window's key, their tally and the KLD by position. All are kept, or none."""
         lines = [
             (
-                _stored_name(row, tally.screened),
+                self._stored_name(row, tally.screened),
                 window,
                 *map(json.dumps, (tally.sums, tally.worst)),
                 kld.astype("<f4").tobytes(),
@@ -64,31 +77,32 @@ class Store:
             self._database.execute("INSERT OR IGNORE INTO runtimes VALUES (?)", [json.dumps(runtime, sort_keys=True)])
 
     def has(self, row: str, window: str) -> bool:
-        return self._select("1", row, window) is not None
+        return self._select("1", self._stored_name(row), window) is not None
 
     def has_results(self) -> bool:
         return self._database.execute("SELECT 1 FROM results").fetchone() is not None
 
     def rows(self) -> set[str]:
-        return {row.removesuffix(_SCREENED) for (row,) in self._database.execute("SELECT DISTINCT row FROM results")}
+        rows = {row.removesuffix(_SCREENED) for (row,) in self._database.execute("SELECT DISTINCT row FROM results")}
+        return {row.removesuffix(_ROUNDED) for row in rows if row.endswith(_ROUNDED) == self._is_rounded}
 
     def windows(self) -> set[str]:
         return {window for (window,) in self._database.execute("SELECT DISTINCT window FROM results")}
 
     def tally(self, row: str, window: str, screened: bool = False) -> Tally | None:
-        if (found := self._select("sums, worst", _stored_name(row, screened), window)) is None:
+        if (found := self._select("sums, worst", self._stored_name(row, screened), window)) is None:
             return None
         sums, worst = map(json.loads, found)
         return Tally(sums, worst and tuple(worst), screened)
 
     def kld(self, row: str, window: str, screened: bool = False) -> np.ndarray:
-        return np.frombuffer(self._select("kld", _stored_name(row, screened), window)[0], "<f4")
+        return np.frombuffer(self._select("kld", self._stored_name(row, screened), window)[0], "<f4")
 
     def runtimes(self) -> list[dict[str, str]]:
         """Every back end that has contributed, the first one first."""
-        return [
-            json.loads(text) for (text,) in self._database.execute("SELECT description FROM runtimes ORDER BY rowid")
-        ]
+        found = self._database.execute("SELECT description FROM runtimes ORDER BY rowid")
+        runtimes = (json.loads(text) for (text,) in found)
+        return [runtime for runtime in runtimes if rounds_as_llama_cpp(runtime) == self._is_rounded]
 
     def _select(self, columns: str, row: str, window: str) -> Any:
         query = f"SELECT {columns} FROM results WHERE row = ? AND window = ?"
@@ -110,7 +124,7 @@ def open_store(
     try:
         with FileLock(folder / ".sweep.lock", timeout=0), closing(sqlite3.connect(path)) as database:
             _prepare(database, path, identity, reproduces)
-            yield Store(database)
+            yield Store(database, ROUNDING in identity)
     except Timeout:
         raise SurgeryError(
             f"another process is sweeping in {folder}. Wait for it to end, or choose another folder."
@@ -152,12 +166,18 @@ def _prepare(database: sqlite3.Connection, path: Path, identity: Identity, repro
                     f"{path.parent} holds a sweep with a different {name}: {label}, where this one has "
                     f"{identity[name][1]}. Use the same {name}, or another output folder."
                 )
+        binding = {name: pair for name, pair in identity.items() if name != ROUNDING}
         if stored and NUMERICS in identity and NUMERICS not in stored:
-            if identity[NUMERICS][0] != "1" or not reproduces(store):
+            if identity[NUMERICS][0] != "1":
                 raise _other_numbers(path)
-            database.execute("DELETE FROM results WHERE worst = 'null'")  # a barred token once counted as a failure
+            if ROUNDING in identity:
+                del binding[NUMERICS]  # the older results are exact ones, so they stay unchecked until they are used
+            elif reproduces(store):
+                database.execute("DELETE FROM results WHERE worst = 'null'")  # a barred token once counted as a failure
+            else:
+                raise _other_numbers(path)
         database.executemany(
-            "INSERT OR IGNORE INTO identity VALUES (?, ?, ?)", [(name, *pair) for name, pair in identity.items()]
+            "INSERT OR IGNORE INTO identity VALUES (?, ?, ?)", [(name, *pair) for name, pair in binding.items()]
         )
 
 
