@@ -21,7 +21,8 @@ _CACHED_WORDS = 1 << 17
 _LONGEST_CACHED = 256  # characters
 _SPACE = "▁"
 _LLAMA3_TOKENS = {128_006: "<|start_header_id|>", 128_009: "<|eot_id|>"}
-_ALWAYS_OPENING = ("<|begin_of_text|>", "<bos>")  # Llama 3 and Gemma were never trained on text without these
+# Llama 3 and Gemma were never trained on text without these. Others, such as SmolLM3, borrow only the vocabulary.
+_ALWAYS_OPENING = {"<|begin_of_text|>": "llama", "<bos>": "gemma"}
 
 # Byte-level vocabularies spell a printable byte as itself and the others as U+0100 onwards.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -178,7 +179,8 @@ def _adds_bos(vocabulary: Vocabulary, default: bool) -> bool:
     adds, bos = vocabulary.flag("add_bos_token", default, "starts with BOS"), vocabulary.tokens[vocabulary.bos_id]
     if adds and vocabulary.get("bos_token_id") != vocabulary.bos_id:
         vocabulary.assume(f"has no valid tokenizer.ggml.bos_token_id, so token {vocabulary.bos_id} is taken for BOS")
-    if not adds and bos in _ALWAYS_OPENING and vocabulary.get("add_bos_token") is not None:
+    needs_it = bos in _ALWAYS_OPENING and str(vocabulary.architecture).startswith(_ALWAYS_OPENING[bos])
+    if needs_it and not adds and vocabulary.get("add_bos_token") is not None:
         vocabulary.assume(f"asks for no BOS and gets none, though models with its vocabulary are trained with {bos}")
     return adds
 

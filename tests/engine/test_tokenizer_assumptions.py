@@ -70,6 +70,15 @@ def test_llama3_is_known_by_its_tokens_when_it_names_no_pre_tokenizer(make):
     assert ["'llama-bpe' is used" in ollama.assumptions[0], "gets none" in ollama.assumptions[1]] == [True, True]
 
 
+@pytest.mark.parametrize(("architecture", "warnings"), [("llama", 1), ("smollm3", 0)])
+def test_only_llama3_itself_is_said_to_need_its_bos(make, architecture, warnings):
+    tokens = make("small").vocabulary.tokens
+    tokens[1] = "<|begin_of_text|>"
+    tokenizer = make(tokens=tokens, bos_token_id=1, add_bos_token=False, header={"general.architecture": architecture})
+
+    assert (tokenizer.adds_bos, len(tokenizer.assumptions)) == (False, warnings)
+
+
 def test_the_advice_on_a_missing_pre_tokenizer_works(make, tmp_path):
     (sentence,) = make(pre=None).assumptions
     mended = tokenizer_of(follow_advice(sentence, tmp_path / "v.gguf", tmp_path, NAME="smollm"))
