@@ -18,6 +18,7 @@ _TEMPLATE_DATE = date(2025, 1, 1)  # some templates print the date, and a run mu
 _MOST_LEFT_OUT = 0.05  # of the conversations
 _MOST_CHARACTERS = 4 * MAX_BYTES  # with what templates add
 _NO_MARKER = "<unk>"  # datasets such as WikiText use it as a word
+_ORDINARY_CHAT = [{"role": role, "content": "Hello."} for role in ("system", "user", "assistant", "user", "assistant")]
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class _Conversations:
         try:
             prompt = self._template.lay_out(_messages(document), tools=tools, add_generation_prompt=False)
         except SurgeryError as error:
+            if obstacle := _obstacle(self._template, [{"role": "user", "content": "Hello."}]):
+                raise SurgeryError(f"the corpus {corpus} holds conversations, but {obstacle}") from None
             self._left_out.append(f"document {number + 1} of {corpus} is a conversation, but {error}")
             if not isinstance(error, UnfitConversationError) or len(self._left_out) > _MOST_LEFT_OUT * self.count:
                 raise SurgeryError(self._left_out[-1]) from None
@@ -114,6 +117,20 @@ class _Conversations:
             first = self._left_out[0]
             sentences.append(f"left out {len(self._left_out):,} of {self.count:,} conversations. The first: {first}")
         return sentences
+
+
+def can_render_chats(model_file: ModelFile) -> bool:
+    """Whether the model has a chat template that we can run on an ordinary conversation."""
+    return _obstacle(ChatTemplate(model_file, Tokenizer.of(model_file), _TEMPLATE_DATE), _ORDINARY_CHAT) is None
+
+
+def _obstacle(template: ChatTemplate, messages: Conversation) -> SurgeryError | None:
+    """A failure on messages of our own is the template's, and no document's."""
+    try:
+        template.lay_out(messages, add_generation_prompt=False)
+    except SurgeryError as error:
+        return error
+    return None
 
 
 def _messages(document: Conversation | ToolConversation) -> Conversation:

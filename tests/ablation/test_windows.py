@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ablation.corpus import Corpus, read_corpus
 from ablation.experts.parts import divide
-from ablation.windows import DEFAULT_POSITIONS, cut_windows, fingerprints
+from ablation.windows import DEFAULT_POSITIONS, can_render_chats, cut_windows, fingerprints
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
@@ -180,11 +180,28 @@ def test_windows_know_the_path_that_they_start_in(tokenizer):
     assert documents[3].endswith(texts["high"]) and len(texts["high"]) > len(documents[3]) - 32
 
 
+@pytest.mark.parametrize("template", [CHATML, "monarch"])
+def test_a_template_that_runs_is_known_beforehand(tmp_path, template):
+    assert can_render_chats(ModelFile.open(write_vocabulary(tmp_path / "v.gguf", template=template)))
+
+
+@pytest.mark.parametrize("template", [None, "rwkv-world", "{% if %}", "{{ raise_exception('never') }}"])
+def test_a_template_that_never_runs_is_blamed_and_no_document(tmp_path, tokenizer, template):
+    file = ModelFile.open(write_vocabulary(tmp_path / "v.gguf", template=template))
+
+    assert not can_render_chats(file)
+    with pytest.raises(SurgeryError, match=r"^the corpus notes.txt holds conversations, but .*chat template"):
+        cut_windows(corpus_of("text", [{"role": "user", "content": "a"}]), tokenizer, 32, 0, file)
+
+
 def test_refusals(tmp_path, tokenizer):
     plain = ModelFile.open(write_vocabulary(tmp_path / "base.gguf"))
     chats = corpus_of("text", [{"role": "user", "content": "a"}])
     for call, message in [
-        (lambda: cut_windows(chats, tokenizer, 32, 0, plain), "document 2 .* base.gguf has no chat template"),
+        (
+            lambda: cut_windows(chats, tokenizer, 32, 0, plain),
+            "holds conversations, but base.gguf has no chat template",
+        ),
         (lambda: cut_windows(chats, tokenizer, 32, 0), "need a model's chat template"),
         (lambda: cut_windows(corpus_of("a"), tokenizer, 1, 0), "--ctx must be at least 2"),
         (lambda: cut_windows(corpus_of("a"), tokenizer, 8, -1), "--seed must be"),
