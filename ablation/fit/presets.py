@@ -21,9 +21,12 @@ PRESETS = {
     "Q8_0": "Q8_0",
 }
 _FOR_NARROW_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "Q8_0": "Q8_0"}
-_VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
+_KINDS = {
+    **dict.fromkeys(("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight"), "values"),
+    **{"attn_k.weight": "attn_k", "attn_output.weight": "attn_output", "ffn_down": "down"},
+}
 _LOW = {"IQ2_XS": "Q2_K", "IQ2_M": "IQ3_S"}  # what these presets give the tensors that matter more
-_LARGE_MODEL_BLOCKS = 80  # by which llama.cpp knows a 70B model
+_LARGE_MODELS = (("llama", 80), ("deci", 80), ("qwen2", 80))  # the names and block counts that llama.cpp calls 70B
 
 
 def preset_types(anatomy: Anatomy, preset: str) -> Mapping[str, str]:
@@ -33,7 +36,8 @@ def preset_types(anatomy: Anatomy, preset: str) -> Mapping[str, str]:
     # It goes through the blocks in order, and through a block by name.
     for tensor in sorted(tensors, key=lambda tensor: (_block(tensor.name), tensor.name)):
         kind, columns = kinds[tensor.name], tensor.shape[-1]
-        place = _block(tensor.name) if kind == "down" and anatomy.experts > 1 else seen[kind]
+        by_block = kind == "down" and anatomy.experts > 1 and preset not in _LOW
+        place = _block(tensor.name) if by_block else seen[kind]
         count = len(anatomy.blocks) if kind == "down" else totals[kind]
         chosen = "Q8_0" if kind == "output" and columns % 256 else _rule(anatomy, preset, kind, place, count)
         if columns % block_shape(chosen := chosen or PRESETS[preset])[0]:
@@ -48,16 +52,26 @@ def _block(name: str) -> int:
 
 
 def _kind(name: str, is_tied: bool) -> str:
-    stem = name.split(".")[-2]
-    if stem in ("token_embd", "per_layer_token_embd"):
+    """The tables go by their whole names, and the rest by a part, which a vision tower's tensors may have too."""
+    if name == "output.weight":
+        return "output"
+    if name in ("token_embd.weight", "per_layer_token_embd.weight"):
         return "output" if is_tied else "embedding"
-    return "values" if stem in _VALUES else "down" if stem.startswith("ffn_down") else stem
+    return next((kind for part, kind in _KINDS.items() if part in name), "other")
+
+
+def _heads_per_kv_head(anatomy: Anatomy) -> int:
+    """Of block 0 as the header has it, where one number stands for the recurrent blocks too."""
+    counts = (anatomy.get(f"{anatomy.architecture}.attention.{key}") for key in ("head_count", "head_count_kv"))
+    heads, kv_heads = (count[0] if isinstance(count, list) else count for count in counts)
+    if kv_heads is None:
+        return 1
+    return heads // kv_heads if kv_heads else 0
 
 
 def _rule(anatomy: Anatomy, preset: str, kind: str, place: int, count: int) -> str | None:
     """For the tensor at this `place` among the `count` of its kind."""
-    first = anatomy.blocks[0]
-    grouped, eight = bool(first.kv_heads) and first.heads // first.kv_heads >= 4, anatomy.experts == 8
+    grouped, eight = _heads_per_kv_head(anatomy) >= 4, anatomy.experts == 8
     favoured = place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2
     more_bits = "Q6_K" if favoured and preset in ("Q4_K_M", "Q5_K_M") else None
     if kind == "output":
@@ -78,7 +92,7 @@ def _rule(anatomy: Anatomy, preset: str, kind: str, place: int, count: int) -> s
             "Q3_K_M": "Q5_K" if place < 2 else "Q4_K",
             "IQ4_XS": "Q5_K" if grouped else None,
         }.get(preset, more_bits)
-        is_large = len(anatomy.blocks) == _LARGE_MODEL_BLOCKS and first.heads != first.kv_heads
+        is_large = (anatomy.architecture, len(anatomy.blocks)) in _LARGE_MODELS and _heads_per_kv_head(anatomy) != 1
         return "Q5_K" if is_large and (chosen or PRESETS[preset]) in ("Q3_K", "Q4_K") else chosen
     if kind == "down":
         return {"Q2_K": "Q3_K", "Q3_K_M": "Q5_K" if place < count // 16 else "Q4_K"}.get(preset, more_bits)

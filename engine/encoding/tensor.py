@@ -164,10 +164,9 @@ def sample_error(matrix: Matrix, type_name: str, guide: Guide) -> float:
 
 def _fits_in_f16(matrix: Matrix) -> bool:
     stored = matrix.data.reshape(-1, matrix.data.shape[-1])
-    tiles = (
-        _decoded(stored[first : first + TILE_ROWS], matrix.type_name) for first in range(0, len(stored), TILE_ROWS)
-    )
-    return all(np.isfinite(nearest(np.abs(tile).max(keepdims=True), "F16")).all() for tile in tiles)
+    tiles = np.array_split(stored, -(-len(stored) // TILE_ROWS))
+    peaks = np.array([np.abs(_decoded(tile, matrix.type_name)).max() for tile in tiles])
+    return bool(np.isfinite(nearest(peaks, "F16")).all())
 
 
 def _spread(count: int, most: int) -> np.ndarray:
