@@ -22,6 +22,7 @@ VARIANTS = (
     *("qwen2", "qwen3", "qwen3moe", "gemma3", "gemma3-62", "gemma4", "gemma4-moe", "gemma4-e", "gemma4-e-full"),
     *("apertus", "phi3", "phi3-longrope", "granite", "granitemoe", "granitemoe-shared", "gpt2"),
 )
+EVERY_VARIANT = (*VARIANTS, *EVERY_HYBRID, *NEWER, *PREDICTING)
 _BLOCKS = {"deci": 6, "gemma3": 7, "gemma3-62": 62, "gemma4": 6, "gemma4-moe": 6, "gemma4-e": 9, "gemma4-e-full": 9}
 
 
@@ -96,7 +97,7 @@ def _tensor(plan, name, shape, tensor_type, seed):
 
 
 def blueprint(variant, width=64, blocks=None):
-    assert variant in (*VARIANTS, *EVERY_HYBRID, *NEWER, *PREDICTING), f"unknown variant {variant}"
+    assert variant in EVERY_VARIANT, f"unknown variant {variant}"
     blocks = blocks or (_BLOCKS | NEWER_BLOCKS).get(variant, 4)
     head = width // 4
     narrow = 256 if width % 256 == 0 else 32  # the shortest row that this width's tensor types allow
