@@ -1,6 +1,7 @@
 """What an importance matrix holds: for each matrix, the sum over tokens of the square of each of its inputs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
@@ -10,8 +11,12 @@ from ablation.sweep.lockstep import UNCUT
 from engine.architectures.sublayer import Slot, Sublayer, Tap
 from engine.backend import Array, Routing
 from engine.network import Network
+from surgery.anatomy import Anatomy
 from surgery.model_file.imatrix import Importance
+from surgery.plan.requantising import requantisable
 from surgery.support.errors import SurgeryError
+
+_NEED_NO_ENTRY = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
 
 
 def no_importance(network: Network, with_output: bool) -> dict[str, Importance]:
@@ -21,6 +26,19 @@ def no_importance(network: Network, with_output: bool) -> dict[str, Importance]:
     for name, matrix in (item for sublayer in sublayers for item in sublayer.matrices.items()):
         experts = len(matrix.data) if matrix.data.ndim == 3 else 1
         tensors[f"{name}.weight"] = Importance(np.zeros((experts, matrix.columns)), np.zeros(experts, np.int64))
+    return tensors
+
+
+def unmeasured(anatomy: Anatomy, measured: Collection[str]) -> dict[str, Importance]:
+    """Zeros for the other matrices, without which llama-quantize refuses its smallest types.
+
+    With a count of 0 it weighs all columns alike. The kernels of a vision tower, with their four axes, need none.
+    """
+    tensors = {}
+    for tensor in requantisable(anatomy):
+        if tensor.name not in measured and tensor.name not in _NEED_NO_ENTRY and len(tensor.shape) <= 3:
+            experts = math.prod(tensor.shape[:-2])
+            tensors[tensor.name] = Importance(np.zeros((experts, tensor.shape[-1])), np.zeros(experts, np.int64))
     return tensors
 
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 import time
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
-from ablation.importance import add_importance, no_importance
+from ablation.importance import add_importance, no_importance, unmeasured
 from ablation.records import IMATRIX_VERSION, ImatrixDocument
 from ablation.settings import Settings
 from ablation.study import Study, describe_model
@@ -18,6 +19,7 @@ from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key
 from ablation.windows import Windows
 from engine.network import NUMERICS_VERSION
+from surgery.anatomy import Anatomy
 from surgery.model_file.imatrix import FINGERPRINT_KEY, SUMMARY_KEY, Importance, is_imatrix, write_imatrix
 from surgery.support.arguments import checked, flag, path
 from surgery.support.atomic import check_results, check_target, whole_or_nothing
@@ -63,6 +65,8 @@ def make_imatrix(
     routed = {b.index: tensors.get(f"blk.{b.index}.ffn_down_exps.weight") for b in network.anatomy.expert_blocks}
     unreached = unreached_experts({block: found.counts.tolist() for block, found in routed.items() if found})
     warnings = unreached_warning(unreached, "llama-quantize will weigh all their columns alike")
+    blank = unmeasured(network.anatomy, tensors)
+    warnings += _unmeasured_warning(network.anatomy, blank)
     warn(warnings)
     conditions = describe_conditions(study.text, windows, study.bar, [network.ops.describe()])
     fingerprint = conditions["corpus"].pop("fingerprint")
@@ -78,9 +82,27 @@ def make_imatrix(
     }
     ours = {FINGERPRINT_KEY: fingerprint, SUMMARY_KEY: json.dumps(summary)}
     with whole_or_nothing(out, overwrite=overwrite) as partial:
-        write_imatrix(partial, tensors, study.corpus.sources, len(windows), study.ctx, **ours)
-    saved.path.unlink(missing_ok=True)
+        write_imatrix(partial, tensors | blank, study.corpus.sources, len(windows), study.ctx, **ours)
+        _check_output(out, overwrite)  # again, since hours may have passed
+    saved.discard()
     return summary
+
+
+def _unmeasured_warning(anatomy: Anatomy, names: Collection[str]) -> list[str]:
+    if not names:
+        return []
+    heads = tuple(f"blk.{block.index}." for block in anatomy.blocks if block.is_prediction)
+
+    def shortened(name: str) -> str:
+        if name.startswith(heads):
+            return f"blk.{name.split('.')[1]}.*"
+        return name.removesuffix(".weight") if name.startswith("blk.") else f"{name.split('.')[0]}.*"
+
+    listed = ", ".join(dict.fromkeys(map(shortened, names)))
+    return [
+        f"text does not run through {len(names):,} of the matrices ({listed}), so they are not measured, and "
+        "llama-quantize will weigh all their columns alike. Its --tensor-type can give them more bits."
+    ]
 
 
 def _check_output(out: Path, overwrite: bool) -> None:
@@ -98,10 +120,14 @@ def _state_path(out: Path) -> Path:
 
 
 class _Checkpoint:
-    """The sums of the first windows, beside the output. A run with more --positions starts with the same windows."""
+    """The sums of the first windows, beside the output. A run with more --positions starts with the same windows.
+
+    It replaces and deletes only the file that it has read or written, and not one that took that name meanwhile.
+    """
 
     def __init__(self, out: Path, study: Study, windows: Windows, tensors: dict[str, Importance], sha256: str) -> None:
         self.path = _state_path(out)
+        self._own: tuple[int, ...] | None = None
         self._windows, self._tensors, self._saved_at = windows, tensors, time.monotonic()
         self._run = [sha256, str(NUMERICS_VERSION), study.network.ops.describe()["precision"], str(study.ctx), *tensors]
 
@@ -120,17 +146,31 @@ class _Checkpoint:
                 for name, importance in self._tensors.items():
                     importance.sums[...], importance.counts[...] = state[f"{name}.sums"], state[f"{name}.counts"]
         except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile):
-            raise SurgeryError(f"{self.path} is damaged. Delete it, and the run will start again.") from None
+            raise SurgeryError(
+                f"{self.path} is damaged, or is not the state of an imatrix. Move it away to start again."
+            ) from None
+        self._own = self._stamp()
         say(f"Going on from window {done:,} of {len(self._windows):,}.")
         return done
 
     def save_now_and_then(self, done: int) -> None:
-        if time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
+        if time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES or self._stamp() not in (None, self._own):
             return
         arrays = {f"{name}.{part}": x for name, found in self._tensors.items() for part, x in vars(found).items()}
         with whole_or_nothing(self.path) as partial, partial.open("wb") as file:
             np.savez(file, windows=done, identity=self._identity(done), **arrays)
-        self._saved_at = time.monotonic()
+        self._own, self._saved_at = self._stamp(), time.monotonic()
+
+    def discard(self) -> None:
+        if self._own and self._stamp() == self._own:
+            self.path.unlink()
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            found = self.path.lstat()
+        except FileNotFoundError:
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns
 
     def _identity(self, done: int) -> str:
         keys = [window_key(window.ids) for window in self._windows[:done]]

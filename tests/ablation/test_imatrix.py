@@ -16,6 +16,7 @@ from surgery.model_file import ModelFile
 from testkit import llama_cpp
 from testkit.imatrix import differences, on_peer_windows, peer_command, read_imatrix
 from tests.support.sweeps import ablate, corpus_file
+from tests.support.tiny import EVERY_VARIANT
 
 OPTIONS = ("--corpus", "text.txt", "--ctx", 64, "--device", "cpu")
 
@@ -59,6 +60,49 @@ def test_llama_quantize_takes_it_for_a_type_that_demands_one(tiny, tmp_path):
 
     assert ModelFile.open(written).tensors["blk.0.ffn_down_exps.weight"].type.name == "IQ2_XXS"
     assert ModelFile.open(written).get("quantize.imatrix.dataset") == "text.txt"
+
+
+@pytest.mark.parametrize("variant", EVERY_VARIANT)
+def test_every_matrix_that_llama_quantize_plans_has_an_entry(tiny, tmp_path, variant):
+    make(tiny(variant), "--positions", 64)
+    planned = set(llama_cpp.planned_types(tiny(variant), "Q8_0")) - {"token_embd.weight", "output.weight"}
+
+    covered = {name.removesuffix(".in_sum2") for name in read_imatrix(tmp_path / "imatrix.gguf")}
+    assert planned and planned - covered <= {"per_layer_token_embd.weight"}
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "named"),
+    [
+        ("qwen35moe-mtp", {}, "(blk.4.*)"),
+        ("deepseek2-mtp", {}, "(blk.4.*)"),
+        ("gemma4-e-full", {"blocks": 6}, "(blk.3.attn_k, blk.3.attn_v, "),
+        ("gemma3", {"blocks": 1, "tensors": {"v.blk.0.attn_q.weight": np.ones((8, 256))}}, "(v.*)"),
+    ],
+)
+def test_llama_quantize_takes_what_text_does_not_run_through(tiny, tmp_path, variant, options, named):
+    model = tiny(variant, width=256, tensor_type="F16", **options)
+    result = make(model, "--positions", 64, "--json")
+    written = llama_cpp.quantize(model, tmp_path / "small.gguf", "Q2_K_S", "--imatrix", "imatrix.gguf")
+
+    assert named in result.stderr and named in json.loads(result.stdout)["warnings"][-1]
+    for tensor in gguf.GGUFReader(written).tensors:
+        weights = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.isfinite(weights).all() and weights.any(), tensor.name
+
+
+@pytest.mark.parametrize("name", ["imatrix.gguf", "imatrix.gguf.state.npz"])
+def test_a_file_that_appears_during_the_run_is_left_alone(tiny, tmp_path, monkeypatch, name):
+    def intruding(*arguments):
+        add_importance(*arguments)
+        (tmp_path / name).write_text("notes")
+
+    monkeypatch.setattr(imatrix, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(imatrix, "add_importance", intruding)
+    result = ablate("imatrix", "-m", tiny(), *OPTIONS, "--positions", 64, "--overwrite")
+
+    assert (tmp_path / name).read_text() == "notes"
+    assert result.exit_code == (name == "imatrix.gguf"), result.stderr
 
 
 def test_the_file_sums_every_window_of_a_chat_corpus_and_a_tied_head(tiny, tmp_path):
