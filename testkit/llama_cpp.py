@@ -91,7 +91,7 @@ def program(name):
     return Path(found)
 
 
-def _library(build):
+def library_path(build):
     if build == 9222:
         found = [path for name in ("libllama.so", "libllama.dylib") if (path := PREFIX / "lib" / name).exists()]
         if not found:
@@ -133,7 +133,7 @@ class _Worker:
         return result, log
 
     def _start(self):
-        library = _library(self.build)
+        library = library_path(self.build)
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self.process = subprocess.Popen(
             [sys.executable, "-I", Path(__file__).with_name("llama_cpp_worker.py"), library, str(self.build)],

@@ -37,6 +37,16 @@ def test_greedy_text_is_the_best_token_each_time(tiny):
     assert run(tiny("gemma4-e")).stdout_bytes.decode() == model.tokenizer.decode(ids[len(prompt) :]) + "\n"
 
 
+def test_llama_cpps_rounding_generates_llama_cpps_text(tiny):
+    path = tiny(tensor_type="Q8_0")
+    tokenizer = engine.load(path, "cpu").tokenizer
+    ids = prompt = tokenizer.encode("The river")
+    for _ in range(12):
+        ids = [*ids, int(llama_cpp.logits(path, ids, build=11549)[-1].argmax())]
+
+    assert run(path, "--activations", "llama.cpp").stdout_bytes.decode() == tokenizer.decode(ids[len(prompt) :]) + "\n"
+
+
 def test_assumptions_and_markers_in_the_prompt_are_pointed_out(tiny):
     warnings = invoke("run", tiny(keys={"tokenizer.ggml.pre": "default"}), "-p", "a</s>", "-n", 0).stderr.splitlines()
 
