@@ -8,14 +8,9 @@ from gguf import TokenType
 
 from surgery.loading.vocabulary import CHARACTER_LEVEL
 from surgery.model_file import ModelFile
+from surgery.model_file.turn_ends import TURN_ENDS
 from surgery.support.errors import SurgeryError
 
-# Converters often leave these unmarked, so they are known by their spelling, as in llama.cpp.
-_TURN_ENDS = (
-    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>",
-    "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
-    "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<|eot|>", "[e~[", "<|ifm|im_end|>",
-)  # fmt: skip
 _OUTRANK_END = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})  # beside these, <|end|> ends a part of a reply
 _INFILL_ROLES = {
     "fim_pre": (
@@ -161,7 +156,7 @@ class Vocabulary:
             if roles[role] is None and found:
                 roles[role] = found[0]
                 self.types[found[0]] = TokenType.CONTROL
-        turn_ends = {self.ids[spelling] for spelling in _TURN_ENDS if spelling in self.ids}
+        turn_ends = {self.ids[spelling] for spelling in TURN_ENDS if spelling in self.ids}
         if "<|tool_response>" in self.ids and "</s>" in self.ids:  # in Gemma 4 it is the HTML tag
             turn_ends.remove(self.ids["</s>"])
             self.types[self.ids["</s>"]] = TokenType.NORMAL

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from surgery.model_file import ModelFile
 from testkit import llama_cpp
 from tests.support.commands import run
 from tests.support.raw_gguf import typed_gguf
@@ -128,6 +129,21 @@ def test_a_repository_is_converted_once_and_then_needs_neither_the_hub_nor_its_c
     np.testing.assert_array_equal(llama_cpp.logits(first["path"], TOKENS), llama_cpp.logits(tiny("llama"), TOKENS))
 
 
+def test_an_import_by_an_earlier_release_is_kept_and_named_but_not_used(hub):
+    (older := hub.root / ".cache" / "imported" / "v1" / "me--Tiny@main" / COMMIT / "Tiny.gguf").parent.mkdir(
+        parents=True
+    )
+    older.write_text("older")
+    (hub.root / "Tiny" / "generation_config.json").write_text('{"temperature": 0.5}')
+    hub.main = NEWER
+
+    (found,) = hub.locate("hf:me/Tiny")
+
+    assert ModelFile.open(found["path"]).get("general.sampling.temp") == 0.5
+    assert (found["source"], older.read_text()) == (f"me/Tiny@{COMMIT}", "older")
+    assert str(older) in hub.said
+
+
 def test_any_shard_brings_them_all_and_they_then_work_offline(hub):
     specs = ["hf:me/GGUF/Q4/m-00002-of-00002.gguf", f"hf:me/GGUF@{COMMIT}/Q4/m-00001-of-00002.gguf"]
     found = hub.locate(*specs)
@@ -211,7 +227,7 @@ def test_every_model_of_a_repository_comes_after_the_total_size(hub):
 def test_the_commands_that_a_map_prints_name_the_commit(tmp_path, monkeypatch):
     for module in ("hub", "importer.cached"):
         monkeypatch.setattr(f"surgery.sources.{module}.cache_dir", lambda: tmp_path)
-    (converted := tmp_path / "imported" / "v1" / "me--Tiny@main" / COMMIT).mkdir(parents=True)
+    (converted := tmp_path / "imported" / "v2" / "me--Tiny@main" / COMMIT).mkdir(parents=True)
     graded_model(converted / "Tiny.gguf")
     corpus = corpus_file(tmp_path / "text.txt", 500)
     options = ["--corpus", corpus, "--ctx", "32", "--positions", "64", "--kinds", "attn", "--out", tmp_path / "map"]

@@ -1,5 +1,6 @@
 """Convert a model once, and find the result again without the network."""
 
+import filecmp
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,15 +14,16 @@ from surgery.support.cache import cache_dir
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
-# Raise this when the same source would convert to other bytes.
-_VERSION = "v1"
+# Raise this when the same source would convert to other bytes. Recipes name their parent by its hash, so change those
+# bytes only for a model that ran wrongly.
+_VERSION = "v2"
 
 
 def import_repository(repository: Repository) -> Path:
     """The GGUF of a model on the Hub, in a folder named after the commit that it came from."""
     imports, place = cache_dir() / "imported" / _VERSION, repository.name.replace("/", "--")
     home, name = imports / f"{place}@{quote(repository.revision, safe='')}", repository.name.partition("/")[2]
-    earlier = next(home.glob(f"*/{name}.gguf"), None)
+    earlier = next(imports.parent.glob(f"*/{home.name}/*/{name}.gguf"), None)  # by any version
     pinned = repository.pinned(earlier.parent.name if earlier else None)
 
     def converted() -> Path | None:
@@ -42,24 +44,27 @@ def import_repository(repository: Repository) -> Path:
         if path := converted():
             return path
         source.require_files(files)
-        described = [pinned.download(file) for file in (*source.REQUIRED, *source.OPTIONAL) if file in files]
+        described = [pinned.download(file) for file in source.describing_files(files)]
         # Whatever can be refused without the weights is refused before they are downloaded.
         conversion = Conversion(described[0].parent, name)
         weights = source.weight_files(described[0].parent, files, pinned.size)
         if missing := [file for file in weights if not pinned.cached(file)]:
             pinned.announce(missing)
         say(f"Converting {repository.name} to GGUF. This is done once.")
-        return conversion.write([pinned.download(file) for file in weights], home / pinned.revision / f"{name}.gguf")
+        path = conversion.write([pinned.download(file) for file in weights], home / pinned.revision / f"{name}.gguf")
+    _name_earlier_imports(path, f"{place}@*/{pinned.revision}")
+    return path
 
 
 def import_folder(folder: Path) -> Path:
     """The GGUF of a model in a local folder, converted again whenever one of its files changes."""
     folder = folder.resolve()
     with _naming(str(folder)):
-        files = {path.name: path.stat() for path in folder.iterdir() if path.is_file()}
+        paths = [*folder.iterdir(), *folder.glob(f"{source.MORE_TEMPLATES}/*")]
+        files = {path.relative_to(folder).as_posix(): path.stat() for path in paths if path.is_file()}
         source.require_files(files)
         weights = source.weight_files(folder, files, lambda name: files[name].st_size)
-        used = [name for name in (*source.REQUIRED, *source.OPTIONAL, *weights) if name in files]
+        used = [*source.describing_files(files), *weights]
         identity = repr([folder, *((name, files[name].st_size, files[name].st_mtime_ns) for name in used)])
         home = cache_dir() / "imported" / _VERSION / f"local-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         target = home / f"{folder.name}.gguf"
@@ -73,7 +78,14 @@ def import_folder(folder: Path) -> Path:
                 conversion = Conversion(folder, folder.name)
                 say(f"Converting {folder.name} to GGUF. This is done once.")
                 conversion.write([folder / name for name in weights], target)
+                _name_earlier_imports(target, home.name)
     return target
+
+
+def _name_earlier_imports(path: Path, folders: str) -> None:
+    for older in (cache_dir() / "imported").glob(f"*/{folders}/*.gguf"):
+        if older != path and older.name == path.name and not filecmp.cmp(older, path, shallow=False):
+            say(f"An earlier release imported it otherwise. The parent of what was made then is {older}.")
 
 
 @contextmanager

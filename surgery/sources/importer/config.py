@@ -5,12 +5,13 @@ A setting that changes the mathematics is either carried over or refused. Defaul
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
 
 _MAX_BLOCKS = _MAX_EXPERTS = 512  # llama.cpp's own limits
@@ -75,6 +76,25 @@ class _Settings:
             value = json.dumps(self.values[name])[:80]
             raise SurgeryError(f"its config.json sets {name} to {value}, which the importer cannot carry over.")
 
+    def only_by_block(self, name: str, expected: Callable[[int], Any], blocks: int) -> None:
+        """A list with an entry for each block. Tools that prune a model often leave it at its old length."""
+        entries = self.values.get(name)
+        if not isinstance(entries, list):
+            self.only(name)
+            return
+        stale = (
+            f"has {len(entries):,} entries in {name} but {blocks} in num_hidden_layers, as a pruned model's often does"
+        )
+        odd = next((index for index, entry in enumerate(entries) if entry != expected(index)), None)
+        if odd is not None:
+            found = (
+                f"sets {name} to {json.dumps(entries[odd])[:80]} for block {odd}, which the importer cannot carry over"
+            )
+            advice = f" It also {stale}: keep only those of the blocks that remain." if len(entries) != blocks else ""
+            raise SurgeryError(f"its config.json {found}.{advice}")
+        if len(entries) != blocks:
+            warn([f"the model's config.json {stale}. Its {blocks} blocks are imported as the list begins."])
+
 
 @dataclass(frozen=True)
 class _Dialect:
@@ -130,7 +150,7 @@ def _llama_like(settings: _Settings, architecture: str) -> Layout:
     blocks = settings.count("num_hidden_layers", most=_MAX_BLOCKS)
     if period := dialect.unturned_period:
         settings.only("no_rope_layer_interval", period)
-        settings.only("no_rope_layers", [int((index + 1) % period != 0) for index in range(blocks)])
+        settings.only_by_block("no_rope_layers", lambda index: int((index + 1) % period != 0), blocks)
     width, hidden = settings.count("hidden_size"), settings.count("intermediate_size")
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", heads)
@@ -140,7 +160,7 @@ def _llama_like(settings: _Settings, architecture: str) -> Layout:
     settings.only("hidden_act", "silu", "swish")
     settings.only("rope_interleaved", False)
     settings.only("use_sliding_window", False)
-    settings.only("layer_types", ["full_attention"] * blocks)
+    settings.only_by_block("layer_types", lambda _: "full_attention", blocks)
     if dialect.bias == "none":
         settings.only("attention_bias", False)
     if dialect.whole_heads and heads * head != width:

@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from surgery.sources.importer.config import Source, layout_of
+from surgery.sources.importer.generation import read_generation, sampling_keys
 from surgery.sources.importer.source import read_json
 from surgery.sources.importer.vocabulary import tokenizer_keys
 from surgery.support.atomic import whole_or_nothing
@@ -47,12 +48,13 @@ class Conversion:
     """Creating one checks the config and the tokenizer, so that a refusal does not wait for the weights."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        config = read_json(folder / "config.json")
+        config, generation = read_json(folder / "config.json"), read_generation(folder)
         self.layout = layout_of(config)
         self.keys = {
             "general.name": name,
+            **sampling_keys(generation),
             **{f"{self.layout.architecture}.{key}": value for key, value in self.layout.keys.items()},
-            **tokenizer_keys(folder, config, self.layout.vocabulary),
+            **tokenizer_keys(folder, config, generation, self.layout.vocabulary),
         }
 
     def write(self, weight_files: list[Path], target: Path) -> Path:
@@ -114,6 +116,8 @@ class Conversion:
         for key, value in self.keys.items():
             if type(value) is int:
                 writer.add_uint32(key, value)
+            elif isinstance(value, np.generic):
+                writer.add_key_value(key, value.item(), gguf.GGUFValueType[value.dtype.name.upper()])
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         return writer

@@ -1,6 +1,7 @@
 """The files of a safetensors model."""
 
 import json
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,15 @@ MAX_WEIGHT_BYTES = 8 << 30
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 REQUIRED = ("config.json", "tokenizer.json")
-OPTIONAL = ("tokenizer_config.json", "chat_template.jinja", WEIGHT_INDEX)
+GENERATION = "generation_config.json"
+MORE_TEMPLATES = "additional_chat_templates"
+_OPTIONAL = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json", GENERATION, WEIGHT_INDEX)
+
+
+def describing_files(present: Collection[str]) -> list[str]:
+    """All that is read but the weights, with config.json first."""
+    templates = sorted(name for name in present if re.fullmatch(rf"{MORE_TEMPLATES}/[^/]+\.jinja", name))
+    return [name for name in (*REQUIRED, *_OPTIONAL) if name in present] + templates
 
 
 def read_json(path: Path) -> dict[str, Any]:

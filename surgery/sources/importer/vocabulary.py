@@ -1,4 +1,4 @@
-"""From tokenizer.json and tokenizer_config.json to the `tokenizer.*` keys."""
+"""From a model's tokenizer files and its stop tokens to the `tokenizer.*` keys."""
 
 import json
 import re
@@ -7,10 +7,17 @@ from typing import Any
 
 from gguf import TokenType
 
-from surgery.sources.importer.source import read_json
+from surgery.model_file.turn_ends import TURN_ENDS
+from surgery.sources.importer.source import MORE_TEMPLATES, read_json
+from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
 
 _MAX_TOKENS = 1 << 21
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
+_CLEANING_SPACES = ("gpt-2", "llama-bpe")  # unless told, llama.cpp decodes " ." as "." with these
+_SPARE_STOPS = ("eot_token_id", "eom_token_id")
+# llama.cpp's converter makes these control tokens even where the tokenizer does not call them special.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -30,28 +37,38 @@ _PRE_TOKENIZERS = {
 }
 
 
-def tokenizer_keys(folder: Path, config: dict[str, Any], size: int) -> dict[str, Any]:
+def tokenizer_keys(folder: Path, config: dict[str, Any], generation: dict[str, Any], size: int) -> dict[str, Any]:
     """The keys, by full name, for a model whose embedding has `size` rows."""
     if size > _MAX_TOKENS:
         raise SurgeryError(f"its vocabulary of {size:,} is over the importer's limit of {_MAX_TOKENS:,}.")
     tokenizer = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
     try:
-        keys = _vocabulary(tokenizer, size)
-        keys |= _special_tokens(tokenizer, settings, config, keys["tokens"])
+        keys = _vocabulary(tokenizer, settings, size)
+        keys |= _special_tokens(tokenizer, settings, [config, generation], keys["tokens"])
+        keys |= _stop_tokens(keys, config, generation)
+        if suppressed := _ids(generation.get("suppress_tokens"), size):
+            keys["suppress_tokens"] = suppressed
+        cleans = settings.get("clean_up_tokenization_spaces")
+        if isinstance(cleans, bool) and cleans != (keys.get("pre") in _CLEANING_SPACES):
+            keys["clean_spaces"] = cleans
         templates = _chat_templates(folder, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SurgeryError(f"its tokenizer files are damaged ({type(error).__name__}: {error}).") from error
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
 
-def _vocabulary(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+def _vocabulary(tokenizer: dict[str, Any], settings: dict[str, Any], size: int) -> dict[str, Any]:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise SurgeryError("its tokenizer is neither byte-level BPE nor SentencePiece BPE.")
     entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
-    for added in tokenizer.get("added_tokens") or []:
-        entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    # `transformers` also adds those that only tokenizer_config.json lists. One that has no row can never be used.
+    listed = [{**added, "id": int(index)} for index, added in (settings.get("added_tokens_decoder") or {}).items()]
+    unknown = [added for added in listed if added["id"] not in entries and added["id"] < size]
+    for added in [*unknown, *(tokenizer.get("added_tokens") or [])]:
+        is_control = added.get("special") or _LOOKS_SPECIAL.fullmatch(added["content"])
+        entries[added["id"]] = added["content"], TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     if not 0 <= min(entries) <= max(entries) < size:
         raise SurgeryError(f"its tokenizer has ids up to {max(entries):,}, but the model has only {size:,} tokens.")
     # Embeddings are often padded beyond the tokenizer.
@@ -133,17 +150,16 @@ def _space_prefix(tokenizer: dict[str, Any]) -> bool:
 
 
 def _special_tokens(
-    tokenizer: dict[str, Any], settings: dict[str, Any], config: dict[str, Any], tokens: list[str]
+    tokenizer: dict[str, Any], settings: dict[str, Any], configs: list[dict[str, Any]], tokens: list[str]
 ) -> dict[str, Any]:
     ids = {text: index for index, text in enumerate(tokens)}
     keys: dict[str, Any] = {}
-    for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-        named, numbered = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
+    for role, key in _ROLES.items():
+        named = settings.get(f"{role}_token")
         text = named["content"] if isinstance(named, dict) else named
-        fallback = numbered[0] if isinstance(numbered, list) and numbered else numbered
-        index = ids[text] if text is not None and text in ids else fallback
-        if isinstance(index, int) and 0 <= index < len(tokens):
-            keys[f"{key}_token_id"] = index
+        numbered = [index for config in configs for index in _ids(config.get(f"{role}_token_id"), len(tokens))]
+        if text in ids or numbered:
+            keys[f"{key}_token_id"] = ids[text] if text in ids else numbered[0]
 
     for role in ("bos", "eos"):
         keys[f"add_{role}_token"] = bool(settings.get(f"add_{role}_token")) and f"{role}_token_id" in keys
@@ -161,10 +177,40 @@ def _special_tokens(
     return keys
 
 
-def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    template = settings.get("chat_template")
+def _stop_tokens(keys: dict[str, Any], config: dict[str, Any], generation: dict[str, Any]) -> dict[str, Any]:
+    """Ollama and the engine read a list. llama.cpp has two more single keys, and knows others by their spelling."""
+    tokens, eos = keys["tokens"], keys.get("eos_token_id")
+    asked, configured = (_ids(source.get("eos_token_id"), len(tokens)) for source in (generation, config))
+    if asked:  # it overrules config.json, whose id may be a stale default that is now an ordinary word
+        configured = [index for index in configured if keys["token_type"][index] != TokenType.NORMAL]
+    others = [index for index in dict.fromkeys([*asked, *configured]) if index != eos]
+    if not others:
+        return {}
+    unspelt = [index for index in others if tokens[index] not in TURN_ENDS]
+    if beyond := ", ".join(tokens[index] for index in unspelt[len(_SPARE_STOPS) :]):
+        warn([f"llama.cpp cannot read all of this model's stop tokens. Give it these as stop strings: {beyond}"])
+    return {"eos_token_ids": [eos, *others], **dict(zip(_SPARE_STOPS, unspelt, strict=False))}
+
+
+def _ids(value: Any, size: int) -> list[int]:
+    """The valid ones, of one id or a list."""
+    return [
+        index for index in (value if isinstance(value, list) else [value]) if type(index) is int and 0 <= index < size
+    ]
+
+
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    given = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
-        template = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
-    elif isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return {"tokenizer.chat_template": str(template)} if template else {}
+        more = sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))
+        files = {"default": folder / "chat_template.jinja", **{path.stem: path for path in more}}
+        given = [{"name": name, "template": path.read_text(encoding="utf-8-sig")} for name, path in files.items()]
+    elif (folder / "chat_template.json").exists():
+        given = read_json(folder / "chat_template.json").get("chat_template")
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = {
+        re.sub("[^A-Za-z0-9]", "_", entry["name"]): str(entry["template"]) for entry in entries if entry["template"]
+    }
+    keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
+    keys |= {f"tokenizer.chat_template.{name}": template for name, template in named.items()}
+    return keys | {"tokenizer.chat_templates": list(named)} if named else keys
