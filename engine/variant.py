@@ -8,10 +8,10 @@ from typing import Any, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 
 from engine.architectures.sublayer import Slot, Step, Sublayer
 from engine.backend import Matrix
-from engine.tensor_types import block_shape
 from surgery.anatomy.kv import check_kv_type
 from surgery.plan.edits import (
     REPAIR_TYPE,
@@ -107,7 +107,7 @@ def _requantised(sublayer: AnySublayer, edit: Requantise) -> AnySublayer:
 
 
 def _encoded(old: Matrix, edit: Requantise) -> Matrix:
-    group, group_bytes = block_shape(edit.type_name)
+    group, group_bytes = GGML_QUANT_SIZES[edit.type]
     shape = (*old.data.shape[:-1], old.columns // group * group_bytes)
     if edit.packed is None or old.columns % group or edit.packed.size != math.prod(shape):
         raise SurgeryError(f"cannot run {edit.tensor} as {edit.type_name} without {list(shape)} bytes of that type.")

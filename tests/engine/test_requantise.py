@@ -119,6 +119,17 @@ def test_variants_share_every_step_until_their_types_differ(tiny):
     assert network.head_of(first) is network.head_of(UNCUT)
 
 
+@pytest.mark.parametrize("type_name", ["F16", "BF16"])
+def test_a_float_type_takes_rows_of_any_length(tiny, tmp_path, type_name):
+    parent = tiny(width=72)
+    edits = mixed(parent, [type_name])
+    child = surgery.remove(parent, edits, tmp_path / "child.gguf").path
+
+    np.testing.assert_array_equal(
+        engine.load(parent, "cpu", edits).logits(TOKENS), engine.load(child, "cpu").logits(TOKENS)
+    )
+
+
 def test_an_edit_that_the_model_cannot_take_is_refused_at_load(tiny):
     with pytest.raises(SurgeryError, match="no such tensor"):
         logits(tiny(), [Requantise("blk.9.ffn_up.weight", "Q4_0")])
