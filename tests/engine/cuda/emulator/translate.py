@@ -13,6 +13,7 @@ FORMULAS = {
 }
 COMPARISONS = {"eq": "{0} == {1}", "ne": "{0} < {1} || {0} > {1}", "lt": "{0} < {1}", "le": "{0} <= {1}"}
 COMPARISONS |= {"gt": "{0} > {1}", "ge": "{0} >= {1}", "nan": "{0} != {0} || {1} != {1}"}
+COMPARISONS |= {"num": "{0} == {0} && {1} == {1}"}
 ROUNDINGS = {"rni": "rint", "rmi": "floor", "rzi": "trunc", "rpi": "ceil"}
 SPECIAL = {"%tid.x": "tid", "%ntid.x": "ntid", "%ctaid.x": "ctaid", "%nctaid.x": "nctaid"}
 
