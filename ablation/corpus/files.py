@@ -8,44 +8,37 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, Document, TooLargeError, as_text, normalise
+from ablation.corpus.layouts import layout_of, note_layout
 from ablation.corpus.messages import BadRecordError, Note, is_message
-from ablation.corpus.records import USUAL_FIELDS, Records
+from ablation.corpus.records import Records
 from surgery.support.errors import SurgeryError
-
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-TABLE_SUFFIXES = (".csv", ".tsv")
 
 _HEAD_BYTES = 4096
 _RECORD_START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end keep their BOMs
-_FIRST_FIELD_IS_USUAL = re.compile(rf'\[?\s*{{\s*"({"|".join(USUAL_FIELDS)})"\s*:')
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 AS_PLAIN_TEXT = "Mend that record, or name the file .txt to read it as plain text."
 
 
-def layout_of(path: Path, text_field: str | None) -> Literal["parquet", "json", "table", "text"]:
-    if (suffix := path.suffix.lower()) in RECORD_SUFFIXES:
-        return "parquet" if suffix == ".parquet" else "json"
-    return "table" if suffix in TABLE_SUFFIXES and text_field is not None else "text"
-
-
 def read_documents(path: Path, text_field: str | None, note: Note = lambda _: None) -> Iterator[Document]:
     """The file's documents that are not blank, in order and normalised. `note` is told of each guess."""
-    layout, records = layout_of(path, text_field), Records(text_field, note)
+    layout, records, text = layout_of(path, text_field), Records(text_field, note), ""
+    if layout != "parquet":
+        text = _read_text(path)
+        layout = layout_of(path, text_field, text)
+    note_layout(path, layout, text, note)
     if layout == "parquet":
         from ablation.corpus.parquet import parquet_rows
 
         rows = parquet_rows(path, records)
     elif layout == "json":
-        rows = json_records(path)
+        rows = _json_values(path, text, AS_PLAIN_TEXT)
     elif layout == "table" and text_field is not None:
-        rows = _table_rows(path, text_field)
+        rows = _table_rows(path, text, text_field)
     else:
-        text = normalise(_read_text(path))
-        note_hidden_layout(path, text, note)
-        yield from filter(None, [text])
+        yield from filter(None, [normalise(text)])
         return
     try:
         for place, record in rows:
@@ -73,9 +66,13 @@ def items_of(value: Any) -> list[Any]:
     return value if isinstance(value, list) and not (value and is_message(value[0])) else [value]
 
 
-def json_records(path: Path, advice: str = AS_PLAIN_TEXT) -> Iterator[tuple[str, Any]]:
+def json_records(path: Path, advice: str) -> Iterator[tuple[str, Any]]:
     """Each record of JSON Lines or of a JSON array, after the words for its place in the file."""
-    text = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    return _json_values(path, _read_text(path), advice)
+
+
+def _json_values(path: Path, text: str, advice: str) -> Iterator[tuple[str, Any]]:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.count("{") + text.count("[") > MAX_VALUES:
         raise TooLargeError(path, f"{MAX_VALUES:,} JSON objects and lists")
     decoder = json.JSONDecoder()
@@ -96,13 +93,6 @@ def json_records(path: Path, advice: str = AS_PLAIN_TEXT) -> Iterator[tuple[str,
             yield from ((f"record {number} of {path}", item) for number, item in enumerate(value, 1))
         else:
             yield f"line {line} of {path}", value
-
-
-def note_hidden_layout(path: Path, text: str, note: Note) -> None:
-    if _FIRST_FIELD_IS_USUAL.match(text):
-        note("looks like JSON records, but is read as plain text, braces and all. Name it .jsonl to read the records")
-    elif path.suffix.lower() in TABLE_SUFFIXES:
-        note("is read as plain text, separators and all. To read a column, give the file itself and --text-field")
 
 
 @dataclass(frozen=True)
@@ -143,8 +133,7 @@ class Header:
         return {self.column: row[at]}
 
 
-def _table_rows(path: Path, column: str) -> Iterator[tuple[str, Any]]:
-    text = _read_text(path)
+def _table_rows(path: Path, text: str, column: str) -> Iterator[tuple[str, Any]]:
     header = Header.of(path, text, column)
     rows = header.reader(io.StringIO(text, None))
     try:

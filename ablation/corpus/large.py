@@ -28,13 +28,12 @@ from ablation.corpus.documents import (
 from ablation.corpus.files import (
     documents_in,
     items_of,
-    layout_of,
     not_utf8,
-    note_hidden_layout,
     read_documents,
     read_head,
     unreadable,
 )
+from ablation.corpus.layouts import layout_of, note_layout
 from ablation.corpus.messages import Note
 from ablation.corpus.records import Records
 from surgery.support import hashing
@@ -66,8 +65,7 @@ class LargeFile:
             list(read_documents(path, None, note))
             return
         start = [document for _, document in self._read([(0, PASSAGE_BYTES)], records)]
-        if self._rows is None:
-            note_hidden_layout(path, "".join(map(as_text, start)), note)
+        note_layout(path, self.layout, "".join(map(as_text, start)), note)
         records.finish()
 
     def read(self, stretches: Sequence[Stretch], note: Note) -> Iterator[tuple[int, Document]]:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from ablation.corpus import folders
 from ablation.corpus.documents import MAX_BYTES, MAX_CORPUS_BYTES, Document, TooLargeError, as_text, normalise
-from ablation.corpus.files import RECORD_SUFFIXES, TABLE_SUFFIXES, read_documents
+from ablation.corpus.files import read_documents
 from ablation.corpus.large import LargeCorpus, LargeFile
+from ablation.corpus.layouts import RECORD_SUFFIXES, TABLE_SUFFIXES, layout_of
 from ablation.corpus.messages import Note
 from surgery.support.errors import SurgeryError
 
@@ -70,7 +71,7 @@ def read_corpus(paths: Sequence[Path], *, text_field: str | None = None) -> Corp
     for path in paths:
         if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes a name that is too long
             raise SurgeryError(f"the corpus {path} does not exist. Give a file or a folder.")
-    if text_field is not None and not any(map(_has_fields, paths)):
+    if text_field is not None and not any(_has_fields(path, text_field) for path in paths):
         raise SurgeryError(
             "--text-field names a field of a JSON Lines, Parquet or CSV corpus, and none was given. Leave it out."
         )
@@ -204,10 +205,10 @@ class _Opener(_Reader):
         return opened.size
 
 
-def _has_fields(path: Path) -> bool:
+def _has_fields(path: Path, text_field: str) -> bool:
     if path.is_dir():
-        return any(file.suffix.lower() in RECORD_SUFFIXES for file in folders.entries(path))
-    return path.suffix.lower() in (*RECORD_SUFFIXES, *TABLE_SUFFIXES)
+        return any(layout_of(file, text_field) in ("json", "parquet") for file in folders.entries(path))
+    return path.is_fifo() or layout_of(path, text_field) != "text"
 
 
 def _listed(names: list[str]) -> str:

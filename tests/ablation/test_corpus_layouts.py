@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,6 +11,7 @@ import pytest
 
 from ablation.corpus import read_corpus
 from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, ToolConversation
+from ablation.corpus.large import LargeFile
 from surgery.support.errors import SurgeryError
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -138,11 +141,44 @@ def test_refusals_name_the_cause(write, name, content, field, message):
 
 @pytest.mark.parametrize(
     ("name", "records", "warning"),
-    [("a.txt", [{"text": "a"}], "looks like JSON records"), ("a.jsonl", CHAT, "single messages")],
+    [
+        ("a.txt", [{"text": "a"}], "looks like JSON records"),
+        ("a.txt", [{"id": 1, "text": "a"}], "looks like JSON records"),
+        ("xaa", [{"level": "info"}], "looks like JSON records"),
+        ("xaa", [b"Plain words."], "no known ending, and is read as plain text"),
+        ("a.jsonl", CHAT, "single messages"),
+    ],
 )
 def test_text_that_was_probably_meant_otherwise_is_pointed_out(write, name, records, warning):
     (found,) = read_corpus([write(name, *records)]).warnings
     assert warning in found
+
+
+@pytest.mark.parametrize(
+    ("record", "field", "expected"),
+    [({"id": 1, "text": "é" * 5000}, None, "é" * 5000), ({"id": 1, "body": "a"}, "body", "a"), (CHAT, None, CHAT)],
+    ids=["text", "field", "chat"],
+)
+def test_records_are_known_without_their_ending(write, record, field, expected):
+    path = write("parts/xaa", record, record)
+
+    for given in (path, path.parent):
+        corpus = read_corpus([given], text_field=field)
+        assert corpus.documents == (expected, expected)
+        assert corpus.warnings == ("xaa has no known ending, and is read as JSON records.",)
+    assert LargeFile(path, "xaa", field, print).layout == "json"
+
+
+def test_parquet_is_known_without_its_ending(write, tmp_path):
+    assert read_corpus([write("a.parquet", {"text": "a"}).rename(tmp_path / "blob")]).documents == ("a",)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_records_are_read_from_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "63")
+    threading.Thread(target=pipe.write_text, args=['{"id": 1, "body": "a"}\n'], daemon=True).start()
+
+    assert read_corpus([pipe], text_field="body").documents == ("a",)
 
 
 @pytest.mark.parametrize(
