@@ -19,48 +19,80 @@ from typing import Any
 import numpy as np
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_MOST_DESCRIPTORS = 16
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
 class MappedFile(mmap.mmap):
-    """It follows the file that was opened, even once that is renamed or deleted."""
+    """It keeps the bytes of the file that was opened, even once that is renamed or deleted.
 
-    _descriptor: int
-    _as_opened: tuple[int, int]
-    _release: Callable[[], object]
+    The first few keep a descriptor, through which they see a change to a file that has lost its name. The rest go by
+    the name, so that any number can be open: macOS gives a process 256 descriptors.
+    """
+
+    _watched: int | Path
+    _as_opened: os.stat_result
+    _release: Callable[[], object] | None = None
     _blanked = False
 
     @classmethod
     def open(cls, path: Path) -> "MappedFile":
         with path.open("rb") as file:
-            as_opened = _size_and_time(file.fileno())
-            mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapped._descriptor, mapped._as_opened = os.dup(file.fileno()), as_opened
-        mapped._release = weakref.finalize(mapped, os.close, mapped._descriptor)
+            as_opened = os.fstat(file.fileno())
+            mapped = cls._without_descriptor(file.fileno(), as_opened.st_size)
+            mapped._watched, mapped._as_opened = path.absolute(), as_opened
+            if len(_open_maps) < _MOST_DESCRIPTORS:
+                mapped._watched = descriptor = os.dup(file.fileno())
+                mapped._release = weakref.finalize(mapped, os.close, descriptor)
         _open_maps[id(mapped)] = mapped
         _catch_bus_errors()
+        return mapped
+
+    @classmethod
+    def _without_descriptor(cls, descriptor: int, size: int) -> "MappedFile":
+        """Before 3.13, Python's map of a file keeps a copy of its descriptor. So the file is laid over an empty map."""
+        if sys.platform == "win32":
+            return cls(descriptor, 0, access=mmap.ACCESS_READ)
+        mapped = cls(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        if not _lay_over(mapped, mmap.MAP_SHARED, descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return mapped
 
     def close(self) -> None:
         super().close()
         _open_maps.pop(id(self), None)
-        self._release()
+        if self._release:
+            self._release()
 
     def has_changed(self) -> bool:
         if self.closed:
             return False
-        try:
-            return self._blanked or _size_and_time(self._descriptor) != self._as_opened
-        except OSError:  # a network file system has lost it
+        if self._blanked:
             return True
+        try:
+            now, then = os.stat(self._watched), self._as_opened  # noqa: PTH116 - it may be a descriptor
+        except OSError:  # it was deleted, which does no harm; or else a network file system has lost it
+            return isinstance(self._watched, int)
+        return os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
 
 _open_maps = weakref.WeakValueDictionary[int, MappedFile]()
 
 
-def _size_and_time(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+@cache
+def _libc() -> ctypes.CDLL:
+    libc, pointer = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p
+    libc.signal.argtypes, libc.signal.restype = [ctypes.c_int, pointer], pointer
+    libc.mmap.argtypes, libc.mmap.restype = [pointer, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long], pointer
+    return libc
+
+
+def _lay_over(mapped: MappedFile, flags: int, descriptor: int) -> bool:
+    """Put other pages at the map's address, and say whether that worked."""
+    if sys.platform == "win32":
+        return False
+    address = np.frombuffer(mapped, np.uint8).ctypes.data
+    return bool(_libc().mmap(address, len(mapped), mmap.PROT_READ, flags | _MAP_FIXED, descriptor, 0) == address)
 
 
 @cache
@@ -72,16 +104,11 @@ def _catch_bus_errors() -> Any:
     """
     if sys.platform == "win32":
         return None
-    libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
-    libc.signal.argtypes, libc.signal.restype = [ctypes.c_int, pointer], pointer
-    libc.mmap.argtypes, libc.mmap.restype = [pointer, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long], pointer
+    libc = _libc()
 
     def blank(mapped: MappedFile) -> bool:
-        mapped._blanked, address = True, np.frombuffer(mapped, np.uint8).ctypes.data
-        return (
-            libc.mmap(address, len(mapped), mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)
-            == address
-        )
+        mapped._blanked = True
+        return _lay_over(mapped, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
 
     faults = 0
 
@@ -94,5 +121,5 @@ def _catch_bus_errors() -> Any:
         if not changed or not all(list(map(blank, changed))) or faults > 4096:
             libc.signal(number, previous)
 
-    previous = libc.signal(signal.SIGBUS, ctypes.cast(handler, pointer))
+    previous = libc.signal(signal.SIGBUS, ctypes.cast(handler, ctypes.c_void_p))
     return handler
