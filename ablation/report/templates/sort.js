@@ -12,3 +12,14 @@ for (const table of document.querySelectorAll("table.sortable")) {
     body.append(...[...body.rows].sort((a, b) => compare(key(a), key(b))));
   }));
 }
+
+// Chromium copies a no-break space as a plain one, which would change a file's name in a command.
+document.addEventListener("copy", (event) => {
+  const selection = getSelection();
+  const inCommand = [...document.querySelectorAll("pre")].some((pre) => pre.contains(selection.anchorNode));
+  const text = inCommand ? selection.getRangeAt(0).toString() : "";
+  if (text.includes("\u00a0")) {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  }
+});

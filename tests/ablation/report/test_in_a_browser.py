@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from ablation.report.page import write_report
 from tests.support.reports import CHILD, CORPUS, OPTIONS, PARENT, PAYLOAD, TASK, edit, succeed
 from tests.support.shell import words_in_a_shell
 
@@ -90,6 +91,18 @@ def test_a_map_leads_with_what_passes_and_a_command_that_works(copy, visit):
     subprocess.run(f"{surgery}; {page.locator('#next').inner_text()}", shell=True, check=True)
     assert stored(copy / "SURGERY.json")["surgeries"][-1]["evidence"]["rows"] == rows[:1]
     assert not (copy / "x").exists()
+
+
+def test_a_command_is_copied_with_the_spaces_that_a_name_has(copy, visit):
+    name = "a\xa0b\u202fc\u3000d.gguf"
+    page = visit(write_report("the map", model=name).absolute())
+
+    page.locator("#next").click(click_count=3)
+    page.keyboard.press("ControlOrMeta+c")
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    page.locator("textarea").press("ControlOrMeta+v")
+
+    assert name in words_in_a_shell(page.locator("textarea").input_value())
 
 
 def test_the_table_sorts_by_value_and_keeps_what_is_missing_last(copy, visit):
