@@ -1,5 +1,6 @@
 """A model's generation_config.json, and the sampling keys that llama.cpp's converter makes of it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
 
 # By the name in generation_config.json, the key under `general.sampling.` and its type.
-_SAMPLING = {
+_SAMPLING: dict[str, tuple[str, Callable[[Any], np.generic]]] = {
     "top_k": ("top_k", np.int32),
     "top_p": ("top_p", np.float32),
     "min_p": ("min_p", np.float32),

@@ -207,10 +207,8 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         given = [{"name": name, "template": path.read_text(encoding="utf-8-sig")} for name, path in files.items()]
     elif (folder / "chat_template.json").exists():
         given = read_json(folder / "chat_template.json").get("chat_template")
-    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    named = {
-        re.sub("[^A-Za-z0-9]", "_", entry["name"]): str(entry["template"]) for entry in entries if entry["template"]
-    }
+    by_name = {entry["name"]: entry["template"] for entry in given} if isinstance(given, list) else {"default": given}
+    named = {re.sub("[^A-Za-z0-9]", "_", name): str(template) for name, template in by_name.items() if template}
     keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
     keys |= {f"tokenizer.chat_template.{name}": template for name, template in named.items()}
     return keys | {"tokenizer.chat_templates": list(named)} if named else keys
