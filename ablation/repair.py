@@ -20,6 +20,7 @@ from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Tap
 from engine.backend import Array, Matrix
 from engine.network import NUMERICS_VERSION, Network, repair_matrix
+from surgery.model_file.mapping import mapped_array
 from surgery.plan.edits import REPAIR_TYPE, digest_of
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import progress
@@ -160,7 +161,7 @@ def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
 
 def _load(path: Path, width: int) -> Repair:
     try:
-        data = np.asarray(np.load(path, mmap_mode="r"))
+        data = mapped_array(path)
     except (ValueError, EOFError, IsADirectoryError):
         data = None
     if data is None or data.dtype != np.uint8 or data.shape != (width, width // 32 * 34):

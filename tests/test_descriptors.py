@@ -13,7 +13,7 @@ from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
 from tests.support.commands import run
 from tests.support.safetensors_model import safetensors_model
-from tests.support.sweeps import corpus_file
+from tests.support.sweeps import ablate, corpus_file, damped_model
 
 resource = pytest.importorskip("resource")
 
@@ -94,3 +94,21 @@ def test_more_files_than_descriptors_are_compared_on_more_texts(tiny, tmp_path):
         assert "11.gguf" in run(
             "ablate", "compare", "models", "--reference", str(tiny()), "--corpus", "texts", *QUICK[2:]
         )
+
+
+def test_more_shards_than_descriptors_are_cut_and_verified(tiny):
+    first = in_shards(tiny())
+
+    with few_descriptors():
+        run("surgery", "remove", "-m", first, "--sublayer", "attn:1", "-o", "child.gguf")
+        assert "Verified" in run("surgery", "verify", "child.gguf", "--parent", first)
+
+
+def test_more_blocks_than_descriptors_are_repaired(tmp_path):
+    model = damped_model(tmp_path / "deep.gguf", blocks=40)
+    options = ["--repair", "linear", "--shortlist", "1", "--max-kld", "1e-9", *QUICK]  # so that the search ends at once
+
+    with few_descriptors():
+        result = ablate("search", "-m", model, "-o", "child.gguf", *options)
+
+    assert "The frontier" in result.stdout, result.stderr

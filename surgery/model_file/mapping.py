@@ -79,6 +79,14 @@ class MappedFile(mmap.mmap):
 _open_maps = weakref.WeakValueDictionary[int, MappedFile]()
 
 
+def mapped_array(path: Path) -> np.ndarray:
+    """A `.npy` file, read-only. NumPy's own map of one keeps a descriptor for as long as the array lives."""
+    stored = np.load(path, mmap_mode="r")
+    return np.ndarray(
+        stored.shape, stored.dtype, np.frombuffer(MappedFile.open(path), np.uint8), stored.offset, stored.strides
+    )
+
+
 @cache
 def _libc() -> ctypes.CDLL:
     libc, pointer = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from io import FileIO
 from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, assert_never
@@ -84,7 +85,9 @@ class Stream(ExitStack):
         self.callback(self.parent_hasher.close)
         self.callback(self.child_hasher.close)
         parent: ModelFile = plan.parent
-        self._files = [self.enter_context(path.open("rb", buffering=0)) for path in parent.paths]
+        self._paths = [path.absolute() for path in parent.paths]
+        self._shard, self._file = 0, parent.path.open("rb", buffering=0)
+        self.callback(lambda: self._file.close())
         self._starts = [0, *accumulate(parent.sizes)]
         self._hashed = 0  # how much of the parent's shards, joined, has gone to its hasher
         self._ring: deque[tuple[bytearray, list[Any]]] = deque((bytearray(), []) for _ in range(BUFFERS))
@@ -154,6 +157,13 @@ class Stream(ExitStack):
             self.parent_hasher.update(self._fill(shard, self._hashed - self._starts[shard], size))
             self._hashed += size
 
+    def _open(self, shard: int) -> FileIO:
+        """One at a time, since a model may have more shards than a process has descriptors."""
+        if shard != self._shard:
+            self._file.close()
+            self._shard, self._file = shard, self._paths[shard].open("rb", buffering=0)
+        return self._file
+
     def _fill(self, shard: int, offset: int, size: int) -> memoryview:
         # The buffer handed out last has by now been given to the hashers that want it.
         self._ring[-1][1][:] = filter(None, (self.parent_hasher.mark(), self.child_hasher.mark()))
@@ -163,7 +173,7 @@ class Stream(ExitStack):
         if len(buffer) < size:
             buffer = bytearray(size if size < CHUNK_BYTES // 16 else CHUNK_BYTES)
         self._ring.append((buffer, []))
-        chunk, file = memoryview(buffer)[:size], self._files[shard]
+        chunk, file = memoryview(buffer)[:size], self._open(shard)
         file.seek(offset)
         done = 0
         while done < size:
