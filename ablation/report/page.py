@@ -88,7 +88,7 @@ def _render(results: Results, model: str | Path | None) -> str:
         heat,
     )
 
-    script = resources.files("ablation.report").joinpath("templates", "sort.js").read_text("utf-8")
+    script = resources.files("ablation.report").joinpath("templates", "page.js").read_text("utf-8")
     values: dict[str, object] = {
         results.kind: results.document,
         "charts": charts,
