@@ -27,6 +27,7 @@ from surgery.support.console import (
     show_json,
 )
 from surgery.support.errors import SurgeryError
+from surgery.support.sizes import TokenCount
 
 
 @click.group(cls=Commands)
@@ -186,8 +187,8 @@ def compare_command(models: tuple[str, ...], reference: str, settings: Settings,
 @click.option(
     "--folder", metavar="DIR", help="For search.json and the search's state. [default: <output's stem>-search]"
 )
-@click.option("--fit-positions", type=click.IntRange(1), metavar="N", help="To fit on. [default: --positions]")
-@click.option("--held-out-positions", type=click.IntRange(1), metavar="N", help="To prove on. [default: --positions]")
+@click.option("--fit-positions", type=TokenCount(1), metavar="N", help="To fit on. [default: --positions]")
+@click.option("--held-out-positions", type=TokenCount(1), metavar="N", help="To prove on. [default: --positions]")
 @task_option
 @recall_option
 @error_rate_option

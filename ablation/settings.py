@@ -7,7 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from engine.options import DEVICES, PRECISIONS
-from surgery.support.arguments import check_fields, choice, flag, keywords, number, path, several, text, whole
+from surgery.support.arguments import (
+    byte_size,
+    check_fields,
+    choice,
+    flag,
+    keywords,
+    number,
+    path,
+    several,
+    text,
+    token_count,
+    whole,
+)
 from surgery.support.errors import SurgeryError
 
 RANKINGS = ("error", "reap", "frequency")  # of experts, the default first
@@ -55,16 +67,16 @@ class Settings:
             self,
             corpus=several(path),
             text_field=text,
-            positions=whole(1),
-            ctx=whole(2),
+            positions=token_count(1),
+            ctx=token_count(2),
             seed=whole(0),
             max_kld=number,
             min_margin_top1=number,
             passages=whole(0, 100),
-            memory=whole(1),
+            memory=byte_size(),
             scheduler=text,
             device=choice(*DEVICES),
-            device_options=keywords(device_memory=whole(1), precision=choice(*PRECISIONS)),
+            device_options=keywords(device_memory=byte_size(), precision=choice(*PRECISIONS)),
             parse_special=flag,
             allow_zeros=flag,
         )

@@ -19,6 +19,7 @@ from surgery.support.console import (
     show_json,
     show_table,
 )
+from surgery.support.sizes import TokenCount
 
 _USUAL_CONTEXT = 4096
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -29,7 +30,7 @@ _without_option = click.option(
 _context_option = click.option(
     "-c",
     "--ctx",
-    type=click.IntRange(2),
+    type=TokenCount(2),
     help=f"The most tokens in one conversation. [default: {_USUAL_CONTEXT}, or the model's context if less]",
 )
 
@@ -86,10 +87,8 @@ def main() -> None:
 @main.command()
 @model_option
 @click.option("-p", "--prompt", required=True, help="The text to continue, or with --chat the user's message.")
-@click.option(
-    "-n", "--tokens", type=click.IntRange(0), help="The most tokens to generate. [default: 128, or what fits]"
-)
-@click.option("-c", "--ctx", type=click.IntRange(1), help="Positions in the KV cache. [default: the prompt and -n]")
+@click.option("-n", "--tokens", type=TokenCount(0), help="The most tokens to generate. [default: 128, or what fits]")
+@click.option("-c", "--ctx", type=TokenCount(1), help="Positions in the KV cache. [default: the prompt and -n]")
 @click.option("--chat", is_flag=True, help="Send the prompt through the file's chat template.")
 @click.option("--system", help="A system message; implies --chat.")
 @_without_option
@@ -234,7 +233,7 @@ def serve(
 @main.command()
 @model_option
 @click.option("--system", help="A system message.")
-@click.option("-n", "--tokens", type=click.IntRange(1), help="The most tokens in a reply. [default: what fits]")
+@click.option("-n", "--tokens", type=TokenCount(1), help="The most tokens in a reply. [default: what fits]")
 @_context_option
 @_without_option
 @_sampling_options
@@ -272,8 +271,8 @@ def chat(
 @main.command()
 @click.option("-m", "--model", "models", multiple=True, metavar="MODEL", help="Repeat it to compare files.")
 @click.argument("more_models", nargs=-1, metavar="[MODEL]...")
-@click.option("-p", "--prompt-tokens", type=click.IntRange(1), default=512, show_default=True, help="Prefill length.")
-@click.option("-n", "--tokens", type=click.IntRange(1), default=64, show_default=True, help="Tokens decoded after it.")
+@click.option("-p", "--prompt-tokens", type=TokenCount(1), default=512, show_default=True, help="Prefill length.")
+@click.option("-n", "--tokens", type=TokenCount(1), default=64, show_default=True, help="Tokens decoded after it.")
 @click.option("-r", "--repeats", type=click.IntRange(1), default=3, show_default=True, help="The median is reported.")
 @_generation_options("float32")
 @json_option

@@ -8,6 +8,7 @@ from ablation.commands.options import settings_options, without
 from ablation.settings import RANKINGS, Settings
 from surgery.support.console import json_option, model_option, show_json
 from surgery.support.errors import SurgeryError
+from surgery.support.sizes import TokenCount
 
 
 def _counts(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
@@ -34,7 +35,7 @@ def _counts(_context: click.Context, _option: click.Parameter, values: tuple[str
     show_default=True,
     help="The error that barring them makes, REAP's saliency, or how often they are used.",
 )
-@click.option("--fit-positions", type=click.IntRange(1), metavar="N", help="To rank on. [default: --positions]")
+@click.option("--fit-positions", type=TokenCount(1), metavar="N", help="To rank on. [default: --positions]")
 @without("passages")
 @settings_options
 @json_option

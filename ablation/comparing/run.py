@@ -28,7 +28,7 @@ from ablation.sweep.store import Store, open_store
 from ablation.windows import Windows
 from surgery.anatomy.kv import KvCache
 from surgery.sources.locate import locate_all, source_of
-from surgery.support.arguments import check_fields, flag, path, several, text, whole
+from surgery.support.arguments import check_fields, flag, path, several, text, token_count
 from surgery.support.atomic import check_results, whole_or_nothing, write_json
 from surgery.support.console import printable, say, warn
 from surgery.support.errors import SurgeryError
@@ -50,7 +50,7 @@ class CompareOptions:
 
     def __post_init__(self) -> None:
         rules = {"models": several(path), "reference": path, "out": path, "kv_type": several(text)}
-        check_fields(self, **rules, kv_ctx=whole(1), kv_cache=text, skip_unusable=flag)
+        check_fields(self, **rules, kv_ctx=token_count(1), kv_cache=text, skip_unusable=flag)
 
     def caches(self) -> list[KvCache]:
         names = " ".join(self.kv_type).replace(",", " ").split() or [UNROUNDED]

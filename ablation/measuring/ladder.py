@@ -19,7 +19,7 @@ from surgery.plan import plan
 from surgery.plan.edits import Slice
 from surgery.plan.experts import check_count, keeping
 from surgery.provenance.rankings import EXPERTS_VERSION
-from surgery.support.arguments import check_fields, checked, choice, path, several, whole
+from surgery.support.arguments import check_fields, checked, choice, path, several, token_count, whole
 from surgery.support.atomic import check_results, write_json
 from surgery.support.console import say, warn
 
@@ -34,7 +34,7 @@ class LadderOptions:
     fit_positions: int | None = None
 
     def __post_init__(self) -> None:
-        check_fields(self, out=path, keep=several(whole(0)), rank_by=choice(*RANKINGS), fit_positions=whole(1))
+        check_fields(self, out=path, keep=several(whole(0)), rank_by=choice(*RANKINGS), fit_positions=token_count(1))
 
 
 class Ladder:

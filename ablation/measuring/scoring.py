@@ -27,7 +27,7 @@ from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
 from surgery.provenance.results import Details, Measurement, Metrics, Verdict
 from surgery.provenance.surgery_json import record_file, without_quotes
-from surgery.support.arguments import checked, path, text, whole
+from surgery.support.arguments import checked, path, text, token_count
 from surgery.support.atomic import check_results, to_json, write_json
 from surgery.support.cache import cache_dir
 from surgery.support.console import say, warn
@@ -58,7 +58,7 @@ class Probes:
         return results
 
 
-@checked(model=path, reference=path, task=path, recall_ctx=whole(0), kv_type=text, held_out_by=text)
+@checked(model=path, reference=path, task=path, recall_ctx=token_count(0), kv_type=text, held_out_by=text)
 def score(
     model: str | Path | None,
     reference: str | Path,

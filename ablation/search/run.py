@@ -25,7 +25,7 @@ from surgery.provenance.evidence import Grounds
 from surgery.provenance.removal import check_output, hash_model, remove
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
-from surgery.support.arguments import checked, path, probability, several, whole
+from surgery.support.arguments import checked, path, probability, several, token_count, whole
 from surgery.support.atomic import check_results, discard_abandoned, whole_or_nothing, write_json
 from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
@@ -58,10 +58,10 @@ class Parts:
     blocks=several(whole(0)),
     shortlist=whole(1, 1000),
     error_rate=probability,
-    fit_positions=whole(1),
-    held_out_positions=whole(1),
+    fit_positions=token_count(1),
+    held_out_positions=token_count(1),
     task=path,
-    recall_ctx=whole(0),
+    recall_ctx=token_count(0),
 )
 def search(
     model: str | Path | None,

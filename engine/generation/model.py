@@ -82,7 +82,7 @@ class Model:
         return max(1, len(prompt) + tokens)
 
 
-@arguments.checked(path=arguments.path, force=arguments.flag, device_memory=arguments.whole(1))
+@arguments.checked(path=arguments.path, force=arguments.flag, device_memory=arguments.byte_size())
 def load(
     path: str | Path | None,
     device: str = "auto",

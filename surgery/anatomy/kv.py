@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from surgery.anatomy.blocks import KV_CACHES, BlockSpec
-from surgery.support.arguments import choice, whole
+from surgery.support.arguments import choice, token_count
 from surgery.support.errors import SurgeryError
 
 KV_TYPES = ("f32", "f16", "q8_0", "q4_0")  # as llama.cpp's -ctk and -ctv spell them
@@ -39,7 +39,7 @@ class KvCache:
     type: str = "f16"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "context", whole(1, 1 << 32)("kv_ctx", self.context))
+        object.__setattr__(self, "context", token_count(1, 1 << 32)("kv_ctx", self.context))
         object.__setattr__(self, "cache", choice(*KV_CACHES)("kv_cache", self.cache))
 
     def size(self, blocks: Iterable[BlockSpec]) -> int:

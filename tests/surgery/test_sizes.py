@@ -2,11 +2,14 @@ import click
 import pytest
 from click.testing import CliRunner
 
+import surgery
 from ablation.cli import main as ablate
 from ablation.commands import fitting
 from ablation.fit.options import FitOptions
+from ablation.settings import Settings
 from surgery.support.errors import SurgeryError
-from surgery.support.sizes import ByteSize, parse_size
+from surgery.support.sizes import ByteSize, TokenCount, parse_size
+from tests.support.commands import PROGRAMS
 
 GIB = 1 << 30
 
@@ -78,3 +81,16 @@ def test_python_takes_the_same_sizes():
     assert FitOptions(fit_positions="2k").fit_positions == 2048
     with pytest.raises(SurgeryError, match="Did you mean 12G"):
         FitOptions(budget=12)
+
+
+def test_every_count_of_tokens_takes_k(tiny):
+    options = [
+        option for group in PROGRAMS.values() for command in group.commands.values() for option in command.params
+    ]
+    counts = [option for option in options if option.name.endswith(("ctx", "positions", "tokens"))]
+    settings = Settings(ctx="1k", positions="2k", memory="1G")
+
+    assert {type(option.type) for option in counts} == {TokenCount}
+    assert (settings.ctx, settings.positions, settings.memory) == (1024, 2048, GIB)
+    assert FitOptions(kv_ctx="32k").kv_ctx == 32768
+    assert surgery.remove(tiny(), "attn:1", dry_run=True, kv_ctx="32k").record["kv"]["context"] == 32768
