@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from ablation.probes.recall import recall_warning
 from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
@@ -13,6 +14,10 @@ from surgery.provenance.results import Measurement, Metrics, PairedAccuracy, Row
 from surgery.support.console import human_bytes, show, show_command, show_table
 
 _FREED = {"kv": "KV freed", "bytes": "bytes freed", "flops": "FLOPs freed"}
+_WAYS: tuple[tuple[Literal["exact", "llama_cpp"], str], ...] = (
+    ("exact", "in exact arithmetic"),
+    ("llama_cpp", "as llama.cpp rounds"),
+)
 
 
 def show_map(document: MapDocument, folder: Path, model: str) -> None:
@@ -92,6 +97,7 @@ def _show_measurement(name: str, m: Measurement) -> None:
     if m["kld"] is not None:
         lines = [
             ["KLD", f"{m['kld']:.4f} (95%: {m['kld_low']:.4f} - {m['kld_high']:.4f}); bar {m['bar']['max_kld']:g}"],
+            *([f"  {words}", metric_cells(m[way])[0]] for way, words in _WAYS if way in m),
             ["  median, 99th, max", f"{m['kld_median']:.4f}, {m['kld_p99']:.3f}, {m['kld_max']:.3f}"],
             ["  by position", ", ".join(f"{part['first']}+: {part['kld']:.4f}" for part in m["kld_by_position"][-5:])],
             *([f"  on {part['name']}", _source_kld(part)] for part in m.get("by_source", [])),

@@ -3,40 +3,43 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
 
 import numpy as np
 
+from ablation.measuring.verdict import checks_of, verdict_of
+from ablation.measuring.verdict import lost_unexercised_attention as lost_unexercised_attention
 from ablation.probes import recall
+from ablation.probes.overflow import overflows
 from ablation.probes.task import Task
 from ablation.settings import Settings
-from ablation.study import LIMITS, Study, describe_model, unexercised_blocks
+from ablation.study import LIMITS, Study, describe_model
 from ablation.study.caches import UNROUNDED, kv_type_named, with_cache
-from ablation.study.exposure import NO_EXPOSURE, Exposure
-from ablation.study.soundness import empty_comparison, is_zeroed
+from ablation.study.exposure import NO_EXPOSURE, Exposure, voucher
+from ablation.study.models import is_stock
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
-from ablation.sweep.metrics import INFINITE_KLD
-from ablation.sweep.store import NUMERICS
+from ablation.sweep.store import NUMERICS, rounds_as_llama_cpp
 from ablation.windows import Windows
-from engine.network import Network, Variant
+from engine.network import Variant
+from engine.options import LLAMA_CPP
 from surgery import provenance
-from surgery.anatomy.cuts import Cut
 from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
-from surgery.provenance.results import Details, Measurement, Metrics, Verdict
+from surgery.provenance.results import Details, Measurement
 from surgery.provenance.surgery_json import record_file, without_quotes
 from surgery.support.arguments import checked, path, text, token_count
+from surgery.support.aside import aside
 from surgery.support.atomic import check_results, to_json, write_json
 from surgery.support.cache import cache_dir
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
-CERTIFYING_POSITIONS = 20_000
 _ROW = "model"
-_LONGEST_NAME = 200
-_MEASUREMENT_BYTES, _PASSAGE_BYTES = 16 << 10, 2 << 10  # generous
+_MEASUREMENT_BYTES = 24 << 10  # generous
 
 
 class Probes:
@@ -58,7 +61,7 @@ class Probes:
         return results
 
 
-@checked(model=path, reference=path, task=path, recall_ctx=token_count(0), kv_type=text, held_out_by=text)
+@checked(model=path, reference=path, task=path, recall_ctx=token_count(0), kv_type=text, held_out_by=voucher)
 def score(
     model: str | Path | None,
     reference: str | Path,
@@ -71,10 +74,6 @@ def score(
 ) -> tuple[Path, EnvelopeDocument]:
     """Measure `model` against `reference` and write its envelope. Returns the sidecar's path and its contents."""
     kv_type = kv_type_named(kv_type)
-    if held_out_by is not None and not 0 < len(held_out_by := held_out_by.strip()) <= _LONGEST_NAME:
-        raise SurgeryError(
-            f"--held-out-by takes the name of who vouches for the text, in 1 to {_LONGEST_NAME} characters."
-        )
     study = Study(model, reference, settings)
     assert study.reference
     with_cache(study.network, kv_type)  # refuses a cache that cannot hold its heads
@@ -125,7 +124,7 @@ def _earlier_measurements(study: Study) -> list[Measurement] | None:
 
 def _check_room(study: Study) -> None:
     size = len(to_json({"measurements": _earlier_measurements(study)}))
-    if size + _MEASUREMENT_BYTES + _PASSAGE_BYTES * study.settings.passages > MAX_BYTES:
+    if size + _MEASUREMENT_BYTES > MAX_BYTES:
         raise _too_large(sidecar_path(study.network.file.path))
 
 
@@ -142,14 +141,18 @@ def measure(
     probes: Probes,
     folder: Path | None = None,
     kv_type: str = UNROUNDED,
+    *,
+    stands_in_for_original: bool = False,
 ) -> Measurement:
-    """One entry of an envelope's `measurements`. It resumes from `folder`, by default in the cache, and leaves that."""
+    """One entry of an envelope's `measurements`. It resumes from `folder`, by default in the cache, and leaves that.
+
+    It leads with the arithmetic of the study's back end. A stock file is measured both exactly and as llama.cpp rounds.
+    """
     assert study.reference
-    variant, name = with_cache(study.network, kv_type), _ROW + f":{kv_type}" * (kv_type != UNROUNDED)
-    with study.bench(folder or _cache_folder(study, kv_type)) as bench:
-        sweep = bench.sweep({name: variant}, windows, None)
-        sweep.run(bench.runner, "Scoring")
-        row, described = sweep.row(name), study.describe(windows, bench.store)
+    folder, variant = folder or _cache_folder(study, kv_type), with_cache(study.network, kv_type)
+    name = _ROW + f":{kv_type}" * (kv_type != UNROUNDED)
+    with _swept(study, {name: variant}, windows, folder) as sweep:
+        row, described = sweep.row(name), study.describe(windows, sweep.store)
         assert row
         del described["corpus"]["fingerprint"]  # a score chooses nothing, so its text stays unused
         if kv_type != UNROUNDED:
@@ -158,17 +161,38 @@ def measure(
         if row["status"] != "failed":
             details = _distribution(sweep, name) | probes.run(study, windows, variant)
             details["passages"] = study.passages(sweep, name)
-    verdict, reasons = _verdict(study, row, not_held_out, kv_type)
-    return {
+    measurement: Measurement = {
         "reference": describe_model(study.reference),
         **described,
         "held_out": not_held_out is None,
-        "verdict": verdict,
-        "not_certified_because": reasons,
+        "verdict": "experimental",
+        "not_certified_because": [],
         "warnings": study.warnings,
         **row,
         **details,
     }
+    if row["status"] != "failed" and is_stock(study.network.anatomy):
+        is_rounded, other = rounds_as_llama_cpp(described["runtime"]["kernel_set"]), row
+        if any(tensor.type.name != "F32" for network in study.networks for tensor in network.file.tensors.values()):
+            otherwise = study.with_activations("float32" if is_rounded else LLAMA_CPP)
+            with _swept(otherwise, {name: variant}, windows, folder) as sweep:
+                other = sweep.row(name) or row
+        measurement["exact"], measurement["llama_cpp"] = (other, row) if is_rounded else (row, other)
+        measurement["overflows"] = overflows(study.network, [window.ids for window in windows], study.ctx)
+    if stands_in_for_original:
+        measurement["stands_in_for_original"] = True
+    measurement["passes"] = all(checks_of(measurement).values())
+    measurement["verdict"], measurement["not_certified_because"] = verdict_of(study, measurement, not_held_out)
+    return measurement
+
+
+@contextmanager
+def _swept(study: Study, variants: Mapping[str, Variant], windows: Windows, folder: Path) -> Iterator[Sweep]:
+    is_rounded = rounds_as_llama_cpp(study.network.ops.describe())
+    with study.bench(folder / LLAMA_CPP if is_rounded else folder) as bench:
+        sweep = bench.sweep(variants, windows, None)
+        sweep.run(bench.runner, "Scoring as llama.cpp rounds" if is_rounded else "Scoring")
+        yield sweep
 
 
 def _distribution(sweep: Sweep, name: str) -> Details:
@@ -195,41 +219,11 @@ def _distribution(sweep: Sweep, name: str) -> Details:
     }
 
 
-def _verdict(study: Study, row: Metrics, not_held_out: str | None, kv_type: str) -> tuple[Verdict, list[str]]:
-    if row["kld_high"] is None:
-        # Runtimes refuse a file on that word, whichever cache they are about to use.
-        may_run = row["failure"] == INFINITE_KLD or kv_type != UNROUNDED
-        return "experimental" if may_run else "outside-envelope", [row["failure"]]
-    reasons = [f"the text is not held out: {not_held_out}"] if not_held_out else []
-    if not row["passes"]:
-        reasons.append("it misses the bar")
-    elif not all(study.bar.checks(row["kld_high"], row["margin_top1_low"]).values()):
-        reasons.append("its 95% intervals do not clear the bar")
-    assert study.reference
-    reasons += empty_comparison(study.network, study.reference, row, is_rounded=kv_type != UNROUNDED)
-    if row["positions"] < CERTIFYING_POSITIONS:
-        reasons.append(f"it was scored on fewer than {CERTIFYING_POSITIONS:,} positions")
-    if lost_unexercised_attention(study):
-        reasons.append("a global attention was cut, and the windows lie within the model's sliding window")
-    return "experimental" if reasons else "certified", reasons
-
-
-def lost_unexercised_attention(study: Study) -> bool:
-    """Whether the model has fewer live global attentions than the reference, with too short a window to show it."""
-    assert study.reference
-    if not unexercised_blocks(study.reference, study.ctx):
-        return False
-
-    def live(network: Network) -> int:
-        blocks = [block for block in network.anatomy.trunk if block.window is None and block.attends]
-        # The zeroed and stock forms may leave an attention in place with an output matrix of zeros.
-        return sum(not is_zeroed(network, Cut("attn", block.index)) for block in blocks)
-
-    return live(study.network) < live(study.reference)
-
-
 def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
-    """Write the sidecar. This measurement gives the verdict; those on other references, text or protocols are kept."""
+    """Write the sidecar. This measurement gives the verdict; those on other references, text or protocols are kept.
+
+    The sidecar gets published, so the measurement's passages are only in the document that is returned.
+    """
 
     def subject(entry: Measurement) -> tuple[object, ...]:
         return entry["reference"]["sha256"], entry["corpus"]["sha256"], entry["protocol"]
@@ -239,13 +233,12 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
         caution = "" if study.settings.passages else ", with any quotations that it holds"
         say(
             f"{sidecar.name} was damaged, not ours or not for this file. "
-            f"It is kept as {_set_aside(sidecar).name}{caution}."
+            f"It is kept as {sidecar.rename(aside(sidecar)).name}{caution}."
         )
     kept = [entry for entry in earlier or [] if subject(entry) != subject(measurement)]
-    kld, margin, kv_type = measurement["kld"], measurement["margin_top1"], measurement["protocol"].get("kv_type")
-    failed = "finite_logits" if measurement["verdict"] == "outside-envelope" else "kld"
-    checks = {failed: False} if kld is None or margin is None else study.bar.checks(kld, margin)
-    runtime = measurement["runtime"]
+    if any(entry.get("passages") for entry in kept):
+        warn([f"earlier measurements in {sidecar.name} quote their text. Before you publish it, give --passages 0."])
+    kv_type, runtime = measurement["protocol"].get("kv_type"), measurement["runtime"]
     document: EnvelopeDocument = {
         "schema_version": SCHEMA_VERSION,
         "verdict": measurement["verdict"],
@@ -261,18 +254,21 @@ def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
         "runtime": runtime | {"version": f"{runtime['name']}-{runtime['version']}"},
         "quality": {
             "gate": measurement["bar"],
-            "checks": {name: "pass" if met else "fail" for name, met in checks.items()},
+            "checks": {name: "pass" if met else "fail" for name, met in checks_of(measurement).items()},
         },
         "measured": {"date": date.today().isoformat()} | ({"kv_type": kv_type} if kv_type else {}),
         "limits": LIMITS,
-        "measurements": [measurement, *kept],
+        "measurements": [without_quotes(measurement), *kept],
     }
     if len(to_json(document)) > MAX_BYTES:
         raise _too_large(sidecar)
     write_json(sidecar, document)
-    return document
+    return document | {"measurements": [measurement, *kept]}
 
 
-def _set_aside(sidecar: Path) -> Path:
-    names = (sidecar.with_name(f"{sidecar.name}.{number}.old") for number in range(1, 10_000))
-    return sidecar.rename(next(name for name in names if not name.exists()))
+def remove_quotes(model: Path) -> None:
+    """From the envelope and the SURGERY.json of a model that was measured here. Release 0.1 stored passages in both."""
+    envelope = read_envelope(model)
+    if ours := envelope and envelope.written_by("gguf-surgery"):
+        write_json(sidecar_path(model), ours | {"measurements": list(map(without_quotes, ours["measurements"]))})
+        provenance.add_measurement(model, ours["artifact"]["sha256"], ours["measurements"][0], quotes=False)

@@ -27,6 +27,7 @@ class Rating:
 
     logprobs: np.ndarray  # float64 [2]: of all its tokens; -inf where one is barred or a logit is NaN
     greedy: np.ndarray  # bool [2]: whether each of its tokens is the model's first choice
+    kld: float  # of the child from the parent, summed over its tokens
 
 
 def rate(
@@ -70,6 +71,7 @@ def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int
     ]
     heads = parent.head, child.head_of(variant)
     logprobs, greedy = np.empty((len(rows), 2)), np.empty((len(rows), 2), bool)
+    kld = np.empty(len(rows))
     for start in range(0, len(rows), _TILE_ROWS):
         tile = slice(start, start + _TILE_ROWS)
         logits = [head(ops, ops.upload(x[tile])) for head, x in zip(heads, states, strict=True)]
@@ -77,22 +79,27 @@ def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int
         finite = np.isfinite(comparison.target_logprobs)
         logprobs[tile] = np.where(finite, comparison.target_logprobs, -np.inf)
         greedy[tile] = finite & (comparison.top_ids[:, :, 0] == targets[tile, None])
+        kld[tile] = comparison.kld
     ends = np.cumsum([len(answer) for answer in answers])[:-1]
     return [
-        Rating(part.sum(0), np.logical_and.reduce(right))
-        for part, right in zip(np.split(logprobs, ends), np.split(greedy, ends), strict=True)
+        Rating(logprobs[part].sum(0), np.logical_and.reduce(greedy[part]), float(kld[part].sum()))
+        for part in np.split(np.arange(len(rows)), ends)
     ]
 
 
 def paired_accuracy(right: np.ndarray) -> PairedAccuracy:
-    """From bool [trials, 2], the parent first. The p-value is McNemar's exact one, two-sided."""
+    """From bool [trials, 2], the parent first."""
     parent, child = right.T
     only_parent, only_child = int((parent & ~child).sum()), int((child & ~parent).sum())
-    tail = bdtr(min(only_parent, only_child), only_parent + only_child, 0.5)
     return {
         "accuracy": float(child.mean()),
         "parent_accuracy": float(parent.mean()),
         "only_parent_right": only_parent,
         "only_child_right": only_child,
-        "p_value": min(1.0, 2 * float(tail)),
+        "p_value": mcnemar(only_parent, only_child),
     }
+
+
+def mcnemar(only_parent: int, only_child: int) -> float:
+    """The exact two-sided p-value, from the trials that just one of the models gets right."""
+    return min(1.0, 2 * float(bdtr(min(only_parent, only_child), only_parent + only_child, 0.5)))

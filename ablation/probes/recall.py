@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from ablation.probes.paired import AS_WRITTEN, Prompt, paired_accuracy, rate
+from ablation.probes.paired import AS_WRITTEN, Prompt, Rating, mcnemar, paired_accuracy, rate
 from ablation.windows import Windows
 from engine.network import Network, Variant
 from engine.tokenizer import Tokenizer
@@ -42,7 +42,10 @@ def probe(
     prompts, distances = generate(tokenizer, windows, ctx)
     if not prompts:
         return None
-    ratings = rate(parent, child, prompts, ctx, "Probing recall", variant)
+    return summarise(rate(parent, child, prompts, ctx, "Probing recall", variant), distances, ctx, len(prompts))
+
+
+def summarise(ratings: Sequence[Rating], distances: Sequence[int], ctx: int, sequences: int) -> Recall:
     logprobs, right = np.array([r.logprobs for r in ratings]), np.array([r.greedy for r in ratings])
 
     def at(distance: int) -> RecallAtDistance:
@@ -51,7 +54,7 @@ def probe(
         trials, paired = int(chosen.sum()), paired_accuracy(right[chosen])
         return {"distance": distance, "trials": trials, **paired, "logprob": means[1], "parent_logprob": means[0]}
 
-    return {"ctx": ctx, "sequences": len(prompts), "by_distance": [at(distance) for distance in sorted(set(distances))]}
+    return {"ctx": ctx, "sequences": sequences, "by_distance": [at(distance) for distance in sorted(set(distances))]}
 
 
 def generate(tokenizer: Tokenizer, windows: Windows, ctx: int) -> tuple[list[Prompt], list[int]]:
@@ -95,6 +98,13 @@ def _plant(
             for start in (earlier, earlier + distance):
                 ids[start : start + len(fact)], taken[start : start + len(fact)] = fact, True
             yield range(earlier + distance + code.start, earlier + distance + code.stop), distance
+
+
+def is_lost(recall: Recall) -> bool:
+    """Whether the child is worse than its parent by more than chance, over all distances together."""
+    only_parent = sum(part["only_parent_right"] for part in recall["by_distance"])
+    only_child = sum(part["only_child_right"] for part in recall["by_distance"])
+    return only_parent > only_child and mcnemar(only_parent, only_child) < _SIGNIFICANT
 
 
 def recall_warning(measurement: Measurement) -> str | None:

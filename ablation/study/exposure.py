@@ -6,7 +6,21 @@ from pathlib import PureWindowsPath
 from ablation.windows import Windows
 from surgery.model_file import ModelFile
 from surgery.provenance.descent import History, steps_of
+from surgery.support.arguments import text
 from surgery.support.console import say
+from surgery.support.errors import SurgeryError
+
+_LONGEST_NAME = 200
+
+
+def voucher(name: str, value: object) -> str:
+    """The rule of `held_out_by`."""
+    who = text(name, value).strip()
+    if not 0 < len(who) <= _LONGEST_NAME:
+        raise SurgeryError(
+            f"--held-out-by takes the name of who vouches for the text, in 1 to {_LONGEST_NAME} characters."
+        )
+    return who
 
 
 @dataclass(frozen=True)
@@ -16,14 +30,17 @@ class Exposure:
     unknown: str | None  # why there may be more
 
     @classmethod
-    def of(cls, file: ModelFile, history: History) -> "Exposure":
-        """The text of a suspected ancestor counts too: leaving it out can do no harm."""
+    def of(cls, file: ModelFile, history: History, *, as_parent: bool = False) -> "Exposure":
+        """The text of a suspected ancestor counts too: leaving it out can do no harm.
+
+        `as_parent` gives what a child of this file would inherit, whose own record is where its history may start.
+        """
         steps = [*history.steps, *(step for record in history.suspected for step in steps_of(record))]
         corpora = [step["evidence"]["corpus"] if step["evidence"] else None for step in steps]
         used = [corpus.get("fingerprint") if corpus else None for corpus in corpora]
         named = [corpus["name"] for corpus in corpora if corpus and "fingerprint" not in corpus]
         unknown = None
-        if not history.record:
+        if not history.record and not as_parent:
             unknown = "no record says which text the file was made with"
         elif not all(used):
             unknown = "no record says which text the cuts were chosen on"

@@ -15,6 +15,7 @@ from engine.tokenizer import Tokenizer
 from engine.tokenizer.comparison import compare_vocabularies
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import KINDS, Cut
+from surgery.loading import ollama
 from surgery.model_file import ModelFile
 from surgery.sources.locate import locate
 from surgery.support.errors import SurgeryError
@@ -31,6 +32,11 @@ def open_networks(models: Sequence[str | Path | None], settings: Settings) -> li
     for file in files:
         check_whole(file, settings.allow_zeros)
     return networks
+
+
+def is_stock(anatomy: Anatomy) -> bool:
+    """Whether llama.cpp may run it, by itself or inside Ollama."""
+    return ollama.judge_current(anatomy).loads != "no"
 
 
 def open_tokenizer(network: Network) -> Tokenizer:

@@ -63,6 +63,13 @@ class Study:
         study.networks = [study.network, study.reference]
         return study
 
+    def with_activations(self, activations: str) -> "Study":
+        """The same models and text in another arithmetic."""
+        study, ops = copy(self), self.network.ops.with_activations(activations)
+        study.networks = [Network(network.file, ops) for network in self.networks]
+        study.network, study.reference = study.networks[0], study.networks[1] if self.reference else None
+        return study
+
     def bench(self, folder: Path) -> AbstractContextManager[Bench]:
         return open_bench(folder, self.network, self.reference, self.text, self.settings)
 

@@ -188,7 +188,7 @@ class InferredHistory(TypedDict):
 
 
 class Measurement(Conditions, Metrics, Details):
-    """One written model against a reference."""
+    """One written model against a reference. Its own figures have the arithmetic that `runtime` names."""
 
     reference: ModelRecord
     held_out: bool
@@ -197,3 +197,7 @@ class Measurement(Conditions, Metrics, Details):
     warnings: NotRequired[list[str]]  # the first release wrote none
     held_out_by: NotRequired[str]  # whose word `held_out` rests on, where no record shows it
     inferred_history: NotRequired[InferredHistory]
+    exact: NotRequired[Metrics]  # these three, of a file that llama.cpp runs. It `passes` only if both ways do.
+    llama_cpp: NotRequired[Metrics]  # with activations rounded as llama.cpp rounds them, in the reference too
+    overflows: NotRequired[list[Overflow]]
+    stands_in_for_original: NotRequired[bool]  # the reference is quantised, and nobody chose it as one; so no pass

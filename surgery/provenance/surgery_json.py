@@ -52,6 +52,7 @@ def records_to_extend(folder: Path) -> list[Record]:
 def store(model_path: Path, record: Record, *, sync: bool) -> Record:
     """Add the record of a new model. If the same bytes were made here before, what was measured then is kept."""
     folder, sha256 = model_path.parent, record["child"]["sha256"]
+    _strip_quotes(record.get("earlier", []))
     with _lock(folder):
         records = records_to_extend(folder)
         if twin := _pick(records, model_path, sha256):
@@ -69,14 +70,17 @@ def store(model_path: Path, record: Record, *, sync: bool) -> Record:
 
 
 def add_measurement(model_path: str | Path, sha256: str, measurement: Measurement, *, quotes: bool = True) -> None:
-    """Append to the `measurements` of a model's record. Without `quotes`, no record in that file keeps a passage."""
+    """Append to the `measurements` of a model's record, with no passage, since the file gets published.
+
+    Without `quotes`, the passages that the file's records already hold go too.
+    """
+    measurement = without_quotes(measurement)
     for path in _files_beside(Path(model_path)):
         with _lock(path.parent):
             records = read_records(path) or []
             if record := _pick(records, Path(model_path), sha256):
                 if not quotes:
-                    for step in (step for other in records for step in (other, *other.get("earlier", []))):
-                        step["measurements"] = list(map(without_quotes, step["measurements"]))
+                    _strip_quotes(records)
                 if measurement not in record["measurements"]:
                     record["measurements"].append(measurement)
                 _write(path, records, sync=True)
@@ -93,6 +97,12 @@ def record_file(model_path: Path, sha256: str) -> Path | None:
 
 def without_quotes(measurement: Measurement) -> Measurement:
     return measurement | {"passages": []} if "passages" in measurement else measurement
+
+
+def _strip_quotes(records: list[Record]) -> None:
+    for record in records:
+        record["measurements"] = list(map(without_quotes, record["measurements"]))
+        _strip_quotes(record.get("earlier", []))
 
 
 def _files_beside(model_path: Path) -> list[Path]:

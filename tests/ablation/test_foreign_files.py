@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import surgery
-from ablation.measuring import scoring
+from ablation.measuring import verdict
 from surgery.model_file import ModelFile
 from surgery.provenance.descent import history_of
 from testkit import llama_cpp
@@ -41,7 +41,7 @@ def history(name):
 
 
 def test_a_foreign_file_is_certified_only_on_somebodys_word(tiny, monkeypatch):
-    monkeypatch.setattr(scoring, "CERTIFYING_POSITIONS", 500)
+    monkeypatch.setattr(verdict, "CERTIFYING_POSITIONS", 500)
     shutil.copy(tiny(), "parent.gguf")
     shutil.copy(tiny(tensor_type="Q8_0"), "theirs.gguf")
     assert "ablate score" in ablate("card", "theirs.gguf").stderr

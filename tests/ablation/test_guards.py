@@ -18,7 +18,7 @@ import surgery
 from ablation import repair
 from ablation.cli import main
 from ablation.commands import jobs
-from ablation.measuring import scoring
+from ablation.measuring import scoring, verdict
 from ablation.measuring.mapping import make_map
 from ablation.search import run as searching
 from ablation.search.space import Objective
@@ -261,7 +261,7 @@ def test_a_cut_of_zeros_and_a_parent_at_chance_are_pointed_out(capsys):
 
 
 def test_neither_a_copy_nor_a_real_parent_at_chance_certifies(monkeypatch):
-    monkeypatch.setattr(scoring, "CERTIFYING_POSITIONS", 128)
+    monkeypatch.setattr(verdict, "CERTIFYING_POSITIONS", 128)
     cut()
     Path("copy.gguf").write_bytes(Path("child.gguf").read_bytes() + bytes(32))
     assert scored()["verdict"] == "certified"
@@ -308,17 +308,12 @@ def test_a_token_barred_in_the_child_alone_misses_the_bar_but_runs():
     assert "does not run" not in Path("child.gguf.report.html").read_text("utf-8")
 
 
-def test_no_passages_leaves_no_earlier_quotation():
+def test_a_score_returns_its_passages_and_stores_none_beside_the_model():
     cut()
-    scored()
+    assert len(scored()["passages"]) > 1
     surgery.remove("child.gguf", "attn:2", "grandchild.gguf")
-    files = [Path("SURGERY.json"), sidecar_path("child.gguf")]
-    assert all("parent_choice" in file.read_text() for file in files)
 
-    scored(passages=0, seed=1)
-
-    assert not any("parent_choice" in file.read_text() for file in files)
-    assert len(surgery.read_envelope("child.gguf").document["measurements"]) == 2
+    assert not any("parent_choice" in file.read_text() for file in (Path("SURGERY.json"), sidecar_path("child.gguf")))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 import engine
 from ablation.cli import main
-from ablation.measuring import scoring
+from ablation.measuring import verdict
 from ablation.measuring.mapping import make_map
 from ablation.measuring.scoring import score
 from ablation.study import Settings, Study
@@ -55,7 +55,7 @@ def child(parent, corpus, tmp_path):
 
 @pytest.fixture
 def few_positions_certify(monkeypatch):
-    monkeypatch.setattr(scoring, "CERTIFYING_POSITIONS", 512)
+    monkeypatch.setattr(verdict, "CERTIFYING_POSITIONS", 512)
 
 
 def test_every_figure_is_that_of_the_logits_on_the_text_that_the_map_did_not_see(child, parent, corpus):
@@ -94,7 +94,7 @@ def test_the_text_of_every_earlier_surgery_is_left_out(child, parent, corpus, tm
 def test_it_is_certified_only_on_enough_held_out_positions(child, parent, corpus, monkeypatch):
     assert scored(child, parent, corpus)["not_certified_because"] == ["it was scored on fewer than 20,000 positions"]
     assert read_envelope(child).verdict == "experimental"
-    monkeypatch.setattr(scoring, "CERTIFYING_POSITIONS", 512)
+    monkeypatch.setattr(verdict, "CERTIFYING_POSITIONS", 512)
     assert scored(child, parent, corpus)["verdict"] == read_envelope(child).verdict == "certified"
 
 
