@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from surgery.provenance.results import Conditions, Hashed, Measurement, Metrics, ModelRecord
+from surgery.provenance.results import Conditions, Hashed, Measurement, Metrics, ModelRecord, Overflow
 
 FIT_VERSION = "gguf-surgery.fit.v1"
 Lever = Literal["types", "experts", "cuts", "repairs", "cache"]
@@ -37,10 +37,21 @@ class RaceEntry(TypedDict):
     won: bool
 
 
+class ChoiceOptions(TypedDict):
+    """Those that decide a file, beside its goal and the conditions."""
+
+    types: list[str]
+    levers: list[Lever]  # that could be used
+    reference: str | None  # its SHA-256
+    recall_ctx: int | None
+
+
 class Choice(TypedDict):
     """What was decided for one goal. It is the `fit` of the file's record in SURGERY.json too."""
 
     goal: GoalRecord
+    options: NotRequired[ChoiceOptions]  # release 0.1 wrote neither these nor `warnings`, `runs_in` and `overflows`
+    warnings: NotRequired[list[str]]
     bytes: int
     bits_per_weight: float  # of the matrices that the child has
     kv_type: str
@@ -56,7 +67,8 @@ class FittedFile(Choice):
     output: Hashed
     tensors: list[TensorChoice]  # those that could be given a type
     tensor_type_file: str  # its name in the fit's folder
-    command: list[str]  # runs it, in the folder that holds it
+    command: list[str]  # runs it, in the folder that holds it; empty if llama-server does not
+    runs_in: NotRequired[str]  # a sentence
     left_out: str  # what a budget does not count
     held_out: Measurement | None  # None until it has been measured
 
@@ -66,6 +78,7 @@ class Preset(Metrics):
 
     name: str
     bytes: int
+    overflows: NotRequired[list[Overflow]]  # by the parent's inputs on the calibration text
 
 
 class FitDocument(Conditions):

@@ -17,9 +17,10 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ablation.corpus import read_corpus
-from ablation.fit.job import Job
+from ablation.fit.calibration import calibrate
+from ablation.fit.inputs import FitInputs, check_inputs
 from ablation.fit.options import FitOptions
-from ablation.fit.run import fit
+from ablation.fit.run import run_fit
 from ablation.settings import Settings
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.store import window_key
@@ -43,13 +44,16 @@ def quantized(program: Path, source: Path, target: Path, *options: str | Path) -
     return target
 
 
-def imatrix_of(job: Job, path: Path) -> Path:
+def imatrix_of(inputs: FitInputs, path: Path) -> Path:
     if not path.exists():
-        tensors = {}
-        for name in (name for name in job.workshop.calibrate() if name.startswith("blk.")):
-            means = np.array(job.workshop.guide(name).records["energy"])
+        work, text, tensors = inputs.work_folder(), inputs.text.calibration, {}
+        work.claim()
+        for name, file in calibrate(inputs.parent, text, work, inputs.memory).files.items():
+            if not name.startswith("blk."):
+                continue
+            means = np.array(work.array(file)["energy"])
             tensors[name] = Importance(means, np.ones(len(means)))
-        write_imatrix(path, tensors, [job.study.corpus.name], len(job.parts.fit), job.study.ctx)
+        write_imatrix(path, tensors, [inputs.study.corpus.name], len(text), text.ctx)
     return path
 
 
@@ -83,36 +87,51 @@ def judge(parent: Path, files: Sequence[Path], windows: Sequence[np.ndarray], ke
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--quantize", required=True, type=click.Path(exists=True, path_type=Path), help="llama-quantize.")
 @click.option("--unseen", multiple=True, type=click.Path(exists=True, path_type=Path), help="Text of another kind.")
+@click.option("--preset", "presets", multiple=True, default=PRESETS, show_default=True, help="A size to fit.")
 @click.option("--positions", default=4096, show_default=True, help="Of each text that is judged.")
 @click.option("--fit-positions", default=32768, show_default=True)
-def main(model: str, folder: Path, quantize: Path, unseen: Sequence[Path], positions: int, fit_positions: int) -> None:
+def main(
+    model: str,
+    folder: Path,
+    quantize: Path,
+    unseen: Sequence[Path],
+    presets: Sequence[str],
+    positions: int,
+    fit_positions: int,
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     parent = quantized(quantize, locate(model), folder / "parent-F16.gguf")
 
-    def job(*sizes: int) -> Job:
-        options = FitOptions(sizes, fit_positions=fit_positions, presets=False, keep_work=True)
-        return Job(parent, folder / "fitted.gguf", Settings(positions=positions, device="cpu"), options)
+    def inputs_for(out: Path, *sizes: int) -> FitInputs:
+        options = FitOptions(sizes, folder=folder / "fit", fit_positions=fit_positions, presets=False, keep_work=True)
+        return check_inputs(parent, out, Settings(positions=positions, device="cpu"), options)
 
-    imatrix = imatrix_of(job(), folder / "imatrix.gguf")
-    presets = [quantized(quantize, parent, folder / f"preset-{name}.gguf", "--imatrix", imatrix) for name in PRESETS]
-    presets.sort(key=lambda path: path.stat().st_size)
-    fit(ladder := job(*(path.stat().st_size for path in presets)))
-    texts = {"held-out": ladder.parts.held_out}
+    inputs = inputs_for(folder / "fitted.gguf")
+    imatrix, study = imatrix_of(inputs, folder / "imatrix.gguf"), inputs.study
+    texts = {"held-out": inputs.text.held_out}
     for path in unseen:
-        texts[path.name] = cut_windows(read_corpus([path]), ladder.study.tokenizer, ladder.study.ctx, 0).take(positions)
-    lines, gains = [], []
-    for name, windows in texts.items():
-        sizes = np.array([len(window.ids) for window in windows])
-        klds = judge(parent, [*presets, *ladder.outputs], [window.ids for window in windows], folder / "judged")
-        for preset, ours in zip(presets, ladder.outputs, strict=True):
+        texts[path.name] = cut_windows(read_corpus([path]), study.tokenizer, study.ctx, 0).take(positions)
+    lines, gains, accounts = [], [], []
+    for name in presets:
+        preset = quantized(quantize, parent, folder / f"preset-{name}.gguf", "--imatrix", imatrix)
+        ours = folder / f"fitted-{name}.gguf"
+        files = run_fit(inputs_for(ours, preset.stat().st_size))["files"]
+        proof = next(file["held_out"] for file in files if file["output"]["name"] == ours.name)
+        for text, windows in texts.items():
+            sizes = np.array([len(window.ids) for window in windows])
+            klds = judge(parent, [preset, ours], [window.ids for window in windows], folder / "judged")
             theirs, mine = (klds[file].sum() / sizes.sum() for file in (preset, ours))
             gain, low, high = (100 * (gap or 0) / theirs for gap in paired_difference(klds[preset] - klds[ours], sizes))
             cells = [*(f"{file.stat().st_size:,}" for file in (preset, ours)), f"{theirs:.4f}", f"{mine:.4f}"]
-            lines.append([name, preset.stem.partition("-")[2], *cells, f"{gain:.0f}% ({low:.0f} to {high:.0f})"])
-            gains += [gain] * (name == "held-out")
+            lines.append([name, text, *cells, f"{gain:.0f}% ({low:.0f} to {high:.0f})"])
+            if text == "held-out" and proof:
+                own, exact = proof["kld"] or 0, proof["exact"]["kld"] or 0
+                gains.append(gain)
+                accounts.append([name, *(f"{kld:.4f}" for kld in (mine, own, exact)), f"{own / mine - 1:+.1%}"])
     show(f"{locate(model).name} on {machine()}, judged by {describe()} on {positions:,} positions of each text")
-    show_table(["text", "preset", "its bytes", "ours", "its KLD", "ours", "lower by (95%)"], lines, right=range(2, 7))
-    show(f"On the held-out text, ours is {np.mean(gains):.0f}% lower on average.")
+    show_table(["preset", "text", "its bytes", "ours", "its KLD", "ours", "lower by (95%)"], lines, right=range(2, 7))
+    show(f"On the held-out text, ours is {np.mean(gains):.0f}% lower on average. The fit's own account of it:")
+    show_table(["size of", "llama.cpp's KLD", "the fit's", "exact", "the fit's is off by"], accounts, right=range(1, 5))
 
 
 if __name__ == "__main__":

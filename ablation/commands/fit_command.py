@@ -34,8 +34,20 @@ from surgery.support.sizes import ByteSize, TokenCount
 )
 @click.option("--types", multiple=True, metavar="LIST", help="Use only these, such as Q4_0,Q8_0. [default: all]")
 @click.option(
-    "--without", multiple=True, metavar="LIST", help="Levers to leave alone: any of types,experts,cuts,repairs,cache."
+    "--with",
+    "with_",
+    multiple=True,
+    metavar="LIST",
+    help="Also weigh any of experts,cuts,repairs. They may lose what your corpus does not reach.",
 )
+@click.option("--without", multiple=True, metavar="LIST", help="Levers to leave alone, such as types or cache.")
+@click.option(
+    "--recall-ctx",
+    type=TokenCount(0),
+    metavar="N",
+    help="The length at which a smaller cache or a cut attention is tried. [default: --kv-ctx, up to 16384]",
+)
+@click.option("--held-out-by", metavar="NAME", help="This person's word that the parent was not made with this text.")
 @click.option("--reference", metavar="MODEL", help="Measure against this original, if the model is already quantised.")
 @click.option("--folder", metavar="DIR", help="For fit.json and the fit's state. [default: <output's stem>-fit]")
 @click.option(
@@ -62,7 +74,7 @@ from surgery.support.sizes import ByteSize, TokenCount
 def fit_command(model: str | None, out: str, settings: Settings, as_json: bool, **options: Any) -> None:
     """Write the stock file with the least KLD in a size, or else the smallest under the bar. The same command resumes.
 
-    It chooses a type for each tensor, and weighs that against fewer experts, cut sublayers and a smaller cache.
+    It chooses a type for each tensor, and in a --budget weighs that against a smaller cache.
 
     \b
     Example:

@@ -1,29 +1,29 @@
 """A fit with its report, and how it looks at the terminal."""
 
-import shlex
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ablation.commands.display import metric_cells, show_by_source
 from ablation.commands.jobs import announce
-from ablation.fit.job import Job
+from ablation.fit.inputs import check_inputs
 from ablation.fit.options import FitOptions
-from ablation.fit.run import fit
-from ablation.fit_records import FitDocument, FittedFile
-from ablation.report.page import write_report
+from ablation.fit.run import run_fit
+from ablation.fit_records import FitDocument, FittedFile, Preset
+from ablation.report.fit import Ladder, shares
+from ablation.report.page import check_report, write_report
 from ablation.settings import Settings
 from surgery.provenance.results import Metrics
-from surgery.support.console import human_bytes, show, show_table
+from surgery.support.console import human_bytes, show, show_command, show_table
 
 
 def fit_and_report(
     model: str | Path | None, out: str | Path, settings: Settings, **options: Any
 ) -> tuple[Path, FitDocument]:
-    job = Job(model, out, settings, FitOptions(**options))
-    document = fit(job)
-    announce(write_report(job.folder / "fit.json", model=model))
-    return job.folder, document
+    inputs = check_inputs(model, out, settings, FitOptions(**options))
+    check_report(inputs.folder / "fit.json")
+    document = run_fit(inputs)
+    announce(write_report(inputs.folder / "fit.json", model=model))
+    return inputs.folder, document
 
 
 def show_fit(document: FitDocument, folder: Path, beside: Path) -> None:
@@ -33,7 +33,7 @@ def show_fit(document: FitDocument, folder: Path, beside: Path) -> None:
         for file in document["files"]
         if (measured := file["held_out"])
     ]
-    rows += [(preset["bytes"], f"{preset['name']} preset", preset, "") for preset in document["presets"]]
+    rows += [(preset["bytes"], f"{preset['name']} preset", preset, _outcome(preset)) for preset in document["presets"]]
     rows.sort(key=lambda row: row[0])
     headings = ["file", "size", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "verdict"]
     lines = [[name, human_bytes(size), *metric_cells(row), verdict] for size, name, row, verdict in rows]
@@ -41,23 +41,34 @@ def show_fit(document: FitDocument, folder: Path, beside: Path) -> None:
     show_by_source("file", [name for _, name, _, _ in rows], [row for _, _, row, _ in rows])
     protocol, reference = document["protocol"], document["reference"] or document["model"]
     show(
-        f"\nMeasured against {reference['name']} on {protocol['held_out_positions']:,} held-out positions. "
-        f"{document['limits']} The results are in {folder}."
+        f"\nMeasured against {reference['name']} on {protocol['held_out_positions']:,} {Ladder(document).positions}, "
+        f"with activations rounded as llama.cpp rounds them. {document['limits']} The results are in {folder}."
     )
     for file in document["files"]:
         _show_file(file, document, beside)
 
 
+def _outcome(preset: Preset) -> str:
+    return "may overflow" if preset.get("overflows") else ""
+
+
 def _show_file(file: FittedFile, document: FitDocument, beside: Path) -> None:
-    shares, name = Counter[str](), file["output"]["name"]
-    for tensor in file["tensors"]:
-        shares[tensor["type"]] += tensor["bytes"]
-    types = ", ".join(f"{kind} {size / shares.total():.1%}" for kind, size in shares.most_common())
+    name, types = (
+        file["output"]["name"],
+        ", ".join(f"{kind} {share:.1%}" for kind, share in shares(file["tensors"]).items()),
+    )
     show(f"\n{name}: {file['bytes']:,} bytes, {file['bits_per_weight']:.2f} bits a weight ({types}).")
+    if (measured := file["held_out"]) and (exact := measured.get("exact")) and exact["kld"] is not None:
+        show(f"In exact arithmetic its KLD is {exact['kld']:.4f}.")
+    if measured and measured["not_certified_because"]:
+        show(f"Not certified, because {'; '.join(measured['not_certified_because'])}.")
     for lever in file["levers"]:
         show(f"  {lever['lever']}: {lever['state']}. {lever['note']}")
+    show(file["runs_in"])
     show(
         f"With its {file['kv_type']} cache at a context of {document['protocol']['kv_ctx']:,} it takes "
         f"{human_bytes(file['bytes'] + file['cache_bytes'])}. {file['left_out']}"
     )
-    show(shlex.join(str(beside / name) if word == name else word for word in file["command"]))
+    if words := file["command"]:
+        place = words.index("-m") + 1
+        show_command([*words[:place], beside / name, *words[place + 1 :]])

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ablation.fit.costs import Costs
+from ablation.fit.encodings import EncodingCache
 from ablation.fit.knapsack import Option, solve
-from ablation.fit.sizes import Layout, Sizes, Structure, bits
-from ablation.fit.workshop import Workshop
+from ablation.fit.menus import bits
+from ablation.fit.pricing import Prices
+from ablation.fit.sizes import Layout, Structure
 
 _REACH_BITS = 1.1  # a type this far below what a tensor should get is not worth trying
 _TILT = 1.7
@@ -24,16 +25,16 @@ class Candidate:
 
 
 class Allocator:
-    def __init__(self, sizes: Sizes, workshop: Workshop, costs: Costs) -> None:
-        self.sizes, self.workshop, self.costs = sizes, workshop, costs
+    def __init__(self, prices: Prices, encodings: EncodingCache) -> None:
+        self._sizes, self._prices, self._encodings = prices.sizes, prices, encodings
 
     def best(
         self, structure: Structure, limit: int, with_cache: bool, tilts: Mapping[str, float] | None = None
     ) -> Candidate | None:
         """None if nothing fits. `tilts` weigh some tensors' costs in the choice, but not in the estimate."""
-        layout = self.sizes.layout(structure)
+        layout = self._sizes.layout(structure)
         room = limit - layout.fixed - layout.cache * with_cache
-        if self.sizes.least(structure, with_cache) > limit:
+        if self._sizes.least(structure, with_cache) > limit:
             return None
         menus, tilt = self._menus(layout, room), defaultdict(lambda: 1.0, tilts or {})
         tilted = {name: [o._replace(cost=o.cost * tilt[name]) for o in menu] for name, menu in menus.items()}
@@ -41,7 +42,7 @@ class Allocator:
         assert chosen is not None
         types = {name: option.name for name, option in chosen.items()}
         cost = sum(option.cost / tilt[name] for name, option in chosen.items())
-        return Candidate(structure, types, layout.file_bytes(types), self.costs.kld(cost))
+        return Candidate(structure, types, layout.file_bytes(types), self._prices.kld(cost))
 
     def exchanges(self, candidate: Candidate, limit: int, with_cache: bool) -> list[Candidate]:
         """What would be best had the estimates misjudged one kind of tensor; the closest to `candidate` first."""
@@ -55,21 +56,21 @@ class Allocator:
         return sorted(distinct.values(), key=lambda other: other.types_kld)
 
     def _kinds(self) -> dict[str, list[str]]:
-        network = self.workshop.network
+        network = self._encodings.parent
         steps = [(step, [f"{name}.weight" for name in step.matrices]) for step in network.steps]
         middle = len(network.anatomy.blocks) / 2
         return {
-            "the embedding and output": [name for name in self.sizes.tensors if not name.startswith("blk.")],
+            "the embedding and output": [name for name in self._sizes.menus if not name.startswith("blk.")],
             "attention": [name for step, names in steps if step.kind != "mlp" for name in names],
             "the early blocks": [name for step, names in steps if step.block < middle for name in names],
         }
 
     def _moved(self, one: Candidate, other: Candidate) -> int:
-        size = self.sizes.layout(one.structure).tensor_bytes
+        size = self._sizes.layout(one.structure).tensor_bytes
         return sum(abs(size(name, kind) - size(name, other.types[name])) for name, kind in one.types.items())
 
     def _menus(self, layout: Layout, room: int) -> dict[str, list[Option]]:
-        menus = {name: self.sizes.menus[name] for name in layout.weights}
+        menus = {name: self._sizes.menus[name] for name in layout.weights}
 
         def at_most(name: str, level: float) -> str:
             return next((kind for kind in reversed(menus[name]) if bits(kind) <= level), menus[name][0])
@@ -80,21 +81,16 @@ class Allocator:
         for name, menu in menus.items():
             if name in layout.silent:
                 menus[name] = menu[:1]
-            elif name not in self.costs.per_error:  # no logit depends on it, but drafting may
+            elif name not in self._prices.per_error:  # it has only float types to choose from, or one type
                 menus[name] = [at_most(name, level)]
             else:
-                floor = min(level - _REACH_BITS - self.costs.spare_bits[name], bits(at_most(name, level - 0.01)))
+                floor = min(level - _REACH_BITS - self._prices.spare_bits[name], bits(at_most(name, level - 0.01)))
                 menus[name] = [kind for kind in menu if bits(kind) >= floor]
-        priced = [name for name in menus if name in self.costs.per_error and name not in layout.silent]
-        errors = self.workshop.errors((name, kind) for name in priced for kind in menus[name])
-        return {
-            name: [
-                Option(
-                    layout.tensor_bytes(name, kind),
-                    self.costs.per_error.get(name, 0) * errors.get((name, kind), 0),
-                    kind,
-                )
-                for kind in menu
-            ]
-            for name, menu in menus.items()
-        }
+        priced = [name for name in menus if name in self._prices.per_error and name not in layout.silent]
+        errors = self._encodings.errors((name, kind) for name in priced for kind in menus[name])
+
+        def option(name: str, kind: str) -> Option:
+            cost = 0.0 if name in layout.silent else self._prices.cost(name, kind, errors.get((name, kind), 0))
+            return Option(layout.tensor_bytes(name, kind), cost, kind)
+
+        return {name: [option(name, kind) for kind in menu] for name, menu in menus.items()}

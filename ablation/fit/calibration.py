@@ -1,27 +1,30 @@
-"""One pass over the calibration text that leaves, for every matrix, a guide to encoding it.
+"""One pass over the calibration text that leaves, for every matrix, the factors of its Hessian and its peak input.
 
-All the text goes through one step before the next, so each weight is read once and only one step's Gram matrices exist.
+All the text goes through one step before the next, so each weight is read once and only one step's Hessians exist.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 
+from ablation.fit.work import WorkFolder
+from ablation.probes.overflow import Peak, Peaks
+from ablation.study.passes import unreached_experts
 from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.sizing import Sizer
+from ablation.windows import Windows
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Slot, Step, Sublayer, Tap
 from engine.backend import Array, Matrix, Routing
 from engine.encoding.feedback import PANEL
-from engine.encoding.tensor import TILE_ROWS, Each, Grams, guide_type, spans
+from engine.encoding.tensor import TILE_ROWS, Each, Grams, Guide, guide_type, spans, workers
 from engine.network import Network
-from surgery.support.atomic import whole_or_nothing, write_json
+from surgery.plan.requantising import requantisable
 from surgery.support.console import human_bytes, progress
 from surgery.support.errors import SurgeryError
-from surgery.support.json_files import read_json
 
 SPANS = (8192, 4096, 2048, 1024, 512, PANEL)
 _BATCH_ROWS = 2048  # fixed, since the order of the sums decides the bytes
@@ -67,50 +70,58 @@ def disk_needed(network: Network, span: int) -> int:
     return sum(_experts(matrix) * guide_type(matrix.columns, span).itemsize for matrix in matrices)
 
 
-@contextmanager
-def new_array(path: Path, dtype: np.dtype | type, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """A map of an .npy file that appears whole or not at all."""
-    with whole_or_nothing(path) as partial:
-        size = (array := np.lib.format.open_memmap(partial, "w+", dtype, shape)).offset + array.nbytes
-        with partial.open("r+b") as file:  # writing to a map of a sparse file on a full disk would kill the process
-            file.seek(array.offset)
-            while left := size - file.tell():
-                file.write(bytes(min(left, 1 << 22)))
-        yield array
-        array.flush()
-        array._mmap.close()  # type: ignore[attr-defined]  # Windows renames no file that is mapped
+@dataclass(frozen=True)
+class Calibration:
+    work: WorkFolder
+    files: Mapping[str, str]  # of each tensor's factors, for those that multiply anything
+    peaks: Mapping[str, Peak]  # likewise
+    unreached: list[str]  # the experts that no token used
+    threads: int  # how many may work with these factors at once, in the memory that there is
+
+    def factors(self, tensor: str, columns: int) -> Guide:
+        if tensor in self.files:
+            return Guide(self.work.array(self.files[tensor]), self.work.span)
+        guide = Guide(np.empty(1, guide_type(columns, PANEL)), PANEL)  # in a table, all columns count alike
+        Grams(1, columns, PANEL).write_guide(guide.records, lambda function, tasks: list(map(function, tasks)))
+        return guide
 
 
-def calibrate(
-    network: Network,
-    windows: Sequence[np.ndarray],
-    ctx: int,
-    wanted: Collection[str],
-    span: int,
-    folder: Path,
-    each: Each,
-) -> dict[str, Path]:
-    """The file of each wanted tensor's guide, for those that multiply anything. A run that was stopped goes on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    sublayers = _sublayers(network)
-    indexes = [folder / f"{number}.json" for number in range(len(sublayers))]
-    if not all(index.exists() for index in indexes):
-        size = max(1, _BATCH_ROWS // ctx)
-        streams = [network.start(network.batch(windows[i : i + size], ctx)) for i in range(0, len(windows), size)]
-        with progress("Calibrating", sum(step.flops for step in network.steps) * len(streams)) as advance:
-            for sublayer, index in zip(sublayers, indexes, strict=True):
-                tap = _Watcher(network, sublayer, () if index.exists() else wanted, span, each)
+class _Index(TypedDict):
+    """Of one sublayer."""
+
+    files: dict[str, str]
+    peaks: dict[str, Peak]
+    unreached: list[str]
+
+
+def calibrate(network: Network, windows: Windows, work: WorkFolder, memory: int) -> Calibration:
+    """A run that was stopped goes on."""
+    alone, with_one = (memory_needed(network, windows.positions, windows.ctx, work.span, count) for count in (0, 1))
+    threads, sublayers = (memory - alone) // (with_one - alone), _sublayers(network)
+    names = [f"hessians-{number}" for number in range(len(sublayers))]
+    if not all(work.has(f"{name}.json") for name in names):
+        ids, size = [window.ids for window in windows], max(1, _BATCH_ROWS // windows.ctx)
+        streams = [network.start(network.batch(ids[i : i + size], windows.ctx)) for i in range(0, len(ids), size)]
+        wanted = {tensor.name for tensor in requantisable(network.anatomy)}
+        flops = sum(step.flops for step in network.steps) * len(streams)
+        with progress("Calibrating", flops) as advance, workers(threads) as each:
+            for sublayer, name in zip(sublayers, names, strict=True):
+                is_done = work.has(f"{name}.json")
+                tap = _Watcher(network, sublayer, () if is_done else wanted, work.span, each)
                 with unchanged(network):
                     for number, stream in enumerate(streams):
                         streams[number] = tap.watch(stream)
-                        advance(sublayer.flops * (sublayer is not network.head))
-                if not index.exists():
-                    write_json(index, tap.save(index))
-    return {tensor: folder / name for index in indexes for tensor, name in read_work(index).items()}
-
-
-def read_work(path: Path) -> Any:
-    return read_json(path, "a part of a fit's work, which is done again once it is deleted")
+                        advance(0 if sublayer is network.head else sublayer.flops)
+                if not is_done:
+                    work.write(f"{name}.json", tap.save(work, name))
+    indexes: list[_Index] = [work.read(f"{name}.json") for name in names]
+    return Calibration(
+        work,
+        {tensor: file for index in indexes for tensor, file in index["files"].items()},
+        {tensor: Peak(*peak) for index in indexes for tensor, peak in index["peaks"].items()},
+        [expert for index in indexes for expert in index["unreached"]],
+        threads,
+    )
 
 
 class _Seen(Exception):
@@ -123,6 +134,7 @@ class _Watcher(Tap):
         self._wanted = {name for name in sublayer.matrices if f"{name}.weight" in wanted}
         self._grams: dict[str, Grams] = {}  # by the first matrix that takes the input
         self._leaders: dict[str, str] = {}  # that matrix, for each
+        self._peaks = Peaks(network)
 
     def watch(self, stream: Stream) -> Stream:
         self._inputs: list[tuple[Array, str]] = []
@@ -135,6 +147,7 @@ class _Watcher(Tap):
 
     def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
         if slot.name in self._wanted:
+            self._peaks.matrix(slot, x, routing)
             leader = next((name for seen, name in self._inputs if seen is x), None)
             self._leaders.setdefault(slot.name, leader or slot.name)
             if leader is None:
@@ -150,17 +163,22 @@ class _Watcher(Tap):
             self._grams[name] = Grams(len(starts) - 1, x.shape[1], self._span)
         self._grams[name].add(download(x), starts, self._each)
 
-    def save(self, index: Path) -> Mapping[str, str]:
-        files = {}
+    def save(self, work: WorkFolder, stem: str) -> _Index:
+        files, uses = {}, {}
         while self._grams:
             name, grams = self._grams.popitem()
             if not grams.are_finite():
                 raise SurgeryError(
                     f"{self._network.file.path.name} gives values that are not finite by {name}, so no fit is made."
                 )
-            path = index.with_suffix(f".{len(self._grams)}.npy")
+            if len(grams.counts) > 1 and isinstance(self._sublayer, Step):
+                uses[self._sublayer.block] = grams.counts.tolist()
+            files[name] = f"{stem}.{len(self._grams)}.npy"
             kind = guide_type(self._sublayer.matrices[name].columns, self._span)
-            with new_array(path, kind, grams.counts.shape) as records:
+            with work.new_array(files[name], kind, grams.counts.shape) as records:
                 grams.write_guide(records, self._each, _TIED_EVENNESS * (name in self._network.embedding.matrices))
-            files[name] = path.name
-        return {f"{name}.weight": files[leader] for name, leader in self._leaders.items()}
+        return {
+            "files": {f"{name}.weight": files[leader] for name, leader in self._leaders.items()},
+            "peaks": self._peaks.by_tensor,
+            "unreached": unreached_experts(uses),
+        }

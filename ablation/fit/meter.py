@@ -14,7 +14,7 @@ from surgery.provenance.results import Metrics
 
 
 @dataclass(frozen=True)
-class Reading:
+class Score:
     row: Metrics
     by_window: np.ndarray  # the KLD summed over each; empty if the model failed
 
@@ -23,14 +23,14 @@ class Reading:
         return math.inf if self.row["kld"] is None else self.row["kld"]
 
 
-def measure_all(bench: Bench, variants: Iterable[Variant], windows: Sequence[Window], doing: str) -> list[Reading]:
+def measure_all(bench: Bench, variants: Iterable[Variant], windows: Sequence[Window], doing: str) -> list[Score]:
     variants = list(variants)
     spellings = (" ".join([variant.kv_type, *map(str, variant.edits)]) for variant in variants)
     names = ["fit:" + hashlib.sha256(spelling.encode()).hexdigest()[:24] for spelling in spellings]
     sweep = bench.sweep(dict(zip(names, variants, strict=True)), windows, None, is_stage=True)
     sweep.run(bench.runner, doing)
     return [
-        Reading(row, np.array([tally.sums["kld"] for tally in sweep.tallies(name) if row["kld"] is not None]))
+        Score(row, np.array([tally.sums["kld"] for tally in sweep.tallies(name) if row["kld"] is not None]))
         for name in names
         if (row := sweep.row(name))
     ]

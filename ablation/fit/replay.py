@@ -6,10 +6,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from ablation.fit.calibration import SPANS
+from ablation.fit.calibration import SPANS, calibrate
+from ablation.fit.encodings import METHOD, EncodingCache, platform_of
 from ablation.fit.levers import repairs_of
 from ablation.fit.text import default_corpus
-from ablation.fit.workshop import METHOD, Workshop, platform_of
+from ablation.fit.work import WorkFolder
 from ablation.fit_records import EncodingRecord
 from ablation.settings import Settings
 from ablation.study import Study
@@ -23,11 +24,12 @@ from engine.options import FASTEST
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
 from surgery.plan.edits import Edit, Replace, Requantise
+from surgery.plan.requantising import requantisable
 from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
 
 
-def describe_encoding(study: Study, fit: Windows, workshop: Workshop) -> EncodingRecord:
+def describe_encoding(study: Study, fit: Windows, encodings: EncodingCache) -> EncodingRecord:
     settings = study.settings
     record = EncodingRecord(
         encoder="fit",
@@ -38,8 +40,8 @@ def describe_encoding(study: Study, fit: Windows, workshop: Workshop) -> Encodin
         ctx=fit.ctx,
         seed=fit.seed,
         windows=[window_key(window.ids) for window in fit],
-        span=workshop.span,
-        platform=platform_of(workshop.network),
+        span=encodings.work.span,
+        platform=platform_of(encodings.parent),
     )
     if settings.text_field:
         record["text_field"] = settings.text_field
@@ -64,7 +66,8 @@ def encode(
     network = Network(parent, ops.with_activations(FASTEST))
     text = open_corpus(settings) if corpus else default_corpus(parent)
     cut = cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
-    known = {window_key(w.ids): w for w in cut.at_least(SAMPLE_FACTOR * record["ctx"] * len(record["windows"]))}
+    cut = cut.at_least(SAMPLE_FACTOR * record["ctx"] * len(record["windows"]))
+    known = {window_key(window.ids): window for window in cut}
     if not known.keys() >= set(record["windows"]):
         raise SurgeryError(
             f"{text.name} is not the text that this fit was calibrated on, which is {record['corpus']['name']} "
@@ -74,15 +77,15 @@ def encode(
         f"{name} {now} (then {then.get(name)})" for name, now in platform_of(network).items() if then.get(name) != now
     ]:
         warn([f"the bytes may differ from the fit's, since this is {', '.join(changed)}."])
-    windows = [known[key] for key in record["windows"]]
-    ids = [window.ids for window in windows]
-    workshop = Workshop(network, ids, record["ctx"], record["span"], scratch, default_memory(network))
+    windows = cut.only([known[key] for key in record["windows"]], "the calibration part")
     types = {edit.tensor: edit.type_name for edit in edits if isinstance(edit, Requantise)}
-    if unknown := types.keys() - workshop.tensors.keys():
+    if unknown := types.keys() - {tensor.name for tensor in requantisable(network.anatomy)}:
         raise SurgeryError(f"the recipe gives {min(unknown)} a type, which no fit does.")
-    made = {edit.tensor: edit.packed for edit in (*map(workshop.unchanged, types), *workshop.edits(types))}
+    work = WorkFolder(scratch, record["span"])
+    encodings = EncodingCache(network, calibrate(network, windows, work, default_memory(network)), work)
+    made = {edit.tensor: edit.packed for edit in (*map(encodings.as_stored, types), *encodings.edits(types))}
     if blocks := [edit.cut.block for edit in edits if isinstance(edit, Replace)]:
-        made |= {str(edit.cut): edit.packed for edit in repairs_of(workshop, windows, record["ctx"], blocks)}
+        made |= {str(edit.cut): edit.packed for edit in repairs_of(network, windows, blocks, work)}
     return {name: packed for name, packed in made.items() if packed is not None}
 
 

@@ -5,22 +5,19 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
-from ablation.fit.costs import probe_type
-from ablation.fit.options import FitOptions
+from ablation.fit.menus import bits
 from ablation.study.caches import UNROUNDED
-from engine.encoding.tensor import encodable_types
-from engine.network import Network, Variant
+from engine.network import Variant
+from engine.tensor_types import block_shape
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
-from surgery.model_file import TensorInfo
+from surgery.model_file import ModelFile, TensorInfo
 from surgery.model_file.header import aligned
-from surgery.plan import plan
+from surgery.plan import Plan, plan
 from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
 from surgery.plan.pieces import Content
-from surgery.plan.requantising import requantisable
 
+_PROBE_TYPES = ("Q4_K", "Q4_0", "IQ4_NL")
 _CACHE_CELLS, _MICRO_BATCH = 256, 512  # llama.cpp rounds a cache up to the first, and adds the second to a window
 
 
@@ -57,32 +54,30 @@ class Layout:
         return self.fixed + sum(self.tensor_bytes(name, types[name]) for name in self.weights)
 
 
-def bits(type_name: str) -> float:
-    weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
-    return 8 * size / weights
+def probe_type(tensor: TensorInfo) -> str | None:
+    """A coarse type that the tensor does not have, if one holds its rows."""
+    fitting = (name for name in _PROBE_TYPES if tensor.shape[-1] % block_shape(name)[0] == 0)
+    return next((name for name in fitting if name != tensor.type.name), None)
 
 
 class Sizes:
     """It reads no tensor."""
 
-    def __init__(self, network: Network, options: FitOptions) -> None:
-        self._file, self._options = network.file, options
-        self.tensors = {tensor.name: tensor for tensor in requantisable(network.anatomy)}
-        self.menus = {name: self._menu(tensor) for name, tensor in self.tensors.items()}  # each from the fewest bits
+    def __init__(self, file: ModelFile, kv: KvCache, menus: Mapping[str, list[str]]) -> None:
+        self._file, self._kv, self.menus = file, kv, menus
+        # Every tensor is marked by a type that it does not have, which shows what became of it.
+        self._marks = {name: probe_type(file.tensors[name]) or file.tensors[name].type.name for name in menus}
         self.layout = cache(self._layout)
 
-    def _menu(self, tensor: TensorInfo) -> list[str]:
-        """A larger type than the parent's gains nothing, unless --types bars the parent's and all that are smaller."""
-        own, asked = tensor.type.name, self._options.types
-        names = () if "types" in self._options.without or not probe_type(tensor) else asked or encodable_types()
-        fitting = [name for name in names if tensor.shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType[name]][0] == 0]
-        menu = [name for name in fitting if bits(name) < bits(own)] + [own] * (not asked or own in asked)
-        return sorted(menu or fitting or [own], key=lambda name: (bits(name), name))
+    def _plan(self, structure: Structure) -> Plan:
+        return plan(self._file, [*structure.edits, *map(Requantise, self._marks, self._marks.values())], "stock")
+
+    def child(self) -> Anatomy:
+        """Of a file with the parent's structure."""
+        return self._plan(Structure()).child
 
     def _layout(self, structure: Structure) -> Layout:
-        """Every tensor is marked by a type that it does not have, which shows what became of it."""
-        marks = {name: probe_type(tensor) or tensor.type.name for name, tensor in self.tensors.items()}
-        planned = plan(self._file, [*structure.edits, *map(Requantise, marks, marks.values())], "stock")
+        planned, marks = self._plan(structure), self._marks
         pieces = {
             piece.source: piece
             for piece in planned.pieces
@@ -91,7 +86,7 @@ class Sizes:
         alignment = self._file.alignment
         return Layout(
             planned.size - sum(aligned(piece.info.nbytes, alignment) for piece in pieces.values()),
-            cache_bytes(planned.child, replace(self._options.kv, type=structure.kv_type)),
+            cache_bytes(planned.child, replace(self._kv, type=structure.kv_type)),
             {name: math.prod(piece.info.shape) for name, piece in pieces.items()},
             {name for name, piece in pieces.items() if piece.content is Content.ZEROS},
             alignment,

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ablation.corpus import Corpus, read_corpus
-from ablation.windows import Window, Windows
+from ablation.study.exposure import Exposure
+from ablation.windows import Window, Windows, can_render_chats
 from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
 
@@ -15,10 +16,10 @@ _LEAST_FIT_POSITIONS = 256
 
 
 def default_corpus(model: ModelFile) -> Corpus:
-    """A model with no chat template gets each conversation as its messages' paragraphs."""
+    """A model with no chat template that we can run gets each conversation as its messages' paragraphs."""
     corpus = read_corpus([Path(__file__).parents[1] / "fit_corpus" / kind for kind in KINDS])
     documents = corpus.documents
-    if "tokenizer.chat_template" not in model:
+    if not can_render_chats(model):
         documents = tuple(
             "\n\n".join(message["content"] for message in document) if isinstance(document, list) else document
             for document in documents
@@ -27,16 +28,22 @@ def default_corpus(model: ModelFile) -> Corpus:
 
 
 @dataclass(frozen=True)
-class Parts:
-    fit: Windows  # for the encoders, the experts' ranking and repairs
-    select: Windows  # for costs and races
+class FitText:
+    calibration: Windows  # for the Hessians, the experts' ranking and repairs
+    select: Windows  # for prices and races
     held_out: Windows
+    not_held_out: str | None  # why it is not, after all
+    vouched_by: str | None  # whose word it took that it is
 
     @classmethod
-    def of(cls, windows: Windows, fit_positions: int | None, positions: int | None) -> "Parts":
+    def of(
+        cls, windows: Windows, fit_positions: int | None, positions: int | None, exposure: Exposure, word_of: str | None
+    ) -> "FitText":
         """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
         first, second, third = windows.split(3)
-        held_out = third.take(positions or min(HELD_OUT_POSITIONS, third.positions))
+        held_out, not_held_out, vouched_by = exposure.unseen_text(third, positions, word_of)
+        if not positions:
+            held_out = held_out.take(min(HELD_OUT_POSITIONS, held_out.positions))
         select = second.take(min(SELECT_POSITIONS, positions or SELECT_POSITIONS, second.positions))
         unseen = {*first, *second[len(select) :]}
         spare = windows.only([window for window in windows if window in unseen], "the calibration part")
@@ -50,7 +57,7 @@ class Parts:
                     f"{_LEAST_FIT_POSITIONS}; {FIT_POSITIONS:,} are better. Give more text with --corpus, or leave it "
                     "out for the default corpus."
                 )
-        return cls(fit, select, held_out)
+        return cls(fit, select, held_out, not_held_out, vouched_by)
 
     @property
     def probes(self) -> list[Window]:

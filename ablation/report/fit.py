@@ -9,6 +9,7 @@ from itertools import groupby
 from gguf import GGML_QUANT_SIZES
 
 from ablation.fit_records import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
+from engine.options import LLAMA_CPP
 from surgery.anatomy.families import split_name
 from surgery.plan.edits import summarise
 from surgery.provenance.results import Metrics
@@ -55,6 +56,7 @@ class Rung:
             f"{file['experts_kept']} experts a block": bool(file["experts_kept"]),
             f"without {', '.join(summarise(file['cuts']))}": bool(file["cuts"]),
             "not held out": bool(measured and not measured["held_out"]),
+            "may overflow in llama.cpp": bool(measured and measured.get("overflows")),
             "passes the bar": bool(measured and measured["passes"]),
         }
         return [note for note, applies in notes.items() if applies]
@@ -79,6 +81,9 @@ class Ladder:
         self.lines = sorted(lines, key=lambda line: line.bytes)
         self.measured = [line for line in self.lines if line.metrics and line.metrics["kld"] is not None]
         self.reference = document["reference"] or document["model"]
+        self.is_rounded = document["runtime"]["kernel_set"].get("activations") == LLAMA_CPP
+        self.is_held_out = all(file["held_out"]["held_out"] for file in document["files"] if file["held_out"])
+        self.positions = "held-out positions" if self.is_held_out else "positions that are not held out"
 
     def _peer(self, file: FittedFile) -> Preset | None:
         if not file["held_out"] or file["held_out"]["kld"] is None:

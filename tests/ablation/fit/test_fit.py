@@ -12,8 +12,7 @@ import pytest
 import ablation
 import engine
 import surgery
-from ablation.fit import run as fitting
-from ablation.fit import workshop
+from ablation.fit import calibration, encodings, proof
 from ablation.fit.sizes import cache_bytes
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
@@ -21,50 +20,9 @@ from surgery.model_file import ModelFile
 from surgery.provenance.replay import replay
 from testkit import llama_cpp
 from tests.support.commands import run
+from tests.support.fitting import QUICK, SHORT, fit, refusal, scaled, size_at, states
 from tests.support.sweeps import ablate, corpus_file
 from tests.support.tiny import TOKENS, tiny_model
-
-SHORT = ["--ctx", 64, "--positions", 256, "--fit-positions", 1024]
-QUICK = [*SHORT, "--no-presets"]
-
-
-@pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    return corpus_file(tmp_path_factory.mktemp("text") / "corpus.txt", 8000)
-
-
-def fit(model, out, corpus, *options):
-    result = ablate("fit", "-m", model, "-o", out, "--corpus", corpus, *options, "--json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
-
-
-def refusal(model, tmp_path, corpus, *options):
-    before = set(tmp_path.iterdir())
-    result = ablate("fit", "-m", model, "-o", tmp_path / "out.gguf", "--corpus", corpus, *options)
-    assert result.exit_code in (1, 2) and set(tmp_path.iterdir()) == before
-    return result.stderr
-
-
-def scaled(path, variant, factors, **options):
-    """A tiny model, with some tensors multiplied."""
-    plain = {
-        tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(tiny_model(path, variant, **options)).tensors
-    }
-    return tiny_model(
-        path, variant, tensors={name: plain[name] * np.float32(k) for name, k in factors.items()}, **options
-    )
-
-
-def states(file):
-    return {lever["lever"]: lever["state"] for lever in file["levers"]}
-
-
-def size_at(model, bits):
-    """Of the file, were all its matrices at that many bits a weight."""
-    file = ModelFile.open(model)
-    return int(file.size - sum(t.nbytes for t in file.tensors.values() if len(t.shape) > 1) * (1 - bits / 32))
-
 
 Ladder = namedtuple("Ladder", "parent folder sizes document paths")
 
@@ -82,8 +40,6 @@ def ladder(tmp_path_factory, corpus):
         corpus,
         *options,
         *SHORT,
-        "--without",
-        "cuts",
         "--types",
         "q3_k,Q4_K,Q5_K,Q6_K,IQ4_XS",
     )
@@ -94,7 +50,7 @@ def test_each_file_fills_its_size_and_no_more(ladder):
     for size, path, file in zip(ladder.sizes, ladder.paths, ladder.document["files"], strict=True):
         assert 0.99 * size <= path.stat().st_size == file["bytes"] <= size
         assert file["command"][:3] == ["llama-server", "-m", path.name]
-    assert not (ladder.folder / "m-fit" / "work").exists() and (ladder.folder / "m-fit" / "report.html").exists()
+    assert not list(ladder.folder.glob("m-fit/work*")) and (ladder.folder / "m-fit" / "report.html").exists()
 
 
 def test_it_beats_every_preset_that_is_no_larger(ladder):
@@ -110,9 +66,8 @@ def test_a_preset_is_llama_quantizes_own_file(ladder, corpus, tmp_path):
         ladder.parent, tmp_path / "q.gguf", preset["name"], "--imatrix", str(tmp_path / "i.gguf")
     )
     assert theirs.stat().st_size == pytest.approx(preset["bytes"], abs=1024)
-    assert ablation.run_score(theirs, ladder.parent, corpus=corpus, ctx=64, positions=1024, recall_ctx=0)[
-        "kld"
-    ] == pytest.approx(preset["kld"], rel=0.3)
+    scored = ablation.run_score(theirs, ladder.parent, corpus=corpus, ctx=64, positions=1024, recall_ctx=0)
+    assert scored["llama_cpp"]["kld"] == pytest.approx(preset["kld"], rel=0.3)
 
 
 def test_bits_go_where_they_matter(ladder):
@@ -166,14 +121,14 @@ def test_the_plan_gives_llama_quantize_the_same_types(ladder, tmp_path):
 def test_a_stopped_fit_goes_on_to_the_same_file_without_redoing_its_work(tiny, tmp_path, corpus, monkeypatch, stage):
     parent = tiny(blocks=2)
     options = ["--file-size", size_at(parent, 6), *QUICK, "--without", "cuts", "--types", "Q4_0,Q8_0"]
-    owner = {"write_guide": workshop.Grams, "encode": workshop, "measure": fitting}[stage]
+    owner = {"write_guide": calibration.Grams, "encode": encodings, "measure": proof}[stage]
     original, calls, stop_at = getattr(owner, stage), [], None
 
-    def counted(*arguments):
+    def counted(*arguments, **keywords):
         calls.append(None)
         if len(calls) == stop_at:
             raise KeyboardInterrupt
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, stage, counted)
     whole = fit(parent, tmp_path / "whole.gguf", corpus, *options)
@@ -187,11 +142,11 @@ def test_a_stopped_fit_goes_on_to_the_same_file_without_redoing_its_work(tiny, t
     assert "from a fit with other options" in other.stderr
 
 
-def test_a_sublayer_that_does_nothing_is_cut_unless_cuts_are_off(tmp_path, corpus):
+def test_a_sublayer_that_does_nothing_is_cut_only_if_cuts_are_named(tmp_path, corpus):
     parent = scaled(tmp_path / "p.gguf", "llama", {"blk.2.ffn_down.weight": 1e-3, "blk.2.attn_output.weight": 1e-3})
     options = ["--file-size", size_at(parent, 5), *QUICK]
-    (cut,) = fit(parent, tmp_path / "a.gguf", corpus, *options)["files"]
-    (whole,) = fit(parent, tmp_path / "b.gguf", corpus, *options, "--without", "cuts")["files"]
+    (cut,) = fit(parent, tmp_path / "a.gguf", corpus, *options, "--with", "cuts")["files"]
+    (whole,) = fit(parent, tmp_path / "b.gguf", corpus, *options)["files"]
     assert cut["cuts"] in (["block:2"], ["attn:2", "mlp:2"]) and not whole["cuts"]
     assert (states(cut)["cuts"], states(whole)["cuts"], states(cut)["experts"]) == (
         "used",
@@ -218,6 +173,8 @@ def test_a_repair_is_used_where_it_pays_and_replays(tmp_path, corpus):
         512,
         "--without",
         "cache",
+        "--with",
+        "repairs",
     ]
     (file,) = fit(parent, tmp_path / "a.gguf", corpus, *options, *QUICK)["files"]
     assert (file["repaired"], states(file)["repairs"]) == ([1], "used")
@@ -234,10 +191,12 @@ def test_experts_that_are_never_used_go_and_those_that_are_stay(tmp_path, corpus
     # Each of these has the same score as an earlier one, which wins the tie.
     doubled = {name: np.concatenate([data, data]) for name, data in rows.items()}
     idle = tiny_model(tmp_path / "idle.gguf", "qwen3moe", keys=keys, tensors=doubled, **options)
-    (kept,) = fit(used, tmp_path / "a.gguf", corpus, "--file-size", size_at(used, 8), *QUICK)["files"]
-    (sliced,) = fit(idle, tmp_path / "b.gguf", corpus, "--file-size", size_at(idle, 4.8), *QUICK)["files"]
+    named = ["--with", "experts"]
+    (kept,) = fit(used, tmp_path / "a.gguf", corpus, "--file-size", size_at(used, 8), *QUICK, *named)["files"]
+    (sliced,) = fit(idle, tmp_path / "b.gguf", corpus, "--file-size", size_at(idle, 4.8), *QUICK, *named)["files"]
     assert (kept["experts_kept"], states(kept)["experts"]) == (None, "does not pay")
     assert sliced["experts_kept"] < 8 and states(sliced)["experts"] == "used"
+    assert any("never reached" in warning and "b.gguf lacks them" in warning for warning in sliced["warnings"])
     run("surgery", "verify", str(tmp_path / "b.gguf"), "--parent", str(idle))
 
 
@@ -327,6 +286,8 @@ def test_other_families_fit(tiny, tmp_path, variant):
         (["--types", "Q4_K_M"], "'Q4_K_M' is none"),
         (["--types", "Q4_K"], "multiple of 256"),
         (["--without", "heads"], "--without"),
+        (["--with", "heads"], "--with"),
+        (["--with", "repairs", "--without", "cuts"], "which --without rules out"),
         (["--budget", "200K", "--kv-ctx", "65536"], "lower --kv-ctx"),
         (["--fit-positions", "100000"], "lower --fit-positions"),
         (["--positions", "100000"], "lower --positions"),

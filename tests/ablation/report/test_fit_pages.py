@@ -38,10 +38,11 @@ def card():
 )
 def test_a_file_is_weighed_only_against_a_preset_of_about_its_size(file, words):
     size, kld, kv_type = file
-    files = [{"output": {"name": "x"}, "bytes": size, "held_out": {"kld": kld}, "kv_type": kv_type}]
+    files = [{"output": {"name": "x"}, "bytes": size, "held_out": {"held_out": True, "kld": kld}, "kv_type": kv_type}]
     presets = [{"name": "A", "bytes": 1000, "kld": 0.1}, {"name": "B", "bytes": 2000, "kld": 0.02}]
 
-    assert Ladder({"files": files, "presets": presets, "reference": None, "model": {}}).rungs[0].against_peer == words
+    document = {"files": files, "presets": presets, "reference": None, "model": {}, "runtime": {"kernel_set": {}}}
+    assert Ladder(document).rungs[0].against_peer == words
 
 
 def test_the_grid_wraps_evenly_and_its_key_counts_weights():

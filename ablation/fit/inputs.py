@@ -1,0 +1,196 @@
+"""All that a fit starts from, once it has been checked."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ablation.fit.calibration import SPANS, longest_span
+from ablation.fit.encodings import METHOD, platform_of
+from ablation.fit.menus import menus_of
+from ablation.fit.options import FitOptions
+from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
+from ablation.fit.sizes import Sizes
+from ablation.fit.structures import smallest_structure
+from ablation.fit.text import FIT_POSITIONS, FitText, default_corpus
+from ablation.fit.work import PREFIX, WorkFolder
+from ablation.fit_records import ChoiceOptions, GoalRecord
+from ablation.probes.recall import probe_length
+from ablation.settings import Settings
+from ablation.study import Study
+from ablation.study.exposure import NO_EXPOSURE, Exposure
+from ablation.study.wording import describe_conditions
+from ablation.sweep.sizing import default_memory
+from ablation.sweep.store import window_key
+from engine.network import Network
+from engine.options import FASTEST, LLAMA_CPP
+from surgery import provenance
+from surgery.provenance.descent import history_of
+from surgery.provenance.envelope import sidecar_path
+from surgery.provenance.removal import hash_model
+from surgery.provenance.results import Conditions
+from surgery.sources.locate import source_of
+from surgery.support.arguments import checked, path
+from surgery.support.atomic import check_results
+from surgery.support.console import human_bytes, warn
+from surgery.support.errors import SurgeryError
+
+
+@dataclass(frozen=True)
+class Goal:
+    record: GoalRecord
+    out: Path
+
+    @property
+    def limit(self) -> int | None:
+        return self.record["bytes"]
+
+
+@dataclass(frozen=True)
+class FitInputs:
+    study: Study  # it rounds as llama.cpp does, since that is where the files will run
+    parent: Network  # on the fast path and unrounded, for calibrating and pricing
+    source: str | None  # where the parent is published
+    largest_weights: Mapping[str, float]
+    stands_in_for_original: bool  # the parent is quantised, and there is no reference
+    text: FitText
+    sizes: Sizes  # with the types that may be tried, before calibration bars any
+    options: FitOptions
+    goals: Sequence[Goal]  # the smallest first
+    folder: Path
+    memory: int
+
+    @property
+    def choice_options(self) -> ChoiceOptions:
+        options, reference = self.options, self.study.reference
+        return {
+            "types": [*options.types],
+            "levers": options.levers,
+            "reference": hash_model(reference.file, show_progress=True) if reference else None,
+            "recall_ctx": options.recall_ctx,
+        }
+
+    def conditions(self) -> Conditions:
+        study, text = self.study, self.text
+        conditions = describe_conditions(study.text, text.select, study.bar, [study.network.ops.describe()])
+        conditions["corpus"]["fingerprint"] += text.calibration.fingerprint()
+        conditions["protocol"] |= {
+            "fit_positions": text.calibration.positions,
+            "held_out_positions": text.held_out.positions,
+            "kv_ctx": self.options.kv_ctx,
+            "kv_cache": self.options.kv_cache,
+        }
+        return conditions
+
+    def work_folder(self) -> WorkFolder:
+        """An earlier run's span is kept, though more or less memory be free now."""
+        windows = self.text.calibration
+        measured = [value for value, _ in self.study.identity().values()]
+        identity = json.dumps([METHOD, measured, platform_of(self.parent), [window_key(w.ids) for w in windows]])
+
+        def with_span(span: int) -> WorkFolder:
+            return WorkFolder(
+                self.folder / (PREFIX + hashlib.sha256(f"{identity}{span}".encode()).hexdigest()[:16]), span
+            )
+
+        longest = longest_span(self.parent, windows.positions, windows.ctx, self.memory)
+        allowed = (with_span(span) for span in SPANS if span <= longest or not self.study.settings.memory)
+        return next((work for work in allowed if work.path.exists()), with_span(longest))
+
+
+@checked(model=path, out=path)
+def check_inputs(model: str | Path | None, out: str | Path, settings: Settings, options: FitOptions) -> FitInputs:
+    """It writes nothing."""
+    if settings.scheduler:
+        raise SurgeryError("a fit runs on one machine, since its plans hold whole tensors. Leave out the scheduler.")
+    study, out = Study(model, options.reference, settings, default_corpus), Path(out)
+    file = study.network.file
+    parent = Network(file, study.network.ops.with_activations(FASTEST))
+    probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
+    study.provide_for(options.fit_positions)
+    # Against a reference, the text that chose the parent's own cuts would flatter the child too.
+    exposure = NO_EXPOSURE
+    if study.reference:
+        exposure = Exposure.of(file, history_of(file, [study.reference.file.path]), as_parent=True)
+    text = FitText.of(study.windows, options.fit_positions, settings.positions, exposure, options.held_out_by)
+    folder, goals = Path(options.folder) if options.folder else out.parent / f"{out.stem}-fit", _goals(out, options)
+    if folder.resolve() in (goal.out.resolve() for goal in goals):
+        raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
+    if folder.exists() and not folder.is_dir():
+        raise SurgeryError(f"{folder} is a file. The results need a folder.")
+    check_results(*(sidecar_path(goal.out) for goal in goals), folder / "fit.json", folder / "report.html")
+    provenance.records_beside(file.path)  # each child's record will need them
+    largest = largest_weights(parent)
+    sizes = Sizes(file, options.kv, menus_of(parent, options, largest, {}).by_tensor)
+    _check_types(sizes, options, file.path.name)
+    check_is_stock(file.path.name, sizes.child())
+    check_reachable(sizes, options, parent)
+    stands_in = not study.reference and is_requantised(parent)
+    cautions = _cautions(parent, text, stands_in)
+    warn(cautions)
+    study.warnings += cautions
+    memory = settings.memory or default_memory(parent)
+    rounding = study.with_activations(LLAMA_CPP)
+    return FitInputs(
+        rounding, parent, source_of(model), largest, stands_in, text, sizes, options, goals, folder, memory
+    )
+
+
+def _goals(out: Path, options: FitOptions) -> list[Goal]:
+    """A ladder's files are named by their sizes, to as many digits as tell them apart."""
+    if len(options.goals) == 1:
+        return [Goal(options.goals[0], out)]
+    sizes = [goal["bytes"] or 0 for goal in options.goals]
+    labels = [human_bytes(size).replace(".0 ", "").replace(" ", "") for size in sizes]
+    if len(set(labels)) < len(labels):
+        labels = [f"{size}B" for size in sizes]
+    names = (out.with_name(f"{out.stem}-{label}{out.suffix}") for label in labels)
+    return list(map(Goal, options.goals, names))
+
+
+def _check_types(sizes: Sizes, options: FitOptions, name: str) -> None:
+    if not sizes.menus:
+        raise SurgeryError(f"{name} has no matrix that could be given a type.")
+    if options.types and not any(set(menu) & set(options.types) for menu in sizes.menus.values()):
+        raise SurgeryError(
+            f"no matrix of {name} has rows that {', '.join(options.types)} can hold. K and most IQ types need a "
+            "multiple of 256 weights in a row; add a type such as Q4_0 to --types."
+        )
+
+
+def check_reachable(sizes: Sizes, options: FitOptions, parent: Network, proviso: str = "") -> None:
+    """`proviso` says what has narrowed the menus."""
+    least, asked = sizes.least(smallest_structure(parent.anatomy, options), bool(options.budget)), options.goals[0]
+    if not asked["bytes"] or asked["bytes"] >= least:
+        return
+    ways = ["Ask for more"]
+    if options.budget:
+        proviso += f"with its cache at a context of {options.kv_ctx:,} "
+        ways.append("lower --kv-ctx")
+    if options.types or options.without:
+        ways.append("allow more types or levers")
+    if parent.anatomy.experts and "experts" not in options.levers:
+        ways.append("let experts go by --with experts")
+    raise SurgeryError(
+        f"{parent.file.path.name} cannot be fitted {proviso}in {human_bytes(asked['bytes'])} ({asked['bytes']:,} "
+        f"bytes). The least that can be reached is {least} bytes ({human_bytes(least)}). {', '.join(ways)}, or take "
+        "a smaller model."
+    )
+
+
+def _cautions(parent: Network, text: FitText, stands_in: bool) -> list[str]:
+    cautions = []
+    if stands_in:
+        cautions.append(
+            f"{parent.file.path.name} is already quantised, and its own errors come on top of the KLD from it, so no "
+            f"file can pass. Download {original_of(parent.file)}, and fit that, or name it with --reference."
+        )
+    if text.not_held_out:
+        cautions.append(f"the proof is not held out, since for the parent {text.not_held_out}.")
+    if text.calibration.positions < FIT_POSITIONS // 4:
+        cautions.append(
+            f"{text.calibration.positions:,} positions are few to calibrate on, and {FIT_POSITIONS:,} would give a "
+            "closer file. Give more text with --corpus, or raise --fit-positions."
+        )
+    return cautions

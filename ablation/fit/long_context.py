@@ -1,0 +1,67 @@
+"""What short windows cannot show: a coarse cache or a cut attention may cost little there, and much in a long text."""
+
+import hashlib
+from typing import TypedDict
+
+import numpy as np
+
+from ablation.fit.inputs import FitInputs
+from ablation.fit.sizes import Structure
+from ablation.fit.work import WorkFolder
+from ablation.probes import recall
+from ablation.probes.paired import Prompt, rate
+from ablation.sweep.metrics import paired_difference
+from ablation.sweep.sizing import Sizer
+
+LONGEST = 16_384  # by default, since attention's work grows as the square of the length
+_SAMPLED_POSITIONS, _STRETCHES = 1024, 16  # for the KLD: logits at every position would cost more than the pass
+_TILE_ROWS = 64
+
+
+class LongScore(TypedDict):
+    ctx: int
+    kld_high: float | None  # the top of its 95% interval, over the whole length; None if the model fails
+    loses_recall: bool
+
+
+def long_length(inputs: FitInputs) -> int:
+    """The context that the file is meant for, as far as the models, the memory and `LONGEST` allow."""
+    study, options = inputs.study, inputs.options
+    usual = recall.probe_length(study.networks, study.ctx, options.recall_ctx)
+    if options.recall_ctx is not None:
+        return usual
+    length = min(max(usual, min(options.kv_ctx, LONGEST)), *(network.context_length for network in study.networks))
+    sizer = Sizer(study.network, study.reference, length, inputs.memory, 1.0, study.network.ops.name, 1)
+    while length > usual and sizer.bytes_needed(length, 0, _TILE_ROWS) > inputs.memory:
+        length = max(usual, length // 2)
+    return length
+
+
+def score_at_length(inputs: FitInputs, structure: Structure, work: WorkFolder) -> LongScore | None:
+    """The parent with this structure against itself, on the recall probe's sequences. None if no fact fits in one."""
+    parent, length = inputs.parent, long_length(inputs)
+    prompts, distances = recall.generate(inputs.study.tokenizer, inputs.text.calibration, length)
+    if not prompts:
+        return None
+
+    def measure() -> LongScore:
+        places = np.unique(np.linspace(1, length - 1, _SAMPLED_POSITIONS // len(prompts), dtype=int))
+        samples = [range(place, place + 1) for place in places]
+        sampled = [Prompt(prompt.ids, [*samples, *prompt.answers]) for prompt in prompts]
+        ratings = iter(rate(parent, parent, sampled, length, f"Trying {length:,} tokens", structure.variant()))
+        klds, answers = [], []
+        for prompt in prompts:
+            klds += [next(ratings).kld for _ in samples]
+            answers += [next(ratings) for _ in prompt.answers]
+        stretches = np.array_split(klds, min(_STRETCHES, len(klds)))
+        high = paired_difference(np.array([s.sum() for s in stretches]), np.array([len(s) for s in stretches]))[2]
+        is_lost = recall.is_lost(recall.summarise(answers, distances, length, len(prompts)))
+        return {
+            "ctx": length,
+            "kld_high": high if high is not None and np.isfinite(high) else None,
+            "loses_recall": is_lost,
+        }
+
+    subject = " ".join([str(length), structure.kv_type, *map(str, structure.edits)])
+    score: LongScore = work.once(f"long-{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json", measure)
+    return score

@@ -1,0 +1,95 @@
+"""How far each change to one matrix moves the stream, by which a probe's KLD is shared among its tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from ablation.sweep.lockstep import UNCUT, unchanged
+from ablation.windows import Window
+from engine.architectures.stream import Stream
+from engine.architectures.sublayer import Slot, Step, Sublayer, Tap
+from engine.backend import Array, Backend, Matrix, Routing
+from engine.network import Network, Variant
+from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
+from surgery.plan.edits import Requantise
+from surgery.support.console import progress
+
+TINY = 1e-12
+_ROUNDINGS = ("Q8_0", "Q8_K")  # 16-bit floats cost too little to count
+
+
+def rounding_key(tensor: str, type_name: str) -> str:
+    """The name of the move that llama.cpp's rounding of the input makes, where the tensor has this type."""
+    return f"{tensor}@{activation_type(type_name).replace('Q8_1', 'Q8_0')}"  # those two have the same codes
+
+
+def stream_moves(
+    network: Network, edits: Mapping[str, Requantise], windows: Sequence[Window], ctx: int
+) -> dict[str, float]:
+    """The mean squared change in the stream, over its own square, by tensor, by `rounding_key` and by sublayer.
+
+    The head moves no stream, so what its roundings get is their KLD.
+    """
+    moves, ops = defaultdict[str, float](lambda: TINY), network.ops
+    with progress("Weighing tensors", len(windows) * sum(step.flops for step in network.steps)) as advance:
+        for window in windows:
+            stream = network.start(network.batch([window.ids], ctx))
+            for step in network.steps:
+                with unchanged(network):
+                    advanced = network.advance(stream, step, UNCUT)
+                    for name, other in _changed(network, stream, step, edits):
+                        moves[name] += _distance(ops, step, other, advanced)
+                stream = advanced
+                advance(step.flops)
+            logits, targets = network.head(ops, stream.x), ops.upload(np.zeros(len(window.ids), np.int32))
+            for key, rounding in _roundings(ops, network.head, edits):
+                rounded = network.head(cast(Backend, rounding), stream.x, tap=rounding)
+                moves[key] += float(np.nan_to_num(ops.compare(logits, rounded, targets).kld, posinf=1).clip(0).mean())
+    return {name: total / len(windows) for name, total in moves.items()}
+
+
+def _changed(
+    network: Network, stream: Stream, step: Step, edits: Mapping[str, Requantise]
+) -> Iterator[tuple[str, Stream]]:
+    yield f"{step.kind}:{step.block}", stream
+    for name in (f"{name}.weight" for name in step.matrices):
+        if name in edits:
+            yield name, network.advance(stream, step, Variant([edits[name]]))
+    if step.kind != "kv":  # shared keys and values move no stream by themselves
+        for key, rounding in _roundings(network.ops, step, edits):
+            yield key, network.advance(stream, step, UNCUT, cast(Backend, rounding), rounding)
+
+
+def _distance(ops: Backend, step: Step, other: Stream, advanced: Stream) -> float:
+    if step.kind == "kv":  # so its matrices count alike
+        return 1.0
+    after = ops.download(advanced.x)
+    moved = np.square(ops.download(other.x) - after).sum(1) / (np.square(after).sum(1) + TINY)
+    return float(np.nan_to_num(moved.mean(), nan=1, posinf=1))
+
+
+def _roundings(ops: Backend, sublayer: Sublayer, edits: Mapping[str, Requantise]) -> Iterator[tuple[str, "_Rounding"]]:
+    for name, matrix in sublayer.matrices.items():
+        for rounded_to in _ROUNDINGS:
+            if f"{name}.weight" in edits and matrix.columns % ACTIVATION_BLOCKS[rounded_to] == 0:
+                yield f"{name}.weight@{rounded_to}", _Rounding(ops, name, rounded_to)
+
+
+class _Rounding(Tap):
+    """A back end that rounds one matrix's input. It is the pass's tap too, by which it knows whose product is next."""
+
+    def __init__(self, ops: Backend, name: str, rounded_to: str) -> None:
+        self._ops, self._name, self._rounded_to, self._is_next = ops, name, rounded_to, False
+
+    def __getattr__(self, operation: str) -> Any:
+        return getattr(self._ops, operation)
+
+    def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
+        self._is_next = slot.name == self._name
+
+    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
+        if self._is_next:
+            x = self._ops.round_activations(x, self._rounded_to)
+        return self._ops.matmul(x, matrix, routing)

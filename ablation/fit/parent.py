@@ -1,0 +1,77 @@
+"""What a fit must know of its parent before any work: who runs it, whether it is the original, and if it is sound."""
+
+import math
+import re
+
+import gguf
+import numpy as np
+
+from ablation.study.models import is_stock
+from engine.network import Network
+from engine.tensor_types import is_quantised
+from surgery.anatomy import Anatomy
+from surgery.loading import llama_cpp
+from surgery.model_file import ModelFile, TensorInfo
+from surgery.plan.requantising import requantisable
+from surgery.support.console import progress
+from surgery.support.errors import SurgeryError
+
+_PUBLISHED_AS = ("MXFP4", "NVFP4")  # converters repack these from the checkpoint without loss
+_CHUNK_WEIGHTS = 1 << 20
+# Not `general.base_model`, which names the model that this one was tuned from.
+_SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
+_REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?", re.ASCII)
+
+
+def check_is_stock(name: str, child: Anatomy) -> None:
+    """`child` has the parent's structure, in the stock form."""
+    if not is_stock(child):
+        raise SurgeryError(
+            f"llama.cpp would not run a fit of {name}: {llama_cpp.judge(child).note}. Fit a file that it runs; "
+            "`surgery inspect` says which do."
+        )
+
+
+def used_tensors(network: Network) -> set[str]:
+    """The matrices that text runs through."""
+    return {f"{name}.weight" for part in (network.embedding, *network.steps, network.head) for name in part.matrices}
+
+
+def is_requantised(network: Network) -> bool:
+    types = {network.file.tensors[name].type.name for name in used_tensors(network)}
+    return any(is_quantised(name) and name not in _PUBLISHED_AS for name in types)
+
+
+def original_of(file: ModelFile) -> str:
+    """What to download in place of a quantised file."""
+    for key in _SOURCE_KEYS:
+        if found := _REPOSITORY.fullmatch(str(file.get(key, ""))):
+            return f"hf:{found[1]}, or its F16 or BF16 GGUF"
+    name = str(file.get("general.name") or file.stem)[:80]
+    return f"the F16 or BF16 GGUF of {name}, or its safetensors as hf:OWNER/REPO"
+
+
+def largest_weights(network: Network) -> dict[str, float]:
+    """By tensor. One that is not finite is refused: in a row that the text never reads, no proof would see it."""
+    file, tensors, largest = network.file, requantisable(network.anatomy), {}
+    with progress(f"Checking {file.path.name}", sum(tensor.nbytes for tensor in tensors)) as advance:
+        for tensor in tensors:
+            largest[tensor.name] = _largest(file, tensor)
+            advance(tensor.nbytes)
+    return largest
+
+
+def _largest(file: ModelFile, tensor: TensorInfo) -> float:
+    rows = file.data(tensor.name).reshape(math.prod(tensor.shape[:-1]), -1)
+    step, largest = max(1, _CHUNK_WEIGHTS // tensor.shape[-1]), 0.0
+    for start in range(0, len(rows), step):
+        with np.errstate(all="ignore"):
+            peaks = np.abs(gguf.dequantize(rows[start : start + step], tensor.type)).max(1)
+        if not np.isfinite(peaks).all():
+            file.check_unchanged()
+            raise SurgeryError(
+                f"{file.path.name} holds a NaN or an infinity in row {start + np.isfinite(peaks).argmin():,} of "
+                f"{tensor.name}, so it is damaged. Download or convert it again; if it is F16, as BF16."
+            )
+        largest = max(largest, float(peaks.max()))
+    return largest

@@ -1,0 +1,230 @@
+"""What earlier runs left in a fit's folder and beside it, and fit.json as this run adds to it.
+
+Several fits may share a folder, and make one ladder, if they have the same models, text and protocol.
+"""
+
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from ablation.fit.inputs import FitInputs, Goal
+from ablation.fit.menus import bits
+from ablation.fit.presets import PRESETS, preset_types
+from ablation.fit.pricing import block_and_role
+from ablation.fit.sizes import Structure
+from ablation.fit_records import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, TensorChoice
+from ablation.llama_server import LEFT_OUT, runs_in, server_command
+from ablation.probes.overflow import FLOAT16_MAX
+from ablation.study import LIMITS, describe_model
+from engine.encoding import ggml
+from surgery import provenance
+from surgery.model_file import ModelFile
+from surgery.plan import plan
+from surgery.plan.edits import CutEdit, Slice
+from surgery.provenance.documents import edits_of
+from surgery.provenance.removal import check_output, hash_model
+from surgery.support.aside import aside
+from surgery.support.atomic import discard_abandoned, whole_or_nothing, write_json
+from surgery.support.console import as_file, say
+from surgery.support.errors import SurgeryError
+from surgery.support.json_files import read_json, validate, version_of
+
+_CONDITIONS = ("corpus", "protocol", "bar")
+
+
+class Results:
+    """Making one refuses whatever this fit would overwrite and did not write. It writes nothing."""
+
+    def __init__(self, inputs: FitInputs) -> None:
+        self._inputs, self.path = inputs, inputs.folder / "fit.json"
+        study = inputs.study
+        self.document: FitDocument = {
+            "schema_version": FIT_VERSION,
+            "partial": True,
+            "model": describe_model(study.network),
+            "reference": describe_model(study.reference) if study.reference else None,
+            **inputs.conditions(),
+            "options": {},
+            "warnings": [*study.warnings],
+            "limits": LIMITS,
+            "files": [],
+            "presets": [],
+        }
+        records = {goal.out.name: record for goal in inputs.goals if (record := self._record_of(goal))}
+        self.unwritten = [goal for goal in inputs.goals if goal.out.name not in records]
+        self._supersedes = False  # whether the stored fit.json holds figures that this one will not
+        self.is_finished, listings = False, set()
+        if stored := self._stored():
+            self._take_over(stored, {record["child"]["sha256"] for record in records.values()})
+            listings = {file["tensor_type_file"] for file in stored["files"]}
+        for goal in inputs.goals:
+            if (listing := self._listing(goal)).exists() and listing.name not in listings:
+                raise SurgeryError(f"{listing} is not from a fit in that folder, and would be replaced. Move it away.")
+
+    def _record_of(self, goal: Goal) -> provenance.Record | None:
+        """Of an output that exists, which must be from this same fit."""
+        out, recorded = goal.out, provenance.records_beside(goal.out)
+        if not (out.is_file() and any(record["child"]["name"] == out.name and "fit" in record for record in recorded)):
+            discard_abandoned(out)  # or the space that it takes would count against its own successor
+            check_output(self._inputs.parent.file, out, 0)
+            return None
+        with ModelFile.open(out) as file:
+            record = provenance.find_record(out, hash_model(file, show_progress=True))
+        if not (record and self._is_of_this_fit(record, goal)):
+            raise SurgeryError(
+                f"{out} already exists, from a fit with other options. Delete it or choose another output."
+            )
+        return record
+
+    def _is_of_this_fit(self, record: provenance.Record, goal: Goal) -> bool:
+        evidence, choice, asked = record["evidence"], record.get("fit", {}), self._inputs.choice_options
+        if not (
+            evidence
+            and Choice.__required_keys__ <= choice.keys()
+            and record["parent"]["sha256"] == self.document["model"]["sha256"]
+            and choice["goal"] == goal.record
+            and all(evidence[key] == self.document[key] for key in _CONDITIONS)  # type: ignore[literal-required]
+        ):
+            return False
+        if "options" in choice:
+            return bool(choice["options"] == asked)
+        # Release 0.1 recorded none, so its file is taken if it uses nothing that is now ruled out.
+        levers = {lever["lever"] for lever in choice["levers"] if lever["state"] == "used"}
+        types = set(record["recipe"].get("types", {}).values())
+        return levers <= set(asked["levers"]) and (not asked["types"] or types <= set(asked["types"]))
+
+    def _stored(self) -> FitDocument | None:
+        if not self.path.exists():
+            return None
+        try:
+            document = read_json(self.path, "a fit")
+        except SurgeryError:
+            document = None
+        if version_of(document) != FIT_VERSION:
+            raise SurgeryError(
+                f"{self.path} is not the results of a fit, and would be replaced. Give another --folder."
+            )
+        validate(document, "fit", self.path)
+        return cast(FitDocument, document)
+
+    def _take_over(self, stored: FitDocument, written: set[str]) -> None:
+        """Keep the stored files, but for those that this fit makes again. `written` has the hashes of its own."""
+        folder, is_alike = self._inputs.folder.resolve(), _basis(stored) == _basis(self.document)
+        goals = {goal.out.name: goal for goal in self._inputs.goals}
+        for file in stored["files"]:
+            goal = goals.get(file["output"]["name"])
+            if goal and file["output"]["sha256"] in written:
+                if is_alike:  # or else it is proved again; its record keeps the earlier measurement
+                    self.document["files"].append(file)
+            elif goal and (goal.out.parent.resolve() in (folder, folder.parent) or file["goal"] == goal.record):
+                self._supersedes = True  # the user has deleted or moved that model
+            elif is_alike and not goal:
+                self.document["files"].append(file)
+            else:
+                problem = "of the same name" if goal else "from another parent, reference, text, protocol or release"
+                raise SurgeryError(
+                    f"{self.path} holds the results of {file['output']['name']}, a fit {problem}, and they would be "
+                    "lost. Give another --folder."
+                )
+        if not is_alike:
+            return
+        self.document["presets"] = stored["presets"]
+        proved = {file["output"]["name"] for file in self.document["files"] if file["held_out"]}
+        self.is_finished = not stored["partial"] and goals.keys() <= proved and not self.missing_presets()
+        if self.is_finished:
+            self.document = stored
+
+    def _listing(self, goal: Goal) -> Path:
+        return self._inputs.folder / f"{goal.out.stem}.tensor-types.txt"
+
+    def files(self) -> list[tuple[Goal, FittedFile]]:
+        """This fit's entries, once its models are written. It saves them, and then each one's list of types."""
+        known, listings = {file["output"]["name"]: file for file in self.document["files"]}, {}
+        for goal in self._inputs.goals:
+            file, listings[self._listing(goal)] = self._describe(goal)
+            known.setdefault(goal.out.name, file)
+        self.document["files"] = sorted(known.values(), key=lambda file: file["bytes"])
+        self.save()
+        for path, text in listings.items():
+            with whole_or_nothing(path) as partial:
+                partial.write_bytes(text.encode())
+        return [(goal, known[goal.out.name]) for goal in self._inputs.goals]
+
+    def _describe(self, goal: Goal) -> tuple[FittedFile, str]:
+        """From the model's record, so that a fit that was stopped after writing need not choose again."""
+        inputs, record = self._inputs, self._record_of(goal)
+        if not record:
+            raise SurgeryError(f"{goal.out} was removed while the fit ran. Run the same command again.")
+        choice, edits = cast(Choice, record["fit"]), edits_of(record["recipe"])
+        planned = plan(inputs.parent.file, edits, "stock")
+        cuts = tuple(edit for edit in edits if isinstance(edit, CutEdit))
+        layout = inputs.sizes.layout(Structure(cuts, tuple(edit for edit in edits if isinstance(edit, Slice))))
+        tensors: list[TensorChoice] = []
+        for name, count in layout.weights.items():
+            own = inputs.parent.file.tensors[name].type.name
+            kind = record["recipe"].get("types", {}).get(name, own)
+            size, block = math.ceil(count * bits(kind) / 8), block_and_role(name)[0]
+            tensors.append({"name": name, "block": block, "type": kind, "bytes": size, "changed": kind != own})
+        kv = replace(inputs.options.kv, type=choice["kv_type"])
+        file: FittedFile = {
+            **choice,
+            "output": {"name": goal.out.name, "sha256": record["child"]["sha256"]},
+            "tensors": tensors,
+            "tensor_type_file": self._listing(goal).name,
+            "command": server_command(as_file(goal.out.name), planned.child, kv),
+            "runs_in": runs_in(planned.child),
+            "left_out": LEFT_OUT,
+            "held_out": None,
+        }
+        return file, planned.tensor_type_file()
+
+    def missing_presets(self) -> dict[str, int]:
+        """With their bytes: the nearest on each side of each of this fit's files, or only one that is within 1%."""
+        inputs = self._inputs
+        if not (inputs.options.presets and ggml.is_available()):
+            return {}
+        layout, names = inputs.sizes.layout(Structure()), {goal.out.name for goal in inputs.goals}
+        own = layout.file_bytes({name: tensor.type.name for name, tensor in inputs.parent.file.tensors.items()})
+        rules = {name: preset_types(inputs.parent.anatomy, name) for name in PRESETS}
+        too_large = [tensor for tensor, weight in inputs.largest_weights.items() if weight > FLOAT16_MAX]
+        priced = {
+            layout.file_bytes(types): name
+            for name, types in rules.items()
+            if not any(types[tensor] == "F16" for tensor in too_large)  # llama-quantize would refuse these too
+        }
+        smaller, near = sorted(size for size in priced if size < own), set[int]()
+        for size in (file["bytes"] for file in self.document["files"] if file["output"]["name"] in names):
+            sides = [n for n in smaller if n <= size][-1:] + [n for n in smaller if n >= size][:1]
+            near.update([n for n in sides if abs(n - size) <= size / 100][:1] or sides)
+        measured = {preset["name"] for preset in self.document["presets"]}
+        return {priced[size]: size for size in sorted(near) if priced[size] not in measured}
+
+    def add_preset(self, preset: Preset) -> None:
+        self.document["presets"] = sorted([*self.document["presets"], preset], key=lambda one: one["bytes"])
+        self.save()
+
+    def save(self, *, finished: bool = False) -> None:
+        document, options = self.document, self._inputs.options
+        document["partial"] = not finished
+        document["options"] = {
+            "goals": [file["goal"] for file in document["files"]],
+            "types": [*options.types],
+            "with": [*options.with_],
+            "without": [*options.without],
+            "presets": options.presets,
+        }
+        of_files = (warning for file in document["files"] for warning in file.get("warnings", []))
+        document["warnings"] = list(dict.fromkeys([*document["warnings"], *of_files]))
+        if self._supersedes:
+            say(f"The earlier results are kept as {shutil.copy(self.path, aside(self.path))}.")
+            self._supersedes = False
+        write_json(self.path, document)
+
+
+def _basis(document: FitDocument) -> list[object]:
+    """What the files of one ladder have in common."""
+    models = [model and model["sha256"] for model in (document["model"], document["reference"])]
+    activations = document["runtime"]["kernel_set"].get("activations")
+    return [*models, document["corpus"], document["protocol"], document["bar"], activations]

@@ -1,0 +1,48 @@
+"""`ablate fit` on tiny models and little text."""
+
+import json
+
+import gguf
+import numpy as np
+
+from surgery.model_file import ModelFile
+from tests.support.sweeps import ablate
+from tests.support.tiny import tiny_model
+
+SHORT = ["--ctx", 64, "--positions", 256, "--fit-positions", 1024]
+QUICK = [*SHORT, "--no-presets"]
+
+
+def fit(model, out, corpus, *options):
+    result = ablate("fit", "-m", model, "-o", out, "--corpus", corpus, *options, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(model, tmp_path, corpus, *options):
+    before = set(tmp_path.iterdir())
+    result = ablate("fit", "-m", model, "-o", tmp_path / "out.gguf", "--corpus", corpus, *options)
+    assert result.exit_code in (1, 2) and set(tmp_path.iterdir()) == before
+    return result.stderr
+
+
+def tensors_of(model):
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(model).tensors}
+
+
+def scaled(path, variant, factors, **options):
+    """A tiny model, with some tensors multiplied."""
+    plain = tensors_of(tiny_model(path, variant, **options))
+    return tiny_model(
+        path, variant, tensors={name: plain[name] * np.float32(k) for name, k in factors.items()}, **options
+    )
+
+
+def states(file):
+    return {lever["lever"]: lever["state"] for lever in file["levers"]}
+
+
+def size_at(model, bits):
+    """Of the file, were all its matrices at that many bits a weight."""
+    file = ModelFile.open(model)
+    return int(file.size - sum(t.nbytes for t in file.tensors.values() if len(t.shape) > 1) * (1 - bits / 32))
