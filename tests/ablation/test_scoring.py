@@ -186,7 +186,7 @@ def test_one_envelope_keeps_a_measurement_for_each_reference_text_and_protocol(c
     envelope = read_envelope(child)
     kept = envelope.document["measurements"]
     assert len(kept) == 4
-    assert kept[0] == latest
+    assert kept[0] == latest | {"passages": []}
     assert envelope.document["runtime"]["version"] == f"gguf-surgery-{latest['runtime']['version']}"
     assert envelope.bar_met is False
     assert len(find_record(child, envelope.document["artifact"]["sha256"])["measurements"]) == 5
