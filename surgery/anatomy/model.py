@@ -11,11 +11,11 @@ from surgery.anatomy.blocks import BlockSpec
 from surgery.anatomy.cuts import KINDS, MAX_BLOCKS, Cut, parse_cuts
 from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, role_of, split_name, stem_of
 from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, Recurrence, recurs_by_number
-from surgery.model_file import ModelFile
+from surgery.model_file import TensorSource
 from surgery.model_file.header import Field, TensorInfo
 from surgery.support.errors import SurgeryError
 
-_SURVEYED: WeakKeyDictionary[ModelFile, "Anatomy"] = WeakKeyDictionary()
+_SURVEYED: WeakKeyDictionary[TensorSource, "Anatomy"] = WeakKeyDictionary()
 _declared_block = lru_cache(MAX_BLOCKS)(BlockSpec)  # a model's hundreds of plans leave nearly every block as it was
 
 
@@ -46,7 +46,7 @@ class Anatomy:
         return FAMILIES.get(self.architecture, UNKNOWN)
 
     @classmethod
-    def of(cls, file: ModelFile) -> "Anatomy":
+    def of(cls, file: TensorSource) -> "Anatomy":
         """The anatomy of a sound model. A tensor missing from a live sublayer is an error, never a cut."""
         if not file.tensors:
             raise SurgeryError(f"{file.path} holds no tensors, only keys such as a vocabulary. Give a whole model.")
@@ -56,7 +56,7 @@ class Anatomy:
         return anatomy
 
     @classmethod
-    def survey(cls, file: ModelFile) -> "Anatomy":
+    def survey(cls, file: TensorSource) -> "Anatomy":
         """The same, with the faults listed instead of raised."""
         if file not in _SURVEYED:
             _SURVEYED[file] = survey(file)

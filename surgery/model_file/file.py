@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from surgery.model_file.header import Field, Header, TensorInfo, read_header
 from surgery.model_file.mapping import MappedFile
+from surgery.model_file.source import TensorSource
 from surgery.support import hashing
 from surgery.support.errors import SurgeryError
 
@@ -31,7 +32,7 @@ class _Shard:
         return self.header.fields[key].value if key in self.header.fields else None
 
 
-class ModelFile:
+class ModelFile(TensorSource):
     """An open GGUF. Opening reads the header only; the file is never written."""
 
     def __init__(self, shards: list[_Shard]) -> None:
@@ -75,20 +76,10 @@ class ModelFile:
             self.close()
 
     @property
-    def architecture(self) -> str:
-        """`general.architecture`, or "" in a file that has none."""
-        name = self.get("general.architecture")
-        return name if isinstance(name, str) else ""
-
-    @property
     def stem(self) -> str:
         """The file's name without `.gguf` or a shard's number."""
         shard = SHARD_NAME.fullmatch(self.path.name)
         return shard["stem"] if shard else re.sub(r"(?i)\.gguf$", "", self.path.name)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """A key's value as a Python number, bool, str or list. Lists are shared between calls: do not change them."""
-        return self.fields[key].value if key in self.fields else default
 
     def __contains__(self, key: str) -> bool:
         return key in self.fields
