@@ -149,7 +149,7 @@ def mixed_request(server: Server, number: int, tools: int) -> str:
     plain = {"prompt": text, "max_tokens": chat["max_tokens"]}
     if number % 10 == 3:
         bad_schema = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": 7}}}
-        bodies = [b'{"messages": [', chat | {"grammar": "a"}, chat | {"max_tokens": CONTEXT}, chat | {"messages": [7]}]
+        bodies = [b'{"messages": [', chat | {"grammar": "a"}, chat | {"max_tokens": -2}, chat | {"messages": [7]}]
         expect(server.ask(CHAT, [*bodies, chat | {"response_format": bad_schema}][number // 10 % 5]), 400)
         return "malformed"
     if number % 10 == 7:

@@ -1,4 +1,4 @@
-"""A tool call cut at every budget: is it valid, and from which budget is it right?
+"""A tool call cut at every budget, and completed instead of withheld: is it valid, and from which budget is it right?
 
 The request is the weather question that xyntetik-runner's benchmark asks. That checks only that the call parses. This
 also checks it against its schema, and that every value that differs from the model's uncut answer is listed as cut,
@@ -46,6 +46,7 @@ def ask(server: Server, budget: int, functions: list[dict[str, Any]], tool_choic
         "tool_choice": tool_choice,
         "temperature": 0,
         "max_tokens": budget,
+        "withhold_incomplete": False,
     }
     status, answer = server.ask("/v1/chat/completions", body)
     if status != 200:

@@ -1,7 +1,6 @@
 """The `gguf-engine` command."""
 
 import re
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -118,7 +117,7 @@ def run(
       gguf-engine run -m model.gguf --chat -p "Name three rivers." -v
     """
     from engine.generation.chat import chat_prompt
-    from engine.generation.terminal import write_generated
+    from engine.generation.terminal import write_line
 
     sampling = engine.Sampling(**sampling_settings)
     loaded = engine.load(model, without=without, force=force, **device)
@@ -152,9 +151,7 @@ def run(
         if session.state_bytes:
             say(f"recurrent state {human_bytes(session.state_bytes)} ({session.state_bytes} bytes): f32, any context")
     started = time.perf_counter()
-    for piece in loaded.generate(ids, tokens, sampling, session):
-        write_generated(piece)
-    sys.stdout.write("\n")
+    write_line(loaded.generate(ids, tokens, sampling, session))
     if verbose:
         say(f"{session.length} positions, {len(ids)} of them the prompt, in {time.perf_counter() - started:.2f} s")
 
@@ -191,7 +188,12 @@ def _matching(pattern: str, example: str) -> Callable[..., tuple[str, ...]]:
 @click.option("--parallel", type=click.IntRange(1, 256), default=4, show_default=True, help="Sequences at a time.")
 @click.option("--queue", type=click.IntRange(0), default=64, show_default=True, help="Sequences that may wait.")
 @_context_option
-@click.option("--withhold-incomplete", is_flag=True, help="Leave out a tool call that was cut short.")
+@click.option(
+    "--withhold-incomplete/--no-withhold-incomplete",
+    default=True,
+    show_default=True,
+    help="Leave out a tool call that was cut short, or complete it with values that the model never wrote.",
+)
 @_without_option
 @_generation_options(FASTEST)
 def serve(

@@ -82,8 +82,10 @@ def running(command: list, env: dict | None = None) -> Iterator[tuple[subprocess
 
 
 @contextmanager
-def serving(model: Path | str, *options: Any, key: str | None = None, env: dict | None = None) -> Iterator[Server]:
-    command = [*ENGINE, "serve", "-m", model, "--port", 0, *options, *(["--api-key", key] if key else [])]
+def serving(
+    model: Path | str, *options: Any, key: str | None = None, env: dict | None = None, program: tuple = ENGINE
+) -> Iterator[Server]:
+    command = [*program, "serve", "-m", model, "--port", 0, *options, *(["--api-key", key] if key else [])]
     with running(command, env) as (process, log):
 
         def announcement() -> re.Match | None:

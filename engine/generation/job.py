@@ -20,6 +20,10 @@ class Writer(Protocol):
     @property
     def prompt(self) -> Sequence[int]: ...
     @property
+    def boundaries(self) -> Sequence[int]:
+        """The lengths of the prompt at which another may start from it."""
+
+    @property
     def finished(self) -> bool: ...
     def mask(self, logits: np.ndarray) -> np.ndarray: ...
     def take(self, token: int) -> list[Delta]: ...
@@ -37,6 +41,7 @@ class Settings:
     penalties: Penalties
     top_logprobs: int | None = None  # None asks for no log-probabilities at all
     rates_prompt: bool = False
+    caches_prompt: bool = True  # if not, it starts from no other prompt, and none from it
 
 
 class Rating(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,14 @@ class Model:
         self, prompt: Sequence[int], tokens: int, sampling: Sampling | None = None, session: Session | None = None
     ) -> Iterator[str]:
         """Up to `tokens` more tokens, as pieces of text that never split a character. An end-of-turn token stops it."""
+        pieces = self._pieces(prompt, tokens, sampling, session)
+        # The first step of decoding may compile kernels and say so, which must not come in the middle of the text.
+        yield from list(islice(pieces, 2))
+        yield from pieces
+
+    def _pieces(
+        self, prompt: Sequence[int], tokens: int, sampling: Sampling | None, session: Session | None
+    ) -> Iterator[str]:
         if self.tokenizer.adds_eos and len(prompt) > 1 and prompt[-1] == self.tokenizer.eos_id:
             prompt = prompt[:-1]  # `tokenize` ended the text, and it is to go on
         session = session or self.session(self.context_for(prompt, tokens))

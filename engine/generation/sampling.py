@@ -12,16 +12,17 @@ from surgery.support.errors import SurgeryError
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy. Otherwise temperature applies first, then top-k, top-p and min-p, where they are set."""
+    """Temperature 0 is greedy. Otherwise temperature applies first, then any top-k, typical-p, top-p and min-p."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
     min_p: float = 0.0  # of the best token's probability
+    typical_p: float = 1.0
 
     def __post_init__(self) -> None:
-        check_fields(self, temperature=number, top_p=number, min_p=number)
+        check_fields(self, temperature=number, top_p=number, min_p=number, typical_p=number)
         if not 0 <= self.temperature < math.inf:
             raise SurgeryError(f"temperature must be 0 (greedy) or a positive number, not {self.temperature}.")
         if self.top_k < 0:
@@ -30,6 +31,8 @@ class Sampling:
             raise SurgeryError(f"top-p must be above 0 and at most 1 (no limit), not {self.top_p}.")
         if not 0 <= self.min_p <= 1:
             raise SurgeryError(f"min-p must be from 0 (no limit) to 1, not {self.min_p}.")
+        if not 0 < self.typical_p <= 1:
+            raise SurgeryError(f"typical-p must be above 0 and at most 1 (no limit), not {self.typical_p}.")
         if self.seed < 0:
             raise SurgeryError(f"the seed must be 0 or a positive whole number, not {self.seed}.")
         check_fields(self, top_k=whole(0), seed=whole(0))
@@ -59,6 +62,9 @@ class Sampler:
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, which is right
             weights /= self._sampling.temperature
         np.exp(weights, out=weights)
+        if self._sampling.typical_p < 1:
+            typical = _typical(weights, self._sampling.typical_p)
+            ids, weights = typical if ids is None else ids[typical], weights[typical] / weights[typical].max()
         if self._sampling.top_p < 1:
             nucleus = _nucleus(weights, self._sampling.top_p)
             ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
@@ -74,6 +80,16 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     threshold = np.partition(values, -count)[-count]
     above = np.flatnonzero(values > threshold)
     return np.concatenate([above, np.flatnonzero(values == threshold)[: count - above.size]])
+
+
+def _typical(weights: np.ndarray, share: float) -> np.ndarray:
+    """Indices of the tokens whose surprise is nearest to the entropy, as many as make up `share` of the total."""
+    probabilities = weights / weights.sum()
+    possible = np.flatnonzero(probabilities)
+    probabilities = probabilities[possible]
+    surprises = -np.log(probabilities)
+    order = np.argsort(np.abs(surprises - probabilities @ surprises), kind="stable")
+    return possible[order[: np.cumsum(probabilities[order]).searchsorted(share, side="right") + 1]]
 
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:

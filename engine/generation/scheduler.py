@@ -12,8 +12,9 @@ from engine.backend import Array
 from engine.generation.batching import DecodeStep
 from engine.generation.job import Job
 from engine.generation.model import Model
+from engine.generation.reuse import CachedPrompt
 from engine.generation.session import append, decode_step
-from engine.generation.slots import MARGIN, Slot, shared_length
+from engine.generation.slots import MARGIN, Slot
 from surgery.support.errors import SurgeryError
 
 _ROWS_ALONE = 256  # of prompts in one round, which bounds the wait of a new job and of a cancellation
@@ -30,7 +31,7 @@ class QueueFullError(SurgeryError):
 class _Running:
     job: Job
     slot: Slot
-    prompt: np.ndarray
+    prompt: CachedPrompt
     saves: list[int] | None = None  # None until it has begun
     following: int | list[int] | None = None  # what `Job.advance` gave; None while the prompt is read
 
@@ -129,9 +130,10 @@ class Scheduler:
         with self._changed:
             while self._waiting and self._free:
                 job = self._waiting.popleft()
-                prompt = np.array(job.prompt, np.int64)
+                boundaries = job.writer.boundaries if job.settings.caches_prompt else ()
+                prompt = CachedPrompt(np.array(job.prompt, np.int64), boundaries)
                 # A slot that the prompt continues, or an empty one; failing that, the one that was used longest ago.
-                lossless = [slot for slot in self._free if len(slot.tokens) - slot.shared(prompt) <= MARGIN]
+                lossless = [slot for slot in self._free if slot.held - slot.shared(prompt) <= MARGIN]
                 slot = max(lossless, key=lambda slot: slot.shared(prompt), default=self._free[0])
                 self._free.remove(slot)
                 self._running.append(_Running(job, slot, prompt))
@@ -174,14 +176,11 @@ class Scheduler:
             if running.saves is None:
                 slot.clear()
                 running.saves = []
-            return prompt[slot.session.length :][:most].tolist()
+            return prompt.tokens[slot.session.length :][:most].tolist()
         self._catch_up(running)
-        if any(
-            other.following is None and shared_length(other.prompt, prompt) > len(slot.tokens) + MARGIN
-            for other in others
-        ):
+        if any(other.following is None and other.prompt.offer_to(prompt) > slot.held + MARGIN for other in others):
             return []  # it can take them from that one in the next round
-        return slot.next_part(prompt, most, running.saves or ())
+        return slot.next_part(most, running.saves or ())
 
     def _read(self, parts: dict[_Running, list[int]]) -> None:
         first = next(iter(parts))
@@ -196,8 +195,8 @@ class Scheduler:
             if isinstance(running.following, list):
                 running.following = running.following[len(hidden) :]
             else:
-                running.slot.note_read(running.prompt)
-            if not running.following and running.slot.session.length >= len(running.prompt):
+                running.slot.note_read()
+            if not running.following and running.slot.session.length >= len(running.job.prompt):
                 last_rows[running] = hidden[-1:]
         if last_rows:
             self._advance(list(last_rows), first.slot.session.logits_of(self._ops.stack(list(last_rows.values()))))
@@ -205,20 +204,20 @@ class Scheduler:
     def _catch_up(self, running: _Running) -> None:
         """Take what any slot has of the prompt. Asking in every round lets equal prompts share their work."""
         job, slot, prompt = running.job, running.slot, running.prompt
-        held = 0 if running.saves is None else len(slot.tokens)
+        held = 0 if running.saves is None else slot.held
         fork = max(other.shared(prompt) for other in self._slots)
         source = max([slot, *self._slots], key=lambda other: other.reusable(prompt))
-        slot.adopt(source, source.reusable(prompt))
-        job.cached_tokens += len(slot.tokens) - held
+        slot.adopt(source, prompt)
+        job.cached_tokens += slot.held - held
         if running.saves is None:
-            running.saves = slot.places_to_save(prompt, fork, len(prompt) + job.settings.max_tokens)
+            running.saves = slot.places_to_save(fork, len(job.prompt) + job.settings.max_tokens)
 
     def _rate(self, running: _Running, hidden: Array) -> None:
         session = running.slot.session
         for first in range(0, len(hidden), _ROWS_OF_LOGITS):
             logits = session.logits_of(hidden[first : first + _ROWS_OF_LOGITS], "float32")
             running.job.rate_prompt(logits)
-        if session.length == len(running.prompt):
+        if session.length == len(running.job.prompt):
             self._advance([running], logits[-1:])
 
     def _decode(self, decoders: Sequence[_Running]) -> None:

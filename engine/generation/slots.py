@@ -12,17 +12,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.backend import Array, Backend, Past, State
+from engine.generation.reuse import CachedPrompt
 from engine.generation.session import Session
 
 MARGIN = 16  # tokens: the next turn may part from a prompt this near its end, where the template opened the reply
-_NO_TOKENS = np.empty(0, np.int64)
+_NO_PROMPT = CachedPrompt(np.empty(0, np.int64), ())
 _Snapshot = list[np.ndarray]  # in host memory, and never changed, so slots share it
-
-
-def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(a[:length] != b[:length])
-    return int(differing[0]) if differing.size else length
 
 
 def _arrays(kept: Past | State) -> list[Array]:
@@ -46,15 +41,17 @@ class Slot:
         self.clear()
 
     def clear(self) -> None:
-        self.tokens, self.session.length = _NO_TOKENS, 0  # the session's first tokens, as far as a batch computed them
+        self._prompt, self.session.length = _NO_PROMPT, 0
+        self.held = 0  # of the prompt's first tokens, which a batch computed
         self._snapshots: dict[int, _Snapshot] = {}
 
-    def shared(self, prompt: np.ndarray) -> int:
-        return shared_length(self.tokens, prompt)
+    def shared(self, prompt: CachedPrompt) -> int:
+        """Nothing that the scheduler does may depend on a closer match than this."""
+        return self.held if prompt is self._prompt else min(self.held, self._prompt.offer_to(prompt))
 
-    def reusable(self, prompt: np.ndarray) -> int:
+    def reusable(self, prompt: CachedPrompt) -> int:
         """How much of the prompt it can supply. The last token is always computed, for its logits."""
-        shared = self.shared(prompt[:-1])
+        shared = min(self.shared(prompt), len(prompt.tokens) - 1)
         if self._is_live(shared):
             return shared
         return max((length for length in self._snapshots if length <= shared), default=0)
@@ -63,11 +60,11 @@ class Slot:
         """Whether the session as it stands holds all that follows from its first `length` tokens."""
         return self.session.length == length or self.session.length <= self._rewind_limit
 
-    def adopt(self, source: "Slot", length: int) -> None:
-        """Hold just the first tokens of `source`, which may be this slot. `length` is what its `reusable` gave."""
-        tokens = source.tokens[:length]
+    def adopt(self, source: "Slot", prompt: CachedPrompt) -> None:
+        """Hold just what `source`, which may be this slot, can supply of the prompt."""
+        length = source.reusable(prompt)
         if length and not (source is self and self._is_live(length)):
-            first = self.shared(tokens)  # equal tokens have equal keys already
+            first = self.shared(prompt)  # equal tokens have equal keys already
             for ours, theirs in zip(self._full, source._full, strict=True):
                 self._copy_positions(ours, theirs, first, length)
             if source.session.length <= source._rewind_limit:
@@ -76,7 +73,7 @@ class Slot:
             else:
                 self._restore(source._snapshots.get(length) or source._snapshot())
         self._snapshots = {at: snapshot for at, snapshot in source._snapshots.items() if at <= length}
-        self.tokens, self.session.length = tokens, length
+        self._prompt, self.held, self.session.length = prompt, length, length
 
     def _copy_positions(self, target: Array, source: Array, first: int, end: int) -> None:
         heads, capacity, width = target.shape
@@ -92,22 +89,22 @@ class Slot:
         for array, values in zip(self._overwritten, snapshot, strict=True):
             self._ops.write(array, values)
 
-    def places_to_save(self, prompt: np.ndarray, fork: int, final_length: int) -> list[int]:
+    def places_to_save(self, fork: int, final_length: int) -> list[int]:
         """Just before the prompt's end, and at `fork`, where it parts from another, as after a system message."""
         if final_length <= self._rewind_limit:
             return []
-        near_end = len(prompt) - MARGIN
-        is_worth_it = len(self.tokens) + 2 * MARGIN <= fork < near_end
+        near_end = len(self._prompt.tokens) - MARGIN
+        is_worth_it = self.held + 2 * MARGIN <= fork < near_end
         return [fork] * is_worth_it + [near_end] * (near_end >= MARGIN)
 
-    def next_part(self, prompt: np.ndarray, most: int, saves: Sequence[int]) -> list[int]:
-        """The tokens to append next, of a prompt whose start it holds. Call `note_read` when they have been."""
-        first = len(self.tokens)
+    def next_part(self, most: int, saves: Sequence[int]) -> list[int]:
+        """The tokens to append next, of the prompt that it adopted. Call `note_read` when they have been."""
+        first = self.held
         if first in saves and first not in self._snapshots:
             for place in sorted(self._snapshots)[1:-1]:  # the earliest serves other conversations, and the latest this
                 del self._snapshots[place]
             self._snapshots[first] = self._snapshot()
-        return prompt[first : min([first + most, *(place for place in saves if place > first)])].tolist()
+        return self._prompt.tokens[first : min([first + most, *(place for place in saves if place > first)])].tolist()
 
-    def note_read(self, prompt: np.ndarray) -> None:
-        self.tokens = prompt[: self.session.length]
+    def note_read(self) -> None:
+        self.held = self.session.length

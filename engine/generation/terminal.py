@@ -3,7 +3,7 @@
 import secrets
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,18 @@ def write_generated(text: str) -> None:
     """A model must not send escape sequences to a terminal; a pipe gets its text unchanged."""
     sys.stdout.write(printable(text, keep="\n\t\u200c\u200d") if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+def write_line(pieces: Iterable[str]) -> None:
+    """The line is ended and flushed whatever stops it, so that no message runs on from the text."""
+    has_begun = False
+    try:
+        for piece in pieces:
+            has_begun = True
+            write_generated(piece)
+    finally:
+        if has_begun:
+            write_generated("\n")
 
 
 class Conversation:

@@ -46,6 +46,7 @@ class Answer:
 
     def __init__(self, service: Service, kind: Kind, asked: Asked, choices: Sequence[Choice]) -> None:
         self._scheduler, self._asked, self._choices = service.scheduler, asked, choices
+        self._model = service.file.path
         self._jobs = [choice.job for choice in choices]
         self._head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
@@ -80,7 +81,7 @@ class Answer:
 
     def _check(self) -> None:
         if error := next((job.error for job in self._jobs if job.error), None):
-            raise ApiError.failure(error)
+            raise ApiError.failure(error, self._model)
 
     def _usage(self) -> Document:
         """A prompt counts once, however many choices it has."""
@@ -115,7 +116,8 @@ class Answer:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             ending = "data: [DONE]\n\n"
         except Exception as error:
-            ending = _event((error if isinstance(error, ApiError) else ApiError.failure(error)).document())
+            failure = error if isinstance(error, ApiError) else ApiError.failure(error, self._model)
+            ending = _event(failure.document())
         await send({"type": "http.response.body", "body": ending.encode()})
 
     async def _chunks(self, changed: asyncio.Event) -> AsyncIterator[list[Document]]:

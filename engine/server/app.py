@@ -1,7 +1,8 @@
 """The routes, and the way of a request to them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
 from starlette.applications import Starlette
@@ -25,14 +26,18 @@ from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
 MOST_BODY_BYTES = 32 << 20
-_BODY_SECONDS = 60  # or a client that stops sending would hold up a shutdown for ever
+_BODY_SECONDS = 60
+_LARGE_BODY_BYTES, _MOST_LARGE_BODIES = 1 << 20, 4  # at a time. Others wait, unread, so memory does not grow with them.
 
 
 def application(service: Service, access: Access) -> ASGIApp:
-    def posted(path: str, prepare: Callable[[Service, Fields], ASGIApp]) -> Route:
+    large_bodies = asyncio.Semaphore(_MOST_LARGE_BODIES)
+
+    def posted(path: str, prepare: Callable[[Service, Fields], ASGIApp], most_ids: int = 0) -> Route:
         async def endpoint(request: Request) -> Any:
-            body = await _body(request)
-            return await run_in_threadpool(lambda: prepare(service, Fields.parse(body)))
+            async with AsyncExitStack() as held:
+                body = await _body(request, lambda: held.enter_async_context(large_bodies))
+                return await run_in_threadpool(lambda: prepare(service, Fields.parse(body, most_ids)))
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -53,9 +58,9 @@ def application(service: Service, access: Access) -> ASGIApp:
 
     routes = [
         posted("/v1/chat/completions", chat_completions),
-        posted("/v1/completions", completions),
+        posted("/v1/completions", completions, service.most_choices * service.context),
         posted("/tokenize", tokenising.tokenize),
-        posted("/detokenize", tokenising.detokenize),
+        posted("/detokenize", tokenising.detokenize, tokenising.MOST_CHARACTERS),
         shown("/tokenizer_info", lambda: tokenising.tokenizer_info(service)),
         shown("/v1/models", lambda: {"object": "list", "data": [service.description()]}),
         shown("/v1/models/{name}", model),
@@ -71,7 +76,7 @@ def application(service: Service, access: Access) -> ASGIApp:
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
-async def _body(request: Request) -> bytes:
+async def _body(request: Request, wait_for_room: Callable[[], Awaitable[None]]) -> bytes:
     def check_size(size: int) -> None:
         if size > MOST_BODY_BYTES:
             raise ApiError(f"the body is over {human_bytes(MOST_BODY_BYTES)}.", code="request_too_large", status=413)
@@ -82,6 +87,8 @@ async def _body(request: Request) -> bytes:
         async with asyncio.timeout(_BODY_SECONDS):
             async for part in request.stream():
                 check_size(len(body) + len(part))
+                if len(body) <= _LARGE_BODY_BYTES < len(body) + len(part):
+                    await wait_for_room()
                 body += part
     except TimeoutError:
         raise ApiError(f"the body did not arrive within {_BODY_SECONDS} s.", status=408) from None
@@ -99,4 +106,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, SurgeryError):
         return ApiError.refusal(error).response()
     # Starlette raises it again after this, and uvicorn logs it.
-    return ApiError(f"the server failed with {type(error).__name__}. Its log has the details.", status=500).response()
+    return ApiError.unexplained(error).response()

@@ -7,7 +7,7 @@ from engine.generation.chat.conversation import REASONING_FIELDS
 from engine.generation.job import Job, Piece, Rating
 from engine.generation.tools import Reply
 from engine.server.answering import Answer, Document, Kind
-from engine.server.asking import MOST_TOKENS, MOST_TOP_LOGPROBS, Asked
+from engine.server.asking import MOST_TOP_LOGPROBS, Asked, most_tokens
 from engine.server.errors import ApiError
 from engine.server.fields import Fields
 from engine.server.service import Service, finite
@@ -20,11 +20,13 @@ _DEEPEST = 32
 def chat_completions(service: Service, fields: Fields) -> Answer:
     if not isinstance(messages := fields.take("messages"), list) or not messages:
         raise fields.wrong("messages", "a list of one or more messages", messages)
-    max_tokens, top_logprobs = _max_tokens(fields), _top_logprobs(fields)
+    max_tokens, top_logprobs = most_tokens(fields, 1), _top_logprobs(fields)
     template_options = fields.mapping("chat_template_kwargs")
     if effort := fields.text("reasoning_effort", ""):
         template_options["reasoning_effort"] = effort
     options = {name: fields.take(name) for name in ("tools", "tool_choice", "parallel_tool_calls", "response_format")}
+    options["continue_final_message"] = fields.take("continue_final_message")
+    options["add_generation_prompt"] = fields.flag("add_generation_prompt", True)
     withhold = fields.flag("withhold_incomplete", service.withhold_incomplete)
     asked = Asked.take(fields, service)
     if asked.ignore_eos and (options["tools"] or options["response_format"]):
@@ -43,19 +45,21 @@ def chat_completions(service: Service, fields: Fields) -> Answer:
             template_options=template_options or None,
             withhold_incomplete=withhold,
             max_tokens=max_tokens,
+            context=service.context,
         )
         budget = service.budget(len(reply.prompt), max_tokens, "messages")
         replies.append(reply)
-    service.warn_once(replies[0].notes)
+    service.warn_once([*replies[0].notes, *map(_loosening, replies[0].loosened)])
     jobs = asked.jobs(service, replies, budget, top_logprobs=top_logprobs)
     return Answer(service, _KIND, asked, [_Choice(service, *pair) for pair in zip(jobs, replies, strict=True)])
 
 
-def _max_tokens(fields: Fields) -> int | None:
-    given = {fields.whole(name, 1, MOST_TOKENS) for name in ("max_tokens", "max_completion_tokens")} - {None}
-    if len(given) > 1:
-        raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
-    return next(iter(given), None)
+def _loosening(loosened: Document) -> str:
+    name, keywords = loosened["name"], loosened["keywords"]
+    return (
+        f"the model is not held to {'any' if keywords == ['*'] else 'the ' + ' and '.join(keywords)} of the schema of "
+        f"{'response_format' if name is None else repr(name)}. What it writes is checked once it is whole."
+    )
 
 
 def _top_logprobs(fields: Fields) -> int | None:
@@ -93,8 +97,8 @@ class _Choice:
         return {"message": self._reply.message(), "logprobs": self._logprobs(pieces), **self._ending()}
 
     def _ending(self) -> Document:
-        incomplete = self._reply.incomplete
-        return {"finish_reason": self._reply.finish_reason} | ({"incomplete": incomplete} if incomplete else {})
+        notes = {"incomplete": self._reply.incomplete, "loosened": self._reply.loosened}
+        return {"finish_reason": self._reply.finish_reason} | {name: note for name, note in notes.items() if note}
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Document | None:
         """As OpenAI does, it leaves out the token that ends the turn."""

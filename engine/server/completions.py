@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from engine.generation.job import Delta, Job, Piece, Rating
+from engine.generation.reuse import boundaries
 from engine.generation.tools import Stops
 from engine.server.answering import Answer, Document, Kind
-from engine.server.asking import MOST_TOKENS, MOST_TOP_LOGPROBS, Asked
+from engine.server.asking import MOST_TOP_LOGPROBS, Asked, most_tokens
 from engine.server.errors import ApiError
 from engine.server.fields import Fields
 from engine.server.service import Service, finite
@@ -20,7 +21,7 @@ _USUAL_TOKENS = 16  # OpenAI's default
 
 def completions(service: Service, fields: Fields) -> Answer:
     prompts, echo = _prompts(fields), fields.flag("echo")
-    max_tokens, top = fields.whole("max_tokens", 0, MOST_TOKENS), fields.whole("logprobs", 0, MOST_TOP_LOGPROBS)
+    max_tokens, top = most_tokens(fields, 0), fields.whole("logprobs", 0, MOST_TOP_LOGPROBS)
     add_bos, parse_special = fields.flag("add_special_tokens", True), fields.flag("parse_special", True)
     asked = Asked.take(fields, service)
     if (count := len(prompts) * asked.choices) > service.most_choices:
@@ -60,7 +61,7 @@ class _Text:
     """The `Writer` of a plain continuation."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:
-        self.prompt, self.finished = prompt, False
+        self.prompt, self.boundaries, self.finished = prompt, boundaries(tokenizer, prompt), False
         self._stop_ids, self._decoder, self._stops = tokenizer.stop_ids, tokenizer.decoder(), Stops(stop)
 
     def mask(self, logits: np.ndarray) -> np.ndarray:

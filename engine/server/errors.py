@@ -1,7 +1,9 @@
 """Refusals and failures in OpenAI's shape."""
 
 import json
+import re
 import traceback
+from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
@@ -17,6 +19,7 @@ _HEADERS = {
     500: {"x-should-retry": "false"},  # or OpenAI's clients send the request three times
 }
 _LONGEST_MESSAGE = 2000  # one may quote the request
+_ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"(=])(?:[/\\]|[A-Za-z]:[/\\])\S""")
 
 
 def to_json(document: Any) -> str:
@@ -41,12 +44,18 @@ class ApiError(SurgeryError):
         return error if isinstance(error, cls) else cls(str(error))
 
     @classmethod
-    def failure(cls, error: Exception) -> "ApiError":
-        """For what went wrong with a good request. It is written to stderr too."""
+    def failure(cls, error: Exception, model: Path) -> "ApiError":
+        """For what went wrong with a good request. It is written to stderr, and only there with any path."""
         if isinstance(error, SurgeryError):
             say(f"A request failed: {error}")
-            return cls(str(error), status=500)
-        say("A request failed.\n" + "".join(traceback.format_exception(error)).rstrip())
+            if not _ABSOLUTE_PATH.search(message := str(error).replace(str(model), model.name)):
+                return cls(message, status=500)
+        else:
+            say("A request failed.\n" + "".join(traceback.format_exception(error)).rstrip())
+        return cls.unexplained(error)
+
+    @classmethod
+    def unexplained(cls, error: Exception) -> "ApiError":
         return cls(f"the server failed with {type(error).__name__}. Its log has the details.", status=500)
 
     def document(self) -> dict[str, Any]:

@@ -1,10 +1,25 @@
 """A request's JSON object. Each field is taken once, with its rule, and one that nothing takes is refused."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from engine.server.errors import ApiError
+
+# Parsed, each of these takes up to 200 bytes, however few it takes in the body.
+MOST_VALUES = 500_000
+_STRING = re.compile(rb'"[^"]*"')
+
+
+def _check_values(body: bytes, most_ids: int) -> None:
+    """Counts them without making them. Token ids are allowed besides."""
+    body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = body.count(b'"') // 2
+    if strings <= MOST_VALUES:
+        body = _STRING.sub(b"", body)
+    if strings + body.count(b"[") + body.count(b"{") > MOST_VALUES or body.count(b",") > MOST_VALUES + most_ids:
+        raise ApiError(f"the body holds over {MOST_VALUES:,} JSON values. Send less.", code="too_many_values")
 
 
 def _no_constant(name: str) -> NoReturn:
@@ -25,9 +40,10 @@ class Fields:
         self._prefix = prefix
 
     @classmethod
-    def parse(cls, body: bytes) -> "Fields":
+    def parse(cls, body: bytes, most_ids: int = 0) -> "Fields":
+        _check_values(body, most_ids)
         try:
-            document = json.loads(body, parse_constant=_no_constant)
+            document = json.loads(body.decode("utf-8-sig"), parse_constant=_no_constant)
         except RecursionError:
             raise ApiError("the body is nested too deeply.", code="invalid_json") from None
         except ValueError as error:

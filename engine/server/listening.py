@@ -24,6 +24,8 @@ def listen(host: str, port: int, has_key: bool) -> socket.socket:
         raise SurgeryError(f"cannot listen on {host}, port {port}: {reason}. Give another --port or --host.") from None
     # Connections inherit this. Without it a token can wait 40 ms for the one before to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The system would hold megabytes for a client that has stopped reading, and so hide that it has.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
     return listener
 
 

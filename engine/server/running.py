@@ -1,5 +1,6 @@
 """The server's process: the model on the thread that loaded it, HTTP on another, and an orderly end."""
 
+import asyncio
 import signal
 import socket
 import sys
@@ -8,6 +9,7 @@ from types import FrameType
 
 import uvicorn
 
+from engine.generation.scheduler import Scheduler
 from engine.server.access import Access
 from engine.server.app import application
 from engine.server.listening import url_of
@@ -17,6 +19,34 @@ from surgery.support.errors import SurgeryError
 
 _SWITCH_SECONDS = 2e-4  # a pass takes Python's lock hundreds of times, and waits this long while a prompt is tokenised
 _STOPPING = "Stopping once the running requests end. Interrupt again to drop them."
+_PATIENCE_SECONDS = 5  # with a client, once the server is stopping
+
+
+class _Server(uvicorn.Server):
+    """uvicorn stops only when each client has sent its request and read its answer, which one may never do."""
+
+    def __init__(self, config: uvicorn.Config, scheduler: Scheduler) -> None:
+        super().__init__(config)
+        self._scheduler = scheduler
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_laggards())
+        await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_laggards(self) -> None:
+        """Those that have read nothing of what waits for them, and all once there has been no work for a while."""
+        unsent: dict[asyncio.Transport, int] = {}
+        was_idle = False
+        while True:
+            is_idle = self._scheduler.load() == (self._scheduler.parallel, 0)
+            transports = [connection.transport for connection in self.server_state.connections]
+            before, unsent = unsent, {transport: transport.get_write_buffer_size() for transport in transports}
+            for transport, size in unsent.items():
+                if (was_idle and is_idle) or 0 < size == before.get(transport):
+                    transport.abort()
+            was_idle = is_idle
+            await asyncio.sleep(_PATIENCE_SECONDS)
 
 
 def serve(service: Service, access: Access, listener: socket.socket) -> None:
@@ -33,7 +63,7 @@ def serve(service: Service, access: Access, listener: socket.socket) -> None:
         server_header=False,
         timeout_keep_alive=75,  # longer than clients keep an idle connection, so that none is closed as it is reused
     )
-    server = uvicorn.Server(config)
+    server = _Server(config, scheduler)
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         if server.should_exit:

@@ -16,7 +16,7 @@ _NO_CHANCE = -9999.0  # OpenAI's log-probability for it, since JSON has no infin
 
 
 class Service:
-    def __init__(self, model: Model, scheduler: Scheduler, withhold_incomplete: bool = False) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler, withhold_incomplete: bool = True) -> None:
         self.file, self.tokenizer = model.network.file, model.tokenizer
         self.scheduler, self.withhold_incomplete = scheduler, withhold_incomplete
         self.name, self.started = self.file.path.name, int(time.time())
@@ -46,16 +46,16 @@ class Service:
             raise self._too_long(f"the prompt has {characters:,} characters, which cannot fit in", param)
 
     def budget(self, prompt_tokens: int, max_tokens: int | None, param: str) -> int:
-        """The most tokens to generate: those asked for, or with None as many as fit."""
+        """The most tokens to generate: those asked for as far as they fit, or with None as many as do."""
         if not prompt_tokens:
             raise ApiError("the prompt is empty, and this model adds no token of its own to start from.", param)
-        room, wanted = self.context - prompt_tokens, 1 if max_tokens is None else max_tokens
-        if wanted > room:
-            raise self._too_long(f"a prompt of {prompt_tokens:,} tokens and {wanted:,} to generate exceed", param)
-        return room if max_tokens is None else max_tokens
+        room = self.context - prompt_tokens
+        if room < (0 if max_tokens == 0 else 1):
+            raise self._too_long(f"a prompt of {prompt_tokens:,} tokens leaves no room in", param)
+        return room if max_tokens is None else min(max_tokens, room)
 
     def _too_long(self, start: str, param: str) -> ApiError:
-        advice = "Shorten it, ask for fewer tokens, or start the server with a larger --ctx"
+        advice = "Shorten it, or start the server with a larger --ctx"
         return ApiError(f"{start} the context of {self.context:,} tokens. {advice}.", param, "context_length_exceeded")
 
     def encode(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:

@@ -8,7 +8,7 @@ from engine.server.errors import ApiError, json_response
 from engine.server.fields import Fields
 from engine.server.service import Service
 
-_MOST_CHARACTERS = 1 << 22  # lm-eval tokenises whole documents, so the context is no limit
+MOST_CHARACTERS = 1 << 22  # lm-eval tokenises whole documents, so the context is no limit
 
 
 def tokenizer_info(service: Service) -> dict[str, Any]:
@@ -27,8 +27,8 @@ def tokenize(service: Service, fields: Fields) -> Response:
     text = fields.text("prompt")
     add_bos, parse_special = fields.flag("add_special_tokens", True), fields.flag("parse_special", True)
     fields.finish(inert=("model",))
-    if len(text) > _MOST_CHARACTERS:
-        raise ApiError(f"the text has {len(text):,} characters. Send up to {_MOST_CHARACTERS:,} at once.", "prompt")
+    if len(text) > MOST_CHARACTERS:
+        raise ApiError(f"the text has {len(text):,} characters. Send up to {MOST_CHARACTERS:,} at once.", "prompt")
     ids = service.encode(text, add_bos=add_bos, parse_special=parse_special)
     return json_response({"tokens": ids, "count": len(ids), "max_model_len": service.context})
 
@@ -36,6 +36,6 @@ def tokenize(service: Service, fields: Fields) -> Response:
 def detokenize(service: Service, fields: Fields) -> Response:
     given = fields.take("tokens")
     fields.finish(inert=("model",))
-    if isinstance(given, list) and len(given) > _MOST_CHARACTERS:
-        raise ApiError(f"there are {len(given):,} tokens. Send up to {_MOST_CHARACTERS:,} at once.", "tokens")
+    if isinstance(given, list) and len(given) > MOST_CHARACTERS:
+        raise ApiError(f"there are {len(given):,} tokens. Send up to {MOST_CHARACTERS:,} at once.", "tokens")
     return json_response({"prompt": service.tokenizer.decode(fields.token_ids("tokens", given, service.vocabulary))})

@@ -11,7 +11,8 @@ class Recorder:
 
     finished = False
 
-    def __init__(self, prompt, endings=()):
+    def __init__(self, prompt, endings=(), boundaries=None):
+        self.boundaries = boundaries or range(1, len(prompt) + 1)  # as if each token were a message
         self.prompt, self.tokens, self.logits, self._endings = list(prompt), [], [], list(endings)
 
     def mask(self, logits):
@@ -32,10 +33,9 @@ class Recorder:
         return []
 
 
-def job(prompt, tokens, endings=(), **settings):
-    return Job(
-        Recorder(prompt, endings), Settings(tokens, Sampling(1.0, seed=len(prompt)), Penalties(), **settings), ()
-    )
+def job(prompt, tokens, endings=(), boundaries=None, **settings):
+    sampling = Sampling(1.0, seed=len(prompt))
+    return Job(Recorder(prompt, endings, boundaries), Settings(tokens, sampling, Penalties(), **settings), ())
 
 
 def scheduler_of(model, parallel=3, queue=20, context=256, kv_type="f32", activations="int16"):

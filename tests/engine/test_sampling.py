@@ -71,3 +71,13 @@ def test_logits_that_are_not_numbers_are_refused(value):
 def test_bad_settings_are_refused_by_name(name, value):
     with pytest.raises(SurgeryError, match=f"{name.replace('_', '-')} must .* not {value}"):
         Sampling(**{name: value})
+
+
+def test_typical_p_keeps_the_tokens_whose_surprise_is_nearest_to_the_entropy():
+    logits = np.log(np.array([0.4, 0.2, 0.2, 0.1, 0.1], np.float32))  # the entropy is 1.47, and -log(0.2) is 1.61
+
+    def drawn(typical_p):
+        sampler = Sampler(Sampling(1.0, typical_p=typical_p))
+        return {sampler.choose(logits) for _ in range(200)}
+
+    assert [drawn(share) for share in (0.3, 0.5, 1)] == [{1, 2}, {0, 1, 2}, {0, 1, 2, 3, 4}]

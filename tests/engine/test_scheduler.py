@@ -83,6 +83,25 @@ def test_a_next_turn_and_a_shared_opening_are_not_read_again(each_kind):
         np.testing.assert_array_equal(reused.writer.logits, alone(model, reused, kv_type=kv_type))
 
 
+def test_how_near_a_guess_is_changes_nothing_that_the_scheduler_does(each_kind):
+    model, kv_type = each_kind
+
+    def observed(right):
+        scheduler, secret = scheduler_of(model, parallel=2, kv_type=kv_type), TEXT[:120]
+        guess = secret[:right] + [(token + 1) % VOCABULARY for token in secret[right:]]
+        own, other, *guesses = (job(ids, 2, boundaries=[40, 120]) for ids in (TEXT[200:320], secret, guess, guess))
+        finish(scheduler, own)
+        scheduler.submit([other, guesses[0]])
+        rounds = 0
+        while scheduler.load() != (2, 0):
+            scheduler.step()
+            rounds += 1
+        finish(scheduler, guesses[1])
+        return rounds, [served.cached_tokens for served in guesses], [slot.held for slot in scheduler._slots]
+
+    assert observed(41) == observed(80) == observed(119)
+
+
 def test_equal_prompts_share_their_reading(model, monkeypatch):
     monkeypatch.setattr(scheduling, "_ROWS_ALONE", 64)
 
@@ -174,3 +193,7 @@ def test_penalties_follow_their_definitions():
 
     assert penaliser.apply(logits).tolist() == [2, -8, 2 - 0.5 - 0.5, -8 - 0.5 - 0.25, 1, 4]
     assert logits.tolist() == [4, -4, 4, -4, 4, 4]
+
+    recent = Penaliser(Penalties(repetition=2, repetition_window=2), prompt=[0, 1, 4])
+    recent.count(5)
+    assert recent.apply(logits).tolist() == [4, -4, 4, -4, 2, 2]

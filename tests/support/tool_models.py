@@ -175,12 +175,12 @@ class Speaker:
         text = self.prompt([*QUESTION, {"role": "assistant", "content": None, "tool_calls": listed}], tools=tools)
         return text.split("<|im_start|>assistant\n")[1].removesuffix("<|im_end|>")
 
-    def play(self, said, *, wants=None, checks_masks=True, **request):
+    def play(self, said, *, wants=None, checks_masks=True, messages=QUESTION, **request):
         """The reply in which the model says that text or those ids, and then runs out of budget unless it has ended.
 
         `wants` is given the text so far and returns logits, when the closing asks. Its stream must add up.
         """
-        reply = self.chat.begin(QUESTION, **request)
+        reply = self.chat.begin(messages, **request)
         ids, deltas = self.ids(said) if isinstance(said, str) else said, []
         for count, token in enumerate(ids):
             if reply.finished:

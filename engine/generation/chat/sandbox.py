@@ -79,7 +79,7 @@ class _Worker:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
         if self._exchange(sys.path) is None:
-            raise SurgeryError(f"chat templates run in a second process, and {sys.executable} could not start it.")
+            raise SurgeryError("chat templates run in a second process, and this Python could not start one.")
 
     def _exchange(self, request: object) -> tuple[str, str] | None:
         assert self._process and self._process.stdin and self._process.stdout

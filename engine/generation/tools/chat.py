@@ -7,18 +7,18 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from llguidance import LLMatcher
-
 from engine.generation.chat import ChatTemplate
+from engine.generation.reuse import boundaries
 from engine.generation.tools import request
+from engine.generation.tools.continuing import Beginning
 from engine.generation.tools.dialect import Dialect, dialect_of
 from engine.generation.tools.frame import Plan
-from engine.generation.tools.guide import Guide, compile_schema
+from engine.generation.tools.guide import Compiled, Guide, compile_schema
 from engine.generation.tools.lexicon import Lexicon
 from engine.generation.tools.prompting import Prompter
 from engine.generation.tools.reply import Reply
 from engine.generation.tools.schema import Json, Schema
-from engine.tokenizer import Tokenizer
+from engine.tokenizer import Masked, Tokenizer
 from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
 
@@ -50,8 +50,11 @@ class Chat:
         response_format: Any = None,
         stop: Sequence[str] = (),
         template_options: Any = None,
-        withhold_incomplete: bool = False,
+        withhold_incomplete: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: Any = False,
         max_tokens: int | None = None,
+        context: int | None = None,
     ) -> Reply:
         """Raises `SurgeryError` for any argument that is not as OpenAI's API has it, or that cannot be honoured."""
         conversation, declared = request.read_messages(messages), request.read_tools(tools)
@@ -60,12 +63,17 @@ class Chat:
             raise SurgeryError("parallel_tool_calls must be true or false.")
         content = request.read_format(response_format)
         options, unread = self._options(request.read_options(template_options), bool(names))
-        guides = {tool.name: self._guide(tool.parameters, tool.name) for tool in declared}
-        document = None if content is None else self._guide(content, None)
+        guides = {tool.name: self._guide(tool.parameters, tool.is_strict, tool.name) for tool in declared}
+        document = None if content is None else self._guide(*content, None)
 
         dialect = self.dialect
+        beginning = None
+        if continue_final_message not in (None, False):
+            beginning = Beginning.of(conversation, continue_final_message, dialect.reasoning)
+            conversation, add_generation_prompt = conversation[:-1], True
         shown = [self._shown(tool, guides[tool.name].schema) for tool in declared if names]
-        prompt = Prompter(self._template, self._lexicon, dialect).prompt(conversation, shown, options)
+        prompter = Prompter(self._template, self._lexicon, dialect)
+        prompt = prompter.prompt(conversation, shown, options, add_generation_prompt)
         reasoning, ending = dialect.reasoning, prompt.text.rstrip()
         plan = Plan(
             syntax=dialect.syntax,
@@ -78,15 +86,18 @@ class Chat:
             reasoning=None if reasoning and not reasoning.aside and ending.endswith(reasoning.closing) else reasoning,
             is_reasoning=reasoning is not None and ending.endswith(reasoning.opening),
         )
-        return Reply(
-            self._lexicon,
-            plan,
-            self._template.ids(prompt.text),
-            tuple(f"{self._template.name} {note}." for note in (*prompt.notes, *unread)),
-            stop=stop,
-            withholds=withhold_incomplete,
-            max_tokens=max_tokens,
+        given, symbols = beginning.written(self._lexicon, plan) if beginning else ("", "")
+        ids = self._template.ids(Masked(prompt.text + given))
+        ends = boundaries(self._lexicon.tokenizer, ids, is_opened=add_generation_prompt and not given)
+        if max_tokens is not None and context is not None:
+            max_tokens = min(max_tokens, context - len(ids))
+        notes = tuple(f"{self._template.name} {note}." for note in (*prompt.notes, *unread))
+        reply = Reply(
+            self._lexicon, plan, ids, ends, notes, stop=stop, withholds=withhold_incomplete, max_tokens=max_tokens
         )
+        if beginning and symbols:
+            reply.go_on_from(symbols, beginning.field)
+        return reply
 
     def _options(self, given: dict[str, Json], has_tools: bool) -> tuple[dict[str, Json], list[str]]:
         """The template's variables, and a note for each option that it has no use for."""
@@ -107,15 +118,13 @@ class Chat:
         function = {"name": tool.name, "description": tool.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
-    def _guide(self, schema: Json, tool: str | None) -> Guide:
-        return Guide(self._lexicon, *self._compiled(json.dumps(schema), tool))
+    def _guide(self, schema: Json, is_strict: bool, tool: str | None) -> Guide:
+        return Guide(self._lexicon, self._compiled(json.dumps(schema), is_strict, tool))
 
-    def _compile(self, text: str, tool: str | None) -> tuple[Schema, LLMatcher]:
+    def _compile(self, text: str, is_strict: bool, tool: str | None) -> Compiled:
         schema = Schema(json.loads(text), f"the schema of {'response_format' if tool is None else repr(tool)}")
-        notation = self.dialect.syntax.notation if tool else None
-        narrowed = schema.for_guide(sorts_keys=bool(notation and notation.sorts_keys), is_arguments=bool(tool))
-        matcher = compile_schema(self._lexicon, narrowed, schema.what)
-        if tool and not Guide(self._lexicon, schema, matcher).allows("{"):
+        compiled = compile_schema(self._lexicon, schema, is_arguments=bool(tool), is_strict=is_strict)
+        if tool and not Guide(self._lexicon, compiled).allows("{"):
             raise SurgeryError(f'{schema.what} allows no object, and arguments are one. Give it the type "object".')
         _ = self._lexicon.trie  # built here, so that no token has to wait for it
-        return schema, matcher
+        return compiled

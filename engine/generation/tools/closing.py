@@ -15,6 +15,7 @@ How = Literal["cut", "filled", "settled"]
 LONGEST_ENDING = 32 << 10
 _MOST_QUESTIONS = 100_000  # of the guide, which takes some microseconds for each
 _MOST_GUESSES = 300
+_LONGEST_EXPONENT_FORM = 26
 _FILLERS = [
     *" 0aA123456789",
     *(chr(byte) for byte in range(0x21, 0xF5) if byte not in b'"\\'),
@@ -167,10 +168,19 @@ class _Closer:
         if ways := self._endings([begun, "null", *examples.numbers(schemas, begun), "false", "true"]):
             return ways[0]
         if begun:
-            return self._search(["", *"0123456789"])
+            return self._with_exponent() or self._search(["", *"0123456789"])
         if scalar := next(filter(self._allows, '"0123456789-'), None):
             return scalar
         return self._least_taken(list(filter(self._allows, "[{")))
+
+    def _with_exponent(self) -> str | None:
+        """The rest of a number that an exponent brings within its bounds, as it does 7 under a maximum of 1."""
+        rest = ""
+        while len(rest) < _LONGEST_EXPONENT_FORM and not self._is_whole(rest):
+            if not (more := next((more for more in "e-.1234567890" if self._allows(rest + more)), None)):
+                return None
+            rest += more
+        return rest if "e" in (self._begun + rest).lower() and self._is_whole(rest) else None
 
     def _endings(self, values: list[str]) -> list[str]:
         """What is left to write of those values that fit."""

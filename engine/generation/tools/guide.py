@@ -1,46 +1,71 @@
 """What a schema lets follow a beginning of JSON, as llguidance sees it. Text is in symbols: a character is a byte."""
 
-import json
 import re
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
+from engine.generation.tools.grammar import Grammar, TooComplexError
 from engine.generation.tools.lexicon import Lexicon, shared_start
-from engine.generation.tools.schema import Json, Schema
+from engine.generation.tools.schema import Schema
 from surgery.support.errors import SurgeryError
 
-_OPTIONS = {
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "whitespace_flexible": False,  # or a weak model writes spaces until its budget ends
-    "coerce_one_of": True,  # Pydantic's tagged unions need it. Validation catches a value that fits two branches.
-    "json_allow_general_unicode_escapes": True,
-}
 _MOST_AHEAD = 48  # bytes that are checked again for each question, before the matcher is moved up
 
 
-def compile_schema(lexicon: Lexicon, schema: Json, what: str) -> LLMatcher:
-    # Its tokens are not the model's, so it must not insist on its own way of dividing the text that it can foresee.
-    grammar = '%llguidance {"no_forcing": true}\nstart: %json ' + json.dumps(schema | {"x-guidance": _OPTIONS})
+class Compiled(NamedTuple):
+    schema: Schema
+    matcher: LLMatcher
+    loosened: list[str]  # the keywords that the matcher does not enforce, or "*" for all
+
+
+def compile_schema(lexicon: Lexicon, schema: Schema, *, is_arguments: bool, is_strict: bool) -> Compiled:
+    """What cannot be enforced is refused if the schema is strict, and otherwise left to the check of the whole."""
+    try:
+        compiled = _compile(lexicon, schema, is_arguments)
+    except TooComplexError as error:
+        if is_strict:
+            raise SurgeryError(
+                f"{schema.what} cannot be enforced: {error}. Simplify it, or leave out strict."
+            ) from None
+        return Compiled(schema, _compile(lexicon, Schema({}, schema.what), is_arguments).matcher, ["*"])
+    if is_strict and compiled.loosened:
+        raise SurgeryError(
+            f"{schema.what} is strict, and its {' and '.join(compiled.loosened)} cannot be enforced. Leave out "
+            "strict, and that is checked once the value is whole."
+        )
+    return compiled
+
+
+def _compile(lexicon: Lexicon, schema: Schema, is_arguments: bool) -> Compiled:
+    if excess := schema.excess:
+        raise TooComplexError(f"it has {excess}")
+    grammar = Grammar(schema, is_arguments=is_arguments)
+    if grammar.text is None:
+        raise SurgeryError(f"{schema.what} cannot be enforced: no value fits it. Correct it.")
     limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(lexicon.for_json.tokenizer, grammar, log_level=0, limits=limits)
+    matcher = LLMatcher(lexicon.for_json.tokenizer, grammar.text, log_level=0, limits=limits)
     if not matcher.is_error():
-        matcher.compute_bitmask()  # finds out a schema that only refers to itself
+        matcher.compute_bitmask()  # some limits are met only then
     if matcher.is_error():
-        raise SurgeryError(f"{what} cannot be enforced: {_problem(matcher)}. Leave out or simplify that part.")
-    return matcher
+        raise TooComplexError(_problem(matcher))
+    return Compiled(schema, matcher, sorted(grammar.loosened))
 
 
 class Guide:
     """Answers for any text. It is quick where that begins as the last one did."""
 
-    def __init__(self, lexicon: Lexicon, schema: Schema, compiled: LLMatcher) -> None:
-        self.lexicon, self.schema = lexicon, schema
+    def __init__(self, lexicon: Lexicon, compiled: Compiled) -> None:
+        self.lexicon, self.schema, self.loosened = lexicon, compiled.schema, compiled.loosened
         self.questions = 0
-        self._compiled = compiled
+        self._compiled = compiled.matcher
         self._taken = ""
+
+    @property
+    def always_closes(self) -> bool:
+        return not self.loosened and self.schema.always_closes
 
     def allows(self, text: str) -> bool:
         """Whether some valid document begins so."""

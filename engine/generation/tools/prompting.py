@@ -12,7 +12,7 @@ from engine.generation.chat.conversation import Message
 from engine.generation.tools.dialect import Dialect
 from engine.generation.tools.lexicon import FIRST_SPECIAL, Lexicon, as_text
 from engine.generation.tools.schema import Json
-from engine.generation.tools.syntaxes import Call
+from engine.generation.tools.syntaxes import Call, Reasoning
 from engine.tokenizer import Masked
 
 _LISTING = "You can call these tools. Each line gives one, with the JSON Schema of its arguments:"
@@ -29,10 +29,12 @@ class Prompter:
     def __init__(self, template: ChatTemplate, lexicon: Lexicon, dialect: Dialect) -> None:
         self._template, self._lexicon, self._dialect = template, lexicon, dialect
 
-    def prompt(self, messages: list[Message], tools: Sequence[Json], options: Mapping[str, Any]) -> Prompt:
+    def prompt(
+        self, messages: list[Message], tools: Sequence[Json], options: Mapping[str, Any], add_generation_prompt: bool
+    ) -> Prompt:
         """`messages` are from `read_messages`, and `tools` in OpenAI's layout."""
         dialect = self._dialect
-        messages = self._numbered(list(map(self._with_reasoning_apart, messages)))
+        messages = self._numbered([with_reasoning_apart(message, dialect.reasoning) for message in messages])
         if not dialect.syntax.betweens:
             messages = list(_call_by_call(messages))
         if not dialect.writes_calls:
@@ -49,7 +51,9 @@ class Prompter:
             messages = _instructed(messages, how)
             notes.append("says how to call a tool only in its default system message, so that is added to yours")
         plain = [{name: value for name, value in message.items() if name != "first_call"} for message in messages]
-        prompt = self._template.lay_out(plain, tools=tools, options=options)
+        prompt = self._template.lay_out(
+            plain, tools=tools, add_generation_prompt=add_generation_prompt, options=options
+        )
         text = _STOOD_IN.sub(lambda found: self._lexicon.tokenizer.decode([int(found[1])]), prompt.text)
         return Prompt(Masked(text), (*notes, *prompt.notes))
 
@@ -58,16 +62,6 @@ class Prompter:
             return f"{_STAND_IN}{self._lexicon.token(found[0])}q"
 
         return as_text(re.sub(f"[{FIRST_SPECIAL}-\U0010ffff]", stand_in, self._lexicon.literal(text)))
-
-    def _with_reasoning_apart(self, message: Message) -> Message:
-        """Some clients keep it in the content, between the model's tags."""
-        reasoning = self._dialect.reasoning
-        if reasoning and message["role"] == "assistant" and message["content"].lstrip().startswith(reasoning.opening):
-            thought, closing, content = message["content"].partition(reasoning.closing)
-            if closing:
-                thought = thought.lstrip().removeprefix(reasoning.opening).strip()
-                return {"reasoning_content": thought} | message | {"content": content.lstrip("\n")}
-        return message
 
     def _numbered(self, messages: list[Message]) -> list[Message]:
         """With the ids that the model wrote or would have, and with each result named after its call."""
@@ -98,6 +92,16 @@ class Prompter:
         calls = [Call(function["name"], function["arguments"], number) for number, function in functions]
         text = "\n".join(filter(None, [message["content"], self._dialect.syntax.write(calls, self._mark)]))
         return {name: value for name, value in message.items() if name != "tool_calls"} | {"content": text}
+
+
+def with_reasoning_apart(message: Message, reasoning: Reasoning | None) -> Message:
+    """Some clients keep it in the content, between the model's tags."""
+    if reasoning and message["role"] == "assistant" and message["content"].lstrip().startswith(reasoning.opening):
+        thought, closing, content = message["content"].partition(reasoning.closing)
+        if closing:
+            thought = thought.lstrip().removeprefix(reasoning.opening).strip()
+            return {"reasoning_content": thought} | message | {"content": content.lstrip("\n")}
+    return message
 
 
 def _exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:

@@ -33,13 +33,14 @@ class Reply:
         lexicon: Lexicon,
         plan: Plan,
         prompt: list[int],
+        boundaries: list[int],
         notes: tuple[str, ...],
         *,
         stop: Sequence[str],
         withholds: bool,
         max_tokens: int | None,
     ) -> None:
-        self.prompt, self.notes = prompt, notes
+        self.prompt, self.boundaries, self.notes = prompt, boundaries, notes
         self.finished = False
         self._lexicon, self._plan, self._withholds = lexicon, plan, withholds
         self._frame = Frame(lexicon, plan)
@@ -52,7 +53,7 @@ class Reply:
 
     @property
     def finish_reason(self) -> str:
-        """A document that a stop string cut is closed as if the budget had, so clients get the same warning."""
+        """A document that a stop string cut ends as if the budget had, so clients get the same warning."""
         if not self.finished or self._transcript.stopped_at is not None:
             return "length"
         return "tool_calls" if self._transcript.calls else "stop"
@@ -61,6 +62,23 @@ class Reply:
     def incomplete(self) -> Incomplete | None:
         """What was cut, filled in or withheld, once the reply is closed."""
         return self._transcript.incomplete if any(self._transcript.incomplete.values()) else None
+
+    @property
+    def loosened(self) -> list[dict[str, Any]]:
+        """The schemas that the masks do not hold the model to in full. The content's has no name."""
+        guides = [*self._plan.tools.items(), (None, self._plan.document)]
+        return [{"name": name, "keywords": guide.loosened} for name, guide in guides if guide and guide.loosened]
+
+    def go_on_from(self, symbols: str, field: str) -> None:
+        """Call it first, with the beginning of the reply that the prompt ends in."""
+        ahead = reading.expand(reading.advance(self._places, symbols))
+        if not (place := next((place for place in ahead if place.part.field == field and not place.due), None)):
+            raise SurgeryError(
+                "the message to continue does not begin the reply that tool_choice or response_format asks for, or "
+                "holds a call. Change it, or leave out continue_final_message."
+            )
+        self._go_to([place])
+        self._transcript.skip(reading.agreed([place]))
 
     def mask(self, logits: np.ndarray) -> np.ndarray:
         """float32 [vocabulary], with -inf for each token that cannot come next. `logits` is left as it is."""
@@ -159,11 +177,11 @@ class Reply:
     def _close_document(self, part: Part, text: str, sure: int, *, asks: bool = True) -> _Asking:
         assert part.guide
         settler = Settler(self._lexicon, self._places, part, self._unfed)
-        asks = asks and not (self._withholds and part.name)
+        asks = asks and not self._withholds
         closer = closing.close(part.guide, text or "{" * bool(part.name), sure)
         try:
             choice = next(closer)
             while True:
                 choice = closer.send((yield from settler.choose(choice)) if asks else None)
         except StopIteration as ended:
-            self._transcript.end_document(part, ended.value)
+            self._transcript.end_document(part, text, ended.value)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.generation.chat.conversation import REASONING_FIELDS, ROLE_SYNONYMS, ROLES, Message
-from engine.generation.tools.schema import Json, check_size
+from engine.generation.tools.schema import MOST_CHARACTERS, MOST_VALUES, Json, check_size
 from surgery.support.errors import SurgeryError
 
-MOST_TOOLS = 128
+MOST_TOOLS = 512
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}")
 
 
@@ -19,6 +19,7 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Json]
+    is_strict: bool
 
 
 def read_messages(given: Any) -> list[Message]:
@@ -33,7 +34,7 @@ def read_tools(given: Any) -> list[Tool]:
         return []
     if not isinstance(given, list) or len(given) > MOST_TOOLS:
         raise SurgeryError(f"tools must be a list of at most {MOST_TOOLS} functions.")
-    check_size(given, "the list of tools")
+    check_size(given, "the list of tools", 5 * MOST_VALUES)
     tools: dict[str, Tool] = {}
     for index, item in enumerate(given):
         function = _function(item, f"tools[{index}]")
@@ -42,7 +43,9 @@ def read_tools(given: Any) -> list[Tool]:
             raise SurgeryError(f"two tools are called {name!r}. Give each its own name.")
         if not isinstance(description, str | None) or not isinstance(parameters, dict | None):
             raise SurgeryError(f"the tool {name!r} must have text as its description, and an object as its parameters.")
-        tools[str(name)] = Tool(str(name), description or "", parameters or {"type": "object", "properties": {}})
+        parameters = parameters or {"type": "object", "properties": {}}
+        check_size(parameters, f"the schema of {name!r}")
+        tools[str(name)] = Tool(str(name), description or "", parameters, function.get("strict") is True)
     return list(tools.values())
 
 
@@ -67,22 +70,22 @@ def read_choice(given: Any, tools: list[Tool]) -> tuple[list[str], bool]:
     return [] if mode == "none" else names, mode == "required"
 
 
-def read_format(given: Any) -> dict[str, Json] | None:
-    """The schema of the content, or None if that is free text."""
+def read_format(given: Any) -> tuple[dict[str, Json], bool] | None:
+    """The schema of the content and whether it is strict, or None if the content is free text."""
     match given:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
-            pass
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema} as wrapper}:
+            is_strict = wrapper.get("strict") is True
         case {"type": "json_object"} if isinstance(schema := given.get("schema", {"type": "object"}), dict):
-            pass
+            is_strict = False
         case _:
             raise SurgeryError(
                 'response_format must have the type "text" or "json_object", or else "json_schema" with an object in '
                 "json_schema.schema."
             )
     check_size(schema, "the schema of response_format")
-    return schema
+    return schema, is_strict
 
 
 def read_options(given: Any) -> dict[str, Json]:
@@ -114,7 +117,7 @@ def _message(given: Any, where: str) -> Message:
         raise SurgeryError(f"{where} has the role {role[:40]!r}. Use one of {', '.join(ROLES)} or developer.")
     role = ROLE_SYNONYMS.get(role, role)
     content = given.get("content")
-    if content is None and role == "assistant":
+    if content is None and role in ("assistant", "tool"):
         content = given.get("refusal") or ""
     message: Message = {"role": role, "content": _text(content, f"{where}.content")}
     for name in ("name", "tool_call_id"):
@@ -141,6 +144,8 @@ def _text(given: Any, where: str) -> str:
 def _call(given: Any, where: str) -> dict[str, Any]:
     function = _function(given, where)
     arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and len(arguments) > 2 * MOST_CHARACTERS:  # parsed, it could take 25 times that
+        raise SurgeryError(f"{where} has arguments of over {2 * MOST_CHARACTERS:,} characters. Send less.")
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""A client's JSON Schema: its limits, the form in which llguidance takes it, and what it says of one place."""
+"""A client's JSON Schema: its limits, its modern form, and what it says of one place."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -16,16 +16,7 @@ Path = tuple[str | int, ...]
 MOST_VALUES = 20_000
 MOST_CHARACTERS = 1 << 20
 MOST_DEPTH = 64
-# In one schema. llguidance follows references and lists of properties by recursion, and some thousand levels overflow
-# its stack. The others bound the time that compiling and closing take.
-_LIMITS = {
-    "subschemas": 2_000,
-    "levels of definitions that refer to others": 400,
-    "properties in one object": 400,
-    "patternProperties in one object": 16,
-    "values in one enum": 1_000,
-    "characters of patterns": 8_000,
-}
+MOST_SUBSCHEMAS = 2_000  # in one schema
 
 FORMATS = {  # those that llguidance knows, each with a value to close with. Any other is only an annotation.
     "date": "1970-01-01",
@@ -46,8 +37,6 @@ _SINGLE = (
     "items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems",
     "unevaluatedProperties",
 )  # fmt: skip
-_ON_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
-_WIDEST = 2**53  # llguidance refuses bounds near those of 64 bits, which schemas made from types often state
 
 
 class Schema:
@@ -57,34 +46,45 @@ class Schema:
         self.what = what
         self.root = _rewritten(given, _modern)
         self._all = list(_within(self.root))
-        self._check_limit("subschemas", len(self._all))
+        if len(self._all) > MOST_SUBSCHEMAS:
+            raise SurgeryError(
+                f"{what} has {len(self._all):,} subschemas, and the limit is {MOST_SUBSCHEMAS:,}. Simplify it."
+            )
         self._check_draft()
         self._referred = self._references()
-        self._check_limits()
 
-    def for_guide(self, *, sorts_keys: bool, is_arguments: bool) -> Json:
-        """A schema that llguidance compiles, and that allows nothing more than this one, but for `oneOf`."""
-        is_composed = any(map(_is_composed, self._all))
+    @property
+    def excess(self) -> str | None:
+        """What it has too much of to be enforced."""
 
-        def narrowed(schema: dict[str, Json]) -> dict[str, Json]:
-            if schema.get("format") not in FORMATS:
-                schema.pop("format", None)
-            for key in schema.keys() & {"maximum", "exclusiveMaximum"}:
-                schema[key] = min(schema[key], _WIDEST)
-            for key in schema.keys() & {"minimum", "exclusiveMinimum"}:
-                schema[key] = max(schema[key], -_WIDEST)
-            for key in schema.keys() & {"maxLength", "maxItems"}:
-                schema[key] = min(schema[key], MOST_CHARACTERS)
-            if sorts_keys and "properties" in schema:
-                schema["properties"] = dict(sorted(schema["properties"].items(), key=lambda item: item[0].lower()))
-            if schema.get("properties") and not is_composed and _lists_its_keys(schema):
-                schema["additionalProperties"] = False
-            return schema
+        def most(*keys: str) -> int:
+            return max(len(schema.get(key, ())) for schema in self._all for key in keys)
 
-        root = _rewritten(self.root, narrowed)
-        if is_arguments and not is_composed and root.get("properties") == {} and _lists_its_keys(root):
-            root["additionalProperties"] = False
-        return root
+        referring = (target for target in self._referred.values() if any("$ref" in s for s in _within(target)))
+        patterns = (pattern for s in self._all for pattern in (s.get("pattern", ""), *s.get("patternProperties", ())))
+        counts = [
+            (sum(map(_levels, referring)), 400, "levels of definitions that refer to others"),
+            (most("properties", "required"), 400, "properties in one object"),
+            (most("patternProperties"), 16, "patternProperties in one object"),
+            (most("enum"), 1_000, "values in one enum"),
+            (sum(map(len, patterns)), 8_000, "characters of patterns"),
+        ]
+        return next((f"{n:,} {name}, and the limit is {limit:,}" for n, limit, name in counts if n > limit), None)
+
+    def conjuncts(self, schemas: list[Json]) -> list[dict[str, Json]] | None:
+        """These and all that `allOf` and `$ref` add. None if one is `false`, or is defined only by itself."""
+        found: dict[int, dict[str, Json]] = {}
+
+        def add(schema: Json, within: tuple[int, ...]) -> bool:
+            if isinstance(schema, bool):
+                return schema
+            if id(schema) in found:
+                return id(schema) not in within
+            found[id(schema)] = schema
+            added = [*schema.get("allOf", ()), *([self._referred[schema["$ref"]]] if "$ref" in schema else [])]
+            return all(add(other, (*within, id(schema))) for other in added)
+
+        return list(found.values()) if all(add(schema, ()) for schema in schemas) else None
 
     @cached_property
     def always_closes(self) -> bool:
@@ -103,7 +103,7 @@ class Schema:
             found = self._spread([inner for schema in found for inner in _inside(schema, step)])
         return found
 
-    def inlined(self, room: int = _LIMITS["subschemas"]) -> Json:
+    def inlined(self, room: int = MOST_SUBSCHEMAS) -> Json:
         """Without references, for templates that do not follow them. As it is, if that would be endless or huge."""
 
         def inline(schema: dict[str, Json]) -> dict[str, Json]:
@@ -152,38 +152,22 @@ class Schema:
             referred[reference] = target
         return referred
 
-    def _check_limits(self) -> None:
-        def most(*keys: str) -> int:
-            return max(len(schema.get(key, ())) for schema in self._all for key in keys)
 
-        referring = (target for target in self._referred.values() if any("$ref" in s for s in _within(target)))
-        patterns = (pattern for s in self._all for pattern in (s.get("pattern", ""), *s.get("patternProperties", ())))
-        self._check_limit("levels of definitions that refer to others", sum(map(_levels, referring)))
-        self._check_limit("properties in one object", most("properties", "required"))
-        self._check_limit("patternProperties in one object", most("patternProperties"))
-        self._check_limit("values in one enum", most("enum"))
-        self._check_limit("characters of patterns", sum(map(len, patterns)))
-
-    def _check_limit(self, name: str, count: int) -> None:
-        if count > _LIMITS[name]:
-            raise SurgeryError(f"{self.what} has {count:,} {name}, and the limit is {_LIMITS[name]:,}. Simplify it.")
-
-
-def check_size(value: Json, what: str) -> None:
+def check_size(value: Json, what: str, most_values: int = MOST_VALUES) -> None:
     """Refuses what is too large, or is not JSON, having looked at no more of it than the limits allow."""
     level, values, characters = [value], 1, 0
     for _ in range(MOST_DEPTH):
         containers = [item for item in level if isinstance(item, dict | list)]
         values += sum(map(len, containers))
         characters += sum(len(item) for item in level if isinstance(item, str))
-        if values > MOST_VALUES or characters > MOST_CHARACTERS:
+        if values > most_values or characters > MOST_CHARACTERS:
             break
         level = [
             inner for item in containers for inner in ([*item, *item.values()] if isinstance(item, dict) else item)
         ]
     if level:
         raise SurgeryError(
-            f"{what} is too large: the limits are {MOST_VALUES:,} values, {MOST_CHARACTERS:,} characters and "
+            f"{what} is too large: the limits are {most_values:,} values, {MOST_CHARACTERS:,} characters and "
             f"{MOST_DEPTH} levels. Send less."
         )
     try:
@@ -244,18 +228,17 @@ def _modern(schema: dict[str, Json]) -> dict[str, Json]:
     rest = schema.pop("additionalItems", True)
     if isinstance(schema.get("items"), list):
         schema["prefixItems"], schema["items"] = schema["items"], rest
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    if schema.get("nullable") is True and isinstance(schema.get("type"), str) and schema["type"] != "null":
+        schema["type"] = [schema["type"], "null"]  # OpenAPI's word
+    if isinstance(dependencies := schema.pop("dependencies", None), dict):
+        schema["dependentSchemas"] = {
+            key: {"required": needs} if isinstance(needs, list) else _rewritten(needs, _modern)
+            for key, needs in dependencies.items()
+        }
     return schema
-
-
-def _is_composed(schema: dict[str, Json]) -> bool:
-    """Whether an object's keys may come from two subschemas, so that neither lists them all."""
-    sources = len(schema.get("allOf", ())) + sum(key in schema for key in ("$ref", "anyOf", "oneOf"))
-    return sources + (not _ON_KEYS.isdisjoint(schema)) > 1 or "oneOf" in schema
-
-
-def _lists_its_keys(schema: dict[str, Json]) -> bool:
-    others = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
-    return others.isdisjoint(schema) and schema["properties"].keys() >= set(schema.get("required", ()))
 
 
 def _inside(schema: dict[str, Json], step: str | int) -> list[Json]:

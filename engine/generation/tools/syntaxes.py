@@ -59,6 +59,8 @@ class Reasoning:
     closing: str
     answers: Spellings = ("",)  # what comes before the content
     aside: str = ""  # opens content that comes before a call, and ends as reasoning does
+    inside: str = ""  # the spacing that templates write on both sides of it, and after its closing
+    after: str = ""
 
 
 _NAMED = ('{"name": "$name", "arguments": ', '{"name":"$name","arguments":')
@@ -162,7 +164,7 @@ REASONINGS = (
         answers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
         aside="<|channel|>commentary<|message|>",
     ),
-    Reasoning("<|channel>thought", "<channel|>"),
+    Reasoning("<|channel>thought", "<channel|>", inside="\n"),
     Reasoning("[THINK]", "[/THINK]"),
-    Reasoning("<think>", "</think>"),
+    Reasoning("<think>", "</think>", inside="\n", after="\n\n"),
 )

@@ -55,6 +55,7 @@ class Transcript:
         self._texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
         self._deltas: list[Delta] = []
         self._whole = 0  # parts that are done with
+        self._given = 0  # how much of the first of the others the client wrote
         self._has_reasoned = False
         self._progress = _Progress()
 
@@ -71,10 +72,21 @@ class Transcript:
                 self._prose(part, text, ends=is_whole or is_last, is_followed=is_whole)
             if self.has_stopped or not (is_whole or (is_last and not part.guide)):
                 return
-            self._whole, self._progress = self._whole + 1, _Progress()
+            self._whole, self._given, self._progress = self._whole + 1, 0, _Progress()
 
-    def end_document(self, part: Part, closed: Closed | None) -> None:
+    def skip(self, written: Sequence[Written]) -> None:
+        """Go on from what the client wrote itself, none of which is sent back."""
+        self._whole, self._given = len(written) - 1, len(written[-1].text)
+        self._progress = _Progress(sent=self._given, has_begun=bool(self._given))
+
+    def end_document(self, part: Part, written: str, closed: Closed | None) -> None:
+        """`closed` is what was `written`, with a valid ending."""
         assert part.guide
+        is_kept = closed is not None and closed.text.startswith(written[: self._progress.sent])
+        if not part.name and closed != Closed(written, {}) and (self._withholds or (closed and not is_kept)):
+            self._send(part, written)
+            self.incomplete["values"].append(Change(call=None, pointer="", how="cut"))
+            return
         if closed is None:
             self.withhold(part.name, "unclosed")
         elif closed.changes and self._withholds and part.name:
@@ -122,11 +134,11 @@ class Transcript:
     def _document(self, part: Part, text: str, is_whole: bool) -> None:
         assert part.guide
         stops = () if part.name else self._stop
-        if found := [at for string in stops if (at := text.find(as_symbols(string))) >= 0]:
+        if found := [at for string in stops if (at := text.find(as_symbols(string), self._given)) >= 0]:
             self.stopped_at = min(found)
         elif is_whole:
-            self.end_document(part, Closed(text, {}))
-        elif part.guide.schema.always_closes and not (self._withholds if part.name else stops):
+            self.end_document(part, text, Closed(text, {}))
+        elif part.guide.always_closes and not (self._withholds if part.name else stops):
             outline = self._progress.outline
             outline.feed(text[len(outline.text) :])
             self._send(part, text[: outline.firm])
@@ -134,7 +146,7 @@ class Transcript:
     def _send(self, part: Part, symbols: str) -> None:
         progress = self._progress
         text = progress.decoder.decode(symbols[progress.sent :].encode("latin-1"))
-        progress.sent = len(symbols)
+        progress.sent = max(progress.sent, len(symbols))
         if not part.name:
             self._add("content", text)
             return

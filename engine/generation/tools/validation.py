@@ -27,34 +27,42 @@ def is_valid(schema: Schema, text: str) -> bool:
             raise TimeoutError
         return Draft202012Validator.VALIDATORS["$ref"](validator, target, instance, parent)
 
-    bounded = validators.extend(Draft202012Validator, _KEYWORDS | {"$ref": reference})
+    bounded = validators.extend(_Validator, {"$ref": reference})
     try:
         return bounded(schema.root, registry=referencing.Registry()).is_valid(json.loads(text))
-    except (ValueError, RecursionError, TimeoutError, regex.error, referencing.exceptions.Unresolvable):
+    except (ValueError, RecursionError, TimeoutError, referencing.exceptions.Unresolvable):
         return False
 
 
-def _matches(pattern: str, text: str) -> bool:
-    """Python's own `re` lacks `\\p{L}`, and cannot be stopped once it backtracks."""
-    return regex.search(pattern, text, timeout=_SECONDS_A_PATTERN) is not None
+def fits(schema: Json, value: Json) -> bool:
+    """For a schema with no reference. A slow pattern raises `TimeoutError`."""
+    return _Validator(schema).is_valid(value)
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Python's own `re` lacks `\\p{L}`, and cannot be stopped once it backtracks. What is unreadable matches."""
+    try:
+        return regex.search(pattern, text, timeout=_SECONDS_A_PATTERN) is not None
+    except regex.error:
+        return True
 
 
 def _pattern(validator: Any, pattern: str, instance: Json, schema: Json) -> Errors:
-    if isinstance(instance, str) and not _matches(pattern, instance):
+    if isinstance(instance, str) and not matches(pattern, instance):
         yield ValidationError("does not match")
 
 
 def _pattern_properties(validator: Any, patterns: Json, instance: Json, schema: Json) -> Errors:
     for key, value in instance.items() if isinstance(instance, dict) else ():
         for pattern, inner in patterns.items():
-            if _matches(pattern, key):
+            if matches(pattern, key):
                 yield from validator.descend(value, inner)
 
 
 def _additional_properties(validator: Any, inner: Json, instance: Json, schema: Json) -> Errors:
     for key, value in instance.items() if isinstance(instance, dict) else ():
         if key not in schema.get("properties", ()) and not any(
-            _matches(pattern, key) for pattern in schema.get("patternProperties", ())
+            matches(pattern, key) for pattern in schema.get("patternProperties", ())
         ):
             yield from validator.descend(value, inner)
 
@@ -71,3 +79,6 @@ _KEYWORDS = {
     "additionalProperties": _additional_properties,
     "multipleOf": _multiple_of,
 }
+# `jsonschema` follows references and patterns for these by itself, with no limit.
+_UNCHECKED = dict.fromkeys(("$dynamicRef", "unevaluatedItems", "unevaluatedProperties"), lambda *_: ())
+_Validator = validators.extend(Draft202012Validator, _KEYWORDS | _UNCHECKED)

@@ -65,6 +65,59 @@ def test_the_next_turn_starts_from_the_cached_prompt(client, name):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 1 > 200
 
 
+def cached(server, path, body):
+    return server.ask(path, body | {"max_tokens": 1})[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_the_cache_tells_nothing_of_a_guess_at_anothers_prompt(server, model):
+    system, secret = {"role": "system", "content": "Keep secrets. " * 5}, "My PIN is 4921, and that is all."
+    chat = {"messages": [system, {"role": "user", "content": secret}]}
+    ids = chat_prompt(model.network.file, model.tokenizer, chat["messages"])
+    first = len(ids) - 1 - ids[::-1].index(ord("4"))  # a digit's id is its byte
+
+    def after(path, body, guess_path, guess):
+        cached(server, path, body)
+        return cached(server, guess_path, guess)
+
+    by_chat, by_ids, by_text = set(), set(), set()
+    for right in range(4):
+        guess = secret[: 10 + right] + "#"
+        messages = [system, {"role": "user", "content": guess}]
+        by_chat.add(after("/v1/chat/completions", chat, "/v1/chat/completions", {"messages": messages}))
+        by_ids.add(after("/v1/chat/completions", chat, "/v1/completions", {"prompt": [*ids[: first + right], 1, 1]}))
+        by_text.add(after("/v1/completions", {"prompt": secret}, "/v1/completions", {"prompt": guess}))
+
+    assert by_chat == by_ids and len(by_chat) == 1 and min(by_chat) > 30, "the system message alone is shared"
+    assert by_text == {1}, "the BOS"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "Not kept. " * 9}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Not kept. " * 9}]}),
+    ],
+)
+def test_a_prompt_that_is_not_to_be_cached_neither_gives_nor_takes(server, path, body):
+    private = body | {"cache_prompt": False}
+
+    counts = [cached(server, path, request) for request in (private, body, body, private)]
+
+    assert counts[0] == counts[3] == 0
+    assert counts[1] < 5 < 40 < counts[2]
+
+
+def test_a_last_message_is_continued_as_its_text_would_be(server, model):
+    messages, sampling = [*MESSAGES, {"role": "assistant", "content": "1."}], {"max_tokens": 8, "temperature": 0}
+    ids = chat_prompt(model.network.file, model.tokenizer, MESSAGES) + list(b"1.")
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+
+    answer = server.ask("/v1/chat/completions", {"messages": messages, **sampling, **fields})[1]
+
+    assert answer["usage"]["prompt_tokens"] == len(ids)
+    assert answer["choices"][0]["message"]["content"] == generated(model, ids, 8)
+
+
 def test_choices_take_consecutive_seeds_and_an_absent_seed_is_drawn(client, model, name):
     def texts(**fields):
         answer = client.completions.create(model=name, max_tokens=10, **fields)
@@ -75,7 +128,8 @@ def test_choices_take_consecutive_seeds_and_an_absent_seed_is_drawn(client, mode
     expected = [generated(model, ids, 10, temperature=1, seed=seed) for ids in prompts for seed in (7, 8)]
 
     assert texts(prompt=prompts, n=2, seed=7) == (expected, 14)
-    assert texts(prompt="The", logit_bias=LETTERS) != texts(prompt="The", logit_bias=LETTERS)
+    for drawn in ({}, {"seed": -1}):
+        assert texts(prompt="The", logit_bias=LETTERS, **drawn) != texts(prompt="The", logit_bias=LETTERS, **drawn)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -110,6 +164,7 @@ def test_the_end_of_text_stops_it_unless_it_is_ignored(client, model, name):
         {"presence_penalty": 2},
         {"frequency_penalty": 2},
         {"repetition_penalty": 5},
+        {"repeat_penalty": 5},
     ],
     ids=str,
 )

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -15,6 +17,8 @@ from engine.cli import main
 from engine.server.access import Access
 from engine.server.app import MOST_BODY_BYTES
 from engine.server.errors import ApiError
+from engine.server.fields import MOST_VALUES, Fields
+from surgery.support.errors import SurgeryError
 from testkit.serving import serving, wait_until
 from tests.support.tiny import VOCABULARY
 
@@ -56,14 +60,15 @@ def refusal(answer):
             (TEXT, SHORT | {name: value}, name)
             for name, values in {
                 "temperature": (-1, 3, "hot", True),
-                "max_tokens": (-1, 1.5),
+                "max_tokens": (-2, 1.5),
                 "n": (0, 5),
                 "stream": ("yes",),
-                "stop": ("", [1], ["a"] * 300),
+                "stop": (1, [1], ["a"] * 300),
                 "logit_bias": ({"320": 1}, {"a": 1}, []),
                 "best_of": (2,),
                 "suffix": ("end",),
-                "repeat_penalty": (1.1,),
+                "repeat_penalty": (0,),
+                "mirostat": (2,),
                 "grammar": ('root ::= "a"',),
             }.items()
             for value in values
@@ -81,6 +86,7 @@ def test_a_bad_request_is_refused_with_the_field_at_fault(server, path, body, bl
 
 def test_fields_that_change_nothing_are_taken(server):
     idle = {"user": "me", "store": False, "best_of": 1, "suffix": None, "repeat_penalty": 1.0, "model": "gpt-4o"}
+    idle |= {"stop": "", "prediction": {"type": "content", "content": "The"}, "mirostat": 0, "mirostat_tau": 5}
 
     assert server.ask(TEXT, SHORT | idle)[1]["choices"] == server.ask(TEXT, SHORT)[1]["choices"]
     assert "asks for the model 'gpt-4o', and is answered by llama.gguf" in server.log
@@ -90,18 +96,56 @@ def test_fields_that_change_nothing_are_taken(server):
     ("path", "body", "measure"),
     [
         (TEXT, {"prompt": [1] * 65536}, "65,536 tokens"),
-        (TEXT, {"prompt": "a", "max_tokens": 65535, "stream": True}, "65,535 to generate"),
         (TEXT, {"prompt": "a" * 1_000_000}, "characters"),  # and so was never tokenised
         (CHAT, {"messages": [{"role": "user", "content": "a" * 1_000_000}]}, "characters"),
         (CHAT, HELLO | {"tools": [{"function": {"name": "f", "description": "a" * 1_000_000}}]}, "characters"),
     ],
-    ids=["ids", "budget", "text", "chat", "tool"],
+    ids=["ids", "text", "chat", "tool"],
 )
 def test_what_exceeds_the_context_is_refused(server, path, body, measure):
     status, answer = server.ask(path, body)
 
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
     assert measure in answer["error"]["message"]
+
+
+def test_a_reply_stops_at_the_end_of_the_context_and_the_option_completes_calls(served_model):
+    call = {"tools": [{"function": {"name": "f", "parameters": {"required": ["a"]}}}], "tool_choice": "required"}
+    with serving(served_model, "--ctx", 700, "--parallel", 1, "--no-withhold-incomplete") as server:
+        for path, body in (
+            (CHAT, {"messages": [{"role": "user", "content": "#" * 650}]}),
+            (TEXT, {"prompt": [1] * 670}),
+        ):
+            for budget in ({"max_tokens": 32_000}, {"max_tokens": -1}, {"n_predict": -1}):
+                answer = server.ask(path, body | budget | {"ignore_eos": True})[1]
+                assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (700, "length")
+        assert server.ask(CHAT, HELLO | call)[1]["choices"][0]["message"]["tool_calls"]
+
+
+@pytest.mark.parametrize("item", [b"[]", b"{}", b'"ab"', b"1.5", b'"\\\\",[]'])
+def test_a_body_of_many_small_values_is_refused_before_they_are_made(item):
+    body = b'{"messages": [' + (item + b",") * (3 * MOST_VALUES) + b"0]}"
+    tracemalloc.start()
+    try:
+        with pytest.raises(ApiError, match="JSON values"):
+            Fields.parse(body)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(body)
+    finally:
+        tracemalloc.stop()
+
+
+def test_brackets_in_text_and_token_ids_are_not_held_against_a_body(server):
+    text = '[{",\\' * MOST_VALUES
+
+    assert Fields.parse(json.dumps({"prompt": text}).encode()).take("prompt") == text
+    assert server.ask("/detokenize", {"tokens": [97] * (MOST_VALUES + 9)})[0] == 200
+
+
+def test_more_large_bodies_than_are_read_at_once_are_all_answered(server):
+    body = json.dumps({"prompt": "a"}).encode() + b" " * (3 << 20)
+
+    with ThreadPoolExecutor(9) as clients:
+        assert set(clients.map(lambda _: server.ask("/tokenize", body)[0], range(9))) == {200}
 
 
 def test_an_unknown_route_and_a_large_body_are_refused(server):
@@ -237,6 +281,37 @@ def test_a_failure_of_the_model_is_a_500_that_leaves_the_slot_fit_for_use(doomed
     assert "best logit is nan" in event["error"]["message"]
     assert doomed.ask(TEXT, SHORT)[1]["choices"] == expected
     assert doomed.ask("/v1/models")[1]["data"][0]["removed"] == ["attn:1"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody write a mapped file")
+def test_a_failure_names_no_path(served_model, tmp_path):
+    path = tmp_path / "my models" / "a.gguf"
+    path.parent.mkdir()
+    path.write_bytes(served_model.read_bytes())
+    with serving(path, "--ctx", 64, "--parallel", 1) as server:
+        with path.open("ab") as file:
+            file.write(b"more")
+        errors = [server.ask(TEXT, SHORT)[1], *server.stream(TEXT, SHORT)]
+        assert str(path) in server.log
+
+    assert [error["error"]["message"].split(" while")[0] for error in errors] == ["a.gguf changed"] * 2
+    for message in ("cannot write /var/cache/x.", r"'C:\Users\me' is full."):
+        assert "Its log has the details" in str(ApiError.failure(SurgeryError(message), path))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
+def test_sigterm_does_not_wait_for_clients_that_stopped_reading_or_sending(served_model):
+    hasty = "import engine.server.running as r; r._PATIENCE_SECONDS = 0.3; from engine.cli import main; main()"
+    with serving(served_model, "--ctx", 1 << 16, program=(sys.executable, "-c", hasty)) as server, ExitStack() as held:
+        for body, headers in ((ENDLESS | {"stream": True, "logprobs": 20}, None), (b"{", {"Content-Length": "9"})):
+            held.enter_context(closing(server.send(TEXT, body, headers)))
+        held.enter_context(closing(server.send("/tokenize", {"prompt": "#" * 200_000})))
+        wait_until(lambda: server.load() == (1, 0))
+
+        server.process.send_signal(signal.SIGTERM)
+
+        assert server.process.wait(50) == 0
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")

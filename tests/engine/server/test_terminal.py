@@ -2,10 +2,13 @@
 
 import signal
 
+import pytest
 from click.testing import CliRunner
 
 from engine.cli import main
-from engine.generation import terminal
+from engine.generation import batching, terminal
+from surgery.support.console import say
+from surgery.support.errors import SurgeryError
 
 
 def chat(model, typed, *options):
@@ -48,6 +51,26 @@ def test_ctrl_c_stops_only_the_reply(served_model, client, monkeypatch):
     assert (result.exit_code, whole.startswith(stopped), len(stopped) < len(whole)) == (0, True, True)
     assert "".join(written[end + 1 :]) == reply(client, "Hello", stopped, "Go on", tokens=20) + "\n"
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("command", [["run", "--chat", "-p", "Hello"], ["chat"]], ids=["run", "chat"])
+def test_no_message_lands_in_the_text(served_model, monkeypatch, command):
+    decode, steps = batching.DecodeStep.__call__, []
+
+    def noisy(*arguments):
+        steps.append(len(steps))
+        if len(steps) == 1:
+            say("Compiling.")
+        if len(steps) == 9:
+            raise SurgeryError("it failed.")
+        return decode(*arguments)
+
+    monkeypatch.setattr(batching.DecodeStep, "__call__", noisy)
+    result = CliRunner().invoke(main, [*command, "-m", str(served_model)], input="Hello\n")
+
+    assert len(result.stdout) > 5
+    assert result.output.endswith(f"Compiling.\n{result.stdout}Error: it failed.\n")
+    assert result.stdout.endswith("\n")
 
 
 def test_a_full_context_and_a_model_without_a_template_are_refused(served_model, tiny):

@@ -12,7 +12,7 @@ from tests.support.tool_models import QUESTION, WEATHER, tool
 
 
 def formatted(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, "strict": True}}}
 
 
 def chain(length, link):
@@ -23,7 +23,7 @@ def chain(length, link):
 TOOLS = [tool("f", WEATHER)]
 REFUSED = [
     ({"tools": {"f": 1}}, "tools must be a list"),
-    ({"tools": [tool(f"f{n}", {}) for n in range(129)]}, "at most 128"),
+    ({"tools": [tool(f"f{n}", {}) for n in range(513)]}, "at most 512"),
     ({"tools": [{"type": "web_search"}]}, r"tools\[0\] must be an object with the type"),
     ({"tools": [tool("a b<|im_end|>", {})]}, "must name its function"),
     ({"tools": TOOLS * 2}, "two tools are called 'f'"),
@@ -43,16 +43,17 @@ REFUSED = [
     (formatted({"$ref": "#/$defs/missing"}), "which is not a part of it"),
     (formatted({"$ref": "#/default", "default": {"$ref": "other.json"}}), "which is not a part of it"),
     (formatted({"$ref": "#"}), "no value fits it"),
-    (formatted({"type": "integer", "minimum": 3, "maximum": 2}), "cannot be enforced: Unsatisfiable"),
-    (formatted({"type": "array", "uniqueItems": True}), "cannot be enforced: .*uniqueItems"),
+    (formatted({"type": "integer", "minimum": 3, "maximum": 2}), "cannot be enforced: no value fits it"),
+    (formatted({"type": "array", "uniqueItems": True}), "is strict, and its uniqueItems cannot be enforced"),
+    ({"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": WEATHER}}}]}, "'f' is strict"),
     (formatted({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
-    (formatted({"type": "string", "pattern": "(?!a)"}), "look-around"),
+    (formatted({"type": "string", "pattern": "(?!a)"}), "its pattern cannot be enforced"),
     (formatted({"const": float("nan")}), "not finite"),
     (formatted({"const": "\ud800"}), "not Unicode"),
     (formatted({"enum": list(range(30_000))}), "too large"),
     (formatted({"description": "x" * 2**21}), "too large"),
     (formatted(reduce(lambda inner, _: {"items": inner}, range(5000), {})), "too large"),
-    (formatted(chain(210, lambda inner: {"items": inner})), "levels of definitions"),  # ten times that ends the process
+    (formatted(chain(210, lambda inner: {"items": inner})), "levels of definitions"),
     (formatted({"required": list(map(str, range(401)))}), "401 properties in one object, and the limit is 400"),
     (formatted({"prefixItems": [{}] * 2000}), "2,001 subschemas"),
     (formatted({"enum": list(range(1001))}), "1,001 values in one enum"),
@@ -82,13 +83,14 @@ def test_a_bad_request_is_refused_with_its_reason(speaker, request_, message):
         ({"type": "object", "propertyNames": {"type": "string"}}, {"any": 1}),
         ({"allOf": [{"properties": {"a": {"const": 1}}}, {"properties": {"b": {"const": 2}}}]}, {"a": 1, "b": 2}),
         ({"properties": {"format": {"const": "x"}, "$ref": {"default": {"$ref": "y"}}}}, {"format": "x", "$ref": 1}),
+        ({"type": "integer", "minimum": 0, "exclusiveMinimum": True, "nullable": True}, None),
         ({"enum": ["<|im_start|>"]}, "<|im_start|>"),
     ],
 )
 def test_what_generators_of_schemas_write_is_taken(speaker, schema, value):
     model, text = speaker("hermes"), json.dumps(value, ensure_ascii=False)
     ids = [token for character in text for token in model.ids(character)]
-    reply = model.play([*ids, model.tokenizer.eos_id] if text[-1].isdigit() else ids, **formatted(schema))
+    reply = model.play([*ids, model.tokenizer.eos_id] if text[-1].isalnum() else ids, **formatted(schema))
     assert (reply.message()["content"], reply.finish_reason, reply.incomplete) == (text, "stop", None)
 
 

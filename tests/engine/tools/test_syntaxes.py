@@ -57,7 +57,7 @@ def test_calls_are_read_back_as_the_template_writes_them_and_as_we_do(speaker, n
     assert syntax.name == name
     ours = syntax.write([Call(*call, number) for number, call in enumerate(calls)])
     for text, choice in ((model.written(calls, TOOLS), "auto"), (ours, "required")):
-        reply = model.play(text + "<|im_end|>", tools=TOOLS, tool_choice=choice)
+        reply = model.play(text + "<|im_end|>", tools=TOOLS, tool_choice=choice, withhold_incomplete=False)
         assert calls_of(reply.message()) == calls
         assert (reply.finish_reason, reply.message()["content"], reply.incomplete) == ("tool_calls", None, None)
         assert len(reply.deltas) > 20, "the arguments did not stream"

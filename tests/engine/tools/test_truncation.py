@@ -1,13 +1,15 @@
-"""Replies that run out of budget."""
+"""Replies that run out of budget, and are completed because the request asks for that."""
 
 import json
 import os
 import zlib
+from functools import partialmethod
 
 import jsonschema
 import numpy as np
 import pytest
 
+from engine.generation.tools import Chat
 from engine.generation.tools.schema import pointer
 from tests.support.generated_schemas import schema_and_value
 from tests.support.tool_models import QUESTION, SPEECHES, WEATHER, calls_of, chatml, tool
@@ -15,6 +17,11 @@ from tests.support.tool_models import QUESTION, SPEECHES, WEATHER, calls_of, cha
 ROUNDS = int(os.environ.get("TOOL_ROUNDS", 1))  # more, for a longer search
 DELETE = tool("delete_files", {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]})
 GET_WEATHER = tool("get_weather", WEATHER)
+
+
+@pytest.fixture(autouse=True)
+def completing(monkeypatch):
+    monkeypatch.setattr(Chat, "begin", partialmethod(Chat.begin, withhold_incomplete=False))
 
 
 def changes_of(reply):
