@@ -58,7 +58,7 @@ def application(service: Service, access: Access) -> ASGIApp:
 
     routes = [
         posted("/v1/chat/completions", chat_completions),
-        posted("/v1/completions", completions, service.most_choices * service.context),
+        posted("/v1/completions", completions, min(service.most_choices * service.context, tokenising.MOST_CHARACTERS)),
         posted("/tokenize", tokenising.tokenize),
         posted("/detokenize", tokenising.detokenize, tokenising.MOST_CHARACTERS),
         shown("/tokenizer_info", lambda: tokenising.tokenizer_info(service)),

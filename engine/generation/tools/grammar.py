@@ -23,6 +23,8 @@ _HEAD = '%llguidance {"no_forcing": true}\nCOMMA: /, ?/\nCOLON: /: ?/\n'
 _OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 _ANY_KEY = r'/"([^"\\\x00-\x1F\x7F]|\\(["\\\/bfnrt]|u[0-9a-fA-F]{4}))*"/'
 _MOST_RULES = 20_000  # unions that hold at once multiply
+# Rules that each name the next. llguidance follows them by recursion, and some thousands overflow its stack.
+_MOST_CHAINED = 400
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
@@ -52,6 +54,7 @@ class Grammar:
     def __init__(self, schema: Schema, *, is_arguments: bool) -> None:
         self.loosened: set[str] = set()  # the keywords that were left out
         self._schema, self._is_arguments = schema, is_arguments
+        self._chained = 0
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._values: dict[tuple[frozenset[int], _Taken], tuple[str | None, _Parts]] = {}  # parts keep their ids alive
@@ -163,14 +166,19 @@ class Grammar:
         if most is None or most > len(items):  # the last of them stands for all later ones
             upper = "" if most is None or most > MOST_CHARACTERS else most - len(items)
             rest = f"(COMMA {items[-1]}){{{max(0, least - len(items))},{upper}}}"
-        for index, item in reversed(list(enumerate(items))):
-            rule = self._named("items", f"{'COMMA' if index else ''} {item} {rest}")
-            rest = rule if index < least else f"{rule}?"
-        return f'"[" {rest} "]"'
+        items[1:] = [f"COMMA {item}" for item in items[1:]]
+        self._chained += max(0, len(items[least:]) - 1)
+        if self._chained > _MOST_CHAINED:
+            raise TooComplexError("it has too many optional prefixItems")
+        for item in reversed(items[least:]):
+            rest = self._named("items", f"{item} {rest}") + "?"
+        return f'"[" {" ".join(items[:least])} {rest} "]"'
 
     def _object(self, parts: _Parts) -> str | None:
         required = list(dict.fromkeys(key for part in parts for key in part.get("required", ())))
         keys = list(dict.fromkeys([*required, *(key for part in parts for key in part.get("properties", ()))]))
+        if len(required) > _MOST_COUNTED:
+            raise TooComplexError("an object requires too many keys")
         members = []
         for key in keys:
             if value := self._value([schema for part in parts for schema in _describing(part, key)]):
@@ -182,6 +190,9 @@ class Grammar:
         most = None if most is None else most - len(required)
         if (most is not None and most < max(least, 0)) or (not others and least > len(members) - len(required)):
             return None
+        if others and not members and least <= 0 and most is None:  # as a loop, there is no limit to their number
+            member = self._named("member", " | ".join(others))
+            return f'"{{" ({member} (COMMA {member})*)? "}}"'
         if least > _MOST_COUNTED or (most or 0) > _MOST_COUNTED:
             self.loosened.add("minProperties" if least > _MOST_COUNTED else "maxProperties")
             least, most = min(least, _MOST_COUNTED), None

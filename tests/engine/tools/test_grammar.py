@@ -4,6 +4,7 @@ import json
 import os
 import random
 from decimal import Decimal
+from functools import reduce
 from itertools import permutations
 
 import jsonschema
@@ -72,6 +73,10 @@ def test_generated_schemas_are_enforced_in_full_with_their_keys_reversed(speaker
 def test_no_comma_is_allowed_once_no_key_is_left(speaker):
     assert not guide_of(speaker, members(A | B)).allows('{"b": 1, "a": 1,')
     assert not guide_of(speaker, members(A | B | C, required=["c"], maxProperties=2)).allows('{"b": 1, "a')
+
+
+def test_a_map_has_any_number_of_keys(speaker):
+    assert guide_of(speaker, {"type": "object"}).accepts(json.dumps(dict.fromkeys(range(2500), 1)))
 
 
 def test_an_object_with_more_keys_than_are_tracked_loses_none(speaker):
@@ -191,8 +196,15 @@ def test_hundreds_of_tools_are_taken(speaker):
     assert calls_of(model.play('[TOOL_CALLS]f129[ARGS]{"a": 1}</s>', tools=tools).message()) == [("f129", {"a": 1})]
 
 
-def test_unions_that_multiply_without_end_are_loosened(speaker):
-    schema = {"allOf": [{"anyOf": [{"minLength": n}, {"maxLength": n}]} for n in range(20)], "type": "null"}
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [{"anyOf": [{"minLength": n}, {"maxLength": n}]} for n in range(20)], "type": "null"},
+        reduce(lambda inner, _: {"prefixItems": [*[True] * 390, inner]}, range(2), {}),
+    ],
+    ids=["unions that multiply", "rules in a long chain"],
+)
+def test_a_grammar_that_would_be_too_large_is_loosened(speaker, schema):
     reply = speaker("hermes").chat.begin(QUESTION, response_format={"type": "json_object", "schema": schema})
 
     assert reply.loosened == [{"name": None, "keywords": ["*"]}]
