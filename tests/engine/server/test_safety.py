@@ -138,7 +138,7 @@ def test_brackets_in_text_and_token_ids_are_not_held_against_a_body(server):
     text = '[{",\\' * MOST_VALUES
 
     assert Fields.parse(json.dumps({"prompt": text}).encode()).take("prompt") == text
-    assert server.ask("/detokenize", {"tokens": [97] * (MOST_VALUES + 9)})[0] == 200
+    assert refusal(server.ask("/detokenize", {"tokens": [-1] * (MOST_VALUES + 9)})) == (400, "tokens")
 
 
 def test_more_large_bodies_than_are_read_at_once_are_all_answered(server):
