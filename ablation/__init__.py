@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import surgery  # noqa: F401 (it keeps the import paths of earlier releases working)
-
 if TYPE_CHECKING:
     from ablation.commands.notebook import (
         read_map,

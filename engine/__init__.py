@@ -3,11 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import surgery  # noqa: F401 (it keeps the import paths of earlier releases working)
-
 if TYPE_CHECKING:
     from engine.generation.model import Model, load
-    from engine.generation.sampling import Sampling
+    from engine.sampling import Sampling
 
 __all__ = ["Model", "Sampling", "load"]
 
@@ -16,4 +14,4 @@ def __getattr__(name: str) -> Any:
     """Imports numba on first use, so that `--help` and the tokenizer do not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    return getattr(import_module(f"engine.generation.{'sampling' if name == 'Sampling' else 'model'}"), name)
+    return getattr(import_module("engine.sampling" if name == "Sampling" else "engine.generation.model"), name)

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from surgery.support.errors import SurgeryError
-from surgery.support.moved import serve_old_paths
 
 if TYPE_CHECKING:
     from surgery.provenance.envelope import read_envelope
@@ -12,8 +11,6 @@ if TYPE_CHECKING:
 
 __all__ = ["SurgeryError", "read_envelope", "remove"]
 _HOMES = {"read_envelope": "surgery.provenance.envelope", "remove": "surgery.provenance.removal"}
-
-serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:

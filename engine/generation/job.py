@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from engine.generation.penalties import Penaliser, Penalties
-from engine.generation.sampling import Sampler, Sampling, largest
+from engine.sampling import Sampler, Sampling, largest
 from surgery.support.errors import SurgeryError
 
 Delta = dict[str, Any]  # as in OpenAI's stream

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from engine.devices import open_backend
-from engine.generation.sampling import Sampler, Sampling
 from engine.generation.session import Session
 from engine.network import Network, Variant
+from engine.sampling import Sampler, Sampling
 from engine.tokenizer import Tokenizer
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile

@@ -9,10 +9,8 @@ from engine.generation import batching
 from engine.network import Network, Variant
 from engine.options import ACTIVATIONS
 from engine.shapes import empty_past, empty_state
-from surgery.anatomy.kv import KV_TYPES, check_kv_type
+from surgery.anatomy.kv import check_kv_type
 from surgery.support.errors import SurgeryError
-
-__all__ = ["ACTIVATIONS", "KV_TYPES", "Session"]
 
 _PREFILL_ROWS = 512  # bounds the memory of a long prompt; results do not depend on it
 

@@ -13,9 +13,9 @@ import click
 from engine.generation.job import Delta, Job, Settings
 from engine.generation.model import Model
 from engine.generation.penalties import Penalties
-from engine.generation.sampling import Sampling
 from engine.generation.scheduler import Scheduler
 from engine.generation.tools import Chat
+from engine.sampling import Sampling
 from surgery.support.console import printable, say, warn
 from surgery.support.errors import SurgeryError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.generation.job import Job, Settings, Writer
 from engine.generation.penalties import Penalties
-from engine.generation.sampling import Sampling
+from engine.sampling import Sampling
 from engine.server.errors import ApiError
 from engine.server.fields import Fields
 from engine.server.service import Service

@@ -295,7 +295,7 @@ def test_a_token_barred_in_both_models_has_probability_zero(tokens):
     assert measured["perplexity"] is None or measured["perplexity"] < 1e4
     assert measured["top20_kld"] > 0
     assert measured["recall"]["by_distance"]
-    sampler = engine.generation.sampling.Sampler(engine.Sampling(5.0, top_k=40, top_p=0.99))
+    sampler = engine.sampling.Sampler(engine.Sampling(5.0, top_k=40, top_p=0.99))
     assert np.isfinite(logits[1][0, 0, [sampler.choose(logits[1][0, 0]) for _ in range(50)]]).all()
 
 

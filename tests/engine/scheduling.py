@@ -2,8 +2,8 @@
 
 from engine.generation.job import Job, Settings
 from engine.generation.penalties import Penalties
-from engine.generation.sampling import Sampling
 from engine.generation.scheduler import Scheduler
+from engine.sampling import Sampling
 
 
 class Recorder:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from engine.generation.sampling import Sampler, Sampling
+from engine.sampling import Sampler, Sampling
 from surgery.support.errors import SurgeryError
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.3, 0.15])

@@ -1,7 +1,6 @@
-"""What `make.py` and the tests must do alike. It imports nothing of the project, so that it runs with any release."""
+"""The inputs from which df4a597 wrote its files, and how its flags were recorded."""
 
 import hashlib
-import inspect
 import zipfile
 from pathlib import Path
 
@@ -39,14 +38,6 @@ def random_sample():
     """NumPy may change its streams, and with them the parts that a search splits its text into."""
     random = np.random.default_rng([0, 3])
     return [*random.permutation(20).tolist(), *random.uniform(1, 2, 3).tolist()]
-
-
-def parameters(function):
-    """Each one's name, kind and, if it has one, default."""
-    return [
-        [p.name, p.kind.name, *([] if p.default is p.empty else [repr(p.default)])]
-        for p in inspect.signature(function).parameters.values()
-    ]
 
 
 def flags(command):

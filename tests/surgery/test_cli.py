@@ -177,7 +177,8 @@ def test_a_file_that_takes_the_name_meanwhile_is_not_overwritten(here, monkeypat
 
 
 def test_after_a_kill_no_model_has_the_name_and_the_next_run_tidies_up(here):
-    dies = "import os, surgery.rewrite as r, surgery.cli as c; r.Hasher.hexdigest = lambda _: os._exit(9); c.main()"
+    dies = "import os, surgery.cli as c, surgery.writing.stream as h; "
+    dies += "h.Hasher.hexdigest = lambda _: os._exit(9); c.main()"
     command = "remove --sublayer attn:1 -o child.gguf"
 
     assert subprocess.run([sys.executable, "-c", dies, *command.split()], check=False).returncode == 9
@@ -189,7 +190,7 @@ def test_after_a_kill_no_model_has_the_name_and_the_next_run_tidies_up(here):
 def test_help_imports_nothing_heavy_and_the_package_never_imports_numba():
     script = (
         "import sys, surgery.cli; assert not {'numpy', 'gguf', 'rich', 'jsonschema'} & set(sys.modules); "
-        "import surgery.provenance.replay, surgery.verify, surgery.inspection, surgery.display; "
+        "import surgery.provenance.replay, surgery.provenance.verify, surgery.views.inspection, surgery.views.display; "
         "assert not {'numba', 'engine', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
