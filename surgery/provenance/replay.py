@@ -1,6 +1,5 @@
 """Make a cut model again from a recipe or a SURGERY.json, and prove it by its hash."""
 
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
@@ -18,7 +17,7 @@ from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, R
 from surgery.provenance.encoders import encoded_edits, encoder_of
 from surgery.provenance.removal import Removal, check_output, default_output, hash_model, remove
 from surgery.sources.locate import locate
-from surgery.support import arguments
+from surgery.support import arguments, scratch
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
@@ -74,8 +73,8 @@ def replay(
         planned = plan(source, edits_of(step), step["form"])
         target = target or default_output(source, planned.cuts, planned.slices)
         check_output(source, target, 2 * planned.size)  # the encoder's files, and then the child
-        with tempfile.TemporaryDirectory(prefix=".replay-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
-            return write(step, source, encoded_edits(step, source, Path(scratch), texts, show_progress), target)
+        with scratch.temporary(target.parent, "replay") as work:
+            return write(step, source, encoded_edits(step, source, work, texts, show_progress), target)
 
     def write(step: Recipe, source: ModelFile, edits: Sequence[Edit], target: Path | None) -> Removal:
         published = step["parent"].get("source")
@@ -95,11 +94,11 @@ def replay(
     if len(steps) == 1:
         return run(steps[0], parent, path)
     with (
-        tempfile.TemporaryDirectory(prefix=".replay-", dir=path and path.parent, ignore_cleanup_errors=True) as scratch,
+        scratch.temporary(path.parent if path else Path(), "replay") as work,
         ExitStack() as opened,  # closed first: Windows deletes no file that is mapped
     ):
         for number, step in enumerate(steps[:-1]):
-            folder = Path(scratch, str(number))
+            folder = work / str(number)
             folder.mkdir()
             made = run(step, parent, folder / PureWindowsPath(step["child"]["name"]).name).path
             parent = opened.enter_context(ModelFile.open(made))

@@ -2,8 +2,12 @@
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
+
+import psutil
 
 from surgery.support.errors import SurgeryError
 
@@ -44,3 +48,17 @@ def discard(path: Path) -> None:
                 entry.unlink()
         (path / MARK).unlink()
         path.rmdir()
+
+
+@contextmanager
+def temporary(parent: Path, job: str) -> Iterator[Path]:
+    """A new hidden folder for as long as the block runs. Those that killed processes left of that `job` go first."""
+    for left in parent.glob(f".{job}-*-*"):
+        owner = left.name.split("-")[-2]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            discard(left)
+    claim(path := parent / f".{job}-{os.getpid()}-{uuid4().hex[:8]}")
+    try:
+        yield path
+    finally:
+        discard(path)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from surgery.support import scratch
@@ -38,3 +40,15 @@ def test_a_kill_before_the_mark_was_written_blocks_nothing(tmp_path):
     scratch.claim(tmp_path)
 
     assert scratch.is_ours(tmp_path)
+
+
+def test_a_temporary_folder_takes_with_it_those_of_killed_processes_only(tmp_path):
+    dead, alive, unmarked = (tmp_path / f".job-{pid}-{n}" for n, pid in enumerate([2**30, os.getpid(), 2**30]))
+    scratch.claim(dead)
+    scratch.claim(alive)
+    unmarked.mkdir()
+
+    with scratch.temporary(tmp_path, "job") as work:
+        (work / "part").write_text("1")
+
+    assert set(tmp_path.iterdir()) == {alive, unmarked}
