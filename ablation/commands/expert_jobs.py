@@ -7,7 +7,7 @@ from ablation.commands.display import metric_cells, outcome, show_by_source
 from ablation.commands.jobs import announce
 from ablation.measuring.ladder import Ladder, LadderOptions
 from ablation.records import ExpertsDocument, ImatrixDocument
-from ablation.report.page import write_report
+from ablation.report.page import check_report, write_report
 from ablation.report.stored import best_count
 from ablation.settings import Settings
 from surgery.sources.locate import locate
@@ -17,6 +17,7 @@ from surgery.support.console import human_bytes, show, show_command, show_table
 def experts_and_report(model: str | Path | None, settings: Settings, **options: Any) -> tuple[Path, ExpertsDocument]:
     """One that is interrupted while it measures leaves a report too."""
     ladder = Ladder(model, settings, LadderOptions(**options))
+    check_report(ladder.folder / "experts.json")
     try:
         return ladder.folder, ladder.run()
     finally:

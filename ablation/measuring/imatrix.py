@@ -14,6 +14,7 @@ from ablation.records import IMATRIX_VERSION, ImatrixDocument
 from ablation.settings import Settings
 from ablation.study import Study, describe_model
 from ablation.study.passes import unreached_experts, unreached_warning, windows_per_batch
+from ablation.study.privacy import without_file_names
 from ablation.study.wording import describe_conditions
 from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key
@@ -78,7 +79,7 @@ def make_imatrix(
         "runtime": conditions["runtime"],
         "tensors": len(tensors),
         "unreached": unreached,
-        "warnings": study.warnings + warnings,
+        "warnings": without_file_names(study.warnings, settings) + warnings,
     }
     ours = {FINGERPRINT_KEY: fingerprint, SUMMARY_KEY: json.dumps(summary)}
     with whole_or_nothing(out, overwrite=overwrite) as partial:

@@ -10,6 +10,7 @@ from ablation.experts.worth import Appraisal
 from ablation.records import BlockWorth, ExpertsDocument, Rung
 from ablation.settings import RANKINGS, Settings
 from ablation.study import LIMITS, Study, describe_model
+from ablation.study.ownership import earlier_results
 from ablation.study.passes import unreached_experts, unreached_warning
 from ablation.study.soundness import chance_warnings
 from ablation.sweep import Sweep
@@ -57,6 +58,7 @@ class Ladder:
         self._parts = parts = divide(study.windows, options.fit_positions, settings.positions)
         ids = [window.ids for window in parts.fit]
         self._appraisal = Appraisal(study.network, ids, parts.weights, study.ctx, settings.memory)
+        earlier_results(self.folder / "experts.json", EXPERTS_VERSION, study.identity())
 
     def run(self) -> ExpertsDocument:
         """Do what is left of both stages, and write experts.json."""

@@ -12,6 +12,7 @@ from ablation.records import MapDocument
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import cuts_in, unexercised_cuts
+from ablation.study.ownership import check_sheet, earlier_results
 from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
@@ -67,6 +68,8 @@ class Mapper:
         cuts = _chosen_cuts(study, options)
         self.folder = Path(options.out or f"{study.network.file.stem}-map")
         check_results(*(self.folder / name for name in ("map.json", "map.csv", "report.html")))
+        earlier_results(self.folder / "map.json", MAP_VERSION, study.identity())
+        check_sheet(self.folder / "map.csv", _FIRST_COLUMNS)
         self._study, self._options, self._windows = study, options, study.windows.take(settings.positions)
         self._error_rate = None if options.exhaustive else options.error_rate
         self._variants = {UNCUT_ROW: UNCUT} if study.reference else {}

@@ -29,6 +29,7 @@ from engine.options import LLAMA_CPP
 from surgery.provenance.removal import hash_model
 from surgery.support.console import human_bytes, human_duration, say
 
+NO_MODEL = ("", "none")  # in an identity, for a job with no reference
 _LONG_RUN_SECONDS = 20
 _SAME_NATS = 1e-3  # between two machines' mean log-probabilities on a window
 _UNCUT_ROWS = ("none", "model")  # what a map and a score call the model itself
@@ -108,23 +109,28 @@ def _reproduces(runner: Runner, sizer: Sizer, text: Text, store: Store) -> bool:
     return True  # nothing that is stored will be used
 
 
-def store_identity(network: Network, reference: Network | None, text: Text, settings: Settings) -> Identity:
-    def by_hash(name: str, sha256: str) -> tuple[str, str]:
-        return sha256, f"{name} (SHA-256 {sha256[:12]})"
+def known_by_hash(name: str, sha256: str) -> tuple[str, str]:
+    return sha256, f"{name} (SHA-256 {sha256[:12]})"
 
+
+def corpus_identity(name: str, sha256: str, parse_special: bool) -> tuple[str, str]:
+    """The option is a part of the corpus, so that a store from before the option is known to be without it."""
+    value, label = known_by_hash(name, sha256)
+    parsed = " with --parse-special" if parse_special else ""
+    return value + parsed, label + parsed
+
+
+def store_identity(network: Network, reference: Network | None, text: Text, settings: Settings) -> Identity:
     def of_model(model: Network | None) -> tuple[str, str]:
-        return by_hash(model.file.path.name, hash_model(model.file, show_progress=True)) if model else ("", "none")
+        return known_by_hash(model.file.path.name, hash_model(model.file, show_progress=True)) if model else NO_MODEL
 
     # A CPU computes in float32 whatever is asked. A cluster's devices are not known here.
     precision = (settings.device_options if settings.scheduler else network.ops.describe()).get("precision", "float32")
     protocol = {"ctx": text.windows.ctx, "seed": text.windows.seed, "precision": precision}
-    # As a part of the corpus, so that a store from before the option is known to be without it.
-    parsed = " with --parse-special" * text.windows.parse_special
-    sha256, label = by_hash(text.corpus.name, text.corpus.sha256)
     identity = {
         "model": of_model(network),
         "reference": of_model(reference),
-        "corpus": (sha256 + parsed, label + parsed),
+        "corpus": corpus_identity(text.corpus.name, text.corpus.sha256, text.windows.parse_special),
         **{f"protocol (--{name})": (str(value), str(value)) for name, value in protocol.items()},
         NUMERICS: (str(NUMERICS_VERSION),) * 2,
     }

@@ -104,6 +104,15 @@ class Store:
         runtimes = (json.loads(text) for (text,) in found)
         return [runtime for runtime in runtimes if rounds_as_llama_cpp(runtime) == self._is_rounded]
 
+    def note(self, key: str) -> Any:
+        """What a job found out that is no row's, or None."""
+        found = self._database.execute("SELECT value FROM notes WHERE key = ?", [key]).fetchone()
+        return found and json.loads(found[0])
+
+    def save_note(self, key: str, value: object) -> None:
+        with self._database:
+            self._database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", [key, json.dumps(value)])
+
     def _select(self, columns: str, row: str, window: str) -> Any:
         query = f"SELECT {columns} FROM results WHERE row = ? AND window = ?"
         return self._database.execute(query, [row, window]).fetchone()
@@ -158,14 +167,9 @@ def _prepare(database: sqlite3.Connection, path: Path, identity: Identity, repro
         stored = {
             name: (value, label) for name, value, label in database.execute("SELECT * FROM identity ORDER BY rowid")
         }
-        for name, (value, label) in stored.items():
-            if name in identity and identity[name][0] != value:
-                if name == NUMERICS:
-                    raise _other_numbers(path)
-                raise SurgeryError(
-                    f"{path.parent} holds a sweep with a different {name}: {label}, where this one has "
-                    f"{identity[name][1]}. Use the same {name}, or another output folder."
-                )
+        refuse_other_job(f"{path.parent} holds a sweep", {n: stored[n] for n in stored if n != NUMERICS}, identity)
+        if NUMERICS in stored and NUMERICS in identity and stored[NUMERICS][0] != identity[NUMERICS][0]:
+            raise _other_numbers(path)
         binding = {name: pair for name, pair in identity.items() if name != ROUNDING}
         if stored and NUMERICS in identity and NUMERICS not in stored:
             if identity[NUMERICS][0] != "1":
@@ -176,9 +180,20 @@ def _prepare(database: sqlite3.Connection, path: Path, identity: Identity, repro
                 database.execute("DELETE FROM results WHERE worst = 'null'")  # a barred token once counted as a failure
             else:
                 raise _other_numbers(path)
+        database.execute("CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value TEXT NOT NULL)")
         database.executemany(
             "INSERT OR IGNORE INTO identity VALUES (?, ?, ?)", [(name, *pair) for name, pair in binding.items()]
         )
+
+
+def refuse_other_job(holds: str, theirs: Identity, ours: Identity) -> None:
+    """`holds` begins the sentence. Only what both identities name is compared."""
+    for name, (value, label) in theirs.items():
+        if name in ours and ours[name][0] != value:
+            raise SurgeryError(
+                f"{holds} with a different {name}: {label}, where this one has {ours[name][1]}. Use the same {name}, "
+                "or another output folder."
+            )
 
 
 def _other_numbers(path: Path) -> SurgeryError:
