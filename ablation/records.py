@@ -10,6 +10,7 @@ from surgery.provenance.results import (
     Measurement,
     Metrics,
     ModelRecord,
+    Overflow,
     Passage,
     ProtocolRecord,
     Row,
@@ -104,6 +105,10 @@ class FileFacts(TypedDict):
 
 
 class ComparedRow(FileFacts, Metrics):
+    """Its figures have the arithmetic that the document's `runtime` names. It passes only if `exact` does too."""
+
+    exact: NotRequired[Metrics]
+    overflows: NotRequired[list[Overflow]]  # with any, it neither passes nor is on the frontier
     size: int  # by the document's `size_counts`
     kld_median: float | None
     kld_p99: float | None

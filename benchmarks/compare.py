@@ -2,7 +2,8 @@
 
 A single pass takes one file from the same windows to their logits, and does nothing else; the figure is the mean of the
 five. The comparison is all of `run_compare` into an empty folder: the tokenizer, hashing every file anew, the
-reference, the metrics and the report. Six passes is the least possible.
+reference, the metrics and the report. It makes seventeen passes: six exact, six as llama.cpp rounds, and five
+without logits to look for overflow.
 """
 
 import statistics

@@ -9,7 +9,7 @@ from ablation.commands.jobs import announce
 from ablation.comparing.run import CompareOptions, Comparer
 from ablation.records import CompareDocument
 from ablation.report.comparison import Standing, Standings
-from ablation.report.page import write_report
+from ablation.report.page import check_report, write_report
 from ablation.report.templating import nats
 from ablation.settings import Settings
 from surgery.support.arguments import check_keywords
@@ -26,6 +26,7 @@ def compare_and_report(
     listed = [models] if isinstance(models, str | Path) else models
     comparer = Comparer(settings, CompareOptions(listed, reference, **options))
     path = comparer.folder / "compare.json"
+    check_report(path)
     try:
         document = comparer.run()
     except KeyboardInterrupt:
@@ -38,13 +39,14 @@ def compare_and_report(
 
 def show_comparison(document: CompareDocument, folder: Path) -> None:
     standings, protocol, bar = Standings(document), document["protocol"], document["bar"]
-    sizes = ["weights", "KV cache", "total"] if standings.counts_cache else ["size"]
+    sizes = ["weights", "cache", "total"] if standings.counts_cache else ["size"]
     reference, corpus = document["reference"]["name"], document["corpus"]["name"]
     show(f"Against {reference}, on {protocol['positions']:,} positions of {corpus}:")
+    figures = ["KLD", "95% interval", "margin top-1", "exact KLD"]
     show_table(
-        ["#", "", "file", *sizes, "KLD", "95% interval", "margin top-1", "bar", "KLD against its rival (paired 95%)"],
+        ["#", "", "file", *sizes, *figures, "bar", "KLD against its rival (paired 95%)"],
         (_cells(line, standings.counts_cache) for line in standings.lines),
-        right=[0, *range(3, 6 + len(sizes))],
+        right=[0, *range(3, 7 + len(sizes))],
     )
     for line in (line for line in standings.lines if line.notes):
         show(f"#{line.number}: {'; '.join(line.notes)}")
@@ -53,6 +55,7 @@ def show_comparison(document: CompareDocument, folder: Path) -> None:
         "\n* is on the frontier: nothing is both as small and closer. Its rival is the next larger row there; any "
         "other's is the closest row that is no larger."
     )
+    show("All figures but the exact KLD have activations rounded as llama.cpp rounds them. A pass holds both ways.")
     if standings.counts_cache:
         show(f"KV is f16 unless named, at a context of {protocol['kv_ctx']:,} with a {protocol['kv_cache']} cache.")
     if not standings.has_intervals:
@@ -70,10 +73,11 @@ def show_comparison(document: CompareDocument, folder: Path) -> None:
 
 
 def _cells(line: Standing, counts_cache: bool) -> list[object]:
-    row, figures = line.row, ["-"] * 3
-    sizes = [row["bytes"], row["kv_bytes"], row["size"]] if counts_cache else [row["size"]]
+    row, figures = line.row, ["-"] * 4
+    sizes = [row["bytes"], line.cache, row["size"]] if counts_cache else [row["size"]]
     if row["kld"] is not None:
         figures = [nats(row["kld"]), f"{nats(row['kld_low'])} - {nats(row['kld_high'])}", f"{row['margin_top1']:.1%}"]
+        figures.append(nats(line.exact_kld))
     return [
         *(line.number, "*" * row["on_frontier"], row["label"], *map(human_bytes, sizes), *figures),
         *("pass" if row["passes"] else "fail", line.against_rival),

@@ -17,7 +17,7 @@ from ablation.study.soundness import check_whole
 from ablation.windows import Windows
 from engine.network import Network
 from surgery.anatomy import Anatomy
-from surgery.anatomy.kv import KvCache
+from surgery.anatomy.kv import KvCache, cache_bytes
 from surgery.model_file import ModelFile
 from surgery.model_file.types import file_type_of
 from surgery.plan.edits import summarise
@@ -41,6 +41,15 @@ class Entrant:
     def bytes(self) -> int:
         return self.rows[0]["bytes"]
 
+    def open(self, reference: Network) -> Network:
+        """On the reference's back end."""
+        if self.rows[0]["is_reference"]:
+            return reference
+        file = ModelFile.open(self.path)
+        if file.sha256() != self.sha256:
+            raise SurgeryError(f"{self.path} changed after it was checked. Try again once nothing is writing it.")
+        return Network(file, reference.ops)
+
     def facts(self, windows: Windows) -> list[FileFacts]:
         """With whether these windows are held out from it."""
         rows = [row.copy() for row in self.rows]
@@ -55,6 +64,11 @@ class Entrant:
 def store_name(row: FileFacts) -> str:
     """By the file's bytes, so that its name may change and another file may take it."""
     return f"{row['sha256']}:{row['kv_type']}"
+
+
+def cache_of(row: FileFacts) -> int:
+    """In bytes, as a fit counts it."""
+    return row["kv_bytes"] + row.get("state_bytes", 0)
 
 
 def release_files() -> None:
@@ -107,7 +121,7 @@ def _tokenizer_of(network: Network) -> object:
 def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[KvCache]) -> Entrant:
     file, reference = ModelFile.open(path), study.network.file
     sha256, history = hash_model(file, show_progress=True), history_of(file, [reference.path])
-    is_reference, blocks = sha256 == hash_model(reference, show_progress=True), Anatomy.of(file).blocks
+    is_reference, anatomy = sha256 == hash_model(reference, show_progress=True), Anatomy.of(file)
     tensors = file.tensors.values()
     facts: FileFacts = {
         "label": path.name,
@@ -122,11 +136,11 @@ def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[Kv
         "cuts": [cut for step in history.steps for cut in summarise(step["recipe"]["cuts"])],
         "held_out": None,
     }
-    if state_bytes := Anatomy.of(file).state_bytes:
+    if state_bytes := anatomy.state_bytes:
         facts["state_bytes"] = state_bytes
     if history.inferred:
         facts["inferred_history"] = history.inferred
-    rows = [facts | {"kv_type": cache.type, "kv_bytes": cache.size(blocks)} for cache in caches]
+    rows = [facts | {"kv_type": cache.type, "kv_bytes": cache_bytes(anatomy, cache) - state_bytes} for cache in caches]
     exposure = NO_EXPOSURE if is_reference else Exposure.of(file, history)
     return Entrant(path, rows, exposure, warnings + ([history.note] if history.note else []))
 

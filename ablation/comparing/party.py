@@ -11,8 +11,6 @@ from ablation.sweep.runner import Finished, LocalRunner
 from ablation.sweep.sizing import Sizer, flops
 from engine.backend import Array
 from engine.network import Network, Variant
-from surgery.model_file import ModelFile
-from surgery.support.errors import SurgeryError
 
 _MOST_FILES = 8
 
@@ -41,16 +39,10 @@ class Party(LocalRunner):
         self.variants: dict[str, Variant] = {}
         self._networks: dict[Variant, Network] = {}
         for entrant in entrants:
-            network = states.network if entrant.rows[0]["is_reference"] else self._open(entrant)
+            network = entrant.open(states.network)
             for row in entrant.rows:
                 self.variants[store_name(row)] = variant = with_cache(network, row["kv_type"])
                 self._networks[variant] = network
-
-    def _open(self, entrant: Entrant) -> Network:
-        file = ModelFile.open(entrant.path)
-        if file.sha256() != entrant.sha256:
-            raise SurgeryError(f"{entrant.path} changed after it was checked. Try again once nothing is writing it.")
-        return Network(file, self._states.network.ops)
 
     def sizer(self, like: Sizer) -> Sizer:
         largest = max(self._networks.values(), key=lambda network: flops(network, UNCUT, like.ctx))

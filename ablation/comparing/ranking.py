@@ -19,9 +19,9 @@ def mark_frontier(rows: Sequence[ComparedRow]) -> None:
     """A row is on it unless another is as small and as close, and one of the two by a strict margin.
 
     One that is off it has for its rival the closest row that is no larger. One that is on it has the next larger row
-    there, so their difference is the price of the saving.
+    there, so their difference is the price of the saving. A file that may overflow in llama.cpp takes no part.
     """
-    measured = [row for row in rows if row["kld"] is not None]
+    measured = [row for row in rows if row["kld"] is not None and not row.get("overflows")]
     for row in measured:
         best = min((other for other in measured if other["size"] <= row["size"]), key=lambda r: (_kld(r), r["size"]))
         row["on_frontier"] = (_kld(best), best["size"]) == (_kld(row), row["size"])

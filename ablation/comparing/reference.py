@@ -41,7 +41,7 @@ class ReferenceStates:
                 f"the reference's hidden states need {human_bytes(needed)} in {self._folder}, and the disk has "
                 f"{human_bytes(free)}. Free some space, lower --positions or choose another --out."
             )
-        say(f"Running the reference once. Its hidden states take {human_bytes(needed)} in {self._folder}.")
+        say(f"Running the reference. Its hidden states take {human_bytes(needed)} in {self._folder}.")
         with progress("Running the reference", positions) as advance:
             while missing:
                 batch = missing[: sizer.shape(1)[0]]

@@ -1,4 +1,4 @@
-"""A whole comparison: check every file, run the reference once, measure what is missing, and write compare.json."""
+"""A whole comparison: check every file, run the reference, measure what is missing, and write compare.json."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,26 +7,29 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ablation.comparing.entrants import Entrant, admit, labelled, release_files, store_name
-from ablation.comparing.party import Party, parties
+from ablation.comparing.arithmetic import Arithmetic, identity_of
+from ablation.comparing.entrants import Entrant, admit, cache_of, labelled, release_files, store_name
+from ablation.comparing.party import parties
 from ablation.comparing.ranking import differences, mark_frontier
-from ablation.comparing.reference import ReferenceStates
-from ablation.comparing.text import common_text
+from ablation.comparing.text import check_left_out, common_text
 from ablation.measuring.mapping import flattened
 from ablation.measuring.scoring import lost_unexercised_attention
+from ablation.probes.overflow import overflow_sentence, overflows
 from ablation.records import COMPARE_VERSION, CompareDocument, ComparedRow, FileFacts
 from ablation.settings import Settings
-from ablation.study import Bench, Study, describe_model, unexercised_blocks
-from ablation.study.bench import store_identity
+from ablation.study import Study, describe_model, unexercised_blocks
 from ablation.study.caches import UNROUNDED, kv_type_named
+from ablation.study.ownership import check_sheet, earlier_results
+from ablation.study.privacy import without_file_names
 from ablation.study.soundness import chance_warnings
 from ablation.sweep import Sweep
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.runner import LocalRunner
 from ablation.sweep.sizing import Sizer, default_memory
-from ablation.sweep.store import Store, open_store
+from ablation.sweep.store import Store, open_store, window_key
 from ablation.windows import Windows
+from engine.options import LLAMA_CPP
 from surgery.anatomy.kv import KvCache
+from surgery.provenance.results import Overflow
 from surgery.sources.locate import locate_all, source_of
 from surgery.support.arguments import check_fields, flag, path, several, text, token_count
 from surgery.support.atomic import check_results, whole_or_nothing, write_json
@@ -71,6 +74,9 @@ class Comparer:
         check_results(*(self.folder / name for name in ("compare.json", "compare.csv", "report.html")))
         if other := next((name for name in _OTHER_RESULTS if (self.folder / name).exists()), None):
             raise SurgeryError(f"{self.folder} holds a {other}, whose report would be replaced. Choose another --out.")
+        earlier_results(self.folder / "compare.json", COMPARE_VERSION, identity_of(study))
+        check_sheet(self.folder / "compare.csv", _FIRST_COLUMNS)
+        check_left_out(self.folder)
         paths = [path for model in options.models for path in locate_all(model)]
         entrants, skipped = admit(paths, study, caches, options.skip_unusable)
         if all(row["is_reference"] and row["kv_type"] == UNROUNDED for e in entrants for row in e.rows):
@@ -81,6 +87,7 @@ class Comparer:
         self._study, self._options, self._entrants = study, options, labelled(entrants)
         self._warnings = [*skipped, *(warning for e in entrants for warning in [*e.warnings, *self._unexercised(e)])]
         warn(self._warnings)
+        self._published_warnings = without_file_names(study.warnings, settings)  # the card has them
         backend, memory, speed, _ = LocalRunner(study.network).capacity(study.windows[0].ids, study.ctx)
         self._sizer = Sizer(study.network, None, study.ctx, settings.memory or memory, speed, backend, 1)
         self._sizer.shape(1)  # refuses too little memory
@@ -101,28 +108,34 @@ class Comparer:
     def run(self) -> CompareDocument:
         """Measure, or resume, and write compare.json and compare.csv."""
         study, settings = self._study, self._study.settings
-        identity = dict(store_identity(study.network, study.network, study.text, settings))
-        identity["model"] = ("compared", "those of a comparison")  # each is known by its hash, in its rows' names
-        with open_store(self.folder, identity) as store:
+        with open_store(self.folder, identity_of(study)) as store:
             windows = common_text(study.windows, settings.positions, self._entrants, self.folder, store.has_results())
             facts = [row for entrant in self._entrants for row in entrant.facts(windows)]
             warn(notes := self._notes_on_text(windows, facts))
             self._warnings += notes
-            states = ReferenceStates(study.network, study.ctx, self.folder, identity)
+            rounded, exact = (
+                Arithmetic(each, windows, self.folder, store, self._sizer)
+                for each in (study.with_activations(LLAMA_CPP), study)
+            )
             try:
-                if pending := self._pending(store, windows):
-                    states.fill([window.ids for window in windows], self._sizer)
+                pending = self._pending(rounded, exact, windows)
+                rounded.run_reference(pending)
+                exact.run_reference(pending)
                 groups = list(parties(pending, default_memory(study.network)))
                 for number, group in enumerate(groups, 1):
-                    self._measure(Party(group, states), store, windows, number, len(groups))
-                    if number < len(groups):
+                    for arithmetic in (rounded, exact):
+                        arithmetic.measure(group, f", stage {number} of {len(groups)}" if len(groups) > 1 else "")
                         release_files()
-                        self._write(store, windows, facts)
+                    self._look_for_overflow(group, store, windows)
+                    if number < len(groups):
+                        self._write(rounded, exact, windows, facts)
             except KeyboardInterrupt:
-                self._write(store, windows, facts)
+                self._write(rounded, exact, windows, facts)
                 say(f"{self.folder / 'compare.json'} holds the finished rows. The same command goes on from there.")
                 raise
-            return self._write(store, windows, facts)
+            document = self._write(rounded, exact, windows, facts)
+        warn(_overflow_warnings(document["rows"]))
+        return document
 
     def _notes_on_text(self, windows: Windows, facts: Sequence[FileFacts]) -> list[str]:
         notes, usual = [], self._study.windows.take(self._study.settings.positions)
@@ -138,45 +151,58 @@ class Comparer:
             for name, reason in seen.items()
         ]
 
-    def _stored(self, store: Store, windows: Windows) -> Sweep:
-        """To read, never to run."""
-        names = (store_name(row) for entrant in self._entrants for row in entrant.rows)
-        return Sweep(dict.fromkeys(names, UNCUT), windows, self._study.bar, None, store, self._sizer)
-
-    def _pending(self, store: Store, windows: Windows) -> list[Entrant]:
+    def _pending(self, rounded: Arithmetic, exact: Arithmetic, windows: Windows) -> list[Entrant]:
         """The files with work left. Copies of one file count once."""
-        stored = self._stored(store, windows)
-        distinct = {entrant.sha256: entrant for entrant in self._entrants}.values()
-        pending = [e for e in distinct if not all(stored.has_finished(store_name(row)) for row in e.rows)]
+        distinct = list({entrant.sha256: entrant for entrant in self._entrants}.values())
+        unmeasured = {entrant.sha256 for arithmetic in (rounded, exact) for entrant in arithmetic.pending(distinct)}
+        pending = [
+            entrant
+            for entrant in distinct
+            if entrant.sha256 in unmeasured or exact.store.note(_overflow_key(entrant.sha256, windows)) is None
+        ]
         if done := len(distinct) - len(pending):
             say(f"{done:,} of the {len(distinct):,} files were measured before, and are not run again.")
-        if others := {name.partition(":")[0] for name in store.rows()} - {entrant.sha256 for entrant in distinct}:
+        if others := {name.partition(":")[0] for name in exact.store.rows()} - {entrant.sha256 for entrant in distinct}:
             say(f"{self.folder} keeps results for {len(others):,} more files. Name them again to have them listed.")
         return pending
 
-    def _measure(self, party: Party, store: Store, windows: Windows, number: int, count: int) -> None:
-        bench = Bench(self._study.bar, store, party, party.sizer(self._sizer))
-        sweep = bench.sweep(party.variants, windows, None, is_stage=count > 1)
-        sweep.run(party, "Comparing" + f", stage {number} of {count}" * (count > 1))
+    def _look_for_overflow(self, entrants: Sequence[Entrant], store: Store, windows: Windows) -> None:
+        study, ids = self._study, [window.ids for window in windows]
+        for entrant in entrants:
+            if store.note(key := _overflow_key(entrant.sha256, windows)) is None:
+                store.save_note(key, overflows(entrant.open(study.network), ids, study.ctx))
+                release_files()
 
-    def _write(self, store: Store, windows: Windows, facts: Sequence[FileFacts]) -> CompareDocument:
-        study, options, sweep = self._study, self._options, self._stored(store, windows)
-        counts_cache = len({row["kv_bytes"] for row in facts}) > 1
-        finished = [row for row in facts if sweep.has_finished(store_name(row))]
-        rows = sorted((_row(sweep, row, counts_cache) for row in finished), key=lambda row: -row["size"])
+    def _write(
+        self, rounded: Arithmetic, exact: Arithmetic, windows: Windows, facts: Sequence[FileFacts]
+    ) -> CompareDocument:
+        study, options = self._study, self._options
+        sweep, exact_sweep = rounded.stored(self._entrants), exact.stored(self._entrants)
+        counts_cache = len(set(map(cache_of, facts))) > 1
+        rows = []
+        for row in facts:
+            name, found = store_name(row), exact.store.note(_overflow_key(row["sha256"], windows))
+            if sweep.has_finished(name) and exact_sweep.has_finished(name) and found is not None:
+                rows.append(_row(row, sweep, exact_sweep, found, counts_cache))
+        rows.sort(key=lambda row: -row["size"])
         mark_frontier(rows)
         totals = {row["label"]: [t.sums.get("kld", 0.0) for t in sweep.tallies(store_name(row))] for row in rows}
-        conditions = study.describe(windows, store)
+        conditions = study.with_activations(LLAMA_CPP).describe(windows, rounded.store)
         conditions["protocol"] |= {"kv_ctx": options.kv_ctx, "kv_cache": options.kv_cache}
         del conditions["corpus"]["fingerprint"]  # no record will point at it
         document: CompareDocument = {
             "schema_version": COMPARE_VERSION,
-            "partial": len(finished) < len(facts),
+            "partial": len(rows) < len(facts),
             "reference": describe_model(study.network),
             "reference_source": source_of(options.reference),
             **conditions,
             "size_counts": "file and cache" if counts_cache else "file",
-            "warnings": study.warnings + self._warnings + chance_warnings(study.network, rows),
+            "warnings": [
+                *self._published_warnings,
+                *self._warnings,
+                *chance_warnings(study.network, rows),
+                *_overflow_warnings(rows),
+            ],
             "limits": LIMITS,
             "rows": rows,
             "differences": differences(rows, totals, windows),
@@ -188,20 +214,47 @@ class Comparer:
         return document
 
 
-def _row(sweep: Sweep, facts: FileFacts, counts_cache: bool) -> ComparedRow:
-    metrics, median, p99 = sweep.row(store_name(facts)), None, None
-    assert metrics
+def _overflow_key(sha256: str, windows: Windows) -> str:
+    return f"overflows of {sha256} on {window_key(np.concatenate([window.ids for window in windows]))}"
+
+
+def _overflow_warnings(rows: Sequence[ComparedRow]) -> list[str]:
+    found = {row["sha256"]: row for row in rows if row["overflows"]}.values()
+    return [f"{row['model']} cannot pass: {overflow_sentence(row['overflows'])}." for row in found]
+
+
+def _row(facts: FileFacts, rounded: Sweep, exact: Sweep, found: list[Overflow], counts_cache: bool) -> ComparedRow:
+    name, median, p99 = store_name(facts), None, None
+    metrics, exact_metrics = rounded.row(name), exact.row(name)
+    assert metrics and exact_metrics
     if metrics["kld"] is not None:
-        median, p99 = np.quantile(np.concatenate(list(sweep.kld_by_position(store_name(facts)))), [0.5, 0.99]).tolist()
-    size = facts["bytes"] + facts["kv_bytes"] * counts_cache
-    return {**facts, "size": size, **metrics, "kld_median": median, "kld_p99": p99, "on_frontier": False, "rival": None}
+        median, p99 = np.quantile(np.concatenate(list(rounded.kld_by_position(name))), [0.5, 0.99]).tolist()
+    return {
+        **facts,
+        "size": facts["bytes"] + (cache_of(facts) if counts_cache else 0),
+        **metrics,
+        "passes": metrics["passes"] and exact_metrics["passes"] and not found,
+        "kld_median": median,
+        "kld_p99": p99,
+        "on_frontier": False,
+        "rival": None,
+        "exact": exact_metrics,
+        "overflows": found,
+    }
 
 
 def as_frame(document: CompareDocument) -> pd.DataFrame:
     """A comparison's rows, the largest first."""
-    rows = ({**flattened(row), "cuts": ",".join(row["cuts"])} for row in document["rows"])
-    frame, first = pd.DataFrame(rows), _FIRST_COLUMNS.split()
-    return frame.reindex(columns=[*first, *(column for column in frame if column not in [*first, "inferred_history"])])
+    frame, first = pd.DataFrame(map(_cells, document["rows"])), _FIRST_COLUMNS.split()
+    return frame.reindex(columns=[*first, *(column for column in frame if column not in first)])
+
+
+def _cells(row: ComparedRow) -> dict[str, object]:
+    cells = {name: value for name, value in flattened(row).items() if name not in ("exact", "inferred_history")}
+    if exact := row.get("exact"):
+        cells |= {"exact_kld": exact["kld"], "exact_margin_top1": exact["margin_top1"]}
+    overflowing = ",".join(overflow["tensor"] for overflow in row.get("overflows", []))
+    return cells | {"cuts": ",".join(row["cuts"]), "overflows": overflowing}
 
 
 def _as_text(cell: object) -> object:

@@ -1,13 +1,22 @@
 """The windows that every file of a comparison is scored on."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from ablation.comparing.entrants import Entrant
+from ablation.study.ownership import not_ours
+from ablation.sweep import store
 from ablation.windows import Windows
 from surgery.support.atomic import whole_or_nothing
 
 FILE_NAME = "left-out.fingerprints"
+
+
+def check_left_out(folder: Path) -> None:
+    """Ours is only ever written beside a store."""
+    if os.path.lexists(folder / FILE_NAME) and not (folder / store.FILE_NAME).exists():
+        raise not_ours(folder / FILE_NAME)
 
 
 def common_text(

@@ -14,6 +14,15 @@ class Standing:
     against_rival: str
     notes: list[str]
 
+    @property
+    def cache(self) -> int:
+        """The bytes that `size` counts beside the file."""
+        return self.row["size"] - self.row["bytes"]
+
+    @property
+    def exact_kld(self) -> float | None:
+        return self.row.get("exact", self.row)["kld"]
+
 
 class Standings:
     def __init__(self, document: CompareDocument) -> None:
@@ -22,6 +31,7 @@ class Standings:
         self.pairs = {(pair["worse"], pair["better"]): pair for pair in document["differences"]}
         self.lines = [Standing(self.numbers[row["label"]], row, self._against(row), _notes(row)) for row in rows]
         self.counts_cache = document["size_counts"] != "file"
+        self.is_rounded = any("exact" in row for row in rows)  # as llama.cpp rounds; or else every figure is exact
         self.has_intervals = all(pair["kld_low"] is not None for pair in document["differences"])
         measured = [line for line in self.lines if line.row["kld"] is not None]
         self.ranked = sorted(measured, key=lambda line: (line.row["kld"], line.row["size"]))
@@ -47,9 +57,10 @@ def _notes(row: ComparedRow) -> list[str]:
     notes = {
         "the reference": row["is_reference"],
         f"without {cuts}" + " (inferred)" * ("inferred_history" in row): bool(cuts),
-        f"{human_bytes(row.get('state_bytes', 0))} of recurrent state besides": "state_bytes" in row,
+        f"{human_bytes(row.get('state_bytes', 0))} of recurrent state": "state_bytes" in row,
         "not held out": row["held_out"] is False,
         "not known to be held out": row["held_out"] is None and bool(cuts),
         f"failed: {row.get('failure')}": row["kld"] is None,
+        "may give NaN in llama.cpp": bool(row.get("overflows")),
     }
     return [note for note, applies in notes.items() if applies]

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from surgery.anatomy.blocks import KV_CACHES, BlockSpec
+from surgery.anatomy.model import Anatomy
+from surgery.model_file.header import aligned
 from surgery.support.arguments import choice, token_count
 from surgery.support.errors import SurgeryError
 
 KV_TYPES = ("f32", "f16", "q8_0", "q4_0")  # as llama.cpp's -ctk and -ctv spell them
 _F16_BYTES = 2
+_CACHE_CELLS, _MICRO_BATCH = 256, 512  # llama.cpp rounds a cache up to the first, and adds the second to a window
 
 
 def check_kv_type(kv_type: str, blocks: Iterable[BlockSpec] = ()) -> None:
@@ -48,3 +51,14 @@ class KvCache:
         values = sum(block.kv_bytes(self.context, self.cache) for block in blocks) // _F16_BYTES
         group, group_bytes = _group_of(self.type)
         return values // group * group_bytes
+
+
+def cache_bytes(anatomy: Anatomy, kv: KvCache) -> int:
+    """What llama.cpp allocates for one sequence: keys and values, and the state of any recurrent mixers."""
+
+    def cells(window: int | None) -> int:
+        wanted = min(kv.context, window + _MICRO_BATCH) if window and kv.cache == "window" else kv.context
+        return aligned(wanted, _CACHE_CELLS)
+
+    growing = sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
+    return growing + anatomy.state_bytes

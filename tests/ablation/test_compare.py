@@ -20,6 +20,8 @@ from ablation.comparing import party
 from ablation.comparing.ranking import mark_frontier
 from ablation.sweep.metrics import paired_difference
 from engine.network import Network
+from surgery.anatomy import Anatomy
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from tests.support.reports import succeed
 from tests.support.sweeps import ablate, corpus_file, graded_model
@@ -83,7 +85,8 @@ def test_each_row_is_that_files_score_with_that_cache():
         ("ref.gguf + q4_0 cache", "ref.gguf", "q4_0"),
     ]:
         alone = score(model, "--kv-type", kv_type)["measurements"][0]
-        assert [rows[label][name] for name in METRICS] == [alone[name] for name in METRICS]
+        assert [rows[label]["exact"][name] for name in METRICS] == [alone[name] for name in METRICS]
+        assert rows[label]["kld"] == alone.get("llama_cpp", rows[label])["kld"]  # which cannot run the cut file
         assert rows[label]["bytes"] == Path(model).stat().st_size
     assert rows["ref.gguf"]["kld"] == 0 < rows["ref.gguf + q4_0 cache"]["kld"]
     values = 4096 * 2 * 2 * 32  # a block's: positions, K and V, heads, their size
@@ -99,7 +102,8 @@ def test_each_row_is_that_files_score_with_that_cache():
 
 def test_nothing_is_run_twice_and_a_file_is_known_by_its_bytes(passes):
     first = by_label(compare("files/Q8_0.gguf", "files/Q4_0.gguf", *OPTIONS))
-    assert passes == dict.fromkeys(["ref.gguf", "Q8_0.gguf", "Q4_0.gguf"], first["Q8_0.gguf"]["positions"])
+    # Both ways; and each file once more, to look for overflow.
+    assert passes == {"ref.gguf": 2 * 512, "Q8_0.gguf": 3 * 512, "Q4_0.gguf": 3 * 512}
     passes.clear()
     Path("other").mkdir()
     Path("files/Q8_0.gguf").rename("other/Q4_0.gguf")
@@ -117,7 +121,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_numbers_even_with_a_damag
     whole, run = compare("files", *OPTIONS, "-o", "whole"), party.Party.run
 
     def interrupted(self, jobs):
-        if passes["Q4_0.gguf"]:
+        if passes["Q4_0.gguf"] == 3 * 512:
             raise KeyboardInterrupt
         return run(self, jobs)
 
@@ -170,9 +174,42 @@ def test_text_that_chose_a_cut_is_left_out_for_all_or_the_row_is_marked(passes):
 
     assert (fresh["chosen.gguf"]["held_out"], fresh["Q8_0.gguf"]["held_out"]) == (True, None)
     assert (added["chosen.gguf"]["held_out"], set(passes)) == (False, {"chosen.gguf"})
-    assert fresh["chosen.gguf"]["kld"] == score("chosen.gguf")["measurements"][0]["kld"]
+    assert fresh["chosen.gguf"]["exact"]["kld"] == score("chosen.gguf")["measurements"][0]["kld"]
     assert fresh["Q8_0.gguf"]["kld"] != added["Q8_0.gguf"]["kld"] == before["rows"][0]["kld"]
     assert by_label(compare("files/Q8_0.gguf", *OPTIONS))["Q8_0.gguf"]["kld"] == fresh["Q8_0.gguf"]["kld"]
+
+
+def test_a_file_that_overflows_in_llama_cpp_is_named_and_never_passes():
+    plain = ModelFile.open("ref.gguf")
+    scales = {"blk.1.ffn_up.weight": 3000, "blk.1.ffn_gate.weight": 20}
+    loud = {name: plain.data(name).view("<f4").reshape(plain.tensors[name].shape) * k for name, k in scales.items()}
+    for name, type_name in (("loud", "F32"), ("Q4_1", "Q4_1"), ("Q8_0", "Q8_0")):
+        tiny_model(Path(f"{name}.gguf"), width=128, tensor_type=type_name, tensors=loud)
+    bar = ("--max-kld", 9, "--min-margin-top1", 0)
+    arguments = ("Q4_1.gguf", "Q8_0.gguf", "--reference", "loud.gguf", *TEXT, "--positions", 128, *bar)
+
+    printed, rows = succeed("compare", *arguments).output, by_label(compare(*arguments))
+    succeed("card", "loud-compare")
+
+    bad, good = rows["Q4_1.gguf"], rows["Q8_0.gguf"]
+    assert [one["tensor"] for one in bad["overflows"]] == ["blk.1.ffn_down.weight"]
+    assert (bad["exact"]["passes"], bad["passes"], bad["on_frontier"]) == (True, False, False)
+    assert (good["overflows"], good["passes"], good["on_frontier"]) == ([], True, True)
+    for text in (printed, *(Path("loud-compare", name).read_text("utf-8") for name in ("report.html", "README.md"))):
+        assert "may give NaN in llama.cpp" in text and "Q4_1 reaches" in text.replace("\\", "")
+
+
+def test_recurrent_state_counts_in_a_size_as_it_does_in_a_fit(tiny):
+    shutil.copy(tiny("qwen35"), "ref.gguf")
+    surgery.remove("ref.gguf", "attn:1", "stateless.gguf")
+
+    document = compare("ref.gguf", "stateless.gguf", *OPTIONS, "--positions", 64, "--kv-ctx", 1000)
+
+    whole, cut = document["rows"]
+    assert whole["kv_bytes"] == cut["kv_bytes"] and whole["state_bytes"] > cut["state_bytes"]
+    assert whole["kv_bytes"] == KvCache(1024).size(Anatomy.of(ModelFile.open("ref.gguf")).blocks)  # llama.cpp rounds up
+    for row in (whole, cut):
+        assert row["size"] == row["bytes"] + row["kv_bytes"] + row["state_bytes"]
 
 
 def test_a_lost_global_attention_that_the_windows_cannot_exercise_is_warned_of(tiny):

@@ -1,0 +1,50 @@
+"""A comparison is made twice, exactly and as llama.cpp rounds. This is either of the two."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ablation.comparing.entrants import Entrant, store_name
+from ablation.comparing.party import Party
+from ablation.comparing.reference import ReferenceStates
+from ablation.study import Bench, Study
+from ablation.study.bench import store_identity
+from ablation.sweep import Sweep
+from ablation.sweep.lockstep import UNCUT
+from ablation.sweep.sizing import Sizer
+from ablation.sweep.store import ROUNDING, Identity, Store
+from ablation.windows import Windows
+
+
+def identity_of(study: Study) -> Identity:
+    """The study's model is the reference. Each compared file is known by its hash, in its rows' names."""
+    identity = store_identity(study.network, study.network, study.text, study.settings)
+    return {**identity, "model": ("compared", "those of a comparison")}
+
+
+class Arithmetic:
+    def __init__(self, study: Study, windows: Windows, folder: Path, store: Store, sizer: Sizer) -> None:
+        identity = identity_of(study)
+        self._bar, self._windows, self._sizer, self._is_rounded = study.bar, windows, sizer, ROUNDING in identity
+        self.store = store.with_rounding(self._is_rounded)
+        self._states = ReferenceStates(study.network, study.ctx, folder, identity)
+
+    def stored(self, entrants: Sequence[Entrant]) -> Sweep:
+        """To read, never to run."""
+        names = (store_name(row) for entrant in entrants for row in entrant.rows)
+        return Sweep(dict.fromkeys(names, UNCUT), self._windows, self._bar, None, self.store, self._sizer)
+
+    def pending(self, entrants: Sequence[Entrant]) -> list[Entrant]:
+        stored = self.stored(entrants)
+        return [e for e in entrants if not all(stored.has_finished(store_name(row)) for row in e.rows)]
+
+    def run_reference(self, entrants: Sequence[Entrant]) -> None:
+        if self.pending(entrants):
+            self._states.fill([window.ids for window in self._windows], self._sizer)
+
+    def measure(self, entrants: Sequence[Entrant], stage: str) -> None:
+        """`stage` ends the description of its progress."""
+        if pending := self.pending(entrants):
+            party = Party(pending, self._states)
+            bench = Bench(self._bar, self.store, party, party.sizer(self._sizer))
+            sweep = bench.sweep(party.variants, self._windows, None, is_stage=True)
+            sweep.run(party, f"Comparing {'as llama.cpp rounds' if self._is_rounded else 'exactly'}{stage}")
