@@ -8,6 +8,7 @@ from ablation.probes.recall import recall_warning
 from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
 from ablation.report.stored import suggestion
 from ablation.report.templating import with_cache, with_mixer
+from ablation.sweep.store import rounds_as_llama_cpp
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.provenance.results import Measurement, Metrics, PairedAccuracy, Row, SourceKld
@@ -152,6 +153,8 @@ def show_search(document: SearchDocument, folder: Path, out: Path) -> None:
         + f"Savings are net, in the {objective['form']} form. KV is f16, at a context of {protocol['kv_ctx']:,} with "
         f"a {protocol['kv_cache']} cache. The search is in {folder}."
     )
+    if rounds_as_llama_cpp(document["runtime"]["kernel_set"]):
+        show("Activations are rounded as llama.cpp rounds them, and a set passes only if its intervals clear the bar.")
     if not choice or not document["held_out"]:
         show_by_source("cuts", list(map(_set_name, document["frontier"])), document["frontier"])
         return

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ablation.report.comparison import Standings
 from ablation.report.stored import Results, best_count, best_cut, read_results, suggestion
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
+from surgery.provenance.results import Passage
 from surgery.sources.locate import pinned_name
 from surgery.support.atomic import check_results, whole_or_nothing
 from surgery.support.errors import SurgeryError
@@ -44,9 +46,22 @@ def check_report(results: Path) -> None:
     _check_replaceable(page, kind)
 
 
-def write_report(target: str | Path, output: str | Path | None = None, *, model: str | Path | None = None) -> Path:
-    """Draw the results stored at `target`. `model` is how the user named the parent, for the commands shown."""
+def write_report(
+    target: str | Path,
+    output: str | Path | None = None,
+    *,
+    model: str | Path | None = None,
+    passages: Sequence[Passage] = (),
+) -> Path:
+    """Draw the results stored at `target`. `model` is how the user named the parent, for the commands shown.
+
+    `passages` are those of the latest measurement, which an envelope and a search.json do not keep.
+    """
     results = read_results(target)
+    if passages and results.envelope:
+        results.envelope["measurements"][0]["passages"] = list(passages)
+    if passages and results.search and (held_out := results.search["held_out"]):
+        held_out["passages"] = list(passages)
     path = _default_path(results.path, results.kind) if output is None else Path(output).expanduser()
     if output is not None and path.suffix.lower() not in (".html", ".htm"):
         raise SurgeryError(f"a report is a web page, and would replace {path}. Give a name that ends in .html.")

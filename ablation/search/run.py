@@ -1,35 +1,39 @@
 """A whole search: fit, select, write the chosen model, and measure that file once on the held-out text."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from ablation.measuring.scoring import Probes, measure, write_envelope
 from ablation.records import SEARCH_VERSION, ChosenRow, ObjectiveRecord, Point, SearchDocument, SetResult
 from ablation.repair import Repair, fit_repairs
+from ablation.search.folder import SearchFolder, search_folder
 from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
 from ablation.search.space import CutSet, Objective, Space, repaired_blocks
 from ablation.search.trials import Trials
-from ablation.settings import Settings
+from ablation.settings import Bar, Settings
 from ablation.study import LIMITS, Study, describe_model
+from ablation.study.exposure import Exposure
 from ablation.study.models import unexercised_cuts
+from ablation.study.privacy import without_file_names
 from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
+from ablation.sweep.store import rounds_as_llama_cpp
 from ablation.windows import Window, Windows
+from engine.options import LLAMA_CPP
 from surgery import provenance
 from surgery.model_file import ModelFile
+from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.evidence import Grounds
 from surgery.provenance.removal import check_output, hash_model, remove
 from surgery.provenance.results import Conditions
+from surgery.provenance.surgery_json import without_quotes
 from surgery.sources.locate import source_of
 from surgery.support.arguments import checked, path, probability, several, token_count, whole
-from surgery.support.atomic import check_results, discard_abandoned, whole_or_nothing, write_json
-from surgery.support.console import warn
+from surgery.support.atomic import check_results, discard_abandoned
+from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
-from surgery.support.json_files import read_json
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,19 @@ class Parts:
     select: Windows
     held_out: Windows
     selectable: Sequence[Window] = ()  # the whole part that `select` is the start of
+    not_held_out: str | None = None  # why, if the parent was itself chosen on all that is left
 
     @classmethod
     def of(cls, study: Study, fit_positions: int | None, held_out_positions: int | None) -> "Parts":
-        positions = study.settings.positions
-        sizes = (fit_positions or positions, positions, held_out_positions or positions)
-        study.provide_for(*sizes)
-        split = study.windows.split(3)
-        fit, select, held_out = (part.take(size) for part, size in zip(split, sizes, strict=True))
-        return cls(fit, select, held_out, split[1])
+        positions, parent = study.settings.positions, study.network.file
+        fit_positions, held_out_positions = fit_positions or positions, held_out_positions or positions
+        study.provide_for(fit_positions, held_out_positions)
+        first, second, third = study.windows.split(3)
+        fit, select = first.take(fit_positions), second.take(positions)
+        # The parent is the reference, so only what its records show counts against the text, and not their gaps.
+        exposure = replace(Exposure.of(parent, history_of(parent)), unknown=None)
+        held_out, not_held_out, _ = exposure.unseen_text(third, held_out_positions, None)
+        return cls(fit, select, held_out, second, not_held_out)
 
 
 @checked(
@@ -82,18 +90,20 @@ def search(
     study, out = Study(model, None, settings), Path(out)
     space, probes = Space(study.network, objective, blocks), Probes(study, task, recall_ctx)
     parts, parent = Parts.of(study, fit_positions, held_out_positions), study.network.file
-    folder = Path(folder) if folder else out.parent / f"{out.stem}-search"
-    if folder.resolve() == out.resolve():
-        raise SurgeryError(f"{out} is given as both the model to write and the search's folder. Change one.")
-    check_results(
-        sidecar_path(out), *(folder / name for name in ("search.json", "report.html", f"{out.stem}-matrices.npz"))
-    )
+    folder = search_folder(out, folder)
+    results = SearchFolder(folder, out, study.identity())
+    check_results(sidecar_path(out))
     provenance.records_beside(parent.path)  # the child's record will need them, so a damaged file is refused now
     source = source_of(model)
     if not (written := _written_record(parent, out, folder)):
         discard_abandoned(out)  # or the space that it takes would count against its own successor
         check_output(parent, out, parent.size)
     to_repair = [move.cut.block for move in space.moves if move.repaired]
+    exact, is_for_llama_cpp = study.network, _chooses_for_llama_cpp(objective, written)
+    if is_for_llama_cpp:
+        study = study.with_activations(LLAMA_CPP)
+    if parts.not_held_out:
+        say(f"The proof will not be held out, since {parts.not_held_out}. Give other text with --corpus.")
 
     with study.bench(folder) as bench:
         conditions = study.describe(parts.select, bench.store)
@@ -107,37 +117,42 @@ def search(
             "kv_ctx": objective.kv.context,
             "kv_cache": objective.kv.cache,
         }
-        if written and not _was_chosen_under(written, conditions, space, folder):
+        if written and not _was_chosen_under(written, conditions, space, results.earlier):
             raise _taken(out)
         bench.say_if_text_differs(parts.selectable)
-        repairs = fit_repairs(study.network, parts.fit, study.ctx, to_repair, folder, bench.store) if to_repair else {}
-        trials = Trials(bench, parts.select, repairs, error_rate)
+        repairs = {}
+        if to_repair:  # exactly, so that every form can use them
+            repairs = fit_repairs(exact, parts.fit, study.ctx, to_repair, folder, bench.store.with_rounding(False))
+        trials = Trials(bench, parts.select, repairs, error_rate, by_intervals=is_for_llama_cpp)
         explorer = Explorer(space, trials, shortlist)
         explorer.explore()
         conditions["runtime"] = study.describe(parts.select, bench.store)["runtime"]
         document = _findings(study, conditions, space, trials, explorer)
         warn(warning for warning in document["warnings"] if warning not in study.warnings)
+        document["warnings"] = without_file_names(document["warnings"], settings)
         choice = explorer.choice(bool(repairs))
         if written:
             if not (choice and _holds(written, choice)):
                 raise _taken(out)
             sha256 = written["child"]["sha256"]
         else:
-            write_json(folder / "search.json", document)
+            results.write_findings(document)
             if not choice:
                 return folder, document
             row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
             evidence = Grounds.of_choice(document["model"], conditions, row)
-            sha256 = _write(source, space, choice, repairs, evidence, out, folder)
+            sha256 = _write(source, space, choice, repairs, evidence, out, results)
         proof = study.of_child(out)
+        proof.warnings = without_file_names(proof.warnings, settings)
         if hash_model(proof.network.file, show_progress=True) != sha256:
             raise SurgeryError(f"{out} changed after it was written. Delete it, and run the same command again.")
-        measurement = measure(proof, parts.held_out, None, probes, folder / "proofs" / sha256[:16])
-        write_envelope(proof, measurement)
-        document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": measurement}
-        write_json(folder / "search.json", document)
-        provenance.add_measurement(out, sha256, measurement, quotes=settings.passages > 0)
-    return folder, document
+        measurement = measure(proof, parts.held_out, parts.not_held_out, probes, folder / "proofs" / sha256[:16])
+        published = without_quotes(measurement)  # the folder too travels with the model, whose recipe needs it
+        write_envelope(proof, published)
+        document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": published}
+        results.write_findings(document)
+        provenance.add_measurement(out, sha256, published, quotes=settings.passages > 0)
+    return folder, document | {"held_out": measurement}
 
 
 def shortfall(document: SearchDocument) -> str:
@@ -150,6 +165,12 @@ def shortfall(document: SearchDocument) -> str:
         return (
             f"no set of cuts that can be written reaches that saving, so no model was written. The nearest miss, "
             f"{cuts}, frees {miss['saving'] / objective['total']:.1%}."
+        )
+    checks = Bar(**document["bar"]).checks(miss["kld"] or 0, miss["margin_top1"] or 0)
+    if miss["status"] == "complete" and all(checks.values()):
+        return (
+            f"the nearest miss, {cuts}, meets the bar with KLD {miss['kld']:.4f}, but its 95% intervals do not, so no "
+            "model was written. Raise --positions, or loosen --max-kld and --min-margin-top1."
         )
     advice = "Try --repair linear, or loosen" if objective["repair"] == "none" else "Loosen"
     return (
@@ -169,14 +190,22 @@ def _written_record(parent: ModelFile, out: Path, folder: Path) -> provenance.Re
     return record if record and searched and record["parent"]["sha256"] == hash_model(parent, True) else None
 
 
-def _was_chosen_under(record: provenance.Record, conditions: Conditions, space: Space, folder: Path) -> bool:
+def _chooses_for_llama_cpp(objective: Objective, written: provenance.Record | None) -> bool:
+    """A model that is written already keeps the rules that it was chosen by."""
+    if written and (evidence := written["evidence"]):
+        return rounds_as_llama_cpp(evidence["runtime"]["kernel_set"])
+    return objective.form != "declared"
+
+
+def _was_chosen_under(
+    record: provenance.Record, conditions: Conditions, space: Space, earlier: SearchDocument | None
+) -> bool:
     """As far as can be told before any work. A later release may record more than the record has."""
     evidence = record["evidence"]
     assert evidence
-    try:
-        objective = read_json(folder / "search.json", "a search")["objective"]
-    except (SurgeryError, KeyError, TypeError):
-        objective = _objective(space)  # the choice itself is still compared
+    objective = _objective(space)  # if search.json is lost or is another model's, the choice itself is still compared
+    if earlier and (output := earlier["output"]) and output["sha256"] == record["child"]["sha256"]:
+        objective = earlier["objective"]
     return (
         (evidence["bar"], objective, record["recipe"]["form"])
         == (conditions["bar"], _objective(space), space.objective.form)
@@ -274,15 +303,14 @@ def _write(
     repairs: Mapping[int, Repair],
     evidence: Grounds,
     out: Path,
-    folder: Path,
+    results: SearchFolder,
 ) -> str:
     """Write the model, and the matrices with which its recipe replays. Returns its SHA-256."""
     objective, parent = space.objective, space.network.file
-    check_output(parent, out, space.plan(choice).size)  # before an earlier model's matrices are replaced
+    check_output(parent, out, space.plan(choice).size)  # before an earlier model's matrices are moved
     matrices = {block: repairs[block].values() for block in repaired_blocks(choice)}
     if matrices:
-        with whole_or_nothing(folder / f"{out.stem}-matrices.npz") as partial, partial.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **{str(block): values for block, values in matrices.items()})
+        results.write_matrices(matrices)
     return remove(
         parent,
         [move.cut for move in choice],

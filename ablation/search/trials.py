@@ -36,10 +36,21 @@ class Trials:
 
     Only what this search has asked for is known, whatever else the store holds. A resumed search thus makes the same
     decisions as one that was never stopped.
+
+    With `by_intervals` a set passes only if its 95% intervals clear the bar. The largest set whose estimate clears it
+    is often one that this text flatters.
     """
 
-    def __init__(self, bench: Bench, windows: Windows, repairs: Mapping[int, Repair], error_rate: float) -> None:
-        self.bar, self.windows = bench.bar, windows
+    def __init__(
+        self,
+        bench: Bench,
+        windows: Windows,
+        repairs: Mapping[int, Repair],
+        error_rate: float,
+        *,
+        by_intervals: bool = False,
+    ) -> None:
+        self.bar, self.windows, self._by_intervals = bench.bar, windows, by_intervals
         self.known: dict[CutSet, Trial] = {}
         self._bench, self._repairs = bench, repairs
         self._race = Race(bench.bar, len(windows), windows.positions, error_rate)
@@ -64,6 +75,8 @@ class Trials:
             assert row
             if row["status"] == "complete" and count < len(self.windows):
                 row |= {"status": "stopped", "passes": False}
+            if row["passes"] and self._by_intervals:
+                row["passes"] = all(self.bar.checks(row["kld_high"] or 0, row["margin_top1_low"]).values())
             self.known[cuts] = Trial(sweep.tallies(name), np.concatenate(runs), row)
         self._weigh_windows()
 

@@ -2,15 +2,24 @@
 
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
+from scipy.special import log_softmax
 
+import ablation
+from ablation.search.run import search
+from ablation.search.space import Objective
 from ablation.study import Settings, Study
 from ablation.study.bench import open_bench
 from engine.cpu import backend
 from engine.network import Network, Variant
 from engine.options import LLAMA_CPP
 from surgery.anatomy.cuts import Cut
-from tests.support.sweeps import corpus_file, graded_model
+from surgery.model_file import ModelFile
+from testkit import llama_cpp
+from tests.support.sweeps import corpus_file, damped_model, graded_model
+from tests.support.tiny import tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +58,47 @@ def test_screening_and_workers_keep_the_rounding(study, tmp_path, monkeypatch):
     options = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": 0, "dashboard_address": None}
     with distributed.LocalCluster(processes=False, protocol="tcp", host="127.0.0.1", **options) as cluster:
         assert swept(study, tmp_path / "cluster", LLAMA_CPP, scheduler=cluster.scheduler_address) == expected
+
+
+@pytest.fixture(scope="module")
+def outliers(tmp_path_factory):
+    """An F32 and a Q8_0 of a model with two huge channels that no MLP reads. Rounding to 8 bits drowns the others."""
+    folder = tmp_path_factory.mktemp("outliers")
+    plain = ModelFile.open(damped_model(folder / "plain.gguf", blocks=4))
+    tensors = {name: plain.data(name).view("<f4").reshape(info.shape).copy() for name, info in plain.tensors.items()}
+    for name, values in tensors.items():
+        if name.endswith("ffn_norm.weight"):
+            values[[3, 40]] = 150
+        elif name.endswith(("ffn_gate.weight", "ffn_up.weight")):
+            values[:, [3, 40]] = 0
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
+    quantised = {name: (gguf.quantize(x, q8_0), q8_0) if x.ndim == 2 else x for name, x in tensors.items()}
+    return [tiny_model(folder / f"{n}.gguf", tensors=t) for n, t in (("F32", tensors), ("Q8_0", quantised))]
+
+
+def test_a_comparison_passes_a_file_only_if_llama_cpp_would(outliers, corpus, tmp_path):
+    reference, file = outliers
+    text = {"corpus": corpus, "ctx": 64, "positions": 256, "device": "cpu", "max_kld": 0.002, "min_margin_top1": 0}
+
+    (row,) = ablation.run_compare(file, reference, out=tmp_path, **text).to_dict("records")
+
+    klds = []
+    for window in Study(reference, None, Settings(**text)).windows.take(256):
+        p, q = (log_softmax(llama_cpp.logits(path, window.ids, build=11549).astype(float), 1) for path in outliers)
+        klds += (np.exp(p) * (p - q)).sum(1).tolist()
+    assert row["exact_kld"] < 0.002 < row["kld"] == pytest.approx(np.mean(klds), rel=0.1)
+    assert not row["passes"]
+
+
+def test_a_stock_search_chooses_as_llama_cpp_would_measure(outliers, corpus, tmp_path):
+    def found(form, bar):
+        settings = Settings(corpus=corpus, ctx=64, positions=512, device="cpu", max_kld=bar, min_margin_top1=0)
+        options = {"folder": tmp_path / "search", "blocks": [0], "recall_ctx": 0}
+        return search(outliers[1], tmp_path / f"{form}-{bar}.gguf", settings, Objective(form=form), **options)[1]
+
+    exact, rounded = (found(form, 9)["choice"] for form in ("declared", "stock"))
+
+    assert exact["cuts"] == rounded["cuts"] and exact["kld_high"] < rounded["kld"]
+    assert found("stock", exact["kld_high"])["choice"] is None
+    assert found("stock", rounded["kld"])["choice"] is None, "its interval does not clear that bar"
+    assert found("stock", rounded["kld_high"])["choice"] == rounded

@@ -219,9 +219,9 @@ def test_a_killed_search_resumes_to_the_same_result(model, corpus, searched, tmp
         search(*arguments)
     before, jobs, stage = set().union(*jobs), [set()] * 3, None
     monkeypatch.setattr("ablation.repair._fit", lambda *_: pytest.fail("the repairs were fitted again"))
-    _, found = search(*arguments)
+    folder, _ = search(*arguments)
 
-    assert found == searched[1]
+    assert json.loads((folder / "search.json").read_text()) == searched[1]
     assert before
     assert not before & set().union(*jobs)
 

@@ -49,9 +49,10 @@ def test_a_warning_is_said_once_recorded_and_shown(tiny, monkeypatch, tmp_path, 
     document = json.loads(Path(result).read_bytes())
     warnings = document.get("measurements", [document])[0]["warnings"]
 
-    for words in ("m.gguf lacks a key", "names no pre-tokenizer", "logo.png", "--parse-special"):
+    for words in ("m.gguf lacks a key", "names no pre-tokenizer", "passed over", "--parse-special"):
         (warning,) = (warning for warning in warnings if words in warning)
-        assert run.stderr.count(warning) == Path(page).read_text("utf-8").count(escape(warning)) == 1
+        said = warning.replace("(a file): a file", "(logo.png): logo.png")  # what gets published does not name it
+        assert run.stderr.count(said) == Path(page).read_text("utf-8").count(escape(warning)) == 1
         assert str(tmp_path) not in warning
 
 

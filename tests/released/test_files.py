@@ -187,8 +187,28 @@ def test_a_half_finished_search_resumes():
     if SAME_RANDOM_STREAMS:  # or else the text is split anew, and the search rightly starts again
         others.append(released("search/search.json"))
         assert {path: path.stat().st_mtime_ns for path in Path("half-search").glob("repairs/*/*")} == fitted != {}
-        assert len(stored_work("half-search") - before) == len(stored_work("fresh")) - len(before)
+        # The release chose a stock file in exact arithmetic. Its results stay, beside those under llama.cpp's rounding.
+        assert len(stored_work("half-search") - before) == len(stored_work("fresh"))
     for other in others:
         assert all(resumed["choice"][key] == other["choice"][key] for key in ("cuts", "repaired", "saving"))
-        # Another processor may round a few of a fit's weights to the next step of Q8_0.
-        assert all(resumed[key]["kld"] == pytest.approx(other[key]["kld"], rel=0.01) for key in ("choice", "held_out"))
+        # Another processor may round a few of a fit's weights to the next step of Q8_0, and the rounding of
+        # the repairs' inputs adds about 1%.
+        assert all(resumed[key]["kld"] == pytest.approx(other[key]["kld"], rel=0.025) for key in ("choice", "held_out"))
+
+
+def test_a_half_finished_search_lends_its_results_to_a_declared_one():
+    declared = f"{inputs.SEARCH} --form declared --recall-ctx 0"
+    before = resume(f"{declared} -o resumed.gguf --folder half-search", "half-search")
+    command(f"{declared} -o fresh.gguf --folder fresh")
+
+    if SAME_RANDOM_STREAMS:
+        assert len(stored_work("half-search") - before) == len(stored_work("fresh")) - len(before)
+
+
+def test_a_finished_search_keeps_its_choice_and_is_proved_again(children):
+    if not SAME_RANDOM_STREAMS:
+        return  # the text is split anew, so the model is rightly refused as another search's
+    command(f"{inputs.SEARCH} -o searched/found.gguf --folder search --recall-ctx 0")
+
+    again, stored = read("search/search.json"), released("search/search.json")
+    assert (again["output"], again["choice"]["cuts"]) == (stored["output"], stored["choice"]["cuts"])

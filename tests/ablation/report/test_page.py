@@ -27,6 +27,9 @@ def headline(path):
 )
 def test_stored_results_give_the_same_page_again(copy, target, page):
     first = Path(page).read_bytes()
+    if "map" not in page:  # what gets published keeps no passage
+        first, quoted = re.subn(rb'<section id="passages">.*?</section>\n', b"", first, flags=re.DOTALL)
+        assert quoted
     Path(page).unlink()
     Path(PARENT).unlink()
 
