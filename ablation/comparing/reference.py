@@ -11,7 +11,7 @@ import numpy as np
 
 from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.sizing import Sizer
-from ablation.sweep.store import Identity, window_key
+from ablation.sweep.store import Identity, rounds_as_llama_cpp, window_key
 from engine.backend import Array
 from engine.network import Network
 from surgery.support.atomic import whole_or_nothing
@@ -41,7 +41,8 @@ class ReferenceStates:
                 f"the reference's hidden states need {human_bytes(needed)} in {self._folder}, and the disk has "
                 f"{human_bytes(free)}. Free some space, lower --positions or choose another --out."
             )
-        say(f"Running the reference. Its hidden states take {human_bytes(needed)} in {self._folder}.")
+        how = "as llama.cpp rounds" if rounds_as_llama_cpp(self.network.ops.describe()) else "exactly"
+        say(f"Running the reference {how}. Its hidden states take {human_bytes(needed)} in {self._folder}.")
         with progress("Running the reference", positions) as advance:
             while missing:
                 batch = missing[: sizer.shape(1)[0]]

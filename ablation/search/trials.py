@@ -76,7 +76,8 @@ class Trials:
             if row["status"] == "complete" and count < len(self.windows):
                 row |= {"status": "stopped", "passes": False}
             if row["passes"] and self._by_intervals:
-                row["passes"] = all(self.bar.checks(row["kld_high"] or 0, row["margin_top1_low"]).values())
+                margin = row["margin_top1_low"] if count > 1 else 1.0  # one window gives it no interval
+                row["passes"] = all(self.bar.checks(row["kld_high"] or 0, margin).values())
             self.known[cuts] = Trial(sweep.tallies(name), np.concatenate(runs), row)
         self._weigh_windows()
 

@@ -102,3 +102,11 @@ def test_a_stock_search_chooses_as_llama_cpp_would_measure(outliers, corpus, tmp
     assert found("stock", exact["kld_high"])["choice"] is None
     assert found("stock", rounded["kld"])["choice"] is None, "its interval does not clear that bar"
     assert found("stock", rounded["kld_high"])["choice"] == rounded
+
+
+def test_a_stock_search_can_choose_on_one_window(study, corpus, tmp_path):
+    settings = Settings(corpus=corpus, ctx=64, positions=64, device="cpu")
+
+    _, found = search(study.network.file.path, tmp_path / "out.gguf", settings, Objective(form="stock"), recall_ctx=0)
+
+    assert found["choice"]["cuts"] == ["attn:1"]
