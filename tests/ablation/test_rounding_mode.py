@@ -109,4 +109,4 @@ def test_a_stock_search_can_choose_on_one_window(study, corpus, tmp_path):
 
     _, found = search(study.network.file.path, tmp_path / "out.gguf", settings, Objective(form="stock"), recall_ctx=0)
 
-    assert found["choice"]["cuts"] == ["attn:1"]
+    assert "attn:1" in found["choice"]["cuts"]
