@@ -91,7 +91,6 @@ def test_the_reference_decodes_what_it_prefills(tiny, variant):
     np.testing.assert_allclose(stepwise, model.logits(TOKENS[:24])[[9, 10, 11, 12, 13, 23]], rtol=0, atol=1e-5)
 
 
-@pytest.mark.optional
 @pytest.mark.parametrize("variant", ["gemma4", "gemma4-moe", "gemma4-e", "apertus"])
 def test_logits_match_transformers(tiny, variant):
     ours = engine.load(tiny(variant), "cpu").logits(TOKENS)

@@ -206,7 +206,6 @@ def test_tools_choose_the_template_for_tool_use(model):
     assert chat_text(*model(None, header=for_tools), HELLO) == usual
 
 
-@pytest.mark.optional
 def test_smollm2_matches_transformers(smollm2):
     transformers = pytest.importorskip("transformers")
     model_file = ModelFile.open(smollm2("BF16"))

@@ -50,7 +50,6 @@ def test_logits_match_llama_cpp_in_prefill_and_token_by_token(tiny, variant):
     np.testing.assert_allclose(stepwise, llama_cpp.logits(path, TOKENS, build=11549, prefill=20)[20:], atol=TIGHT)
 
 
-@pytest.mark.optional
 @pytest.mark.parametrize("variant", transformers_hybrids.CONFIGS)
 def test_logits_match_transformers(tiny, variant):
     theirs, tensors = transformers_hybrids.checkpoint(variant, TOKENS)

@@ -49,7 +49,6 @@ def test_prefill_and_decode_match_both_builds_of_llama_cpp(tiny, variant):
         np.testing.assert_allclose(stepwise, theirs[11:], rtol=0, atol=TIGHT)
 
 
-@pytest.mark.optional
 @pytest.mark.parametrize("variant", NEWER)
 def test_a_converted_checkpoint_gives_the_logits_of_transformers(tiny, variant):
     expected, converted = transformers_newer.checkpoint(variant, TOKENS)

@@ -126,7 +126,6 @@ def test_real_smollm2(smollm2):
     assert_same_as_llama_cpp(smollm2("BF16"), texts, parse_special=True)
 
 
-@pytest.mark.optional
 def test_tekken_splits_by_unicode_case_as_the_models_do(tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     path = write_vocabulary(tmp_path / "v.gguf", pre="tekken")

@@ -71,7 +71,6 @@ def test_real_gpt2_matches_llama_cpp(gpt2):
     assert (np.exp(theirs) * (theirs - ours)).sum(1).max() < 1e-5
 
 
-@pytest.mark.optional
 def test_real_gpt2_matches_transformers(gpt2):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model = engine.load(gpt2, "cpu")

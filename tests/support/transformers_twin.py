@@ -1,6 +1,6 @@
 """A Gemma 4 or Apertus GGUF rebuilt in `transformers`, whose exact GELU makes it a tighter oracle than llama.cpp.
 
-Tests that use it are marked `optional`: it skips where torch or `transformers` is absent.
+It skips where torch or `transformers` is absent.
 """
 
 import re

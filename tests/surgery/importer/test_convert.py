@@ -45,7 +45,6 @@ def test_the_import_computes_what_the_original_gguf_does(tiny, published, varian
     np.testing.assert_array_equal(llama_cpp.logits(imported, TOKENS), llama_cpp.logits(tiny(variant), TOKENS))
 
 
-@pytest.mark.optional
 @pytest.mark.parametrize(
     ("variant", "config"),
     [

@@ -20,7 +20,6 @@ def test_smollm2_answers_in_llama_cpp(smollm2):
     assert [best] == llama_cpp.tokenize(path, " Rome")
 
 
-@pytest.mark.optional
 @pytest.mark.parametrize(
     ("name", "allowed"),
     # llama.cpp takes GPT-2's GELU from a half-precision table, which also shifts a position's logits together.

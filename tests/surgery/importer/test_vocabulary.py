@@ -83,7 +83,6 @@ def test_the_pre_tokenizer_is_named_from_its_rules(published, pre):
     assert keys["tokenizer.ggml.add_bos_token"] == (pre in ("llama-bpe", "tekken", None))
 
 
-@pytest.mark.optional
 @pytest.mark.parametrize("pre", TOKENIZERS)
 def test_llama_cpp_gives_the_ids_of_the_source_tokenizer(published, pre):
     tokenizers = pytest.importorskip("tokenizers")

@@ -1,0 +1,84 @@
+"""The estimate by which a fit chooses, against the KLD that is then measured."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+from ablation.fit.allocation import Allocator
+from ablation.fit.calibration import calibrate
+from ablation.fit.encodings import EncodingCache
+from ablation.fit.inputs import check_inputs
+from ablation.fit.meter import measure_all
+from ablation.fit.options import FitOptions
+from ablation.fit.pricing import price
+from ablation.fit.sizes import Structure
+from ablation.settings import Settings
+from engine.network import Variant
+from tests.support.fitting import scaled, size_at
+
+TYPES = ["Q4_0", "Q5_0", "Q8_0"]
+
+
+@pytest.fixture(scope="module", params=["llama", "granitemoe"])
+def priced(request, tmp_path_factory, corpus):
+    """Its sublayers matter unequally, as a real model's do."""
+    folder = tmp_path_factory.mktemp("estimate")
+    factors = {"blk.0.attn_output.weight": 0.2, "blk.1.attn_output.weight": 2, "blk.2.attn_output.weight": 0.5}
+    parent = scaled(folder / "parent.gguf", request.param, factors, blocks=3)
+    options = FitOptions(size_at(parent, 6), types=TYPES, fit_positions=1024)
+    inputs = check_inputs(parent, folder / "out.gguf", Settings(corpus, positions=1024, ctx=64), options)
+    work = inputs.work_folder()
+    work.claim()
+    encodings = EncodingCache(inputs.parent, calibrate(inputs.parent, inputs.text.calibration, work, 1 << 30), work)
+    return inputs, encodings, price(inputs, encodings, work)
+
+
+def cost(priced, types):
+    _, encodings, prices = priced
+    return sum(prices.cost(*pair, error) for pair, error in encodings.errors(types.items()).items())
+
+
+def measured(priced, plans):
+    inputs, encodings, _ = priced
+    with inputs.study.bench(encodings.work.path / "held-out") as bench:
+        variants = [Variant(encodings.edits(types)) for types in plans]
+        return np.array([score.kld for score in measure_all(bench, variants, inputs.text.held_out, "Measuring")])
+
+
+def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):
+    prices, random = priced[2], np.random.default_rng(0)
+    shares = [(coarse, (1 - coarse) * middle, (1 - coarse) * (1 - middle)) for coarse, middle in random.random((16, 2))]
+    plans = [{name: str(random.choice(TYPES, p=share)) for name in prices.sizes.menus} for share in shares]
+
+    predicted, found = np.array([prices.kld(cost(priced, types)) for types in plans]), measured(priced, plans)
+
+    assert found.max() > 3 * found.min(), "the plans are too alike to tell anything"
+    assert spearmanr(predicted, found).statistic > 0.9
+    factors = np.maximum(predicted / found, found / predicted)
+    # Among four experts, a few tipped routes can double a plan's KLD, and no sum of costs foresees which will tip.
+    assert np.median(factors) < 1.15 and factors.max() < (2.5 if priced[0].parent.anatomy.experts else 1.5)
+
+
+def test_its_choice_beats_chance_choices_of_no_more_bytes(priced):
+    inputs, encodings, prices = priced
+    layout, limit, random = prices.sizes.layout(Structure()), inputs.goals[0].limit, np.random.default_rng(1)
+    drawn = ({name: str(random.choice(TYPES)) for name in prices.sizes.menus} for _ in range(2000))
+    rivals = [types for types in drawn if 0.98 * limit < layout.file_bytes(types) <= limit][:6]
+
+    ours, *theirs = measured(priced, [Allocator(prices, encodings).best(Structure(), limit, False).types, *rivals])
+
+    assert len(theirs) == 6 and ours < min(theirs)
+
+
+def test_no_change_to_any_six_tensors_has_a_lower_estimate(priced):
+    inputs, encodings, prices = priced
+    layout, limit = prices.sizes.layout(Structure()), inputs.goals[0].limit
+    best = dict(Allocator(prices, encodings).best(Structure(), limit, False).types)
+    costs = {(name, kind): cost(priced, {name: kind}) for name in best for kind in TYPES}
+
+    for names in (np.random.default_rng(seed).permutation(list(best))[:6].tolist() for seed in range(4)):
+        others = (best | dict(zip(names, kinds, strict=True)) for kinds in product(TYPES, repeat=6))
+        least = min(sum(map(costs.get, types.items())) for types in others if layout.file_bytes(types) <= limit)
+        assert sum(map(costs.get, best.items())) == pytest.approx(least, rel=1e-9)
