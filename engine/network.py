@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from engine.architectures import ARCHITECTURES
+from engine.architectures import MATHEMATICS
 from engine.architectures.kv_format import KvFormat
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import NO_TAP, Step, Sublayer, Tap
@@ -46,7 +46,7 @@ class Network:
         # A sentence for each default, alias or ignored key that may change the numbers.
         self.assumptions = tuple(f"{file.path.name} {clause}." for clause in admitted.assumptions)
         self._weights = weights = Weights(file, ops, admitted.shapes)
-        architecture = ARCHITECTURES[file.architecture](ops, weights, self.anatomy, admitted.constants)
+        architecture = MATHEMATICS[self.anatomy.family.mathematics](ops, weights, self.anatomy, admitted.constants)
         self._architecture = architecture
         self._residual_scale = architecture.residual_scale()
         self.constants, self.context_length = admitted.constants, admitted.constants.context_length

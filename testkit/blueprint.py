@@ -1,6 +1,7 @@
 """The keys and tensor shapes of a made-up model, shared by the tests' tiny files and the benchmarks' large ones.
 
-It is written apart from `surgery.anatomy` on purpose: a fixture that asked the product for its shapes would prove less.
+It takes a family's traits from `surgery.anatomy`, and works the shapes out by itself. llama.cpp, which must load the
+result, is the judge of both.
 """
 
 import itertools
@@ -14,13 +15,13 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType, TokenType
 
+from surgery.anatomy.families import FAMILIES, UNKNOWN, Family
 from testkit import recurrent_blueprint as recurrent
 
 Shape = tuple[int, ...]
 
 _UNPREFIXED = ("quantize.", "general.", "tokenizer.", "split.", "xielu.", "prism.")
 _WHOLE_NAMES = (".scale", ".bias", "ssm_a", "ssm_d")  # any other ends in .weight
-_QK_NORM = {*recurrent.QWENS, "lfm2", "qwen3", "qwen3moe", "gemma3", "gemma4", "apertus"}
 _CONTROL_TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 _COMMON_PIECES = [
     *(" the", " and", " of", " to", " in", " is", " that", " it", " was", " for", " with", " on", " be", " model"),
@@ -37,12 +38,13 @@ class Blueprint:
     biased: tuple[str, ...] = ()  # tensors that have a bias, such as "attn_q"
     global_values: bool = True  # Gemma 4: whether global blocks have `attn_v`
     unused_kv: bool = False  # Gemma 4: whether shared blocks keep the K, V and K-norm that they never read
-    mlp_norm: str = "ffn_norm"
-    optional: tuple[
-        str, ...
-    ] = ()  # those that it has of attn_sinks, attn_q_norm, exp_probs_b.bias and ffn_gate_inp_shexp
+    optional: tuple[str, ...] = ()  # of the tensors that its family may have, such as attn_q_norm or exp_probs_b.bias
     gains: dict[str, float] = field(default_factory=dict)  # of some matrices' usual deviation, by stem
     constants: dict[str, np.ndarray] = field(default_factory=dict)  # tensors that are not random, by full name
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.architecture, UNKNOWN)
 
     def full_key(self, key: str) -> str:
         prefix = f"{self.architecture}."
@@ -77,7 +79,7 @@ class Blueprint:
             values = rng.normal(0, shape[-1] ** -0.5, shape)
         elif len(shape) > 1:
             return None
-        elif self.architecture == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
+        elif self.family.mathematics == "Gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
             # Gemma 4 does not scale its attention scores, so these keep the softmax from saturating.
             values = rng.uniform(0.8, 1.2, shape) * shape[0] ** -0.25
         elif name.endswith("layer_output_scale.weight"):
@@ -100,11 +102,10 @@ class Blueprint:
 
     def _global_shapes(self) -> dict[str, Shape]:
         width = self.keys["embedding_length"]
-        norm = "token_embd_norm" if self.architecture == "lfm2" else "output_norm"
-        shapes: dict[str, Shape] = {"token_embd": (self.vocabulary, width), norm: (width,)}
+        shapes: dict[str, Shape] = {"token_embd": (self.vocabulary, width), self.family.output_norm: (width,)}
         if not self.tied:
             shapes["output"] = (self.vocabulary, width)
-        if self.architecture == "gpt2":
+        if self.family.learned_positions:
             shapes["position_embd"] = (self.keys["context_length"], width)
         if per_layer := self.keys.get("embedding_length_per_layer_input"):
             shapes["per_layer_token_embd"] = (self.vocabulary, self.keys["block_count"] * per_layer)
@@ -113,19 +114,18 @@ class Blueprint:
         return shapes
 
     def _block(self, block: int) -> dict[str, Shape]:
-        width = self.keys["embedding_length"]
+        width, norm = self.keys["embedding_length"], self.family.mlp_norm
         if block >= self.keys["block_count"] - self.keys.get("nextn_predict_layers", 0):
-            return self._attention(block) | self._mlp(block) | recurrent.prediction_shapes(width)
-        if self.architecture not in recurrent.NEMOTRONS:
-            return self._attention(block) | self._mlp(block) | self._block_extras()
-        if not self._at("feed_forward_length", block):
-            return self._attention(block)
-        return {"attn_norm" if name == self.mlp_norm else name: shape for name, shape in self._mlp(block).items()}
+            norm = "post_attention_norm" if self.family.lone_sublayers else norm  # a head has both sublayers
+            return self._attention(block) | self._mlp(block, norm) | recurrent.prediction_shapes(width)
+        if not self.family.lone_sublayers:
+            return self._attention(block) | self._mlp(block, norm) | self._block_extras()
+        return self._mlp(block, norm) if self._at("feed_forward_length", block) else self._attention(block)
 
     def _attention(self, block: int) -> dict[str, Shape]:
         width = self.keys["embedding_length"]
-        if recurrent.is_recurrent(self.architecture, self.keys, block):
-            return {"attn_norm": (width,), **recurrent.mixer_shapes(self.architecture, self.keys, self.optional)}
+        if recurrent.is_recurrent(self.family, self.keys, block):
+            return {"attn_norm": (width,), **recurrent.mixer_shapes(self.family, self.keys, self.optional)}
         heads = self._at("attention.head_count", block)
         kv_heads = self._at("attention.head_count_kv", block, heads)
         if heads == 0:
@@ -136,20 +136,20 @@ class Blueprint:
         if "attention.kv_lora_rank" in self.keys:
             return self._latent_attention(heads)
 
-        sliding = self.architecture == "gemma4" and self._at("attention.sliding_window_pattern", block)
+        sliding = self.family.windows == "array" and self._at("attention.sliding_window_pattern", block)
         head = self.keys.get("attention.key_length_swa" if sliding else "attention.key_length", width // heads)
         shapes: dict[str, Shape] = {"attn_norm": (width,)}
-        if self.architecture in ("phi3", "gpt2"):
+        if self.family.fused_qkv:
             shapes["attn_qkv"] = ((heads + 2 * kv_heads) * head, width)
         else:
-            shapes["attn_q"] = (heads * head * (2 if self.architecture in recurrent.QWENS else 1), width)
+            shapes["attn_q"] = (heads * head * (2 if self.family.gated_attention else 1), width)
             shapes["attn_k"] = shapes["attn_v"] = (kv_heads * head, width)
         shapes["attn_output"] = (width, heads * head)
-        if "attn_sinks" in self.optional:
+        if self.family.sinks:
             shapes["attn_sinks"] = (heads,)
-        if self.architecture in _QK_NORM or "attn_q_norm" in self.optional:
+        if self.family.qk_norm or "attn_q_norm" in self.optional:
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (head,)
-        if self.architecture in ("gemma3", "gemma4"):
+        if self.family.sandwich_norms:
             shapes["post_attention_norm"] = (width,)
 
         absent = set() if sliding or self.global_values else {"attn_v"}
@@ -160,7 +160,7 @@ class Blueprint:
     def _latent_attention(self, heads: int) -> dict[str, Shape]:
         width, turned = self.keys["embedding_length"], self.keys["rope.dimension_count"]
         rank, query_rank = self.keys["attention.kv_lora_rank"], self.keys.get("attention.q_lora_rank")
-        suffix = "_mla" * ("attention.key_length_mla" in self.keys)
+        suffix = "_mla" if "attention.key_length_mla" in self.keys else ""
         key, value = (self.keys[f"attention.{part}_length{suffix}"] for part in ("key", "value"))
         shapes: dict[str, Shape] = {"attn_norm": (width,)}
         if query_rank:
@@ -173,43 +173,46 @@ class Blueprint:
             shapes["attn_kv_b"] = (heads * (key - turned + value), rank)
         return shapes | {"attn_output": (width, heads * value)}
 
-    def _mlp(self, block: int) -> dict[str, Shape]:
+    def _mlp(self, block: int, norm: str) -> dict[str, Shape]:
         width, hidden = self.keys["embedding_length"], self._at("feed_forward_length", block)
         experts, expert_hidden = self.keys.get("expert_count", 0), self.keys.get("expert_feed_forward_length", hidden)
-        shapes: dict[str, Shape] = {self.mlp_norm: (width,)}
-        experts *= block >= self.keys.get("leading_dense_block_count", 0)
-        if not experts or self.architecture == "gemma4":
-            if self.architecture not in ("phi3", "apertus", "gpt2"):
+        shapes: dict[str, Shape] = {norm: (width,)}
+        if block < self.keys.get("leading_dense_block_count", 0):
+            experts = 0
+        if not experts or self.family.dense_beside_experts:
+            if self.family.separate_gate:
                 shapes["ffn_gate"] = (hidden, width)
-            shapes["ffn_up"] = (2 * hidden if self.architecture == "phi3" else hidden, width)
+            shapes["ffn_up"] = (2 * hidden if self.family.fused_gate else hidden, width)
             shapes["ffn_down"] = (width, hidden)
         if experts:
             shapes["ffn_gate_inp"] = (experts, width)
             shapes["ffn_down_exps"] = (experts, width, expert_hidden)
-            if self.architecture == "gemma4":
+            if self.family.dense_beside_experts:
                 shapes["ffn_gate_up_exps"] = (experts, 2 * expert_hidden, width)
                 shapes["ffn_down_exps.scale"] = (experts,)
                 for name in ("ffn_gate_inp.scale", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"):
                     shapes[name] = (width,)
             else:
                 shapes["ffn_gate_exps"] = shapes["ffn_up_exps"] = (experts, expert_hidden, width)
-            beside = {"exp_probs_b.bias": (experts,), "ffn_gate_inp_shexp": (width,)}
-            shapes |= {name: shape for name, shape in beside.items() if name in self.optional}
+            if self.family.mixture.selection_bias == "required" or "exp_probs_b.bias" in self.optional:
+                shapes["exp_probs_b.bias"] = (experts,)
+            if self.family.mixture.shared == "gated":
+                shapes["ffn_gate_inp_shexp"] = (width,)
         counted = self.keys.get("expert_shared_count", 0) * expert_hidden
         if experts and (shared := self.keys.get("expert_shared_feed_forward_length", counted)):
             shapes["ffn_gate_shexp"] = shapes["ffn_up_shexp"] = (shared, width)
             shapes["ffn_down_shexp"] = (width, shared)
-        if self.architecture in ("gemma3", "gemma4"):
+        if self.family.sandwich_norms:
             shapes["post_ffw_norm"] = (width,)
         if latent := self.keys.get("moe_latent_size"):
             shapes |= {"ffn_latent_down": (latent, width), "ffn_up_exps": (experts, expert_hidden, latent)}
             shapes |= {"ffn_latent_up": (width, latent), "ffn_down_exps": (experts, latent, expert_hidden)}
-        if self.architecture in recurrent.NEMOTRONS:
+        if not self.family.mixture.gated:
             return {name: shape for name, shape in shapes.items() if not name.startswith("ffn_gate") or "_inp" in name}
         return shapes
 
     def _block_extras(self) -> dict[str, Shape]:
-        if self.architecture != "gemma4":
+        if not self.family.has_tail:
             return {}
         width = self.keys["embedding_length"]
         shapes: dict[str, Shape] = {"layer_output_scale": (1,)}

@@ -44,9 +44,7 @@ def gpt_oss_20b(blocks=24, vocabulary=201_088):
     keys |= _yarn(32.0, 4096) | {"attention.sliding_window": 128}
     attention = ("attn_q", "attn_k", "attn_v", "attn_output")
     biased = (*attention, "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-    return Blueprint(
-        "gpt-oss", keys, vocabulary, biased=biased, mlp_norm="post_attention_norm", optional=("attn_sinks",)
-    )
+    return Blueprint("gpt-oss", keys, vocabulary, biased=biased)
 
 
 def deepseek_coder_v2_lite():
@@ -67,9 +65,7 @@ def kimi_k2():
 def glm_45_air():
     keys = _keys(47, 131_072, 4096, 10944, 96, 8, 1e6, 1e-5) | _heads(128, 128) | _experts(128, 8, 1408)
     keys |= _beside_experts(1, 1.0) | _SIGMOID | {"rope.dimension_count": 64, "nextn_predict_layers": 1}
-    plan = Blueprint("glm4moe", keys, 151_552, biased=("attn_q", "attn_k", "attn_v"), optional=("exp_probs_b.bias",))
-    plan.mlp_norm = "post_attention_norm"
-    return plan
+    return Blueprint("glm4moe", keys, 151_552, biased=("attn_q", "attn_k", "attn_v"))
 
 
 def smollm3_3b():

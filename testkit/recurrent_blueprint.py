@@ -5,26 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from surgery.anatomy.families import Family
+from surgery.anatomy.recurrence import DeltaNet, GroupedDeltaNet, ShortConvolution
+
 Shape = tuple[int, ...]
 
-QWENS, NEMOTRONS = ("qwen35", "qwen35moe", "qwen3next"), ("nemotron_h", "nemotron_h_moe")
 ALWAYS_F32 = ("ssm_a", "ssm_d", "ssm_norm.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
 
 
-def is_recurrent(architecture: str, keys: Mapping[str, Any], block: int) -> bool:
+def is_recurrent(family: Family, keys: Mapping[str, Any], block: int) -> bool:
     if block >= keys["block_count"] - keys.get("nextn_predict_layers", 0):
         return False
-    if architecture in QWENS:
+    if family.recurs_by_number:
         return bool((block + 1) % keys["full_attention_interval"])
-    if architecture in NEMOTRONS and keys["feed_forward_length"][block]:
+    if family.lone_sublayers and keys["feed_forward_length"][block]:
         return False
-    return architecture in (*NEMOTRONS, "lfm2", "granitehybrid") and not keys["attention.head_count_kv"][block]
+    return family.recurrence is not None and not keys["attention.head_count_kv"][block]
 
 
-def mixer_shapes(architecture: str, keys: Mapping[str, Any], optional: Collection[str]) -> dict[str, Shape]:
+def mixer_shapes(family: Family, keys: Mapping[str, Any], optional: Collection[str]) -> dict[str, Shape]:
     """`optional` may name the fused matrices: attn_qkv_gate, ssm_beta_alpha, or Qwen3-Next's early ssm_in."""
     width = keys["embedding_length"]
-    if architecture == "lfm2":
+    if family.recurrence is ShortConvolution:
         matrices = {"shortconv.in_proj": (3 * width, width), "shortconv.out_proj": (width, width)}
         return {"shortconv.conv": (width, keys["shortconv.l_cache"]), **matrices}
     inner, heads, groups, size = (
@@ -32,11 +34,13 @@ def mixer_shapes(architecture: str, keys: Mapping[str, Any], optional: Collectio
     )
     channels = inner + 2 * groups * size
     shapes: dict[str, Shape] = {"ssm_conv1d": (channels, keys["ssm.conv_kernel"]), "ssm_dt.bias": (heads,)}
-    if architecture in QWENS:
+    if family.recurrence in (DeltaNet, GroupedDeltaNet):
         fused = {name: channels + inner for name in ("attn_qkv_gate", "ssm_in") if name in optional}
         rows = fused or {"attn_qkv": channels, "attn_gate": inner}
-        if architecture == "qwen3next" or "ssm_beta_alpha" in optional:
-            rows["ssm_ba" if architecture == "qwen3next" else "ssm_beta_alpha"] = 2 * heads
+        if family.recurrence is GroupedDeltaNet:
+            rows["ssm_ba"] = 2 * heads
+        elif "ssm_beta_alpha" in optional:
+            rows["ssm_beta_alpha"] = 2 * heads
         else:
             rows |= {"ssm_beta": heads, "ssm_alpha": heads}
         shapes |= {"ssm_a": (heads,), "ssm_norm": (size,)}

@@ -103,7 +103,7 @@ def qwen35_9b(path: str | Path, blocks: int = 4, vocabulary: int = 32_000) -> Pa
         "ssm.time_step_rank": 32,
         "ssm.inner_size": 4096,
     }
-    return _write(path, Blueprint("qwen35", keys, vocabulary, mlp_norm="post_attention_norm"), "Q4_K_M")
+    return _write(path, Blueprint("qwen35", keys, vocabulary), "Q4_K_M")
 
 
 def gpt_oss_20b(path: str | Path, blocks: int = 2, vocabulary: int = 32_000) -> Path:

@@ -10,7 +10,7 @@ from ablation.fit.parent import used_tensors
 from ablation.probes.overflow import FLOAT16_MAX, NEAR, Peak, overflow
 from engine.encoding.tensor import encodable_types
 from engine.network import Network
-from surgery.anatomy.families import split_name
+from surgery.anatomy.roles import split_name
 from surgery.loading.tensors import OLLAMA_PREDICTION
 from surgery.model_file import TensorInfo
 from surgery.plan.requantising import requantisable

@@ -26,7 +26,6 @@ _KINDS = {
     **{"attn_k.weight": "attn_k", "attn_output.weight": "attn_output", "ffn_down": "down"},
 }
 _LOW = {"IQ2_XS": "Q2_K", "IQ2_M": "IQ3_S"}  # what these presets give the tensors that matter more
-_LARGE_MODELS = (("llama", 80), ("deci", 80), ("qwen2", 80))  # the names and block counts that llama.cpp calls 70B
 
 
 def preset_types(anatomy: Anatomy, preset: str) -> Mapping[str, str]:
@@ -92,7 +91,7 @@ def _rule(anatomy: Anatomy, preset: str, kind: str, place: int, count: int) -> s
             "Q3_K_M": "Q5_K" if place < 2 else "Q4_K",
             "IQ4_XS": "Q5_K" if grouped else None,
         }.get(preset, more_bits)
-        is_large = (anatomy.architecture, len(anatomy.blocks)) in _LARGE_MODELS and _heads_per_kv_head(anatomy) != 1
+        is_large = len(anatomy.blocks) == anatomy.family.llama_cpp.blocks_at_70b and _heads_per_kv_head(anatomy) != 1
         return "Q5_K" if is_large and (chosen or PRESETS[preset]) in ("Q3_K", "Q4_K") else chosen
     if kind == "down":
         return {"Q2_K": "Q3_K", "Q3_K_M": "Q5_K" if place < count // 16 else "Q4_K"}.get(preset, more_bits)

@@ -10,7 +10,7 @@ from gguf import GGML_QUANT_SIZES
 
 from ablation.fit_records import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
 from engine.options import LLAMA_CPP
-from surgery.anatomy.families import split_name
+from surgery.anatomy.roles import split_name
 from surgery.plan.edits import summarise
 from surgery.provenance.results import Metrics
 from surgery.support.console import human_bytes

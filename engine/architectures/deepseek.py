@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from engine.architectures.llama import Llama
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Layer, Scope, Slot
-from engine.architectures.transformer import Branch
+from engine.architectures.transformer import Branch, Transformer
 from engine.backend import Array, Batch, Heads, Routing
 from surgery.anatomy import BlockSpec
 from surgery.loading.latent import LatentSpec
 
 
-class DeepSeek2(Llama):
+class DeepSeek2(Transformer):
     """Most arrays here have a row for each head of each token."""
 
     @property

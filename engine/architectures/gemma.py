@@ -1,4 +1,4 @@
-"""What Gemma 3 and Gemma 4 share: GELU, a scaled embedding and capped logits."""
+"""What Gemma 3 and Gemma 4 share: a scaled embedding and capped logits."""
 
 import math
 
@@ -7,8 +7,6 @@ from engine.architectures.transformer import Transformer
 
 
 class Gemma(Transformer):
-    activation = "gelu"
-
     def embedding_scale(self) -> float:
         return math.sqrt(self.width)
 

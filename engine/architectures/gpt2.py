@@ -5,8 +5,6 @@ from engine.architectures.transformer import Embedding, Transformer
 
 
 class Gpt2(Transformer):
-    activation = "gelu"
-
     def norm(self, name: str, size: int = 0) -> Layer:
         weight, bias = self.weights.vector(name), self.weights.vector(name, "bias")
         return lambda ops, x: ops.norm(x, self.width, self.eps, weight, bias)

@@ -1,11 +1,11 @@
 """Granite: Llama with four scale factors."""
 
-from engine.architectures.llama import Llama
 from engine.architectures.sublayer import Layer
+from engine.architectures.transformer import Transformer
 from surgery.anatomy import BlockSpec
 
 
-class Granite(Llama):
+class Granite(Transformer):
     def residual_scale(self) -> float:
         return self.constants.residual_scale
 

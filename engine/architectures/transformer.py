@@ -15,7 +15,7 @@ from engine.architectures.recurrent import MixerBuilder, columns_of_each
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Layer, Scope, Slot
 from engine.architectures.weights import Weights
-from engine.backend import Activation, Array, Backend, Batch, Heads
+from engine.backend import Array, Backend, Batch, Heads
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.loading.constants import Constants
 
@@ -29,9 +29,6 @@ def identity(ops: Any, x: Array, *context: Any) -> Array:
 
 
 class Transformer:
-    adjacent_rope = False
-    activation: Activation = "silu"
-
     def __init__(self, ops: Backend, weights: Weights, anatomy: Anatomy, constants: Constants) -> None:
         self.ops, self.weights, self.anatomy, self.constants = ops, weights, anatomy, constants
         self.family, self.width, self.eps = anatomy.family, anatomy.width, constants.eps
@@ -79,7 +76,7 @@ class Transformer:
             name: rope.Rope(
                 self.ops.upload(rope.frequencies(spec, self.weights.values(name) if name else None)),
                 spec.magnitude,
-                self.adjacent_rope,
+                self.family.adjacent_rope,
             )
             for name in dict.fromkeys(spec.factors)
         }
@@ -107,7 +104,9 @@ class Transformer:
         """What happens to q or k after its projection."""
         name = f"blk.{block.index}.attn_{part}_norm"
         norm = self.norm(name, block.head_size) if self.weights.has(name) else identity
-        rotate = self.rope_of_kind(block.head_size, bool(block.window)) if self.family.turns(block.index) else identity
+        rotate = (
+            self.rope_of_kind(block.head_size, bool(block.window)) if self.family.has_rope(block.index) else identity
+        )
         temper = self.temperature if part == "q" else identity
         return lambda ops, x, batch: temper(ops, rotate(ops, norm(ops, x), block.head_size, batch), batch)
 
@@ -155,7 +154,7 @@ class Transformer:
 
     def activate(self, ops: Scope, x: Array, up: Array | None) -> Array:
         """Of an MLP's gate and up products, or of the up one alone where there is no gate."""
-        return ops.activate(self.activation, x, up)
+        return ops.activate(self.family.activation, x, up)
 
     def dense_mlp(self, block: BlockSpec) -> Layer:
         return self.feed_forward(block, "", self.family.separate_gate or self.family.fused_gate)

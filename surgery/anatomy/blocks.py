@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from surgery.anatomy.families import KV_STEMS, Family, Role, is_per_expert, role_of, stem_of
+from surgery.anatomy.families import Family
 from surgery.anatomy.recurrence import Recurrence
+from surgery.anatomy.roles import KV_STEMS, Role, is_per_expert, role_of, stem_of
 from surgery.model_file.header import TensorInfo
 from surgery.support.errors import SurgeryError
 
@@ -140,11 +141,16 @@ class BlockSpec:
         stems = []
         if self.has_attention:
             stems += ["attn_norm", "attn_qkv" if fused else "attn_q", "attn_output"]
-            stems += ["attn_q_norm"] * family.qk_norm + ["post_attention_norm"] * family.sandwich_norms
-            stems += ["attn_sinks"] * family.sinks
+            if family.qk_norm:
+                stems.append("attn_q_norm")
+            if family.sandwich_norms:
+                stems.append("post_attention_norm")
+            if family.sinks:
+                stems.append("attn_sinks")
         if self.owns_kv:
-            stems += ["attn_qkv"] if fused else ["attn_k"] + ["attn_v"] * (not family.optional_v)
-            stems += ["attn_norm"] + ["attn_k_norm"] * family.qk_norm
+            apart = ["attn_k"] if family.optional_v else ["attn_k", "attn_v"]
+            stems += ["attn_qkv"] if fused else apart
+            stems += ["attn_norm", "attn_k_norm"] if family.qk_norm else ["attn_norm"]
         return list(dict.fromkeys(stems))
 
     def _latent_stems(self) -> list[str]:
@@ -153,16 +159,16 @@ class BlockSpec:
         return ["attn_norm", *queries, "attn_kv_a_mqa", "attn_kv_a_norm", *expansion, "attn_output"]
 
     def _mlp_stems(self, family: Family, experts: bool) -> list[str]:
-        stems = [family.mlp_norm] + ["post_ffw_norm"] * family.sandwich_norms
+        stems = [family.mlp_norm, "post_ffw_norm"] if family.sandwich_norms else [family.mlp_norm]
         experts = experts and self.expert_width > 0
         if family.dense_beside_experts:
             experts = any("_exps." in name or name.startswith("ffn_gate_inp.") for name in self.tensors)
-            stems += ["post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2"] * experts
+            if experts:
+                stems += ["post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2"]
         if experts:
-            fused = "ffn_gate_up_exps.weight" in self.tensors
-            stems += ["ffn_gate_inp", "ffn_down_exps"] + (
-                ["ffn_gate_up_exps"] if fused else ["ffn_gate_exps"] * family.mixture.gated + ["ffn_up_exps"]
-            )
+            apart = ["ffn_gate_exps", "ffn_up_exps"] if family.mixture.gated else ["ffn_up_exps"]
+            stems += ["ffn_gate_inp", "ffn_down_exps"]
+            stems += ["ffn_gate_up_exps"] if "ffn_gate_up_exps.weight" in self.tensors else apart
         if family.dense_beside_experts or not experts:
-            stems += ["ffn_up", "ffn_down"] + ["ffn_gate"] * family.separate_gate
+            stems += ["ffn_up", "ffn_down", "ffn_gate"] if family.separate_gate else ["ffn_up", "ffn_down"]
         return stems

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 from surgery.anatomy.blocks import BlockSpec
 from surgery.anatomy.cuts import KINDS, MAX_BLOCKS, Cut, parse_cuts
-from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, role_of, split_name, stem_of
+from surgery.anatomy.families import FAMILIES, UNKNOWN, Family
 from surgery.anatomy.recurrence import LISTED, PERIOD, USUAL_PERIOD, Recurrence, recurs_by_number
+from surgery.anatomy.roles import Role, role_of, split_name, stem_of
 from surgery.model_file import TensorSource
 from surgery.model_file.header import Field, TensorInfo
 from surgery.support.errors import SurgeryError
@@ -175,7 +176,7 @@ class _Survey:
         self.experts = self.whole("expert_count", 0)
         self.used = self.whole("expert_used_count", 0) if self.known else max(self.per_block("expert_used_count"))
         self.may_share = self.family.has_tail or not self.known  # per-layer inputs and KV; others ignore those keys
-        self.per_layer_width = self.whole("embedding_length_per_layer_input", 0) * self.may_share
+        self.per_layer_width = self.whole("embedding_length_per_layer_input", 0) if self.may_share else 0
         self.tensors: list[dict[str, TensorInfo]] = [{} for _ in range(self.count)]
         self.strays = []
         for name, tensor in tensors.items():
@@ -297,7 +298,7 @@ class _Survey:
         sliding_key_size = self.whole("attention.key_length_swa", key_size)
         sliding_value_size = self.whole("attention.value_length_swa", value_size)
         windows = self.windows()
-        owners = self.count - self.whole("attention.shared_kv_layers", 0) * self.may_share
+        owners = self.count - (self.whole("attention.shared_kv_layers", 0) if self.may_share else 0)
         last_owner = {windows[index]: index for index in range(owners)}
         predictors = self.count - self.whole("nextn_predict_layers", 0)
         dense = self.whole("leading_dense_block_count", 0) if self.family.mixture.leading_dense else 0
@@ -316,13 +317,13 @@ class _Survey:
             roles, down = list(map(role_of, tensors)), tensors.get("ffn_down_exps.weight")
             # Runtimes differ in which key gives the experts' width, so the tensor is asked first.
             stated = expert_widths[index] or mlp_widths[index] // sharing
+            expert_width = down.shape[-1] if down and down.shape else stated
             block = replace(
                 block,
                 is_recurrent=Role.RECURRENT in roles,
                 is_prediction=index >= predictors or Role.PREDICTION in roles,
                 tensors=tensors,
-                expert_width=(down.shape[-1] if down and down.shape else stated)
-                * bool(self.experts and index >= dense),
+                expert_width=expert_width if self.experts and index >= dense else 0,
                 mlp_norm=self.family.mlp_norm,
             )
             yield self.hybrid(block, recurrences[index]) if self.family.recurrence and index < predictors else block

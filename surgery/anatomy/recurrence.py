@@ -31,6 +31,7 @@ class Recurrence(ABC):
     kind: ClassVar[str]  # as reports name it
     output: ClassVar[str] = "ssm_out"
     convolution: ClassVar[str] = "ssm_conv1d"
+    biases: ClassVar[tuple[str, ...]] = ()  # that it may have
     keys: ClassVar[tuple[str, ...]] = tuple(f"ssm.{name}" for name in _SSM_KEYS)
 
     @classmethod
@@ -77,7 +78,7 @@ class Recurrence(ABC):
 class DeltaNet(Recurrence):
     """Qwen 3.5's. Value head h takes the key of group h % groups."""
 
-    kind = "delta net"
+    kind, biases = "delta net", ("ssm_dt.bias",)
 
     def fault(self) -> str | None:
         if self.inner != self.heads * self.key_size:
@@ -112,7 +113,7 @@ class GroupedDeltaNet(DeltaNet):
 
 
 class Mamba2(Recurrence):
-    kind = "Mamba-2"
+    kind, biases = "Mamba-2", ("ssm_dt.bias", "ssm_conv1d.bias")
 
     def matrices(self, present: Collection[str]) -> Shapes:
         rows = self.inner + self.channels + self.heads

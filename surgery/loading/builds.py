@@ -9,11 +9,6 @@ from surgery.loading import vocabulary
 
 OLDER_BUILD, NEWER_BUILD = 9222, 11549
 WINDOW_PATTERN = "attention.sliding_window_pattern"
-# The oldest build known to skip an architecture's multi-token-prediction heads.
-SKIPS_PREDICTION = {
-    **dict.fromkeys(("qwen35", "qwen35moe", "glm4moe"), OLDER_BUILD),
-    **dict.fromkeys(("qwen3next", "nemotron_h_moe", "deepseek2"), NEWER_BUILD),
-}
 
 
 class Need(NamedTuple):
@@ -31,7 +26,7 @@ def needs(anatomy: Anatomy) -> Iterator[Need]:
         if [bool(block.window) for block in blocks] != gemma3_slides(pattern, len(blocks), family.window_period):
             yield Need(NEWER_BUILD, f"build {OLDER_BUILD} ignores an array in {WINDOW_PATTERN}", silent=True)
     yield from _of_hybrids(anatomy)
-    if anatomy.prediction_cuts and SKIPS_PREDICTION.get(anatomy.architecture) == NEWER_BUILD:
+    if anatomy.prediction_cuts and family.llama_cpp.skips_prediction_from == NEWER_BUILD:
         reason = f"build {OLDER_BUILD} does not know its multi-token-prediction head, which --drop-prediction removes"
         yield Need(NEWER_BUILD, reason, silent=False)
 
@@ -48,7 +43,8 @@ def _of_hybrids(anatomy: Anatomy) -> Iterator[Need]:
     if family.plain_epsilon and key not in anatomy.fields:
         yield Need(NEWER_BUILD, f"build {OLDER_BUILD} wants {key}", silent=False)
     ignored = ["attn_q.bias", "attn_k.bias", "attn_v.bias"]
-    ignored += ["attn_q.scale", "attn_k.scale", "attn_v.scale"] * (family.recurrence is GroupedDeltaNet)
+    if family.recurrence is GroupedDeltaNet:
+        ignored += ["attn_q.scale", "attn_k.scale", "attn_v.scale"]
     gated = [block.tensors for block in blocks if block.attends and family.gated_attention]
     if found := [tensors[name].name for tensors in gated for name in ignored if name in tensors]:
         yield Need(NEWER_BUILD, f"build {OLDER_BUILD} ignores {found[0]}", silent=True)

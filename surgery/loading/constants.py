@@ -54,7 +54,7 @@ def read_constants(keys: Keys) -> Constants:
 def _has_ollamas_defaults(keys: Keys) -> bool:
     """Ollama knows its own Gemma 3 files by any of these marks, and fills in what its converter left out."""
     anatomy = keys.anatomy
-    return anatomy.family.ollama_defaults and (
+    return anatomy.family.ollama.defaults and (
         _RMS_EPSILON not in keys
         or any(name in keys for name in _MARKS_OF_OLLAMA)
         or any(f"tokenizer.ggml.add_{name}_token" in anatomy.fields for name in ("padding", "unknown"))

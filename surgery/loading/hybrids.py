@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.families import Role
 from surgery.anatomy.recurrence import LISTED, PERIOD, DeltaNet, GroupedDeltaNet, Mamba2
+from surgery.anatomy.roles import Role
 from surgery.loading.keys import Keys, Refusal
 from surgery.loading.rope import RopeSpec
 

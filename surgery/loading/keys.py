@@ -96,7 +96,8 @@ class Keys:
     def assume(self, clause: str, *, by_ollama: bool = False) -> None:
         if clause not in self.assumptions:
             self.assumptions.append(clause)
-            self.only_in_ollama += [clause] * by_ollama
+            if by_ollama:
+                self.only_in_ollama.append(clause)
 
     def pass_over(self, *prefixes: str) -> None:
         """Count the keys that begin so as read, since they describe something that this model does not have."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.families import Role
+from surgery.anatomy.roles import Role
 from surgery.loading.keys import Keys, Refusal
 from surgery.loading.rope import LOG_MULTIPLIER, RopeSpec
 

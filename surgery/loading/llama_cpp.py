@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from gguf import GGUFValueType
 
 from surgery.anatomy import Anatomy
-from surgery.anatomy.families import UNKNOWN, Role, split_name, stem_of
-from surgery.loading import builds, by_name, hybrids, latent, vocabulary
+from surgery.anatomy.families import UNKNOWN, Family
+from surgery.anatomy.roles import Role, split_name, stem_of
+from surgery.loading import builds, hybrids, latent, vocabulary
 from surgery.loading.constants import XIELU
 from surgery.loading.keys import Refusal
 from surgery.loading.limits import TENSOR_TYPES
@@ -19,7 +20,15 @@ DECLARED = "it does not read declared cuts; write --form stock for it"
 _MAX_BLOCKS = 512
 _MATRIX_TYPES = TENSOR_TYPES | {"Q1_0"}
 
-_GEMMA4_KEYS = ("embedding_length_per_layer_input", "attention.key_length_swa", "attention.value_length_swa")
+# A tensor of one of these names, or with one of these endings, loads only in a family that has a place for it.
+_RESTRICTED = {
+    *("attn_qkv.weight", "ffn_gate_inp.weight", "ffn_gate_up_exps.weight", *ROPE_FACTORS, OLLAMA_EXPERT_SCALES),
+    *("output.scale", "output.input_scale", "ffn_gate_up_exps.scale", "ffn_gate_up_exps.input_scale"),
+    *("ssm_ba.scale", "shortconv.in_proj.scale", "shortconv.out_proj.scale"),
+    *("cls.output.weight", "dense_2.weight", "dense_3.weight"),
+}
+_RESTRICTED_ENDINGS = (".bias", ".k_scale", ".v_scale")
+_USUAL_PLACES = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.weight", "attn_qkv.bias")
 _FLOAT_KEYS = """
     attention.layer_norm_rms_epsilon attention.layer_norm_epsilon attention.scale rope.freq_base rope.freq_base_swa
     rope.scaling.factor rope.scaling.attn_factor final_logit_softcapping embedding_scale residual_scale logit_scale
@@ -58,9 +67,9 @@ def changed_since_tested_build(anatomy: Anatomy) -> Iterator[str]:
 
 def _ignored_scales(anatomy: Anatomy) -> Iterator[str]:
     for block in anatomy.blocks:
-        roles = [Role.ATTENTION] * block.is_linear + [Role.MLP] * (
-            anatomy.architecture not in by_name.APPLIES_MLP_SCALES
-        )
+        roles = [] if anatomy.family.llama_cpp.applies_mlp_scales else [Role.MLP]
+        if block.is_linear:
+            roles.append(Role.ATTENTION)
         if scales := [name for name in block.named(*roles) if name.endswith(".scale")]:
             yield f"build 9222 ignores blk.{block.index}.{scales[0]}"
             break
@@ -79,11 +88,11 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
     except Refusal as refusal:
         yield str(refusal)
         return
-    mended = in_ollama and anatomy.architecture in by_name.MENDED_BY_OLLAMA
+    mended = in_ollama and anatomy.family.ollama.mends
     if anatomy.family.latent_attention:
         yield from latent.llama_cpp_objections(anatomy)
     yield from hybrids.llama_cpp_objections(anatomy, next(iter(reading.constants.ropes.values()), None), mended)
-    if anatomy.prediction_cuts and anatomy.architecture not in builds.SKIPS_PREDICTION:
+    if anatomy.prediction_cuts and not anatomy.family.llama_cpp.skips_prediction_from:
         yield f"it has no multi-token-prediction head in {anatomy.architecture}; --drop-prediction removes it"
     yield from _to_the_tensors(anatomy, reading, mended)
     yield from _to_the_keys(anatomy, reading)
@@ -118,8 +127,23 @@ def _to_the_cuts(anatomy: Anatomy) -> Iterator[str]:
         yield "it cannot run a model with no attention at all"
 
 
+def _places(family: Family) -> set[str]:
+    """Those of the restricted tensors that the family may have."""
+    rules = family.llama_cpp
+    places = {*_USUAL_PLACES, *rules.takes, *(f"{stem}.bias" for stem in rules.needs_biases)}
+    if rules.experts != "none":
+        places.add("ffn_gate_inp.weight")
+    if family.mixture.selection_bias != "none":
+        places.add("exp_probs_b.bias")
+    if family.recurrence:
+        places.update(family.recurrence.biases)
+    return places - set(rules.refuses)
+
+
 def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterator[str]:
-    architecture = anatomy.architecture
+    architecture, places = anatomy.architecture, _places(anatomy.family)
+    if mended:
+        places.add(OLLAMA_EXPERT_SCALES)
     for name, tensor in anatomy.tensors.items():
         if name.startswith(OTHER_MODALITIES):
             if not mended:
@@ -130,18 +154,14 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
                 yield f"it wants a prediction head to be a block, and has no place for {name:.80}"
             continue
         local = parts[1] if (parts := split_name(name)) else name
-        if local in by_name.ONLY_IN:
-            known = architecture in by_name.ONLY_IN[local] or (mended and local == OLLAMA_EXPERT_SCALES)
-        else:
-            known = not local.endswith((".bias", ".k_scale", ".v_scale"))
-        if not known:
+        if local not in places and (local in _RESTRICTED or local.endswith(_RESTRICTED_ENDINGS)):
             yield f"build 9222 has no place for {name} in {architecture}"
         if not tensor.nbytes:
             yield f"it refuses {name}, which is empty"
         is_vector = len(reading.shapes.get(name, tensor.shape)) == 1 or name.endswith(".bias")
         if name in reading.shapes and tensor.type.name not in (("F32",) if is_vector else _MATRIX_TYPES):
             yield f"it cannot compute with {name} as {tensor.type.name}"
-    if architecture in by_name.ONLY_IN[ROPE_FACTORS[0]] and architecture in by_name.ONLY_IN[ROPE_FACTORS[1]]:
+    if places.issuperset(ROPE_FACTORS):
         long = reading.keys.get("rope.scaling.type", None) == "longrope"
         for name in ROPE_FACTORS[:1] if long else ROPE_FACTORS[1:]:
             if name in anatomy.tensors:
@@ -150,7 +170,7 @@ def _to_the_tensors(anatomy: Anatomy, reading: Reading, mended: bool) -> Iterato
         stems = set(map(stem_of, block.tensors))
         if block.attends and "attn_qkv.weight" in block.tensors and stems & {"attn_q", "attn_k", "attn_v"}:
             yield f"build 9222 has no place for separate biases beside blk.{block.index}.attn_qkv.weight"
-        for stem in by_name.NEEDS_BIASES.get(architecture, ()):
+        for stem in anatomy.family.llama_cpp.needs_biases:
             if f"{stem}.bias" not in block.tensors:
                 yield f"the tensor blk.{block.index}.{stem}.bias is missing"
 
@@ -166,7 +186,7 @@ def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
             yield f"it wants {keys.prefix}{name} as {kind.name}, not {field.type_name}"
     if family.xielu and any(anatomy.fields[f"xielu.{name}"].item_type != GGUFValueType.FLOAT32 for name in XIELU):
         yield "it wants the xielu keys as FLOAT32"
-    for name in _GEMMA4_KEYS if family.windows == "array" else ():
+    for name in family.llama_cpp.needs_keys:
         if name not in keys:
             yield f"the key {keys.prefix}{name} is missing"
     if family.multipliers and not family.recurrence and not keys.number("logit_scale"):
@@ -186,20 +206,22 @@ def _to_the_keys(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
 
 def _to_the_shapes(anatomy: Anatomy) -> Iterator[str]:
     architecture, blocks, first = anatomy.architecture, anatomy.blocks, anatomy.blocks[0]
+    rules = anatomy.family.llama_cpp
     uneven = len({(b.heads, b.kv_heads) for b in blocks if b.attends}) > 1 or len({b.mlp_width for b in blocks}) > 1
     if not anatomy.family.per_block_shapes and not anatomy.family.lone_sublayers and uneven:
         yield f"it wants every block of {architecture} to have the same head counts and MLP width"
     if not anatomy.family.latent_attention and any(block.value_size != block.head_size for block in blocks):
         yield "it wants keys and values of one size"
-    if architecture in by_name.HEADS_FILL_THE_WIDTH and first.heads * first.head_size != anatomy.width:
+    if rules.heads_fill_width and first.heads * first.head_size != anatomy.width:
         yield f"it wants the heads of {architecture} to add up to its width"
-    if (anatomy.family.experts_share_width or architecture in by_name.NEEDS_EXPERTS) and not anatomy.experts:
+    if rules.experts == "required" and not anatomy.experts:
         yield f"it wants experts in {architecture}"
     for block in anatomy.expert_blocks:
         stated = block.mlp_width
-        if architecture in by_name.HAS_OWN_EXPERT_WIDTH:
+        if rules.own_expert_width:
             stated = anatomy.get(f"{architecture}.expert_feed_forward_length", 0)
-            stated = stated or block.mlp_width // anatomy.experts_used * anatomy.family.experts_share_width
+            if not stated and anatomy.family.experts_share_width:
+                stated = block.mlp_width // anatomy.experts_used
         if stated != block.expert_width:
             yield f"it takes the experts' width for {stated!r:.40}, and they are {block.expert_width} wide"
     if len({bool(block.window) for block in blocks}) == 1 and (first.window or anatomy.family.windows == "array"):

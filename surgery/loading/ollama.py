@@ -5,10 +5,6 @@ from surgery.anatomy.recurrence import LISTED
 from surgery.loading import builds, llama_cpp
 from surgery.loading.verdict import Verdict, no
 
-_ITS_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h", "nemotron_h_moe", "lfm2")
-# Of the architectures that are known here.
-_IN_ITS_OWN_ENGINE = ("deepseek2", "gemma3", "gemma4", "gpt-oss", "mistral3", "qwen3", "qwen3moe", *_ITS_HYBRIDS)
-
 
 def judge_current(anatomy: Anatomy) -> Verdict:
     """From 0.30 it runs every model in llama.cpp, after mending the files that its own converter wrote."""
@@ -20,7 +16,7 @@ def judge_earlier(anatomy: Anatomy) -> Verdict:
     """0.24 has an engine of its own for some architectures, and leaves the others to llama.cpp."""
     if need := next((need for need in builds.needs(anatomy) if need.silent), None):
         return no(f"it is no newer than llama.cpp's build {builds.OLDER_BUILD}, and {need.reason}")
-    if anatomy.architecture not in _IN_ITS_OWN_ENGINE:
+    if not anatomy.family.ollama.own_engine:
         verdict = llama_cpp.judge(anatomy)
         return verdict if verdict.loads != "yes" else Verdict("untested", "it should, through its copy of llama.cpp")
     heads = anatomy.fields.get(f"{anatomy.architecture}.attention.head_count")

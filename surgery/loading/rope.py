@@ -68,7 +68,7 @@ def _turned_size(keys: Keys, head_size: int, sliding: bool) -> int:
 
 
 def _base(keys: Keys, name: str, alias: str, default: float, varies: bool, *, by_ollama: bool = False) -> float:
-    if name not in keys and alias in keys and keys.anatomy.family.ollama_defaults:
+    if name not in keys and alias in keys and keys.anatomy.family.ollama.defaults:
         base = keys.number(alias)
         if base != 10000:
             keys.assume(f"spells {name} as {alias}, which is read as in Ollama", by_ollama=True)
@@ -85,7 +85,7 @@ def _stretch(keys: Keys, kind: str, from_ollama: bool) -> float:
     name, anatomy = "rope.scaling.factor", keys.anatomy
     older = keys.number("rope.scale_linear", 0)
     if name not in keys and kind != "none":
-        if anatomy.family.ollama_defaults and anatomy.context_length >= _LONG_GEMMA3 and not older:
+        if anatomy.family.ollama.defaults and anatomy.context_length >= _LONG_GEMMA3 and not older:
             if from_ollama:
                 return float(keys.guessed(name, 8, by_ollama=True))
             keys.assume(f"has no {keys.prefix}{name}, so none is used, as in llama.cpp; models of its context use 8")

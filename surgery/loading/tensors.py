@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.families import KV_STEMS, Role, split_name, stem_of
+from surgery.anatomy.roles import KV_STEMS, Role, split_name, stem_of
 from surgery.loading.constants import Constants
 from surgery.loading.keys import Refusal
 from surgery.loading.rope import LONG_FACTORS, PLAIN_FACTORS, SHORT_FACTORS
@@ -44,9 +44,8 @@ def is_idle(anatomy: Anatomy, name: str) -> bool:
     if name.endswith(_CALIBRATION) and f"{name.rpartition('.')[0]}.weight" in anatomy.tensors:
         return True
     if not (parts := split_name(name)) or parts[0] >= len(anatomy.blocks):
-        return name.startswith(
-            OTHER_MODALITIES + EMBEDDING_HEADS + (OLLAMA_PREDICTION,) * anatomy.family.recurs_by_number
-        )
+        is_ollamas_head = anatomy.family.recurs_by_number and name.startswith(OLLAMA_PREDICTION)
+        return is_ollamas_head or name.startswith(OTHER_MODALITIES + EMBEDDING_HEADS)
     block, role = anatomy.blocks[parts[0]], anatomy.blocks[parts[0]].role(parts[1])
     if block.is_prediction:
         return role not in (Role.UNKNOWN, Role.RECURRENT)
@@ -63,9 +62,11 @@ def is_idle(anatomy: Anatomy, name: str) -> bool:
 def dead_biases(anatomy: Anatomy) -> Iterator[str]:
     """Those that llama.cpp loads and then leaves out of its graph."""
     for block in anatomy.blocks:
-        stems = ["attn_q_norm", "attn_k_norm"] * anatomy.family.xielu
-        if anatomy.family.idle_attention == "dropped":
-            stems += ["attn_output"] * (not block.kv_heads) + ["ffn_gate", "ffn_up", "ffn_down"] * (not block.has_mlp)
+        stems = ["attn_q_norm", "attn_k_norm"] if anatomy.family.xielu else []
+        if anatomy.family.idle_attention == "dropped" and not block.kv_heads:
+            stems.append("attn_output")
+        if anatomy.family.idle_attention == "dropped" and not block.has_mlp:
+            stems += ["ffn_gate", "ffn_up", "ffn_down"]
         yield from (tensor.name for stem in stems if (tensor := block.tensors.get(f"{stem}.bias")))
 
 
@@ -98,12 +99,18 @@ def _in_block(anatomy: Anatomy, constants: Constants, block: BlockSpec) -> dict[
     stems = block.stems(family, anatomy.experts > 0, anatomy.per_layer_width > 0)
     mixture, is_routed = family.mixture, "ffn_down_exps" in stems
     if is_routed and constants.experts.shared_width:
-        stems += ["ffn_gate_shexp"] * mixture.gated + ["ffn_up_shexp", "ffn_down_shexp"]
-        stems += ["ffn_gate_inp_shexp"] * (mixture.shared == "gated")
+        if mixture.gated:
+            stems.append("ffn_gate_shexp")
+        stems += ["ffn_up_shexp", "ffn_down_shexp"]
+        if mixture.shared == "gated":
+            stems.append("ffn_gate_inp_shexp")
     if is_routed and constants.experts.latent_width:
         stems += ["ffn_latent_down", "ffn_latent_up"]
-    maybe = ["attn_v"] * ("attn_k" in stems) + ["layer_output_scale"] * family.has_tail
-    maybe += ["attn_q_norm", "attn_k_norm"] * (family.optional_qk_norm and "attn_k" in stems)
+    maybe = ["attn_v"] if "attn_k" in stems else []
+    if family.has_tail:
+        maybe.append("layer_output_scale")
+    if family.optional_qk_norm and "attn_k" in stems:
+        maybe += ["attn_q_norm", "attn_k_norm"]
     stems += [stem for stem in maybe if f"{stem}.weight" in block.tensors]
     shapes = {f"{stem}.weight": sizes.get(stem, (anatomy.width,)) for stem in stems}
 

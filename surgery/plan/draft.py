@@ -8,7 +8,8 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import FAMILIES, UNKNOWN, Family, Role, stem_of
+from surgery.anatomy.families import FAMILIES, UNKNOWN, Family
+from surgery.anatomy.roles import Role, stem_of
 from surgery.model_file import ModelFile
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan.edits import REPAIR_TYPE, Slice

@@ -11,7 +11,8 @@ from gguf import GGML_QUANT_SIZES
 
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import UNKNOWN, Role
+from surgery.anatomy.families import UNKNOWN
+from surgery.anatomy.roles import Role
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan.draft import Draft
 from surgery.plan.edits import Slice

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from surgery.anatomy.families import is_per_expert, split_name
+from surgery.anatomy.roles import is_per_expert, split_name
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import Field
 from surgery.provenance.record import json_value

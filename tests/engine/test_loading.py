@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType
 
 import engine
 import surgery
-from engine.architectures import ARCHITECTURES
+from engine.architectures import MATHEMATICS
 from engine.generation.model import Model
 from engine.network import Network, Variant
 from engine.reference.backend import ReferenceBackend
@@ -146,7 +146,7 @@ def test_what_is_said_is_true(mutated, mutation, variant, runs):
 
 def test_the_tables_that_surgery_cannot_import():
     assert DECODERS.keys() == limits.TENSOR_TYPES
-    assert ARCHITECTURES.keys() == FAMILIES.keys()
+    assert MATHEMATICS.keys() == {family.mathematics for family in FAMILIES.values()}
     assert algorithms.ALGORITHMS.keys() == set(vocabulary.KINDS)
     assert {*pretokenizers.PRE_TOKENIZERS, *vocabulary.CHARACTER_LEVEL} == set(vocabulary.PRE_TOKENIZERS)
 

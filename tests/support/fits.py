@@ -5,7 +5,7 @@ from pathlib import Path
 
 import surgery
 from ablation.fit_records import FIT_VERSION
-from surgery.anatomy.families import split_name
+from surgery.anatomy.roles import split_name
 from surgery.provenance.evidence import Grounds
 from surgery.provenance.results import Conditions
 from surgery.support.atomic import write_json

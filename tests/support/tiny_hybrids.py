@@ -23,8 +23,7 @@ def make_hybrid(plan, layout, narrow):
         keys |= {"rope.dimension_count": head // 2, "attention.layer_norm_rms_epsilon": 1e-6}
         keys |= {} if name == "qwen3next" else {"rope.dimension_sections": [2, 1, 1, 0]}
         keys |= {} if name == "qwen35" else experts | {"expert_feed_forward_length": narrow}
-        fused = {"fused": ("attn_qkv_gate", "ssm_beta_alpha"), "early": ("ssm_in",)}.get(layout, ())
-        plan.mlp_norm, plan.optional = "post_attention_norm", ("ffn_gate_inp_shexp", *fused)
+        plan.optional = {"fused": ("attn_qkv_gate", "ssm_beta_alpha"), "early": ("ssm_in",)}.get(layout, ())
         if name == "qwen35moe":
             del keys["feed_forward_length"]
         return
@@ -44,4 +43,3 @@ def make_hybrid(plan, layout, narrow):
     if "moe" in name:
         keys |= experts | {"expert_feed_forward_length": hidden, "expert_shared_count": 1, "expert_weights_norm": True}
         keys |= {"expert_weights_scale": 1.5} | ({"moe_latent_size": narrow} if layout == "latent" else {})
-        plan.mlp_norm, plan.optional = "post_attention_norm", ("exp_probs_b.bias",)

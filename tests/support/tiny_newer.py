@@ -24,7 +24,7 @@ def make_newer(plan, variant, narrow):
     match variant:
         case "gpt-oss":
             keys |= experts | sizes | _yarn(64) | {"attention.sliding_window": 8}
-            plan.architecture, plan.mlp_norm, plan.optional = variant, "post_attention_norm", ("attn_sinks",)
+            plan.architecture = variant
             plan.biased = (
                 *("attn_q", "attn_k", "attn_v", "attn_output"),
                 *("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
@@ -32,8 +32,8 @@ def make_newer(plan, variant, narrow):
             plan.gains = {"ffn_gate_exps": 4.0, "ffn_up_exps": 4.0, "ffn_down_exps": 0.1}  # so that the clamps bite
         case "glm4moe" | "glm4moe-qk":
             keys |= routed | sizes | {"rope.dimension_count": head, "expert_weights_norm": True}
-            plan.mlp_norm, plan.biased = "post_attention_norm", ("attn_q", "attn_k", "attn_v")
-            plan.optional = ("exp_probs_b.bias", *["attn_q_norm"] * variant.endswith("qk"))
+            plan.biased = ("attn_q", "attn_k", "attn_v")
+            plan.optional = ("attn_q_norm",) if variant.endswith("qk") else ()
         case "smollm3":
             plan.tied = True
         case "mistral3":
@@ -42,7 +42,7 @@ def make_newer(plan, variant, narrow):
             keys |= {"rope.scaling.yarn_beta_fast": 1.5, "rope.scaling.yarn_beta_slow": 0.2}
         case _:
             keys |= routed | _yarn(64) | _latent(variant, narrow)
-            plan.optional = ("exp_probs_b.bias",) * (variant == "deepseek2")
+            plan.optional = ("exp_probs_b.bias",) if variant == "deepseek2" else ()
 
 
 def _latent(variant, narrow):

@@ -97,14 +97,7 @@ PUBLISHED = {
 
 def published(folder, name):
     architecture, keys, tied, _, listing = PUBLISHED[name]
-    plan = Blueprint(architecture, keys, 320, tied)
-    if architecture.startswith("qwen"):
-        plan.mlp_norm, plan.optional = (
-            "post_attention_norm",
-            ("ffn_gate_inp_shexp", *["ssm_in"] * ("ssm_in" in listing)),
-        )
-    elif architecture == "nemotron_h_moe":
-        plan.optional = ("exp_probs_b.bias",)
+    plan = Blueprint(architecture, keys, 320, tied, optional=("ssm_in",) if "ssm_in" in listing else ())
     lines = (line.split() for line in listing.split(";") if line)
     listed = {f"blk.{tensor}": (kind, tuple(map(int, reversed(sizes)))) for tensor, kind, *sizes in lines}
     return Anatomy.of(ModelFile.open(sparse_model(folder / "model.gguf", plan, "Q8_0", listed=listed)))

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import KV_STEMS, Role, stem_of
+from surgery.anatomy.roles import KV_STEMS, Role, stem_of
 from surgery.model_file import SPLIT_KEYS
 from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
 from surgery.plan.edits import CutEdit, Remove, Replace

@@ -24,8 +24,8 @@ def undeletable(draft: Draft, removable: Collection[int], attending: Collection[
         return dict.fromkeys(removable, f"blocks of {draft.architecture} may depend on their number")
     if draft.family.recurrence:
         return _last_mixers(draft, removable)
-    if period := draft.family.unturned_period:
-        turns = [draft.family.turns(block.index) for block in draft.anatomy.blocks]
+    if period := draft.family.nope_period:
+        turns = [draft.family.has_rope(block.index) for block in draft.anatomy.blocks]
         ways = kind_keeping_deletions(turns, removable, attending)
         reason = f"llama.cpp leaves the rotation out of every {period}th block, so blocks go only {period} at a time"
         return dict.fromkeys(set(removable) - ways[max(ways)], reason)

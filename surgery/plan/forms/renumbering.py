@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from surgery.anatomy.families import Role, split_name
+from surgery.anatomy.roles import Role, split_name
 from surgery.loading.hybrids import PREDICTORS
 from surgery.model_file.header import Field
 from surgery.plan.draft import Draft

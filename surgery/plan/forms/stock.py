@@ -12,7 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from surgery.anatomy import BlockSpec
 from surgery.anatomy.cuts import Cut
-from surgery.anatomy.families import KV_STEMS, Role, stem_of
+from surgery.anatomy.roles import KV_STEMS, Role, stem_of
 from surgery.model_file.header import Field
 from surgery.plan.draft import HEADS, KV_HEADS, MLP_WIDTH, Draft
 from surgery.plan.edits import CutEdit, Remove, Replace
