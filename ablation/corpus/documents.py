@@ -28,11 +28,12 @@ MAX_VALUES = 1 << 22  # in one file; each takes a hundred bytes or so, however l
 MAX_CORPUS_BYTES = 2**40
 PASSAGE_BYTES = 16 * 2**10  # the least that is read in one place of a sampled corpus
 SAMPLE_BYTES = 256 * 2**20  # the most that is read of it
+OWN_RECORDS = "Give each document a record of its own, as in JSON Lines"
 _LESS = "Give a part of it: a default run scores about 200 KB"
 
 
 class Record(NamedTuple):
-    start: int
+    start: int  # in bytes of its file
     end: int
     place: str  # for messages
     value: Any

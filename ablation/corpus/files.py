@@ -3,21 +3,28 @@
 import codecs
 import csv
 import io
-import json
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, Document, TooLargeError, as_text, normalise
+from ablation.corpus.documents import (
+    MAX_BYTES,
+    MAX_VALUES,
+    OWN_RECORDS,
+    Document,
+    Record,
+    TooLargeError,
+    as_text,
+    normalise,
+)
+from ablation.corpus.json_values import json_values
 from ablation.corpus.layouts import layout_of, note_layout
-from ablation.corpus.messages import BadRecordError, Note, is_message
+from ablation.corpus.messages import BadRecordError, Note
 from ablation.corpus.records import Records
 from surgery.support.errors import SurgeryError
 
 _HEAD_BYTES = 4096
-_RECORD_START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end keep their BOMs
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 AS_PLAIN_TEXT = "Mend that record, or name the file .txt to read it as plain text."
 
@@ -29,20 +36,20 @@ def read_documents(path: Path, text_field: str | None, note: Note = lambda _: No
         text = _read_text(path)
         layout = layout_of(path, text_field, text)
     note_layout(path, layout, text, note)
-    if layout == "parquet":
-        from ablation.corpus.parquet import parquet_rows
-
-        rows = parquet_rows(path, records)
-    elif layout == "json":
-        rows = _json_values(path, text, AS_PLAIN_TEXT)
-    elif layout == "table" and text_field is not None:
-        rows = _table_rows(path, text, text_field)
-    else:
-        yield from filter(None, [normalise(text)])
-        return
     try:
-        for place, record in rows:
-            yield from documents_in(place, record, records)
+        if layout == "parquet":
+            from ablation.corpus.parquet import ParquetTable
+
+            rows = ParquetTable(path, records, is_whole=True).rows()
+        elif layout == "json":
+            rows = _whole_json(path, text, AS_PLAIN_TEXT)
+        elif layout == "table" and text_field is not None:
+            rows = table_rows(path, io.StringIO(text, None), text_field)
+        else:
+            yield from filter(None, [normalise(text)])
+            return
+        for row in rows:
+            yield from documents_in(row.place, row.value, records)
     except OSError as error:
         raise unreadable(path, error) from None
     records.finish()
@@ -61,94 +68,68 @@ def documents_in(place: str, record: Any, records: Records) -> Iterator[Document
         raise SurgeryError(f"{place} {problem}.") from None
 
 
-def items_of(value: Any) -> list[Any]:
-    """The records in a JSON value. A list is many, unless it is a conversation."""
-    return value if isinstance(value, list) and not (value and is_message(value[0])) else [value]
-
-
 def json_records(path: Path, advice: str) -> Iterator[tuple[str, Any]]:
     """Each record of JSON Lines or of a JSON array, after the words for its place in the file."""
-    return _json_values(path, _read_text(path), advice)
+    return ((record.place, record.value) for record in _whole_json(path, _read_text(path), advice))
 
 
-def _json_values(path: Path, text: str, advice: str) -> Iterator[tuple[str, Any]]:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+def _whole_json(path: Path, text: str, advice: str) -> Iterator[Record]:
     if text.count("{") + text.count("[") > MAX_VALUES:
         raise TooLargeError(path, f"{MAX_VALUES:,} JSON objects and lists")
-    decoder = json.JSONDecoder()
-    line, counted, position = 1, 0, 0
-    # Values are read one after another, so a record may be indented over several lines.
-    while found := _RECORD_START.search(text, position):
-        start = found.start()
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise SurgeryError(
-                f"{path} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). {advice}"
-            ) from None
-        except (RecursionError, ValueError):
-            raise SurgeryError(f"line {line} of {path} is nested too deeply or holds too long a number.") from None
-        if items_of(value) is value:
-            yield from ((f"record {number} of {path}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line} of {path}", value
+    return json_values(path, io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8"), advice)
 
 
-@dataclass(frozen=True)
-class Header:
-    row: int
-    separator: str
-    names: list[str]
-    column: str
+def table_rows(path: Path, file: TextIO, column: str) -> Iterator[Record]:
+    """The cells of one column. Blank rows, and the header where it comes again, are passed over."""
+    header_row, separator, names = _header(path, file.read(_HEAD_BYTES).removeprefix("\ufeff"), column)
+    at = names.index(column.strip().lower())
+    start = end = file.seek(0)
 
-    @classmethod
-    def of(cls, path: Path, text: str, column: str) -> "Header":
-        """The header is the first row that has `column`, and the separator is whichever makes it so."""
-        wanted = column.strip().lower()
-        csv.field_size_limit(max(MAX_BYTES, csv.field_size_limit()))
-        headers = [
-            cls(number, separator, names, column)
-            for separator in ("\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
-            for number, row in enumerate(csv.reader(io.StringIO(text[:_HEAD_BYTES], None), delimiter=separator))
-            if wanted in (names := [name.strip().lower() for name in row])
-        ]
-        if not headers:
-            raise SurgeryError(f"{path} has no column {column!r}. Give --text-field a name from its header row.")
-        header = min(headers, key=lambda found: (found.row, -len(found.names)))
-        if header.names.count(wanted) > 1:
-            raise SurgeryError(f"{path} has two columns {column!r}. Rename one.")
-        return header
+    def lines() -> Iterator[str]:
+        nonlocal end
+        for line in iter(partial(file.readline, MAX_BYTES + 1), ""):
+            is_first, end = end == 0, end + len(line.encode())
+            if end - start > MAX_BYTES:
+                raise TooLargeError(f"the row at byte {start:,} of {path}", f"{MAX_BYTES >> 20} MiB", OWN_RECORDS)
+            yield line.removeprefix("\ufeff") if is_first else line
 
-    def reader(self, lines: Iterable[str]) -> Any:
-        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
-
-    def record(self, row: list[str]) -> dict[str, str] | None:
-        """None for a blank row, or for the header again."""
-        if not any(row) or [cell.strip().lower() for cell in row] == self.names:
-            return None
-        at = self.names.index(self.column.strip().lower())
-        if at >= len(row) or any(row[len(self.names) :]):
-            raise csv.Error(f"{len(row)} cells under {len(self.names)} headings")
-        return {self.column: row[at]}
-
-
-def _table_rows(path: Path, text: str, column: str) -> Iterator[tuple[str, Any]]:
-    header = Header.of(path, text, column)
-    rows = header.reader(io.StringIO(text, None))
+    rows = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for number, row in enumerate(rows):
-            if number > header.row and (record := header.record(row)):
-                yield f"line {rows.line_num} of {path}", record
+            if number > header_row and any(row) and [cell.strip().lower() for cell in row] != names:
+                if at >= len(row) or any(row[len(names) :]):
+                    raise csv.Error(f"{len(row)} cells under {len(names)} headings")
+                yield Record(start, end, f"line {rows.line_num} of {path}", {column: row[at]})
+            start = end
     except csv.Error as error:
-        raise invalid_table(path, f"line {rows.line_num}", error) from None
+        raise SurgeryError(
+            f"{path} is not a valid table at line {rows.line_num} ({error}). Put any cell that holds a separator, a "
+            "quote or a line break in double quotes, and double the quotes inside it."
+        ) from None
 
 
-def read_head(path: Path) -> str:
-    """The start of a file of text, with any BOM."""
+def _header(path: Path, head: str, column: str) -> tuple[int, str, list[str]]:
+    """The first row that has `column`: its number, the separator that makes it so, and its names."""
+    wanted = column.strip().lower()
+    csv.field_size_limit(max(MAX_BYTES, csv.field_size_limit()))
+    headers = [
+        (number, separator, names)
+        for separator in ("\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
+        for number, row in enumerate(csv.reader(io.StringIO(head, None), delimiter=separator))
+        if wanted in (names := [name.strip().lower() for name in row])
+    ]
+    if not headers:
+        raise SurgeryError(f"{path} has no column {column!r}. Give --text-field a name from its header row.")
+    header = min(headers, key=lambda found: (found[0], -len(found[2])))
+    if header[2].count(wanted) > 1:
+        raise SurgeryError(f"{path} has two columns {column!r}. Rename one.")
+    return header
+
+
+def check_head(path: Path) -> None:
+    """Refuse a file that does not start as text."""
     with path.open("rb") as file:
-        data = _checked_head(path, file.read(_HEAD_BYTES))
-    return _decoded(path, data, is_whole=False)
+        _decoded(path, _checked_head(path, file.read(_HEAD_BYTES)), is_whole=False)
 
 
 def _read_text(path: Path) -> str:
@@ -184,13 +165,6 @@ def _decoded(path: Path, data: bytes, is_whole: bool) -> str:
 
 def not_utf8(path: Path, where: str) -> SurgeryError:
     return SurgeryError(f"{path} is not UTF-8 text ({where}). Save it as UTF-8.")
-
-
-def invalid_table(path: Path, where: str, error: csv.Error) -> SurgeryError:
-    return SurgeryError(
-        f"{path} is not a valid table at {where} ({error}). Put any cell that holds a separator, a "
-        "quote or a line break in double quotes, and double the quotes inside it."
-    )
 
 
 def unreadable(path: Path, error: OSError) -> SurgeryError:

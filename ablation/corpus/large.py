@@ -7,13 +7,11 @@ starts, and a long document is divided among those that it crosses. So a random 
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
 
-from ablation.corpus import seeking
 from ablation.corpus.documents import (
     MAX_BYTES,
     PASSAGE_BYTES,
@@ -26,13 +24,15 @@ from ablation.corpus.documents import (
     normalise,
 )
 from ablation.corpus.files import (
+    AS_PLAIN_TEXT,
+    check_head,
     documents_in,
-    items_of,
     not_utf8,
     read_documents,
-    read_head,
+    table_rows,
     unreadable,
 )
+from ablation.corpus.json_values import json_values
 from ablation.corpus.layouts import layout_of, note_layout
 from ablation.corpus.messages import Note
 from ablation.corpus.records import Records
@@ -43,25 +43,24 @@ from surgery.support.errors import SurgeryError
 _REACH = 1024  # bytes searched for the end of a line, or failing that of a word, at which to divide a document
 
 
-class _Rows(Protocol):
-    size: int
-
-    def overlapping(self, stretches: Sequence[Stretch]) -> Iterator[Record]: ...
-
-
 class LargeFile:
     """Opening one reads its start, so that a wrong format or field is refused at once."""
 
     def __init__(self, path: Path, name: str, text_field: str | None, note: Note) -> None:
         self.path, self.name, self.layout, self._text_field = path, name, layout_of(path, text_field), text_field
-        records = Records(text_field, note)
+        records, self._parquet = Records(text_field, note), None
         try:
-            self._state = hashing.fingerprint([path])
-            self._rows = self._open(records)
-            self.size = self._rows.size if self._rows else path.stat().st_size
+            self._state, self.size = hashing.fingerprint([path]), path.stat().st_size
+            if self.layout == "parquet":
+                from ablation.corpus.parquet import ParquetTable
+
+                self._parquet = ParquetTable(path, records, is_whole=False)
+                self.size = self._parquet.size
+            else:
+                check_head(path)
         except OSError as error:
             raise unreadable(path, error) from None
-        if self._rows is None and self.size <= MAX_BYTES:  # a folder passes over such a file if any of it is no text
+        if self.layout == "text" and self.size <= MAX_BYTES:  # a folder passes over such a file if any of it is no text
             list(read_documents(path, None, note))
             return
         start = [document for _, document in self._read([(0, PASSAGE_BYTES)], records)]
@@ -79,22 +78,10 @@ class LargeFile:
             hashing.remember(self._state, digest)
         return digest
 
-    def _open(self, records: Records) -> _Rows | None:
-        if self.layout == "parquet":
-            from ablation.corpus.parquet import LargeParquet
-
-            return LargeParquet(self.path, records)
-        if self.layout == "json":
-            return seeking.json_file(self.path)
-        if self.layout == "table" and self._text_field is not None:
-            return seeking.Table(self.path, self._text_field)
-        read_head(self.path)
-        return None
-
     def _read(self, stretches: Sequence[Stretch], records: Records) -> Iterator[tuple[int, Document]]:
         try:
             self._check_unchanged()
-            yield from self._of_records(self._rows, stretches, records) if self._rows else self._of_text(stretches)
+            yield from self._of_text(stretches) if self.layout == "text" else self._of_records(stretches, records)
         except OSError as error:
             raise unreadable(self.path, error) from None
 
@@ -115,15 +102,34 @@ class LargeFile:
                 if text:
                     yield index, text
 
-    def _of_records(
-        self, rows: _Rows, stretches: Sequence[Stretch], records: Records
-    ) -> Iterator[tuple[int, Document]]:
+    def _rows(self, is_wanted: Callable[[int, int], object]) -> Iterator[Record]:
+        if self._parquet:
+            yield from self._parquet.rows(is_wanted)
+            return
+        with self.path.open(encoding="utf-8", newline="") as file:
+            try:
+                if self.layout == "json":
+                    yield from json_values(self.path, file, AS_PLAIN_TEXT)
+                else:
+                    yield from table_rows(self.path, file, str(self._text_field))
+            except UnicodeDecodeError as error:
+                raise not_utf8(self.path, f"byte {file.buffer.tell() - len(error.object) + error.start:,}") from None
+
+    def _of_records(self, stretches: Sequence[Stretch], records: Records) -> Iterator[tuple[int, Document]]:
         lows, highs = zip(*stretches, strict=True)
-        for start, end, place, value in rows.overlapping(stretches):
-            documents = [document for item in items_of(value) for document in documents_in(place, item, records)]
+
+        def crossed(start: int, end: int) -> range:
+            return range(bisect_right(highs, start), bisect_left(lows, end))
+
+        for start, end, place, value in self._rows(crossed):
+            if start >= highs[-1]:
+                return
+            if not crossed(start, end):
+                continue
+            documents = list(documents_in(place, value, records))
             spelt = [as_text(document).encode() for document in documents]
             *offsets, total = accumulate(map(len, spelt), initial=0)
-            for index in range(bisect_right(highs, start), bisect_left(lows, end)):
+            for index in crossed(start, end):
                 # The stretch has the same share of the record's text as of its stored bytes.
                 low, high = ((min(max(at, start), end) - start) * total // (end - start) for at in stretches[index])
                 for number in range(bisect_right(offsets, low) - 1 if documents else 0, bisect_left(offsets, high)):
@@ -164,14 +170,17 @@ class LargeCorpus:
                 wanted[index][number] = (max(0, low - start), min(size, high - start))
         passages: dict[int, list[tuple[int, Document]]] = {number: [] for number in numbers}
         characters = 0
-        for index, stretches in wanted.items():
-            (source, file), in_order, found = self._files[index], list(stretches), dict[str, None]()
-            for at, document in file.read(list(stretches.values()), found.setdefault):
-                passages[in_order[at]].append((source, document))
-                if (characters := characters + len(as_text(document))) > 2 * SAMPLE_BYTES:
-                    raise TooLargeError(f"the sample of {file.path}", f"{2 * SAMPLE_BYTES >> 20} MiB of text")
-            for note in found:
-                notes.setdefault(note, file.name)
+        with progress("Sampling the corpus", len(numbers)) as advance:
+            for index, stretches in wanted.items():
+                (source, file), in_order, found = self._files[index], list(stretches), dict[str, None]()
+                for at, document in file.read(list(stretches.values()), found.setdefault):
+                    if not passages[in_order[at]]:
+                        advance(1)
+                    passages[in_order[at]].append((source, document))
+                    if (characters := characters + len(as_text(document))) > 2 * SAMPLE_BYTES:
+                        raise TooLargeError(f"the sample of {file.path}", f"{2 * SAMPLE_BYTES >> 20} MiB of text")
+                for note in found:
+                    notes.setdefault(note, file.name)
         return passages
 
 

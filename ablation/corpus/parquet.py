@@ -1,9 +1,7 @@
 """The rows of a Parquet file, whose size is checked before they are unpacked. A kilobyte can stand for gigabytes."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, PASSAGE_BYTES, Record, Stretch, TooLargeError
+from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, PASSAGE_BYTES, Record, TooLargeError
 from ablation.corpus.messages import BadRecordError
 from ablation.corpus.records import Records
 from surgery.support.errors import SurgeryError
@@ -23,71 +21,49 @@ _BATCH_BYTES = 1 << 20
 _MOST_GROWTH = 200  # of a large file's text over its size; real text grows less than tenfold
 
 
-def parquet_rows(path: Path, records: Records) -> Iterator[tuple[str, Any]]:
-    """Each row after the words for its place, with the columns that `records` reads."""
-    number = size = 0
-    with _opened(path) as file:
-        table = _Table(file, records)
-        for name, unread in table.unread:
-            records.count_unread(name, unread)
-        if sum(table.sizes) > _MAX_STORED or table.values > MAX_VALUES:
-            raise TooLargeError(path)
-        for group in range(len(table.rows)):
-            for batch in table.batches(file, group, _ROWS_IN_ARROW, MAX_BYTES):
-                size += sum(map(_text_bytes, _leaves(batch.columns)))
-                if size > MAX_BYTES:
-                    raise TooLargeError(path)
-                for row in _rows(batch):
-                    number += 1
-                    yield f"row {number} of {path}", row
+class ParquetTable:
+    """The columns that `records` reads. Its bytes are those of its unpacked groups, shared equally by their rows."""
 
-
-class LargeParquet:
-    """Its bytes are those of its unpacked row groups, and the rows of a group have equal shares of them."""
-
-    def __init__(self, path: Path, records: Records) -> None:
-        self._path, self._limit = path, max(MAX_BYTES, _MOST_GROWTH * path.stat().st_size)
+    def __init__(self, path: Path, records: Records, is_whole: bool) -> None:
+        self._path, self._limit = path, MAX_BYTES if is_whole else max(MAX_BYTES, _MOST_GROWTH * path.stat().st_size)
         with _opened(path) as file:
-            self._table = table = _Table(file, records)
-        self._sizes = [max(size, rows) if rows else 0 for size, rows in zip(table.sizes, table.rows, strict=True)]
-        *self._starts, self.size = accumulate(self._sizes, initial=0)
-        self._first_rows = list(accumulate(table.rows, initial=0))
-        for name, unread in table.unread:  # in proportion to the passage that is read first
-            records.count_unread(name, unread * min(PASSAGE_BYTES, self.size) // max(1, self.size))
-        self._check_growth(max(self.size, 16 * table.values))
+            table = pq.ParquetFile(file)
+            self._metadata, self._columns = table.metadata, records.fields_to_read(table.schema_arrow.names)
+        self._groups: list[tuple[int, int, list[pq.ColumnChunkMetaData]]] = []  # rows, bytes, and what is read
+        unread, values = [], 0
+        for group in map(self._metadata.row_group, range(self._metadata.num_row_groups)):
+            chunks = list(map(group.column, range(group.num_columns)))
+            unread += [chunk for chunk in chunks if not self._is_read(chunk) and _is_prose(chunk)]
+            chunks = list(filter(self._is_read, chunks))
+            size = max(group.num_rows, sum(chunk.total_uncompressed_size for chunk in chunks))
+            self._groups.append((group.num_rows, size if group.num_rows else 0, chunks))
+            values += max((chunk.num_values for chunk in chunks), default=0)
+        self.size = sum(size for _, size, _ in self._groups)
+        checked = self.size if is_whole else min(PASSAGE_BYTES, self.size)  # what the other columns are held against
+        for chunk in unread:
+            name = chunk.path_in_schema.partition(".")[0]
+            records.count_unread(name, chunk.total_uncompressed_size * checked // max(1, self.size))
+        if not is_whole:
+            self._check_growth(max(self.size, 16 * values))
+        elif self.size > _MAX_STORED or values > MAX_VALUES:
+            raise TooLargeError(path)
 
-    def overlapping(self, stretches: Sequence[Stretch]) -> Iterator[Record]:
-        lows, highs = zip(*stretches, strict=True)
+    def rows(self, is_wanted: Callable[[int, int], object] = lambda _start, _end: True) -> Iterator[Record]:
+        """At least those in the stretches of bytes that are wanted. A group is unpacked up to the last of them."""
+        start = first_row = unpacked = 0
         with _opened(self._path) as file:
-            for group, (start, size) in enumerate(zip(self._starts, self._sizes, strict=True)):
-                if size and (inside := stretches[bisect_right(highs, start) : bisect_left(lows, start + size)]):
-                    yield from self._in_group(file, group, inside)
-
-    def _in_group(self, file: BinaryIO, group: int, stretches: Sequence[Stretch]) -> Iterator[Record]:
-        """A group can only be unpacked from its start, so that goes on up to the last row that is wanted."""
-        start, size, count = self._starts[group], self._sizes[group], self._table.rows[group]
-
-        def start_of(row: int) -> int:
-            return start + row * size // count
-
-        batches = self._table.batches(file, group, max(1, _BATCH_BYTES * count // size), self._limit)
-        batch, batch_end, row, unpacked = None, 0, 0, 0
-        for low, high in stretches:
-            row = max(row, bisect_right(range(count), low, key=start_of) - 1)
-            end = bisect_left(range(count), high, key=start_of)
-            while row < end:
-                while batch is None or batch_end <= row:
+            for group, (count, size, _) in enumerate(self._groups):
+                row, batches = 0, self._batches(file, group)
+                while row < count and is_wanted(start + row * size // count, start + size):
                     if (batch := next(batches, None)) is None:
                         raise _damaged(self._path)
-                    batch_end, unpacked = (
-                        batch_end + len(batch),
-                        unpacked + sum(map(_text_bytes, _leaves(batch.columns))),
-                    )
+                    unpacked += sum(map(_text_bytes, _leaves(batch.columns)))
                     self._check_growth(unpacked)
-                for value in _rows(batch.slice(row - batch_end + len(batch), end - row)):
-                    place = f"row {self._first_rows[group] + row + 1} of {self._path}"
-                    yield Record(start_of(row), start_of(row + 1), place, value)
-                    row += 1
+                    edges = [start + at * size // count for at in range(row, row + len(batch) + 1)]
+                    for at, value in enumerate(_rows(batch) if is_wanted(edges[0], edges[-1]) else ()):
+                        yield Record(edges[at], edges[at + 1], f"row {first_row + row + at + 1} of {self._path}", value)
+                    row += len(batch)
+                start, first_row = start + size, first_row + count
 
     def _check_growth(self, size: int) -> None:
         if size > self._limit:
@@ -95,34 +71,13 @@ class LargeParquet:
                 f"unpacked, {self._path}", f"{MAX_BYTES >> 20} MiB and of {_MOST_GROWTH} times its size"
             )
 
-
-class _Table:
-    """What the footer says of the columns that `records` reads."""
-
-    def __init__(self, file: BinaryIO, records: Records) -> None:
-        table = pq.ParquetFile(file)
-        self._metadata = metadata = table.metadata
-        self._columns = records.fields_to_read(table.schema_arrow.names)
-        self._chunks: list[list[pq.ColumnChunkMetaData]] = []
-        self.rows: list[int] = []
-        self.unread: list[tuple[str, int]] = []  # other columns of prose, and their bytes in a group
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
-            chunks = list(map(group.column, range(metadata.num_columns)))
-            self._chunks.append(list(filter(self._is_read, chunks)))
-            self.rows.append(group.num_rows)
-            for chunk in chunks:
-                if not self._is_read(chunk) and _is_prose(chunk):
-                    self.unread.append((chunk.path_in_schema.partition(".")[0], chunk.total_uncompressed_size))
-        self.sizes = [sum(chunk.total_uncompressed_size for chunk in chunks) for chunks in self._chunks]
-        self.values = sum(max((chunk.num_values for chunk in chunks), default=0) for chunks in self._chunks)
-
-    def batches(self, file: BinaryIO, group: int, rows: int, most_bytes: int) -> Iterator[pa.RecordBatch]:
-        chunks = self._chunks[group]
+    def _batches(self, file: BinaryIO, group: int) -> Iterator[pa.RecordBatch]:
+        count, size, chunks = self._groups[group]
         # A value that repeats is stored once, so it stays in its dictionary until the copies have been counted.
         shared = {at for at, chunk in enumerate(chunks) if chunk.has_dictionary_page and not _is_delta(chunk)}
         # Values stored as changes to the one before cannot be kept so, but none is longer than its chunk.
         longest = sum(chunk.total_uncompressed_size for chunk in chunks if _is_delta(chunk))
-        rows = max(1, min(rows, _ROWS_IN_ARROW, most_bytes // max(1, longest)))
+        rows = max(1, min(_BATCH_BYTES * count // size, _ROWS_IN_ARROW, self._limit // max(1, longest)))
         given = 0
         while True:
             names, passed, entries = [chunks[at].path_in_schema for at in shared], 0, dict[int, int]()

@@ -140,7 +140,7 @@ class _Sampler:
     def at_least(self, positions: int) -> Windows:
         packer = self._packer
         while packer.positions < positions and packer.draws < len(self._draws) and packer.characters < SAMPLE_BYTES:
-            if not self._unpacked:  # all that seem to be needed in one pass, since Parquet is slow to seek in
+            if not self._unpacked:  # all that seem to be needed in one pass, since a pass starts at the top
                 share = min(positions / max(1, packer.positions), SAMPLE_BYTES / max(1, packer.characters))
                 self._read(self._draws[packer.draws : int(packer.draws * share) + 1])
             packer.add(self._unpacked.pop(0))

@@ -229,7 +229,7 @@ def test_each_document_remembers_its_path(write):
 
 
 def test_json_that_is_all_structure_is_refused_before_it_is_parsed(write, monkeypatch):
-    monkeypatch.setattr("ablation.corpus.seeking.MAX_VALUES", 1000)
+    monkeypatch.setattr("ablation.corpus.json_values.MAX_VALUES", 1000)
     with pytest.raises(SurgeryError, match=r"the record at byte 0 .* over the limit of 1,000 JSON objects"):
         read_corpus([write("a.json", b'{"data": [' + b"{}," * MAX_VALUES)])
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ablation.corpus import large, read_corpus, reading, seeking
+from ablation.corpus import json_values, large, read_corpus, reading
 from ablation.corpus import parquet as parquet_files
 from ablation.corpus.documents import PASSAGE_BYTES
 from ablation.search.run import Parts
@@ -91,6 +91,7 @@ def write(tmp_path):
 @pytest.fixture
 def sampled(monkeypatch):
     monkeypatch.setattr(parquet_files, "_BATCH_BYTES", 1 << 14)
+    monkeypatch.setattr(json_values, "_BLOCK", 999)
     monkeypatch.setattr(cutting, "PASSAGE_BYTES", 2048)
     monkeypatch.setattr(cutting, "_PASSAGES_IN_A_DRAW", 6)
     monkeypatch.setattr(cutting, "_LEAST_IN_A_DRAW", 6)
@@ -197,7 +198,7 @@ def test_a_search_gets_as_much_text_as_each_part_asks_for(write, sampled, tiny, 
     assert sum("only a random sample" in warning for warning in study.warnings) == 1
 
 
-def test_text_outside_the_sample_is_not_read(write, sampled, cut, monkeypatch):
+def test_text_outside_the_sample_is_not_kept(write, sampled, cut, monkeypatch):
     corpus, read, usual = sampled(write("a.jsonl")), [], large.documents_in
     monkeypatch.setattr(large, "documents_in", lambda place, *rest: read.append(place) or usual(place, *rest))
 
@@ -255,23 +256,37 @@ START = json_lines(RECORDS[8:50])
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", json_lines([{"body": "a"}]), "the record at byte 0 of .* has no field 'text'"),
-        ("a.jsonl", START + '{"text": "cut', f"the record at byte {len(START):,} of .* is not valid JSON"),
+        ("a.jsonl", json_lines([{"body": "a"}]), "line 1 of .* has no field 'text'"),
+        ("a.jsonl", START + '{"text": "cut', "is not valid JSON at line 43, column 10"),
         ("a.jsonl", START.encode() + b'"\xe9"', f"is not UTF-8 text .byte {len(START) + 1:,}"),
-        ("a.jsonl", START + json.dumps("a" * 200_000), "over the limit of .* a record of its own"),
+        ("a.jsonl", START + json.dumps("a" * 300_000), "over the limit of .* a record of its own"),
         ("a.json", json.dumps({"text": RECORDS}), "the record at byte 0 .* over the limit"),
-        ("a.json", json.dumps(RECORDS)[:-9], "is not valid JSON .Unterminated"),
-        ("a.json", json.dumps(RECORDS).replace('"id": 99', "id: 99"), "is not valid JSON .Expecting property"),
-        ("a.csv", "text\n" + "a\n" * 9000 + "a,b\n", "not a valid table at byte 18,005 .2 cells"),
+        ("a.json", json.dumps(RECORDS)[:-9], r"is not valid JSON at line 1, column \d{6} .Unterminated"),
+        ("a.json", json.dumps(RECORDS).replace('"id": 99', "id: 99"), "is not valid JSON at .*Expecting property"),
+        ("a.csv", "text\n" + "a\n" * 9000 + "a,b\n", "not a valid table at line 9002 .2 cells"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
 def test_bad_records_are_refused_by_their_place(write, sampled, monkeypatch, name, content, message):
-    monkeypatch.setattr(seeking, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(json_values, "MAX_BYTES", 100_000)
     with pytest.raises(SurgeryError, match=message):
         corpus = sampled(write("first.txt", "a"), write(name, content), text_field="text" if "csv" in name else None)
         corpus.large.read([0], 10**6, {})
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_gives_the_same_records_and_errors_wherever_its_blocks_end(write, monkeypatch, indent):
+    records = [{"text": 'é\\"\n' * number, "id": [None, -1.5e10, True]} for number in range(1, 5)]
+    sound = json.dumps(records, indent=indent)
+    whole = read_corpus([write("a.json", sound)]).documents
+    for end in range(1, len(sound)):
+        monkeypatch.setattr(json_values, "_BLOCK", 1 + end % 23)
+        with pytest.raises(json.JSONDecodeError) as expected:
+            json.loads(sound[:end])
+        with pytest.raises(SurgeryError, match=f"line {expected.value.lineno}, column {expected.value.colno} "):
+            read_corpus([write("cut.json", sound[:end])])
+        assert read_corpus([write("a.json", sound)]).documents == whole
 
 
 def test_a_file_that_changes_is_refused(write, sampled, cut):
