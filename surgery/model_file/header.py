@@ -63,6 +63,11 @@ class Field:
         items = np.array(numbers, NUMBER_FORMATS[kind]).tobytes()
         return cls(GGUFValueType.ARRAY, _ARRAY_HEAD.pack(kind, len(numbers)) + items)
 
+    @classmethod
+    def strings(cls, texts: Sequence[str]) -> "Field":
+        items = b"".join(map(_encode_string, texts))
+        return cls(GGUFValueType.ARRAY, _ARRAY_HEAD.pack(GGUFValueType.STRING, len(texts)) + items)
+
     @property
     def item_type(self) -> GGUFValueType:
         """The type of an array's items, or of a single value."""

@@ -67,7 +67,7 @@ class CheckpointRules:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of config.json, where they are not Qwen2's
     biases: Literal["none", "qkv", "flags"] = "none"  # the flags are attention_bias and mlp_bias
     whole_heads: bool = False  # its heads must fill its width
-    llama3_rope: bool = False
+    rope_types: Sequence[str] = ("default", "linear", "yarn")
     experts: bool = False
     # By its name within a layer, a tensor that holds those of these stems in equal runs of rows.
     fused: Mapping[str, Sequence[str]] = field(default_factory=dict)

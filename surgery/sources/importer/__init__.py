@@ -1,5 +1,5 @@
 """Convert a small safetensors model to a GGUF that llama.cpp loads, without torch.
 
-`cached` decides whether and where to convert, and imports nothing heavy. `convert` writes the file, from the keys and
-tensor names that `config` gives and the tokenizer that `vocabulary` gives.
+`checkpoint` reads it as a `TensorSource`, with the keys that `config` and `vocabulary` give. `cached` decides whether
+and where to write that as a file, and imports nothing heavy until it does.
 """

@@ -2,21 +2,26 @@
 
 import filecmp
 import hashlib
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
+from surgery.model_file.header import encode_header
+from surgery.model_file.source import TensorSource
 from surgery.sources.hub import DownloadError, Repository
 from surgery.sources.hub_names import choices, models_among
 from surgery.sources.importer import source
+from surgery.support.atomic import whole_or_nothing
 from surgery.support.cache import cache_dir
-from surgery.support.console import say
+from surgery.support.console import human_bytes, say
 from surgery.support.errors import SurgeryError
 
 # Raise this when the same source would convert to other bytes. Recipes name their parent by its hash, so change those
 # bytes only for a model that ran wrongly.
 _VERSION = "v2"
+_ALIGNMENT = 32
 
 
 def import_repository(repository: Repository) -> Path:
@@ -38,7 +43,7 @@ def import_repository(repository: Repository) -> Path:
             f"{repository.name} holds GGUF files, not a model to convert. {choices(repository.spelt, models)}"
         )
 
-    from surgery.sources.importer.convert import Conversion
+    from surgery.sources.importer.checkpoint import Checkpoint, CheckpointHeader
 
     with _locked(home), _naming(repository.name):
         if path := converted():
@@ -46,12 +51,13 @@ def import_repository(repository: Repository) -> Path:
         source.require_files(files)
         described = [pinned.download(file) for file in source.describing_files(files)]
         # Whatever can be refused without the weights is refused before they are downloaded.
-        conversion = Conversion(described[0].parent, name)
+        header = CheckpointHeader(described[0].parent, name)
         weights = source.weight_files(described[0].parent, files, pinned.size)
         if missing := [file for file in weights if not pinned.cached(file)]:
             pinned.announce(missing)
         say(f"Converting {repository.name} to GGUF. This is done once.")
-        path = conversion.write([pinned.download(file) for file in weights], home / pinned.revision / f"{name}.gguf")
+        checkpoint = Checkpoint(header, [pinned.download(file) for file in weights])
+        path = _write(checkpoint, home / pinned.revision / f"{name}.gguf")
     _name_earlier_imports(path, f"{place}@*/{pinned.revision}")
     return path
 
@@ -71,14 +77,30 @@ def import_folder(folder: Path) -> Path:
         if target.exists():
             return target
 
-        from surgery.sources.importer.convert import Conversion
+        from surgery.sources.importer.checkpoint import Checkpoint, CheckpointHeader
 
         with _locked(home):
             if not target.exists():
-                conversion = Conversion(folder, folder.name)
+                header = CheckpointHeader(folder, folder.name)
                 say(f"Converting {folder.name} to GGUF. This is done once.")
-                conversion.write([folder / name for name in weights], target)
+                _write(Checkpoint(header, [folder / name for name in weights]), target)
                 _name_earlier_imports(target, home.name)
+    return target
+
+
+def _write(model: TensorSource, target: Path) -> Path:
+    """With one tensor in memory at a time."""
+    size = sum(tensor.nbytes for tensor in model.tensors.values())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(target.parent).free < size:
+        raise SurgeryError(f"the cache has no room for {human_bytes(size)}; GGUF_SURGERY_CACHE moves it.")
+    with whole_or_nothing(target) as partial, partial.open("wb") as file:
+        file.write(encode_header(model.fields, model.tensors.values(), _ALIGNMENT))
+        for name in model.tensors:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(model.data(name).data)
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        model.check_unchanged()
     return target
 
 

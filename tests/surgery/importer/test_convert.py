@@ -8,7 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from engine.generation.model import Model
+from engine.network import Network, Variant
+from engine.reference.backend import ReferenceBackend
+from surgery.model_file import ModelFile
 from surgery.sources.importer import source
+from surgery.sources.importer.checkpoint import Checkpoint, CheckpointHeader
 from surgery.sources.locate import locate
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
@@ -20,6 +25,7 @@ LLAMA3 = {
     **{"low_freq_factor": 1.0, "high_freq_factor": 4.0},
 }
 UP = "model.layers.1.mlp.up_proj.weight"
+QUERY, METAS_QUERY = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.attention.wq.weight"
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +69,28 @@ def test_the_import_computes_what_transformers_does(published, variant, config):
         expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
 
     np.testing.assert_allclose(llama_cpp.logits(locate(folder), TOKENS), expected, rtol=0, atol=tolerance(variant))
+
+
+@pytest.mark.parametrize("variant", ["llama-biases", "granitemoe", "gpt2"])
+def test_a_checkpoint_runs_as_its_import_does_without_being_written(published, cache, variant):
+    folder = published(variant, dtype=ml_dtypes.bfloat16)
+    checkpoint = Checkpoint(CheckpointHeader(folder, folder.name), [folder / source.WEIGHTS])
+    direct = Model(Network(checkpoint, ReferenceBackend()), Variant()).logits(TOKENS)
+    assert not list(cache.rglob("*.gguf*"))
+
+    file = ModelFile.open(locate(folder))
+    assert (checkpoint.fields, checkpoint.tensors) == (file.fields, file.tensors)
+    np.testing.assert_array_equal(direct, Model(Network(file, ReferenceBackend()), Variant()).logits(TOKENS))
+
+
+def test_a_checkpoint_notices_that_its_weights_changed(published):
+    folder = published()
+    checkpoint = Checkpoint(CheckpointHeader(folder, folder.name), [folder / source.WEIGHTS])
+    checkpoint.check_unchanged()
+    published(dtype=np.float16)
+
+    with pytest.raises(SurgeryError, match="changed while"):
+        checkpoint.check_unchanged()
 
 
 def test_llama_3_scaling_becomes_divisors(published):
@@ -113,6 +141,9 @@ def test_saved_buffers_and_a_second_copy_of_a_tied_matrix_are_left_out(tiny, pub
         ("llama", {"tensors": {UP: None}}, r"lack layers\.1\.mlp\.up_proj"),
         ("llama", {"tensors": {"lm_head.weight": None}}, "lack lm_head"),
         ("llama", {"tensors": {UP: np.zeros((192, 64), np.int8)}}, "is I8"),
+        ("llama", {"tensors": {QUERY: None, METAS_QUERY: np.zeros((64, 64), np.float32)}}, "wq.weight has no place"),
+        ("llama", {"tensors": {METAS_QUERY: np.zeros((64, 64), np.float32)}}, "has no place"),
+        ("llama", {"config": {"rope_theta": 0.5}}, "freq_base is 0.5"),
         ("llama-biases", {"config": {"mlp_bias": False}}, "bias has no place"),
         ("qwen2", {"config": {"use_sliding_window": True}}, "use_sliding_window"),
         ("qwen2", {"config": {"rope_scaling": LLAMA3}}, "llama3"),
@@ -172,7 +203,7 @@ def test_a_failed_conversion_leaves_nothing_and_the_next_one_works(published, ca
 
     folder = published()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(gguf.GGUFWriter, "write_tensor_data", disk_full)
+        patch.setattr(Checkpoint, "data", disk_full)
         locate(folder)
 
     assert not list(cache.rglob("*.gguf*"))
