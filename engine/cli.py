@@ -117,7 +117,7 @@ def run(
       gguf-engine run -m model.gguf --chat -p "Name three rivers." -v
     """
     from engine.generation.chat import chat_prompt
-    from engine.generation.terminal import write_line
+    from engine.serving.terminal import write_line
 
     sampling = engine.Sampling(**sampling_settings)
     loaded = engine.load(model, without=without, force=force, **device)
@@ -216,15 +216,15 @@ def serve(
     Example:
       gguf-engine serve -m model.gguf --port 8080
     """
-    from engine.server.listening import listen
+    from engine.serving.server.listening import listen
 
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise click.BadParameter("a key is one or more ASCII characters, with no space.", param_hint="--api-key")
     with listen(host, port, api_key is not None) as listener:
         from engine.generation.scheduler import Scheduler
-        from engine.server import running
-        from engine.server.access import Access
-        from engine.server.service import Service
+        from engine.serving.server import running
+        from engine.serving.server.access import Access
+        from engine.serving.server.service import Service
 
         loaded = engine.load(model, without=without, force=force, **device)
         scheduler = Scheduler(loaded, context=ctx or min(_USUAL_CONTEXT, loaded.network.context_length), **scheduling)
@@ -261,13 +261,13 @@ def chat(
       gguf-engine chat -m model.gguf --system "Answer briefly."
     """
     from engine.generation.scheduler import Scheduler
-    from engine.generation.terminal import Conversation
+    from engine.serving.terminal import TerminalChat
 
     sampling = engine.Sampling(**sampling_settings)
     loaded = engine.load(model, without=without, force=force, **device)
     context = ctx or min(_USUAL_CONTEXT, loaded.network.context_length)
     scheduler = Scheduler(loaded, parallel=1, queue=0, context=context, kv_type=kv_type, activations=activations)
-    Conversation(loaded, scheduler, system, tokens, sampling, seed).hold()
+    TerminalChat(loaded, scheduler, system, tokens, sampling, seed).hold()
 
 
 @main.command()

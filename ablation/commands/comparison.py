@@ -7,7 +7,7 @@ from typing import Any
 from ablation.commands.display import show_by_source
 from ablation.commands.jobs import announce
 from ablation.comparing.run import CompareOptions, Comparer
-from ablation.records import CompareDocument
+from ablation.documents.records import CompareDocument
 from ablation.report.comparison import Standing, Standings
 from ablation.report.page import check_report, write_report
 from ablation.report.templating import nats

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from ablation.documents.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
 from ablation.probes.recall import recall_warning
-from ablation.records import FrontierPoint, MapDocument, ObjectiveRecord, Point, SearchDocument
 from ablation.report.stored import suggestion
 from ablation.report.templating import with_cache, with_mixer
 from ablation.sweep.store import rounds_as_llama_cpp

@@ -5,8 +5,8 @@ from typing import Any
 
 from ablation.commands.display import metric_cells, outcome, show_by_source
 from ablation.commands.jobs import announce
+from ablation.documents.records import ExpertsDocument, ImatrixDocument
 from ablation.measuring.ladder import Ladder, LadderOptions
-from ablation.records import ExpertsDocument, ImatrixDocument
 from ablation.report.page import check_report, write_report
 from ablation.report.stored import best_count
 from ablation.settings import Settings

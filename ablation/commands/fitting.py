@@ -5,10 +5,10 @@ from typing import Any
 
 from ablation.commands.display import metric_cells, show_by_source
 from ablation.commands.jobs import announce
+from ablation.documents.fit import FitDocument, FittedFile, Preset
 from ablation.fit.inputs import check_inputs
 from ablation.fit.options import FitOptions
 from ablation.fit.run import run_fit
-from ablation.fit_records import FitDocument, FittedFile, Preset
 from ablation.report.fit import Ladder, shares
 from ablation.report.page import check_report, write_report
 from ablation.settings import Settings

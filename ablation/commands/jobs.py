@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from ablation.commands.options import take
+from ablation.documents.records import MapDocument, SearchDocument
 from ablation.measuring.mapping import MapOptions, Mapper
 from ablation.measuring.scoring import score
-from ablation.records import MapDocument, SearchDocument
 from ablation.report.page import check_report, write_report
 from ablation.search.folder import search_folder
 from ablation.search.run import search

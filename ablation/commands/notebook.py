@@ -13,13 +13,13 @@ from ablation.commands.fitting import fit_and_report
 from ablation.commands.jobs import map_and_report, score_and_report, search_and_report
 from ablation.commands.options import take
 from ablation.comparing import run as comparing
+from ablation.documents.fit import FitDocument
+from ablation.documents.records import ImatrixDocument, SearchDocument
 from ablation.fit.options import FitOptions
-from ablation.fit_records import FitDocument
 from ablation.measuring.imatrix import make_imatrix
 from ablation.measuring.ladder import LadderOptions
 from ablation.measuring.mapping import as_frame, flattened, make_map
 from ablation.measuring.scoring import score
-from ablation.records import ImatrixDocument, SearchDocument
 from ablation.report.stored import read_results
 from ablation.search.run import search
 from ablation.search.space import Objective

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ablation.records import FileFacts
+from ablation.documents.records import FileFacts
 from ablation.study import Study
 from ablation.study.caches import UNROUNDED, with_cache
 from ablation.study.exposure import NO_EXPOSURE, Exposure

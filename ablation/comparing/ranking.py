@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ablation.records import ComparedRow, Difference
+from ablation.documents.records import ComparedRow, Difference
 from ablation.sweep.metrics import paired_difference, resampling_units
 from ablation.windows import Window
 

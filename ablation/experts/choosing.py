@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import softmax
 
-from ablation.records import BlockWorth
+from ablation.documents.records import BlockWorth
 from surgery.loading.experts import ExpertSpec
 
 CHUNK = 2048  # tokens worked on at once

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ablation.documents.records import BlockWorth
 from ablation.experts import choosing, observing
-from ablation.records import BlockWorth
 from ablation.study.passes import windows_per_batch
 from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ablation.documents.fit import Lever, LeverRecord, RaceEntry
 from ablation.fit.allocation import Allocator, Candidate
 from ablation.fit.encodings import EncodingCache
 from ablation.fit.inputs import FitInputs, Goal
@@ -17,7 +18,6 @@ from ablation.fit.sizes import Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.survey import Survey
 from ablation.fit.work import WorkFolder
-from ablation.fit_records import Lever, LeverRecord, RaceEntry
 from ablation.study import Bench
 from ablation.study.bench import open_bench
 from ablation.study.passes import unreached_warning

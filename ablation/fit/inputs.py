@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ablation.documents.fit import ChoiceOptions, GoalRecord
 from ablation.fit.calibration import SPANS, longest_span
 from ablation.fit.encodings import METHOD, platform_of
 from ablation.fit.menus import menus_of
@@ -15,7 +16,6 @@ from ablation.fit.sizes import Sizes
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, FitText, default_corpus
 from ablation.fit.work import PREFIX, WorkFolder
-from ablation.fit_records import ChoiceOptions, GoalRecord
 from ablation.probes.recall import probe_length
 from ablation.settings import Settings
 from ablation.study import Study

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from ablation.documents.fit import Lever
 from ablation.experts.worth import Appraisal
 from ablation.fit.allocation import Allocator
 from ablation.fit.inputs import FitInputs
@@ -18,7 +19,6 @@ from ablation.fit.sizes import Structure
 from ablation.fit.structures import cache_types, expert_counts
 from ablation.fit.survey import Move, Survey, Weighed
 from ablation.fit.work import WorkFolder
-from ablation.fit_records import Lever
 from ablation.repair import fit_repairs
 from ablation.study import Bench
 from ablation.study.models import unexercised_cuts

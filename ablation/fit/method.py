@@ -1,5 +1,6 @@
 """A whole fit. Each stage has a module of its own, and does not do again what the work folder holds."""
 
+from ablation.documents.fit import FitDocument
 from ablation.fit.calibration import calibrate
 from ablation.fit.choosing import choose
 from ablation.fit.encodings import EncodingCache
@@ -9,7 +10,6 @@ from ablation.fit.proof import prove
 from ablation.fit.results import Results
 from ablation.fit.work import WorkFolder
 from ablation.fit.writing import encode
-from ablation.fit_records import FitDocument
 
 
 def fit(inputs: FitInputs, work: WorkFolder, results: Results) -> FitDocument:

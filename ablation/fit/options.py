@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from ablation.fit_records import GoalRecord, Lever
+from ablation.documents.fit import GoalRecord, Lever
 from ablation.study.exposure import voucher
 from engine.encoding.tensor import encodable_types
 from surgery.anatomy.kv import KvCache

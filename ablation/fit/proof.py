@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ablation.documents.fit import FitDocument, FittedFile, Preset
 from ablation.fit.encodings import EncodingCache
 from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import long_length
@@ -10,7 +11,6 @@ from ablation.fit.parent import used_tensors
 from ablation.fit.presets import preset_types
 from ablation.fit.results import Results
 from ablation.fit.work import WorkFolder
-from ablation.fit_records import FitDocument, FittedFile, Preset
 from ablation.measuring.scoring import Probes, measure, write_envelope
 from ablation.probes.overflow import overflow_sentence, overflows_of
 from ablation.probes.recall import recall_warning

@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from ablation.documents.fit import EncodingRecord
 from ablation.fit.calibration import SPANS, calibrate
 from ablation.fit.encodings import METHOD, EncodingCache, platform_of
 from ablation.fit.levers import repairs_of
 from ablation.fit.text import default_corpus
 from ablation.fit.work import WorkFolder
-from ablation.fit_records import EncodingRecord
 from ablation.settings import Settings
 from ablation.study import Study
 from ablation.study.text import cut_text, open_corpus

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from ablation.documents.fit import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, TensorChoice
+from ablation.documents.llama_server import LEFT_OUT, runs_in, server_command
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
 from ablation.fit.presets import PRESETS, preset_types
 from ablation.fit.pricing import block_and_role
 from ablation.fit.sizes import Structure
-from ablation.fit_records import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, TensorChoice
-from ablation.llama_server import LEFT_OUT, runs_in, server_command
 from ablation.probes.overflow import FLOAT16_MAX
 from ablation.study import LIMITS, describe_model
 from engine.encoding import ggml

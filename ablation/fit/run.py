@@ -2,12 +2,12 @@
 
 from filelock import FileLock, Timeout
 
+from ablation.documents.fit import FitDocument
 from ablation.fit.disk import check_disk
 from ablation.fit.inputs import FitInputs
 from ablation.fit.method import fit
 from ablation.fit.results import Results
 from ablation.fit.work import WorkFolder
-from ablation.fit_records import FitDocument
 from ablation.measuring.scoring import remove_quotes
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from ablation.documents.fit import Lever, LeverRecord
 from ablation.fit.allocation import Candidate
 from ablation.fit.options import LEVERS, FitOptions
 from ablation.fit.sizes import Structure
-from ablation.fit_records import Lever, LeverRecord
 from ablation.search.space import extended
 
 _WHY_NOT = {

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from ablation.documents.fit import Choice
 from ablation.fit.choosing import Chosen
 from ablation.fit.encodings import EncodingCache
 from ablation.fit.inputs import FitInputs
 from ablation.fit.menus import bits
 from ablation.fit.replay import describe_encoding
-from ablation.fit_records import Choice
 from ablation.study import describe_model
 from surgery.plan import plan
 from surgery.provenance.evidence import Grounds

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ablation.documents.records import IMATRIX_VERSION, ImatrixDocument
 from ablation.importance import add_importance, no_importance, unmeasured
-from ablation.records import IMATRIX_VERSION, ImatrixDocument
 from ablation.settings import Settings
 from ablation.study import Study, describe_model
 from ablation.study.passes import unreached_experts, unreached_warning, windows_per_batch

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ablation.documents.records import BlockWorth, ExpertsDocument, ExpertsRow
 from ablation.experts.parts import divide
 from ablation.experts.worth import Appraisal
-from ablation.records import BlockWorth, ExpertsDocument, Rung
 from ablation.settings import RANKINGS, Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.ownership import earlier_results
@@ -97,7 +97,7 @@ class Ladder:
         conditions = study.describe(self._parts.measured, sweep.store)
         conditions["corpus"]["fingerprint"] += fit.fingerprint()  # one part chose the experts, and the other the count
         conditions["protocol"]["fit_positions"] = fit.positions
-        rows: list[Rung] = [
+        rows: list[ExpertsRow] = [
             {"kept": kept, **row, "bytes_freed": self._freed[kept], "kv_bytes_freed": 0}
             for kept, name in names.items()
             if (row := sweep.row(name))

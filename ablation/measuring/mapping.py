@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from ablation.documents.records import MapDocument
 from ablation.measuring.suggestion import suggest
-from ablation.records import MapDocument
 from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import cuts_in, unexercised_cuts

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ablation.records import Suggestion
+from ablation.documents.records import Suggestion
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
 from surgery.loading import llama_cpp, ollama

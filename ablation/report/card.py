@@ -9,9 +9,9 @@ import yaml
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
-from ablation.fit_records import Choice, FitDocument
-from ablation.llama_server import LEFT_OUT, server_command
-from ablation.records import CompareDocument
+from ablation.documents.fit import Choice, FitDocument
+from ablation.documents.llama_server import LEFT_OUT, server_command
+from ablation.documents.records import CompareDocument
 from ablation.report import fit
 from ablation.report.comparison import Standings
 from ablation.report.stored import envelope_of, read_results

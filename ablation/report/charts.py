@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
-from ablation.records import ComparedRow, ExpertsDocument, Point, SearchDocument
+from ablation.documents.records import ComparedRow, ExpertsDocument, Point, SearchDocument
 from ablation.report.fit import Line
 from surgery.anatomy.cuts import parse_cuts
 from surgery.provenance.results import Metrics, PositionRange, RecallAtDistance, Row

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ablation.records import CompareDocument, ComparedRow, Difference
+from ablation.documents.records import CompareDocument, ComparedRow, Difference
 from ablation.report.templating import nats
 from surgery.support.console import human_bytes
 

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from gguf import GGML_QUANT_SIZES
 
-from ablation.fit_records import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
+from ablation.documents.fit import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
 from engine.options import LLAMA_CPP
 from surgery.anatomy.roles import split_name
 from surgery.plan.edits import summarise

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import median
 
-from ablation.records import RankedBlock
+from ablation.documents.records import RankedBlock
 
 # A shade's lower bound, as a multiple of the block's median. The page has a colour for each.
 BOUNDS = (0, 0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
-from ablation.records import MapDocument
+from ablation.documents.records import MapDocument
 from ablation.report.charts import SMALLEST_KLD
 from surgery.anatomy.cuts import KINDS
 

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from ablation.report import fit
 from ablation.report.comparison import Standings
-from ablation.report.stored import Results, best_count, best_cut, read_results, suggestion
+from ablation.report.stored import StoredResults, best_count, best_cut, read_results, suggestion
 from ablation.report.templating import environment, local
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.provenance.results import Passage
@@ -96,7 +96,7 @@ def _default_path(results: Path, kind: str) -> Path:
     return results.with_name(f"{scored}.report.html" if kind == "envelope" else "report.html")
 
 
-def _render(results: Results, model: str | Path | None) -> str:
+def _render(results: StoredResults, model: str | Path | None) -> str:
     from ablation.report import (  # matplotlib, which a sweep should neither wait for nor hold in memory
         charts,
         grid,

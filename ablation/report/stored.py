@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ablation.fit_records import FIT_VERSION, FitDocument
-from ablation.records import (
+from ablation.documents.fit import FIT_VERSION, FitDocument
+from ablation.documents.records import (
     COMPARE_VERSION,
     SEARCH_VERSION,
     CompareDocument,
     ExpertsDocument,
+    ExpertsRow,
     MapDocument,
-    Rung,
     SearchDocument,
     Suggestion,
 )
@@ -35,7 +35,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Results:
+class StoredResults:
     kind: str  # such as map: the name of its schema and of its template
     path: Path
     document: CompareDocument | ExpertsDocument | FitDocument | MapDocument | SearchDocument | EnvelopeDocument
@@ -65,7 +65,7 @@ class Results:
         return cast(EnvelopeDocument, self.document) if self.kind == "envelope" else None
 
 
-def read_results(target: str | Path) -> Results:
+def read_results(target: str | Path) -> StoredResults:
     """From a command's folder, a scored model, or the JSON file of either."""
     path = Path(target).expanduser()
     if path.is_dir():
@@ -88,7 +88,7 @@ def read_results(target: str | Path) -> Results:
     return _checked(path, read_json(path, "the results of an `ablate` command"))
 
 
-def envelope_of(model: Path) -> Results | None:
+def envelope_of(model: Path) -> StoredResults | None:
     """None if the model has no envelope. One that is damaged, or is another file's, is refused."""
     with progress(f"Hashing {model.name}", model.stat().st_size) as advance:
         envelope = read_envelope(model, advance)
@@ -114,18 +114,18 @@ def suggestion(document: MapDocument) -> Suggestion:
     return {"cut": None, "form": "declared", "note": "For llama.cpp add --form stock, which takes a dense llama model."}
 
 
-def best_count(document: ExpertsDocument) -> Rung | None:
+def best_count(document: ExpertsDocument) -> ExpertsRow | None:
     """The fewest experts that pass, or else the count with the least KLD."""
     rows = [row for row in document["rows"] if row["kld"] is not None]
     passing = min((row for row in rows if row["passes"]), key=lambda row: row["kept"], default=None)
     return passing or min(rows, key=lambda row: row["kld"] or 0, default=None)
 
 
-def _checked(path: Path, document: Any) -> Results:
+def _checked(path: Path, document: Any) -> StoredResults:
     kind = _KINDS.get(str(version_of(document)))
     if kind is None:
         raise SurgeryError(f"{path} is not a map or other `ablate` result in a format that this release reads.")
     if kind == "envelope" and "measurements" not in document:
         raise SurgeryError(f"{path} holds no measurements, so another program wrote it. Run `ablate score`.")
     validate(document, kind, path)
-    return Results(kind, path, document)
+    return StoredResults(kind, path, document)

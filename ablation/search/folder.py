@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ablation.records import SEARCH_VERSION, SearchDocument
+from ablation.documents.records import SEARCH_VERSION, SearchDocument
 from ablation.study.ownership import earlier_results, not_ours
 from ablation.sweep.store import Identity
 from surgery.provenance.replay import read_matrices

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ablation.documents.records import SEARCH_VERSION, ChosenRow, ObjectiveRecord, Point, SearchDocument, SetResult
 from ablation.measuring.scoring import Probes, measure, write_envelope
-from ablation.records import SEARCH_VERSION, ChosenRow, ObjectiveRecord, Point, SearchDocument, SetResult
 from ablation.repair import Repair, fit_repairs
 from ablation.search.folder import SearchFolder, search_folder
 from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer

@@ -1,1 +1,1 @@
-"""From a network to text: sessions, sampling and chat."""
+"""From a network to text: sessions, chat templates and the scheduler."""

@@ -15,7 +15,7 @@ Delta = dict[str, Any]  # as in OpenAI's stream
 
 
 class Writer(Protocol):
-    """Says which tokens may follow and what they mean, as `engine.generation.tools.Reply` does."""
+    """Says which tokens may follow and what they mean, as `engine.serving.replies.reply.Reply` does."""
 
     @property
     def prompt(self) -> Sequence[int]: ...
@@ -35,7 +35,7 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True)
-class Settings:
+class JobSettings:
     max_tokens: int
     sampling: Sampling
     penalties: Penalties
@@ -44,7 +44,7 @@ class Settings:
     caches_prompt: bool = True  # if not, it starts from no other prompt, and none from it
 
 
-class Rating(NamedTuple):
+class TokenRating(NamedTuple):
     """A token's log-probability under the model itself, before any penalty, constraint or temperature."""
 
     token: int
@@ -54,25 +54,25 @@ class Rating(NamedTuple):
 
 class Piece(NamedTuple):
     deltas: list[Delta]
-    rating: Rating | None = None
+    rating: TokenRating | None = None
 
 
-def rate(logits: np.ndarray, token: int, top: int) -> Rating:
+def rate(logits: np.ndarray, token: int, top: int) -> TokenRating:
     peak = float(logits.max())
     if not np.isfinite(peak):
         raise SurgeryError(f"the model's best logit is {peak}, so it gives no probabilities.")
     total = peak + float(np.log(np.exp(np.subtract(logits, peak, dtype=np.float64)).sum()))
     best = sorted(largest(logits, min(top, logits.size)).tolist(), key=lambda i: (-logits[i], i)) if top else []
-    return Rating(token, float(logits[token]) - total, [(i, float(logits[i]) - total) for i in best])
+    return TokenRating(token, float(logits[token]) - total, [(i, float(logits[i]) - total) for i in best])
 
 
 class Job:
     """The scheduler's thread fills it in. Another may take from `pieces` meanwhile, and read the rest once `done`."""
 
-    def __init__(self, writer: Writer, settings: Settings, suppressed_ids: Iterable[int]) -> None:
+    def __init__(self, writer: Writer, settings: JobSettings, suppressed_ids: Iterable[int]) -> None:
         self.writer, self.settings, self.prompt = writer, settings, writer.prompt
         self.pieces: deque[Piece] = deque()
-        self.prompt_ratings: list[Rating] = []  # from the second token on; whole before the first piece
+        self.prompt_ratings: list[TokenRating] = []  # from the second token on; whole before the first piece
         self.generated_tokens = self.cached_tokens = 0
         self.done = self.cancelled = False
         self.error: Exception | None = None

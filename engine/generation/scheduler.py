@@ -14,7 +14,7 @@ from engine.generation.job import Job
 from engine.generation.model import Model
 from engine.generation.reuse import CachedPrompt
 from engine.generation.session import append, decode_step
-from engine.generation.slots import MARGIN, Slot
+from engine.generation.slots import MARGIN, CacheSlot
 from surgery.support.errors import SurgeryError
 
 _ROWS_ALONE = 256  # of prompts in one round, which bounds the wait of a new job and of a cancellation
@@ -30,7 +30,7 @@ class QueueFullError(SurgeryError):
 @dataclass(eq=False)
 class _Running:
     job: Job
-    slot: Slot
+    slot: CacheSlot
     prompt: CachedPrompt
     saves: list[int] | None = None  # None until it has begun
     following: int | list[int] | None = None  # what `Job.advance` gave; None while the prompt is read
@@ -49,11 +49,11 @@ class Scheduler:
     ) -> None:
         self.parallel, self.queue, self.context = parallel, queue, context
         self._ops = model.network.ops
-        self._slots = [Slot(self._ops, model.session(context, kv_type, activations)) for _ in range(parallel)]
+        self._slots = [CacheSlot(self._ops, model.session(context, kv_type, activations)) for _ in range(parallel)]
         self._free = list(self._slots)  # the longest unused first
         self._waiting: deque[Job] = deque()
         self._running: list[_Running] = []  # the one whose prompt has waited longest first
-        self._steps: OrderedDict[tuple[Slot, ...], DecodeStep] = OrderedDict()  # the last used last
+        self._steps: OrderedDict[tuple[CacheSlot, ...], DecodeStep] = OrderedDict()  # the last used last
         self._changed = threading.Condition()
         self._is_stopped = False
 
@@ -229,7 +229,7 @@ class Scheduler:
             session.length += 1
         self._advance(decoders, logits)
 
-    def _step_for(self, slots: tuple[Slot, ...]) -> DecodeStep:
+    def _step_for(self, slots: tuple[CacheSlot, ...]) -> DecodeStep:
         if slots not in self._steps:
             while self._steps and len(slots) + sum(map(len, self._steps)) > max(_RECORDED_ROWS, 2 * self.parallel):
                 self._steps.popitem(last=False)

@@ -26,7 +26,7 @@ def _arrays(kept: Past | State) -> list[Array]:
     return list({id(array): array for array in arrays if array is not None}.values())
 
 
-class Slot:
+class CacheSlot:
     def __init__(self, ops: Backend, session: Session) -> None:
         self._ops, self.session = ops, session
         pasts, states = (
@@ -60,7 +60,7 @@ class Slot:
         """Whether the session as it stands holds all that follows from its first `length` tokens."""
         return self.session.length == length or self.session.length <= self._rewind_limit
 
-    def adopt(self, source: "Slot", prompt: CachedPrompt) -> None:
+    def adopt(self, source: "CacheSlot", prompt: CachedPrompt) -> None:
         """Hold just what `source`, which may be this slot, can supply of the prompt."""
         length = source.reusable(prompt)
         if length and not (source is self and self._is_live(length)):
@@ -95,7 +95,10 @@ class Slot:
             return []
         near_end = len(self._prompt.tokens) - MARGIN
         is_worth_it = self.held + 2 * MARGIN <= fork < near_end
-        return [fork] * is_worth_it + [near_end] * (near_end >= MARGIN)
+        places = [fork] if is_worth_it else []
+        if near_end >= MARGIN:
+            places.append(near_end)
+        return places
 
     def next_part(self, most: int, saves: Sequence[int]) -> list[int]:
         """The tokens to append next, of the prompt that it adopted. Call `note_read` when they have been."""

@@ -90,7 +90,9 @@ def cautions(evidence: Excerpt, cuts: Sequence[Cut]) -> list[str]:
     measured = {cut for together in rows for cut in together}
     notes = [f"The map has no row for {cut}." for cut in cuts if cut not in measured]
     notes += [_shortfall(row) for row in rows.values() if row.get("passes") is False]
-    return notes + ["Cuts interact, and the map did not measure these together: run `ablate score`."] * (len(cuts) > 1)
+    if len(cuts) > 1:
+        notes.append("Cuts interact, and the map did not measure these together: run `ablate score`.")
+    return notes
 
 
 def _shortfall(row: Row) -> str:

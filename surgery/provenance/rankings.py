@@ -141,4 +141,6 @@ def ranking_cautions(evidence: Excerpt, cuts: int) -> list[str]:
         )
     if cuts or not evidence["rows"]:
         return [*notes, "The evidence did not measure this model: run `ablate score`."]
-    return notes + ["This count of experts does not pass the bar."] * (evidence["rows"][0].get("passes") is False)
+    if evidence["rows"][0].get("passes") is False:
+        notes.append("This count of experts does not pass the bar.")
+    return notes

@@ -1,6 +1,6 @@
 """Jobs that record what the scheduler gives them, for the tests on each back end."""
 
-from engine.generation.job import Job, Settings
+from engine.generation.job import Job, JobSettings
 from engine.generation.penalties import Penalties
 from engine.generation.scheduler import Scheduler
 from engine.sampling import Sampling
@@ -35,7 +35,7 @@ class Recorder:
 
 def job(prompt, tokens, endings=(), boundaries=None, **settings):
     sampling = Sampling(1.0, seed=len(prompt))
-    return Job(Recorder(prompt, endings, boundaries), Settings(tokens, sampling, Penalties(), **settings), ())
+    return Job(Recorder(prompt, endings, boundaries), JobSettings(tokens, sampling, Penalties(), **settings), ())
 
 
 def scheduler_of(model, parallel=3, queue=20, context=256, kv_type="f32", activations="int16"):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import surgery
-from ablation.fit_records import FIT_VERSION
+from ablation.documents.fit import FIT_VERSION
 from surgery.anatomy.roles import split_name
 from surgery.provenance.evidence import Grounds
 from surgery.provenance.results import Conditions

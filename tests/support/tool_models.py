@@ -7,7 +7,7 @@ import numpy as np
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
-from engine.generation.tools import Chat
+from engine.serving.chat import Chat
 from engine.tokenizer import Tokenizer
 from engine.tokenizer.special import SpecialTokens
 from surgery.model_file import ModelFile

@@ -24,7 +24,7 @@ class _TurnByTurn:
             self.roles.get(role, self.turn).format(role=role, content=content.strip(_SPACES) if self.trims else content)
             for role, content in turns
         )
-        return self.opening + "".join(written) + self.prompt * add_prompt
+        return self.opening + "".join(written) + (self.prompt if add_prompt else "")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ def _gemma(turns: Turns, add_prompt: bool) -> str:
         if system and role != "assistant":
             content, system = f"{system}\n\n{content}", ""
         written.append(f"<start_of_turn>{'model' if role == 'assistant' else role}\n{content}<end_of_turn>\n")
-    return "".join(written) + "<start_of_turn>model\n" * add_prompt
+    if add_prompt:
+        written.append("<start_of_turn>model\n")
+    return "".join(written)
 
 
 def _monarch(turns: Turns, add_prompt: bool) -> str:

@@ -128,7 +128,8 @@ class ChatTemplate:
             renamed = fitting.reasoning_under_every_name(conversation)
             if is_taken(renamed) and lost[-1][1] < missing:
                 conversation, missing = lost[-1]
-            notes += ["leaves out reasoning, as most do for earlier turns"] * bool(missing)
+            if missing:
+                notes.append("leaves out reasoning, as most do for earlier turns")
         try:
             text = write(conversation)
         except sandbox.RaisedError as error:

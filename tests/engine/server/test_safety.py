@@ -14,10 +14,10 @@ import pytest
 from click.testing import CliRunner
 
 from engine.cli import main
-from engine.server.access import Access
-from engine.server.app import MOST_BODY_BYTES
-from engine.server.errors import ApiError
-from engine.server.fields import MOST_VALUES, Fields
+from engine.serving.server.access import Access
+from engine.serving.server.app import MOST_BODY_BYTES
+from engine.serving.server.errors import ApiError
+from engine.serving.server.fields import MOST_VALUES, Fields
 from surgery.support.errors import SurgeryError
 from testkit.serving import serving, wait_until
 from tests.support.tiny import VOCABULARY
@@ -301,7 +301,7 @@ def test_a_failure_names_no_path(served_model, tmp_path):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_sigterm_does_not_wait_for_clients_that_stopped_reading_or_sending(served_model):
-    hasty = "import engine.server.running as r; r._PATIENCE_SECONDS = 0.3; from engine.cli import main; main()"
+    hasty = "import engine.serving.server.running as r; r._PATIENCE_SECONDS = 0.3; from engine.cli import main; main()"
     with serving(served_model, "--ctx", 1 << 16, program=(sys.executable, "-c", hasty)) as server, ExitStack() as held:
         for body, headers in ((ENDLESS | {"stream": True, "logprobs": 20}, None), (b"{", {"Content-Length": "9"})):
             held.enter_context(closing(server.send(TEXT, body, headers)))

@@ -6,7 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from engine.cli import main
-from engine.generation import batching, terminal
+from engine.generation import batching
+from engine.serving import terminal
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 

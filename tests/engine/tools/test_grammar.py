@@ -10,7 +10,7 @@ from itertools import permutations
 import jsonschema
 import pytest
 
-from engine.generation.tools.lexicon import as_symbols
+from engine.serving.lexicon import as_symbols
 from tests.support.generated_schemas import schema_and_value
 from tests.support.tool_models import QUESTION, SPEECHES, calls_of, tool
 
@@ -19,8 +19,8 @@ INTEGER = {"type": "integer"}
 INT64 = INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}
 
 
-def guide_of(speaker, schema):
-    return speaker("hermes").chat._guide(schema, True, None)
+def matcher_of(speaker, schema):
+    return speaker("hermes").chat._matcher(schema, True, None)
 
 
 def members(properties, **more):
@@ -56,35 +56,35 @@ OBJECTS = [
 
 @pytest.mark.parametrize("schema", OBJECTS)
 def test_keys_are_taken_in_every_order_that_is_valid_and_never_twice(speaker, schema):
-    guide, validator = guide_of(speaker, schema), jsonschema.Draft202012Validator(schema)
+    matcher, validator = matcher_of(speaker, schema), jsonschema.Draft202012Validator(schema)
     for keys in (keys for count in range(4) for keys in permutations("abc", count)):
         value = dict.fromkeys(keys, 1)
-        assert guide.accepts(json.dumps(value)) == validator.is_valid(value), value
-    assert not guide.allows('{"a": 1, "a"')
+        assert matcher.accepts(json.dumps(value)) == validator.is_valid(value), value
+    assert not matcher.allows('{"a": 1, "a"')
 
 
 def test_generated_schemas_are_enforced_in_full_with_their_keys_reversed(speaker):
     for seed in range(40 * ROUNDS):
         schema, value = schema_and_value(seed, longest=300)
         backwards = json.loads(json.dumps(value), object_pairs_hook=lambda pairs: dict(reversed(pairs)))
-        assert guide_of(speaker, schema).accepts(as_symbols(json.dumps(backwards, ensure_ascii=False))), schema
+        assert matcher_of(speaker, schema).accepts(as_symbols(json.dumps(backwards, ensure_ascii=False))), schema
 
 
 def test_no_comma_is_allowed_once_no_key_is_left(speaker):
-    assert not guide_of(speaker, members(A | B)).allows('{"b": 1, "a": 1,')
-    assert not guide_of(speaker, members(A | B | C, required=["c"], maxProperties=2)).allows('{"b": 1, "a')
+    assert not matcher_of(speaker, members(A | B)).allows('{"b": 1, "a": 1,')
+    assert not matcher_of(speaker, members(A | B | C, required=["c"], maxProperties=2)).allows('{"b": 1, "a')
 
 
 def test_a_map_has_any_number_of_keys(speaker):
-    assert guide_of(speaker, {"type": "object"}).accepts(json.dumps(dict.fromkeys(range(2500), 1)))
+    assert matcher_of(speaker, {"type": "object"}).accepts(json.dumps(dict.fromkeys(range(2500), 1)))
 
 
 def test_an_object_with_more_keys_than_are_tracked_loses_none(speaker):
     keys = [f"k{number}" for number in range(120)]
-    guide = guide_of(speaker, members(dict.fromkeys(keys, INTEGER), required=keys[:60]))
+    matcher = matcher_of(speaker, members(dict.fromkeys(keys, INTEGER), required=keys[:60]))
 
-    assert guide.accepts(json.dumps(dict.fromkeys([*keys[:59:-1], *keys[:60]], 1)))
-    assert not any(guide.accepts(json.dumps(dict.fromkeys(keys[:at] + keys[at + 1 :], 1))) for at in (0, 45, 46, 59))
+    assert matcher.accepts(json.dumps(dict.fromkeys([*keys[:59:-1], *keys[:60]], 1)))
+    assert not any(matcher.accepts(json.dumps(dict.fromkeys(keys[:at] + keys[at + 1 :], 1))) for at in (0, 45, 46, 59))
 
 
 @pytest.mark.parametrize("least", range(4))
@@ -92,9 +92,9 @@ def test_an_object_with_more_keys_than_are_tracked_loses_none(speaker):
 @pytest.mark.parametrize("items", [{}, {"prefixItems": [INTEGER] * 2}, {"prefixItems": [INTEGER] * 3, "items": False}])
 def test_an_array_has_the_lengths_that_are_valid(speaker, least, most, items):
     schema = {"type": "array", "minItems": least, **items} | ({"maxItems": most} if most else {})
-    guide, validator = guide_of(speaker, schema), jsonschema.Draft202012Validator(schema)
+    matcher, validator = matcher_of(speaker, schema), jsonschema.Draft202012Validator(schema)
 
-    assert [guide.accepts(str([1] * n)) for n in range(6)] == [validator.is_valid([1] * n) for n in range(6)]
+    assert [matcher.accepts(str([1] * n)) for n in range(6)] == [validator.is_valid([1] * n) for n in range(6)]
 
 
 BOUNDS = [
@@ -125,7 +125,7 @@ def test_a_number_is_taken_just_when_it_is_within_bounds_and_any_beginning_can_b
     high += 3 * is_integer
     keys = rng.choice(["minimum", "exclusiveMinimum", "x"]), rng.choice(["maximum", "exclusiveMaximum"])
     schema = {"type": "integer" if is_integer else "number", keys[0]: low, keys[1]: high}
-    guide = guide_of(speaker, schema)
+    matcher = matcher_of(speaker, schema)
     exact = jsonschema.Draft202012Validator({key: Decimal(repr(schema[key])) for key in keys})
 
     texts = {str(int(near) + step) for near in (low, high, 0) for step in (-1, 0, 1)}
@@ -134,7 +134,7 @@ def test_a_number_is_taken_just_when_it_is_within_bounds_and_any_beginning_can_b
         values = [Decimal(repr(value)) for value in values if 0 < abs(value) < 1.8e308 and abs(value) > 1e-323]
         texts |= {text for value in values for text in (f"{value:f}", f"{value:.16e}", repr(float(value)))}
     valid = {text for text in texts if exact.is_valid(Decimal(text))}
-    assert {text for text in texts if guide.accepts(text)} == valid
+    assert {text for text in texts if matcher.accepts(text)} == valid
 
     model, request = speaker("hermes"), {"response_format": {"type": "json_object", "schema": schema}}
     for text in sorted(valid, key=lambda text: (len(text), text))[:8]:
@@ -143,10 +143,10 @@ def test_a_number_is_taken_just_when_it_is_within_bounds_and_any_beginning_can_b
 
 
 def test_a_listed_number_is_exact_and_has_its_usual_spellings(speaker):
-    guide = guide_of(speaker, {"enum": [1234567890123456789, 1e-05, 2.0, 7], "maximum": 2e18})
+    matcher = matcher_of(speaker, {"enum": [1234567890123456789, 1e-05, 2.0, 7], "maximum": 2e18})
 
-    assert all(map(guide.accepts, ["1234567890123456789", "1e-05", "1e-5", "0.00001", "2.0", "2", "7"]))
-    assert not guide.allows("1234567890123456768")
+    assert all(map(matcher.accepts, ["1234567890123456789", "1e-05", "1e-5", "0.00001", "2.0", "2", "7"]))
+    assert not matcher.allows("1234567890123456768")
 
 
 @pytest.mark.parametrize(
@@ -173,9 +173,9 @@ def test_what_cannot_be_enforced_is_loosened_reported_and_checked_afterwards(spe
 
 def test_only_the_part_that_cannot_be_enforced_is_loosened(speaker):
     schema = {"type": "array", "uniqueItems": True, "items": {"type": "string", "pattern": "(?!a)", "maxLength": 1}}
-    guide = speaker("hermes").chat._guide(schema, False, None)
+    matcher = speaker("hermes").chat._matcher(schema, False, None)
 
-    assert [guide.allows(text) for text in ('["a", "a"]', "[1", '["ab')] == [True, False, False]
+    assert [matcher.allows(text) for text in ('["a", "a"]', "[1", '["ab')] == [True, False, False]
 
 
 def test_a_pattern_that_nothing_here_can_read_bars_no_call(speaker):
@@ -185,9 +185,9 @@ def test_a_pattern_that_nothing_here_can_read_bars_no_call(speaker):
 
 
 def test_a_branch_that_nothing_fits_is_left_out_even_if_strict(speaker):
-    guide = guide_of(speaker, members({"a": {"anyOf": [{"not": {}}, INTEGER]}, "b": {"not": {}}}))
+    matcher = matcher_of(speaker, members({"a": {"anyOf": [{"not": {}}, INTEGER]}, "b": {"not": {}}}))
 
-    assert [guide.allows(text) for text in ('{"a": 1}', '{"a": "', '{"b')] == [True, False, False]
+    assert [matcher.allows(text) for text in ('{"a": 1}', '{"a": "', '{"b')] == [True, False, False]
 
 
 def test_hundreds_of_tools_are_taken(speaker):

@@ -5,8 +5,8 @@ from functools import reduce
 
 import pytest
 
-from engine.generation.tools.schema import Schema
-from engine.generation.tools.validation import is_valid
+from engine.serving.schemas.schema import Schema
+from engine.serving.schemas.validation import is_valid
 from surgery.support.errors import SurgeryError
 from tests.support.tool_models import QUESTION, WEATHER, tool
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from engine.generation.tools.syntaxes import SYNTAXES, Call
+from engine.serving.syntax.syntaxes import SYNTAXES, Call
 from tests.support.tool_models import QUESTION, SPEECHES, WEATHER, calls_of, chatml, tool
 
 NOTE = {

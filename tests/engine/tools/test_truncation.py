@@ -9,8 +9,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from engine.generation.tools import Chat
-from engine.generation.tools.schema import pointer
+from engine.serving.chat import Chat
+from engine.serving.schemas.schema import pointer
 from tests.support.generated_schemas import schema_and_value
 from tests.support.tool_models import QUESTION, SPEECHES, WEATHER, calls_of, chatml, tool
 

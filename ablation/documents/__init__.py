@@ -1,0 +1,1 @@
+"""What the commands write and reports read: each document's type, and the words that both must agree on."""

@@ -1,0 +1,1 @@
+"""Chat with tools, in the terminal and over HTTP."""

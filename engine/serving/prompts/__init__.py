@@ -1,0 +1,1 @@
+"""From a chat request's messages and tools to the prompt."""

@@ -1,0 +1,1 @@
+"""A reply while it is written: its tokens, its deltas and its end."""
