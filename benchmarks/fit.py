@@ -108,7 +108,7 @@ def main(
 
     inputs = inputs_for(folder / "fitted.gguf")
     imatrix, study = imatrix_of(inputs, folder / "imatrix.gguf"), inputs.study
-    texts = {"held-out": inputs.text.held_out}
+    texts = {"held-out": inputs.text.held_out.windows}
     for path in unseen:
         texts[path.name] = cut_windows(read_corpus([path]), study.tokenizer, study.ctx, 0).take(positions)
     lines, gains, accounts = [], [], []

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ablation.repair import fit_repairs
-from ablation.search.run import Parts, search
+from ablation.search.run import search, split_for_search
 from ablation.search.space import Move, Objective
 from ablation.search.trials import Trials
 from ablation.study import Settings, Study
@@ -41,23 +41,26 @@ def main(model, corpus, out, ctx, positions, rank_positions, compare_positions, 
     if not out.exists():
         search(model, out, settings, Objective(form="stock", repair="linear"), **sizes)
     found, study = json.loads((folder / "search.json").read_text()), Study(model, None, settings)
-    parts = Parts.of(study, **sizes)
-    if parts.select.fingerprint() + parts.fit.fingerprint() != found["corpus"]["fingerprint"] or not found["choice"]:
+    parts = split_for_search(study, **sizes)[0]
+    if (
+        parts.select.fingerprint() + parts.calibration.fingerprint() != found["corpus"]["fingerprint"]
+        or not found["choice"]
+    ):
         raise click.ClickException(f"{folder} holds a search on other text, or one that wrote no model.")
     blocks = [step.block for step in study.network.steps if step.kind == "attn"]
 
     with study.bench(folder) as bench:
-        repairs = fit_repairs(study.network, parts.fit, study.ctx, blocks, folder)
+        repairs = fit_repairs(study.network, parts.calibration, study.ctx, blocks, folder)
         windows = parts.select.take(rank_positions or parts.select.positions)
         sets = chosen_sets(found, Trials(bench, windows, repairs, 0), most_alike(study, windows))
-        windows = parts.held_out.take(compare_positions or parts.held_out.positions)
+        windows = parts.held_out.windows.take(compare_positions or parts.held_out.windows.positions)
         proof = Trials(bench, windows, repairs, 0)
         proof.measure(list({cuts for ways in sets.values() for cuts in ways.values()}), len(windows), "Comparing")
         show(f"KLD on {windows.positions:,} held-out positions. The lead is the search's, in standard errors.")
         lines = [line(proof, repair, size, way, ways) for (repair, size), ways in sets.items() for way in ways]
         show_table(["repair", "cuts", "chosen by", "KLD", "margin top-1", "lead", "blocks"], lines, right=(3, 4, 5))
 
-        windows = parts.held_out.take(llama_positions or parts.held_out.positions)
+        windows = parts.held_out.windows.take(llama_positions or parts.held_out.windows.positions)
         ours, choice = Trials(bench, windows, repairs, 0), as_set(found["choice"])
         ours.measure([choice], len(windows), "Scoring")
     parent = study.network.file.path

@@ -14,7 +14,7 @@ from ablation.comparing.ranking import differences, mark_frontier
 from ablation.comparing.text import check_left_out, common_text
 from ablation.documents.records import COMPARE_VERSION, CompareDocument, ComparedRow, FileFacts
 from ablation.measuring.mapping import flattened
-from ablation.measuring.scoring import lost_unexercised_attention
+from ablation.measuring.verdict import lost_unexercised_attention
 from ablation.probes.overflow import overflow_sentence, overflows
 from ablation.settings import Settings
 from ablation.study import Study, describe_model, unexercised_blocks

@@ -10,7 +10,7 @@ _LEAST_WINDOWS = 4  # a path with fewer counts for less, or a few tokens would d
 
 
 @dataclass(frozen=True)
-class Parts:
+class Halves:
     fit: Windows
     measured: Windows
 
@@ -23,7 +23,7 @@ class Parts:
         return [1 / max(sizes[window.source], _LEAST_WINDOWS * self.fit.ctx) for window in self.fit]
 
 
-def divide(windows: Windows, fit_positions: int | None, positions: int | None) -> Parts:
+def divide(windows: Windows, fit_positions: int | None, positions: int | None) -> Halves:
     """Each path is halved. The paths take turns in `fit`, and `measured` is a fair sample of the whole."""
     windows = windows.distinct()
     windows.deal(2)  # refuses a text of one window
@@ -36,7 +36,7 @@ def divide(windows: Windows, fit_positions: int | None, positions: int | None) -
     fit = dict.fromkeys(window for window in chain(*zip_longest(*fitting)) if window)
     ranking = windows.only(list(fit), "the ranking half")
     measuring = windows.only([window for window in windows if window not in fit], "the measuring half")
-    return Parts(
+    return Halves(
         _take(ranking, positions) if fit_positions is None else ranking.take(fit_positions, "--fit-positions"),
         _take(measuring.apart_from(ranking), positions),
     )

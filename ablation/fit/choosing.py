@@ -12,7 +12,7 @@ from ablation.fit.encodings import EncodingCache
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.levers import Levers
 from ablation.fit.long_context import score_at_length
-from ablation.fit.meter import Score, measure_all
+from ablation.fit.meter import measure_all
 from ablation.fit.pricing import Prices
 from ablation.fit.sizes import Structure
 from ablation.fit.structures import smallest_structure
@@ -21,6 +21,7 @@ from ablation.fit.work import WorkFolder
 from ablation.study import Bench
 from ablation.study.bench import open_bench
 from ablation.study.passes import unreached_warning
+from ablation.study.race import Score, race
 from ablation.sweep.metrics import paired_difference
 from ablation.windows import Window
 from surgery.provenance.results import Metrics
@@ -79,13 +80,19 @@ class _Races:
         limits, select = [goal.limit or 0 for goal in goals], self.inputs.text.select
         surveys = [self.levers.survey(limit) for limit in limits]
         fields = list(map(self._field, surveys, limits))
-        scores, running = dict[Candidate, Score](), fields
-        for count in sorted({max(1, len(select) // share) for share in (4, 2, 1)}):
-            windows, entered = select[:count], [candidate for field in running for candidate in field]
-            scores |= zip(entered, self._measure(entered, windows, "Racing"), strict=True)
-            running = [_survivors(field, scores, windows) for field in running]
-        chosen = []
-        for goal, survey, field, finalists in zip(goals, surveys, fields, running, strict=True):
+        scores: dict[Candidate, Score] = {}
+
+        def measure(alive: list[Candidate], count: int) -> None:
+            scores.update(zip(alive, self._measure(alive, select[:count], "Racing"), strict=True))
+
+        def survivors(alive: list[Candidate], count: int) -> list[Candidate]:
+            running = ([candidate for candidate in field if candidate in alive] for field in fields)
+            return [candidate for field in running for candidate in _survivors(field, scores, select[:count])]
+
+        counts = sorted({max(1, len(select) // share) for share in (4, 2, 1)})
+        lasted, chosen = race([candidate for field in fields for candidate in field], counts, measure, survivors), []
+        for goal, survey, field in zip(goals, surveys, fields, strict=True):
+            finalists = (candidate for candidate in lasted if candidate in field)
             winner = self._earned(min(finalists, key=lambda candidate: scores[candidate].kld), survey)
             raced = {candidate: scores[candidate] for candidate in field} | {winner.candidate: winner.score}
             chosen.append(self._chosen(goal, winner, raced))
@@ -153,7 +160,7 @@ class _Races:
             retyped=any(kind != parent.file.tensors[name].type.name for name, kind in types.items()),
             has_experts=bool(parent.anatomy.experts),
         )
-        race = [_entry(candidate, score, candidate is winner.candidate) for candidate, score in raced.items()]
+        entries = [_entry(candidate, score, candidate is winner.candidate) for candidate, score in raced.items()]
         gone, unreached = (
             {name for edit in structure.slices for name in edit.names},
             self.encodings.calibration.unreached,
@@ -164,7 +171,7 @@ class _Races:
             *unreached_warning([name for name in unreached if name in gone], dropped),
             *unreached_warning([name for name in unreached if name not in gone], "they are rounded uncalibrated"),
         ]
-        return Chosen(goal, winner.candidate, winner.score.row, levers, race, warnings)
+        return Chosen(goal, winner.candidate, winner.score.row, levers, entries, warnings)
 
     def _excess(self, score: Score) -> float:
         """By what factor the worse end of an interval misses the bar. One window gives none for the margin."""

@@ -14,19 +14,18 @@ from ablation.fit.options import FitOptions
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
 from ablation.fit.sizes import Sizes
 from ablation.fit.structures import smallest_structure
-from ablation.fit.text import FIT_POSITIONS, FitText, default_corpus
+from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
 from ablation.fit.work import PREFIX, WorkFolder
 from ablation.probes.recall import probe_length
 from ablation.settings import Settings
 from ablation.study import Study
-from ablation.study.exposure import NO_EXPOSURE, Exposure
+from ablation.study.split import Split
 from ablation.study.wording import describe_conditions
 from ablation.sweep.sizing import default_memory
 from ablation.sweep.store import window_key
 from engine.network import Network
 from engine.options import FASTEST, LLAMA_CPP
 from surgery import provenance
-from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Conditions
@@ -54,7 +53,7 @@ class FitInputs:
     source: str | None  # where the parent is published
     largest_weights: Mapping[str, float]
     stands_in_for_original: bool  # the parent is quantised, and there is no reference
-    text: FitText
+    text: Split
     sizes: Sizes  # with the types that may be tried, before calibration bars any
     options: FitOptions
     goals: Sequence[Goal]  # the smallest first
@@ -77,7 +76,7 @@ class FitInputs:
         conditions["corpus"]["fingerprint"] += text.calibration.fingerprint()
         conditions["protocol"] |= {
             "fit_positions": text.calibration.positions,
-            "held_out_positions": text.held_out.positions,
+            "held_out_positions": text.held_out.windows.positions,
             "kv_ctx": self.options.kv_ctx,
             "kv_cache": self.options.kv_cache,
         }
@@ -108,12 +107,7 @@ def check_inputs(model: str | Path | None, out: str | Path, settings: Settings, 
     file = study.network.file
     parent = Network(file, study.network.ops.with_activations(FASTEST))
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
-    study.provide_for(options.fit_positions)
-    # Against a reference, the text that chose the parent's own cuts would flatter the child too.
-    exposure = NO_EXPOSURE
-    if study.reference:
-        exposure = Exposure.of(file, history_of(file, [study.reference.file.path]), as_parent=True)
-    text = FitText.of(study.windows, options.fit_positions, settings.positions, exposure, options.held_out_by)
+    text = split_for_fit(study, options)
     folder, goals = Path(options.folder) if options.folder else out.parent / f"{out.stem}-fit", _goals(out, options)
     if folder.resolve() in (goal.out.resolve() for goal in goals):
         raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
@@ -179,15 +173,15 @@ def check_reachable(sizes: Sizes, options: FitOptions, parent: Network, proviso:
     )
 
 
-def _cautions(parent: Network, text: FitText, stands_in: bool) -> list[str]:
+def _cautions(parent: Network, text: Split, stands_in: bool) -> list[str]:
     cautions = []
     if stands_in:
         cautions.append(
             f"{parent.file.path.name} is already quantised, and its own errors come on top of the KLD from it, so no "
             f"file can pass. Download {original_of(parent.file)}, and fit that, or name it with --reference."
         )
-    if text.not_held_out:
-        cautions.append(f"the proof is not held out, since for the parent {text.not_held_out}.")
+    if text.held_out.why_not:
+        cautions.append(f"the proof is not held out, since for the parent {text.held_out.why_not}.")
     if text.calibration.positions < FIT_POSITIONS // 4:
         cautions.append(
             f"{text.calibration.positions:,} positions are few to calibrate on, and {FIT_POSITIONS:,} would give a "

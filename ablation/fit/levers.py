@@ -18,6 +18,7 @@ from ablation.fit.pricing import Prices
 from ablation.fit.sizes import Structure
 from ablation.fit.structures import cache_types, expert_counts
 from ablation.fit.survey import Move, Survey, Weighed
+from ablation.fit.text import probe_windows
 from ablation.fit.work import WorkFolder
 from ablation.repair import fit_repairs
 from ablation.study import Bench
@@ -103,7 +104,7 @@ class Levers:
         if not changes:
             return []
         variants = (change.variant() for change in changes.values())
-        scores = measure_all(self._bench, variants, self._text.probes, doing)
+        scores = measure_all(self._bench, variants, probe_windows(self._text), doing)
         return [Move(lever, *item, score.kld) for item, score in zip(changes.items(), scores, strict=True)]
 
     @cached_property
@@ -144,7 +145,7 @@ class Levers:
             guesses[Cut("block", cut.block)] = guesses.get(Cut("block", cut.block), 0.0) + guess
         # Windows within the sliding window cannot show what such a cut loses.
         usable = set(self._network.anatomy.possible_cuts()) - set(
-            unexercised_cuts(self._network, len(self._text.probes[0].ids), guesses)
+            unexercised_cuts(self._network, len(probe_windows(self._text)[0].ids), guesses)
         )
         changes = {}
         for kind, count in _CUTS_TRIED.items():

@@ -24,6 +24,7 @@ from ablation.fit.meter import measure_all
 from ablation.fit.moves import TINY, rounding_key, stream_moves
 from ablation.fit.parent import used_tensors
 from ablation.fit.sizes import Sizes, probe_type
+from ablation.fit.text import probe_windows
 from ablation.fit.work import WorkFolder
 from ablation.study.bench import open_bench
 from ablation.sweep.store import window_key
@@ -61,7 +62,7 @@ class Prices:
 
 
 def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Prices:
-    parent, windows, study = inputs.parent, inputs.text.probes, inputs.study
+    parent, windows, study = inputs.parent, probe_windows(inputs.text), inputs.study
     menus = menus_of(parent, inputs.options, inputs.largest_weights, encodings.calibration.peaks)
     sizes = Sizes(parent.file, inputs.options.kv, menus.by_tensor)
     check_reachable(sizes, inputs.options, parent, "without types that would overflow in llama.cpp ")

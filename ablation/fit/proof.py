@@ -11,17 +11,16 @@ from ablation.fit.parent import used_tensors
 from ablation.fit.presets import preset_types
 from ablation.fit.results import Results
 from ablation.fit.work import WorkFolder
-from ablation.measuring.scoring import Probes, measure, write_envelope
+from ablation.measuring.proving import prove_child
+from ablation.measuring.scoring import Probes
 from ablation.probes.overflow import overflow_sentence, overflows_of
 from ablation.probes.recall import recall_warning
 from ablation.study.caches import UNROUNDED
 from ablation.study.soundness import chance_warnings
 from engine.encoding import ggml
 from engine.network import Variant
-from surgery import provenance
-from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Measurement
-from surgery.support.errors import SurgeryError
+from surgery.provenance.surgery_json import without_quotes
 
 
 def prove(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder, results: Results) -> FitDocument:
@@ -29,28 +28,20 @@ def prove(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder, results
     for goal, file in results.files():
         if file["held_out"]:
             continue
-        proof, sha256 = inputs.study.of_child(goal.out), file["output"]["sha256"]
-        if hash_model(proof.network.file, show_progress=True) != sha256:
-            raise SurgeryError(f"{goal.out} changed after it was written. Delete it, and run the same command again.")
         # Short windows miss a loss of reach, which a cut or a coarse cache may bring.
         may_lose_reach = file["cuts"] or file["kv_type"] != UNROUNDED
-        probes = Probes(proof, None, long_length(inputs) if may_lose_reach else inputs.options.recall_ctx or 0)
-        measurement = measure(
-            proof,
+        probes = Probes(inputs.study, None, long_length(inputs) if may_lose_reach else inputs.options.recall_ctx or 0)
+        measurement = prove_child(
+            inputs.study,
+            goal.out,
+            file["output"]["sha256"],
             inputs.text.held_out,
-            inputs.text.not_held_out,
             probes,
-            work.path / "proofs" / sha256[:16],
+            work.path,
             file["kv_type"],
             stands_in_for_original=inputs.stands_in_for_original,
         )
-        if "passages" in measurement:  # no page of a fit shows them, and fit.json gets published
-            measurement["passages"] = []
-        if inputs.text.vouched_by:
-            measurement["held_out_by"] = inputs.text.vouched_by
-        write_envelope(proof, measurement)
-        provenance.add_measurement(goal.out, sha256, measurement)
-        file["held_out"] = measurement
+        file["held_out"] = without_quotes(measurement)
         file["warnings"] = [*file.get("warnings", []), *_warnings(inputs, file, measurement)]
         results.save()
     if inputs.options.presets and not ggml.is_available():
@@ -79,7 +70,7 @@ def _preset(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder, name:
     types = {tensor: kind for tensor, kind in preset_types(inputs.parent.anatomy, name).items() if tensor in used}
     with inputs.study.bench(work.path / "races") as bench:
         variant = Variant(encodings.edits(types, f"Encoding {name}, to compare", as_ggml=True))
-        (score,) = measure_all(bench, [variant], inputs.text.held_out, f"Scoring {name}")
+        (score,) = measure_all(bench, [variant], inputs.text.held_out.windows, f"Scoring {name}")
     del variant  # and so its maps
     encodings.discard_presets()
     found = overflows_of(types, encodings.calibration.peaks)

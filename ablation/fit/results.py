@@ -16,17 +16,16 @@ from ablation.fit.menus import bits
 from ablation.fit.presets import PRESETS, preset_types
 from ablation.fit.pricing import block_and_role
 from ablation.fit.sizes import Structure
+from ablation.measuring.proving import taken, written_record
 from ablation.probes.overflow import FLOAT16_MAX
 from ablation.study import LIMITS, describe_model
+from ablation.study.privacy import without_file_names
 from engine.encoding import ggml
 from surgery import provenance
-from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.plan.edits import CutEdit, Slice
 from surgery.provenance.documents import edits_of
-from surgery.provenance.removal import check_output, hash_model
-from surgery.support.aside import aside
-from surgery.support.atomic import discard_abandoned, whole_or_nothing, write_json
+from surgery.support.atomic import aside, whole_or_nothing, write_json
 from surgery.support.console import as_file, say
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
@@ -40,6 +39,7 @@ class Results:
     def __init__(self, inputs: FitInputs) -> None:
         self._inputs, self.path = inputs, inputs.folder / "fit.json"
         study = inputs.study
+        self.earlier_warnings = without_file_names(study.warnings, study.settings)  # which the user has been shown
         self.document: FitDocument = {
             "schema_version": FIT_VERSION,
             "partial": True,
@@ -47,7 +47,7 @@ class Results:
             "reference": describe_model(study.reference) if study.reference else None,
             **inputs.conditions(),
             "options": {},
-            "warnings": [*study.warnings],
+            "warnings": [*self.earlier_warnings],
             "limits": LIMITS,
             "files": [],
             "presets": [],
@@ -65,17 +65,9 @@ class Results:
 
     def _record_of(self, goal: Goal) -> provenance.Record | None:
         """Of an output that exists, which must be from this same fit."""
-        out, recorded = goal.out, provenance.records_beside(goal.out)
-        if not (out.is_file() and any(record["child"]["name"] == out.name and "fit" in record for record in recorded)):
-            discard_abandoned(out)  # or the space that it takes would count against its own successor
-            check_output(self._inputs.parent.file, out, 0)
-            return None
-        with ModelFile.open(out) as file:
-            record = provenance.find_record(out, hash_model(file, show_progress=True))
-        if not (record and self._is_of_this_fit(record, goal)):
-            raise SurgeryError(
-                f"{out} already exists, from a fit with other options. Delete it or choose another output."
-            )
+        record = written_record(self._inputs.parent.file, goal.out, 0)
+        if record and not self._is_of_this_fit(record, goal):
+            raise taken(goal.out, "fit")
         return record
 
     def _is_of_this_fit(self, record: provenance.Record, goal: Goal) -> bool:
@@ -83,7 +75,6 @@ class Results:
         if not (
             evidence
             and Choice.__required_keys__ <= choice.keys()
-            and record["parent"]["sha256"] == self.document["model"]["sha256"]
             and choice["goal"] == goal.record
             and all(evidence[key] == self.document[key] for key in _CONDITIONS)  # type: ignore[literal-required]
         ):

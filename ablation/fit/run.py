@@ -8,7 +8,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.method import fit
 from ablation.fit.results import Results
 from ablation.fit.work import WorkFolder
-from ablation.measuring.scoring import remove_quotes
+from ablation.measuring.envelopes import remove_quotes
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
@@ -26,7 +26,7 @@ def run_fit(inputs: FitInputs) -> FitDocument:
         raise SurgeryError(
             f"another fit is running in {inputs.folder}. Wait for it to end, or give another --folder."
         ) from None
-    warn(warning for warning in document["warnings"] if warning not in inputs.study.warnings)
+    warn(warning for warning in document["warnings"] if warning not in results.earlier_warnings)
     return document
 
 
@@ -38,7 +38,7 @@ def _finish(inputs: FitInputs, work: WorkFolder) -> FitDocument:
     else:
         say(
             f"Calibrating on {text.calibration.positions:,} positions, choosing on {text.select.positions:,} others, "
-            f"and proving on {text.held_out.positions:,} more. The same command resumes."
+            f"and proving on {text.held_out.windows.positions:,} more. The same command resumes."
         )
         work.claim()
         document = fit(inputs, work, results)

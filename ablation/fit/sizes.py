@@ -10,7 +10,7 @@ from ablation.study.caches import UNROUNDED
 from engine.network import Variant
 from engine.tensor_types import block_shape
 from surgery.anatomy import Anatomy
-from surgery.anatomy.kv import KvCache
+from surgery.anatomy.kv import KvCache, cache_bytes
 from surgery.model_file import ModelFile, TensorInfo
 from surgery.model_file.header import aligned
 from surgery.plan import Plan, plan
@@ -18,7 +18,6 @@ from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
 from surgery.plan.pieces import Content
 
 _PROBE_TYPES = ("Q4_K", "Q4_0", "IQ4_NL")
-_CACHE_CELLS, _MICRO_BATCH = 256, 512  # llama.cpp rounds a cache up to the first, and adds the second to a window
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,3 @@ class Sizes:
 
     def most(self, structure: Structure) -> int:
         return self.layout(structure).file_bytes({name: menu[-1] for name, menu in self.menus.items()})
-
-
-def cache_bytes(anatomy: Anatomy, kv: KvCache) -> int:
-    def cells(window: int | None) -> int:
-        wanted = min(kv.context, window + _MICRO_BATCH) if window and kv.cache == "window" else kv.context
-        return aligned(wanted, _CACHE_CELLS)
-
-    growing = sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
-    return growing + anatomy.state_bytes

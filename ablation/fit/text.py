@@ -1,12 +1,16 @@
 """The text of a fit: its default corpus, and the disjoint parts that each stage sees."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ablation.corpus import Corpus, read_corpus
-from ablation.study.exposure import Exposure
-from ablation.windows import Window, Windows, can_render_chats
+from ablation.fit.options import FitOptions
+from ablation.study import Study
+from ablation.study.exposure import NO_EXPOSURE, Exposure
+from ablation.study.split import Split
+from ablation.windows import Window, can_render_chats
 from surgery.model_file import ModelFile
+from surgery.provenance.descent import history_of
 from surgery.support.errors import SurgeryError
 
 KINDS = ("prose", "code", "chat", "languages", "maths")
@@ -27,40 +31,33 @@ def default_corpus(model: ModelFile) -> Corpus:
     return replace(corpus, name="fit corpus", documents=documents, model_written=True)
 
 
-@dataclass(frozen=True)
-class FitText:
-    calibration: Windows  # for the Hessians, the experts' ranking and repairs
-    select: Windows  # for prices and races
-    held_out: Windows
-    not_held_out: str | None  # why it is not, after all
-    vouched_by: str | None  # whose word it took that it is
+def split_for_fit(study: Study, options: FitOptions) -> Split:
+    """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
+    study.provide_for(options.fit_positions)
+    positions, parent, inherited = study.settings.positions, study.network.file, NO_EXPOSURE
+    if study.reference:  # against that, the text that chose the parent's own cuts would flatter the child too
+        inherited = Exposure.of(parent, history_of(parent, [study.reference.file.path]), as_parent=True)
+    thirds = Split.in_thirds(study, inherited, positions, options.held_out_by)
+    held_out = thirds.held_out.windows
+    if not positions:
+        held_out = held_out.take(min(HELD_OUT_POSITIONS, held_out.positions))
+    select = thirds.select.take(min(SELECT_POSITIONS, positions or SELECT_POSITIONS, thirds.select.positions))
+    unseen = {*thirds.calibration, *thirds.select[len(select) :]}
+    spare = study.windows.only([window for window in study.windows if window in unseen], "the calibration part")
+    if options.fit_positions:
+        calibration = spare.take(options.fit_positions, "--fit-positions")
+    else:
+        calibration = spare.take(min(max(positions or FIT_POSITIONS, _LEAST_FIT_POSITIONS), spare.positions))
+        if calibration.positions < _LEAST_FIT_POSITIONS:
+            raise SurgeryError(
+                f"the corpus leaves {calibration.positions:,} positions to calibrate on, and a fit needs at least "
+                f"{_LEAST_FIT_POSITIONS}; {FIT_POSITIONS:,} are better. Give more text with --corpus, or leave it "
+                "out for the default corpus."
+            )
+    return Split(calibration, select, replace(thirds.held_out, windows=held_out))
 
-    @classmethod
-    def of(
-        cls, windows: Windows, fit_positions: int | None, positions: int | None, exposure: Exposure, word_of: str | None
-    ) -> "FitText":
-        """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
-        first, second, third = windows.split(3)
-        held_out, not_held_out, vouched_by = exposure.unseen_text(third, positions, word_of)
-        if not positions:
-            held_out = held_out.take(min(HELD_OUT_POSITIONS, held_out.positions))
-        select = second.take(min(SELECT_POSITIONS, positions or SELECT_POSITIONS, second.positions))
-        unseen = {*first, *second[len(select) :]}
-        spare = windows.only([window for window in windows if window in unseen], "the calibration part")
-        if fit_positions:
-            fit = spare.take(fit_positions, "--fit-positions")
-        else:
-            fit = spare.take(min(max(positions or FIT_POSITIONS, _LEAST_FIT_POSITIONS), spare.positions))
-            if fit.positions < _LEAST_FIT_POSITIONS:
-                raise SurgeryError(
-                    f"the corpus leaves {fit.positions:,} positions to calibrate on, and a fit needs at least "
-                    f"{_LEAST_FIT_POSITIONS}; {FIT_POSITIONS:,} are better. Give more text with --corpus, or leave it "
-                    "out for the default corpus."
-                )
-        return cls(fit, select, held_out, not_held_out, vouched_by)
 
-    @property
-    def probes(self) -> list[Window]:
-        """Dozens of variants are measured on these, so they are few and short, from as many documents as can be."""
-        count = -(-_PROBE_POSITIONS // min(_PROBE_WINDOW, self.select.ctx))
-        return [replace(window, ids=window.ids[:_PROBE_WINDOW], borders=()) for window in self.select[:count]]
+def probe_windows(text: Split) -> list[Window]:
+    """Dozens of variants are measured on these, so they are few and short, from as many documents as can be."""
+    count = -(-_PROBE_POSITIONS // min(_PROBE_WINDOW, text.select.ctx))
+    return [replace(window, ids=window.ids[:_PROBE_WINDOW], borders=()) for window in text.select[:count]]

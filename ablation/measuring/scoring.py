@@ -5,41 +5,37 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import date
 from pathlib import Path
 
 import numpy as np
 
+from ablation.measuring.envelopes import check_room, store_measurement
 from ablation.measuring.verdict import checks_of, verdict_of
-from ablation.measuring.verdict import lost_unexercised_attention as lost_unexercised_attention
 from ablation.probes import recall
 from ablation.probes.overflow import overflows
 from ablation.probes.task import Task
 from ablation.settings import Settings
-from ablation.study import LIMITS, Study, describe_model
+from ablation.study import Study, describe_model
 from ablation.study.caches import UNROUNDED, kv_type_named, with_cache
-from ablation.study.exposure import NO_EXPOSURE, Exposure, voucher
+from ablation.study.exposure import NO_EXPOSURE, Exposure, HeldOut, voucher
 from ablation.study.models import is_stock
+from ablation.study.privacy import without_file_names
 from ablation.sweep import Sweep
 from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.store import NUMERICS, rounds_as_llama_cpp
 from ablation.windows import Windows
 from engine.network import Variant
 from engine.options import LLAMA_CPP
-from surgery import provenance
 from surgery.provenance.descent import history_of
-from surgery.provenance.envelope import MAX_BYTES, SCHEMA_VERSION, EnvelopeDocument, read_envelope, sidecar_path
+from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.results import Details, Measurement
-from surgery.provenance.surgery_json import record_file, without_quotes
+from surgery.provenance.surgery_json import record_file
 from surgery.support.arguments import checked, path, text, token_count
-from surgery.support.aside import aside
-from surgery.support.atomic import check_results, to_json, write_json
+from surgery.support.atomic import check_results
 from surgery.support.cache import cache_dir
 from surgery.support.console import say, warn
-from surgery.support.errors import SurgeryError
 
 _ROW = "model"
-_MEASUREMENT_BYTES = 24 << 10  # generous
 
 
 class Probes:
@@ -80,28 +76,23 @@ def score(
     probes = Probes(study, task, recall_ctx)
     file = study.network.file
     check_results(sidecar_path(file.path), file.path.with_name(f"{file.path.name}.report.html"))
-    record = provenance.find_record(file.path, describe_model(study.network)["sha256"])
-    if holder := record_file(file.path, file.sha256()):
+    if holder := record_file(file.path, describe_model(study.network)["sha256"]):
         check_results(holder)
-    _check_room(study)
+    check_room(study)
     history = history_of(file, [study.reference.file.path])
     if history.note:
         warn([history.note])
         study.warnings.append(history.note)
     is_of_the_cache = kv_type != UNROUNDED and file.sha256() == describe_model(study.reference)["sha256"]
     exposure = NO_EXPOSURE if is_of_the_cache else Exposure.of(file, history)
-    windows, not_held_out, vouched_by = exposure.unseen_text(study.windows, settings.positions, held_out_by)
-    if not_held_out:
-        say(f"This score is not held out: {not_held_out}.")
+    held_out = exposure.unseen_text(study.windows, settings.positions, held_out_by)
+    if held_out.why_not:
+        say(f"This score is not held out: {held_out.why_not}.")
     folder = _cache_folder(study, kv_type)
-    measurement = measure(study, windows, not_held_out, probes, folder, kv_type)
-    if vouched_by:
-        measurement["held_out_by"] = vouched_by
+    measurement = measure(study, held_out, probes, folder, kv_type)
     if history.inferred:
         measurement["inferred_history"] = history.inferred
-    envelope = write_envelope(study, measurement)
-    if record:
-        provenance.add_measurement(file.path, file.sha256(), measurement, quotes=settings.passages > 0)
+    envelope = store_measurement(study, measurement)
     shutil.rmtree(folder, ignore_errors=True)
     return sidecar_path(file.path), envelope
 
@@ -113,44 +104,22 @@ def _cache_folder(study: Study, kv_type: str) -> Path:
     return cache_dir() / "scores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
-def _earlier_measurements(study: Study) -> list[Measurement] | None:
-    """Those in the model's sidecar, as they will be kept. None if it is not ours, is damaged or is another file's."""
-    if not (envelope := read_envelope(study.network.file.path)):
-        return []
-    if not (ours := envelope.written_by("gguf-surgery")):
-        return None
-    return ours["measurements"] if study.settings.passages else list(map(without_quotes, ours["measurements"]))
-
-
-def _check_room(study: Study) -> None:
-    size = len(to_json({"measurements": _earlier_measurements(study)}))
-    if size + _MEASUREMENT_BYTES > MAX_BYTES:
-        raise _too_large(sidecar_path(study.network.file.path))
-
-
-def _too_large(sidecar: Path) -> SurgeryError:
-    return SurgeryError(
-        f"{sidecar.name} would pass the {MAX_BYTES >> 20} MiB that runtimes read. Move it away and score again."
-    )
-
-
 def measure(
     study: Study,
-    windows: Windows,
-    not_held_out: str | None,
+    held_out: HeldOut,
     probes: Probes,
-    folder: Path | None = None,
+    folder: Path,
     kv_type: str = UNROUNDED,
     *,
     stands_in_for_original: bool = False,
 ) -> Measurement:
-    """One entry of an envelope's `measurements`. It resumes from `folder`, by default in the cache, and leaves that.
+    """One entry of an envelope's `measurements`. It resumes from `folder`, and leaves that.
 
     It leads with the arithmetic of the study's back end. A stock file is measured both exactly and as llama.cpp rounds.
     """
     assert study.reference
-    folder, variant = folder or _cache_folder(study, kv_type), with_cache(study.network, kv_type)
-    name = _ROW + f":{kv_type}" * (kv_type != UNROUNDED)
+    windows, variant = held_out.windows, with_cache(study.network, kv_type)
+    name = _ROW if kv_type == UNROUNDED else f"{_ROW}:{kv_type}"
     with _swept(study, {name: variant}, windows, folder) as sweep:
         row, described = sweep.row(name), study.describe(windows, sweep.store)
         assert row
@@ -164,10 +133,10 @@ def measure(
     measurement: Measurement = {
         "reference": describe_model(study.reference),
         **described,
-        "held_out": not_held_out is None,
+        "held_out": held_out.why_not is None,
         "verdict": "experimental",
         "not_certified_because": [],
-        "warnings": study.warnings,
+        "warnings": without_file_names(study.warnings, study.settings),
         **row,
         **details,
     }
@@ -179,10 +148,12 @@ def measure(
                 other = sweep.row(name) or row
         measurement["exact"], measurement["llama_cpp"] = (other, row) if is_rounded else (row, other)
         measurement["overflows"] = overflows(study.network, [window.ids for window in windows], study.ctx)
+    if held_out.vouched_by:
+        measurement["held_out_by"] = held_out.vouched_by
     if stands_in_for_original:
         measurement["stands_in_for_original"] = True
     measurement["passes"] = all(checks_of(measurement).values())
-    measurement["verdict"], measurement["not_certified_because"] = verdict_of(study, measurement, not_held_out)
+    measurement["verdict"], measurement["not_certified_because"] = verdict_of(study, measurement, held_out.why_not)
     return measurement
 
 
@@ -217,58 +188,3 @@ def _distribution(sweep: Sweep, name: str) -> Details:
             for i, (total, count) in enumerate(zip(sums, counts, strict=True))
         ],
     }
-
-
-def write_envelope(study: Study, measurement: Measurement) -> EnvelopeDocument:
-    """Write the sidecar. This measurement gives the verdict; those on other references, text or protocols are kept.
-
-    The sidecar gets published, so the measurement's passages are only in the document that is returned.
-    """
-
-    def subject(entry: Measurement) -> tuple[object, ...]:
-        return entry["reference"]["sha256"], entry["corpus"]["sha256"], entry["protocol"]
-
-    sidecar, model = sidecar_path(study.network.file.path), describe_model(study.network)
-    if (earlier := _earlier_measurements(study)) is None:
-        caution = "" if study.settings.passages else ", with any quotations that it holds"
-        say(
-            f"{sidecar.name} was damaged, not ours or not for this file. "
-            f"It is kept as {sidecar.rename(aside(sidecar)).name}{caution}."
-        )
-    kept = [entry for entry in earlier or [] if subject(entry) != subject(measurement)]
-    if any(entry.get("passages") for entry in kept):
-        warn([f"earlier measurements in {sidecar.name} quote their text. Before you publish it, give --passages 0."])
-    kv_type, runtime = measurement["protocol"].get("kv_type"), measurement["runtime"]
-    document: EnvelopeDocument = {
-        "schema_version": SCHEMA_VERSION,
-        "verdict": measurement["verdict"],
-        "artifact": {
-            "path": model["name"],
-            "sha256": model["sha256"],
-            "bytes": model["bytes"],
-            "architecture": model["architecture"],
-            "blocks": model["blocks"],
-            "reference": measurement["reference"]["name"],
-        },
-        # xyntetik-runner takes a sidecar for its own if this version equals its own, whatever the name.
-        "runtime": runtime | {"version": f"{runtime['name']}-{runtime['version']}"},
-        "quality": {
-            "gate": measurement["bar"],
-            "checks": {name: "pass" if met else "fail" for name, met in checks_of(measurement).items()},
-        },
-        "measured": {"date": date.today().isoformat()} | ({"kv_type": kv_type} if kv_type else {}),
-        "limits": LIMITS,
-        "measurements": [without_quotes(measurement), *kept],
-    }
-    if len(to_json(document)) > MAX_BYTES:
-        raise _too_large(sidecar)
-    write_json(sidecar, document)
-    return document | {"measurements": [measurement, *kept]}
-
-
-def remove_quotes(model: Path) -> None:
-    """From the envelope and the SURGERY.json of a model that was measured here. Release 0.1 stored passages in both."""
-    envelope = read_envelope(model)
-    if ours := envelope and envelope.written_by("gguf-surgery"):
-        write_json(sidecar_path(model), ours | {"measurements": list(map(without_quotes, ours["measurements"]))})
-        provenance.add_measurement(model, ours["artifact"]["sha256"], ours["measurements"][0], quotes=False)

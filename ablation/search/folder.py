@@ -11,8 +11,7 @@ from ablation.study.ownership import earlier_results, not_ours
 from ablation.sweep.store import Identity
 from surgery.provenance.replay import read_matrices
 from surgery.support.arguments import checked, path
-from surgery.support.aside import aside
-from surgery.support.atomic import check_results, whole_or_nothing, write_json
+from surgery.support.atomic import aside, check_results, whole_or_nothing, write_json
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 

@@ -11,6 +11,7 @@ from itertools import chain, zip_longest
 from ablation.search.forecast import forecast
 from ablation.search.space import CutSet, Space, extended, repaired_blocks
 from ablation.search.trials import Trials
+from ablation.study.race import race
 from surgery.plan.edits import Remove, Replace
 from surgery.support.console import say
 
@@ -132,20 +133,29 @@ class Explorer:
         return self._target is not None or not trials.misses_bar(cuts) or trials.kld(cuts) > trials.bar.max_kld
 
     def _race(self, alive: list[CutSet], description: str) -> None:
-        """Successive halving. A set drops out when one that saves as much is clearly ahead, or several are ahead."""
+        """A set drops out when one that saves as much is clearly ahead, or several are ahead."""
         trials, total = self._trials, len(self._trials.windows)
-        count, quota = trials.windows_for(2 * _FIRST_LOOK), math.ceil(self._shortlist / 2)
-        while alive:
-            trials.measure(alive, count, f"{description}, {len(alive)} left")
+        counts = [trials.windows_for(2 * _FIRST_LOOK)]
+        while counts[-1] < total:
+            counts.append(min(total, 2 * counts[-1]))
+
+        def survivors(alive: list[CutSet], count: int) -> list[CutSet]:
             alive = [cuts for cuts in alive if not trials.known[cuts].failed]
             if count < total:
                 rivals = [cuts for cuts in {*alive, *chain(*map(self.frontier, self.lanes))} if self._is_rival(cuts)]
+                quota = math.ceil(self._shortlist / 2 ** (1 + counts.index(count)))
                 places = 1 if 2 * count >= total else max(2, quota)
                 alive = [cuts for cuts in alive if not self._is_beaten(cuts, rivals, places)]
             done = [cuts for cuts in alive if count == total or (self._target is None and trials.misses_bar(cuts))]
             self._finalists += done
-            alive = [cuts for cuts in alive if cuts not in done]
-            count, quota = min(total, 2 * count), math.ceil(quota / 2)
+            return [cuts for cuts in alive if cuts not in done]
+
+        race(
+            alive,
+            counts,
+            lambda sets, count: trials.measure(sets, count, f"{description}, {len(sets)} left"),
+            survivors,
+        )
 
     def _is_beaten(self, cuts: CutSet, rivals: Sequence[CutSet], places: int) -> bool:
         trials, saving = self._trials, self._space.saving

@@ -1,11 +1,12 @@
 """A whole search: fit, select, write the chosen model, and measure that file once on the held-out text."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ablation.documents.records import SEARCH_VERSION, ChosenRow, ObjectiveRecord, Point, SearchDocument, SetResult
-from ablation.measuring.scoring import Probes, measure, write_envelope
+from ablation.measuring.proving import prove_child, taken, written_record
+from ablation.measuring.scoring import Probes
 from ablation.repair import Repair, fit_repairs
 from ablation.search.folder import SearchFolder, search_folder
 from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
@@ -17,46 +18,32 @@ from ablation.study.exposure import Exposure
 from ablation.study.models import unexercised_cuts
 from ablation.study.privacy import without_file_names
 from ablation.study.soundness import chance_warnings, zeroed_warnings
+from ablation.study.split import Split
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from ablation.sweep.store import rounds_as_llama_cpp
-from ablation.windows import Window, Windows
+from ablation.windows import Windows
 from engine.options import LLAMA_CPP
 from surgery import provenance
-from surgery.model_file import ModelFile
 from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.evidence import Grounds
-from surgery.provenance.removal import check_output, hash_model, remove
+from surgery.provenance.removal import check_output, remove
 from surgery.provenance.results import Conditions
 from surgery.provenance.surgery_json import without_quotes
 from surgery.sources.locate import source_of
 from surgery.support.arguments import checked, path, probability, several, token_count, whole
-from surgery.support.atomic import check_results, discard_abandoned
+from surgery.support.atomic import check_results
 from surgery.support.console import say, warn
-from surgery.support.errors import SurgeryError
 
 
-@dataclass(frozen=True)
-class Parts:
-    """Disjoint text for each stage. The split is the same with and without repair, so their results compare."""
-
-    fit: Windows
-    select: Windows
-    held_out: Windows
-    selectable: Sequence[Window] = ()  # the whole part that `select` is the start of
-    not_held_out: str | None = None  # why, if the parent was itself chosen on all that is left
-
-    @classmethod
-    def of(cls, study: Study, fit_positions: int | None, held_out_positions: int | None) -> "Parts":
-        positions, parent = study.settings.positions, study.network.file
-        fit_positions, held_out_positions = fit_positions or positions, held_out_positions or positions
-        study.provide_for(fit_positions, held_out_positions)
-        first, second, third = study.windows.split(3)
-        fit, select = first.take(fit_positions), second.take(positions)
-        # The parent is the reference, so only what its records show counts against the text, and not their gaps.
-        exposure = replace(Exposure.of(parent, history_of(parent)), unknown=None)
-        held_out, not_held_out, _ = exposure.unseen_text(third, held_out_positions, None)
-        return cls(fit, select, held_out, second, not_held_out)
+def split_for_search(study: Study, fit_positions: int | None, held_out_positions: int | None) -> tuple[Split, Windows]:
+    """And the whole third that `select` is the start of. It is the same with and without repair, so results compare."""
+    positions, parent = study.settings.positions, study.network.file
+    fit_positions, held_out_positions = fit_positions or positions, held_out_positions or positions
+    study.provide_for(fit_positions, held_out_positions)
+    # The parent is the reference, so only what its records show counts against the text, and not their gaps.
+    thirds = Split.in_thirds(study, replace(Exposure.of(parent, history_of(parent)), unknown=None), held_out_positions)
+    return Split(thirds.calibration.take(fit_positions), thirds.select.take(positions), thirds.held_out), thirds.select
 
 
 @checked(
@@ -89,40 +76,45 @@ def search(
     """Search, or resume. Returns the folder and its search.json, whose `choice` is None if no model was written."""
     study, out = Study(model, None, settings), Path(out)
     space, probes = Space(study.network, objective, blocks), Probes(study, task, recall_ctx)
-    parts, parent = Parts.of(study, fit_positions, held_out_positions), study.network.file
+    parts, selectable = split_for_search(study, fit_positions, held_out_positions)
+    parent = study.network.file
     folder = search_folder(out, folder)
     results = SearchFolder(folder, out, study.identity())
     check_results(sidecar_path(out))
     provenance.records_beside(parent.path)  # the child's record will need them, so a damaged file is refused now
     source = source_of(model)
-    if not (written := _written_record(parent, out, folder)):
-        discard_abandoned(out)  # or the space that it takes would count against its own successor
-        check_output(parent, out, parent.size)
+    written = written_record(parent, out, parent.size)
+    if written and not (
+        folder.is_dir() and written["evidence"] and "shortlist" in (written["evidence"]["protocol"] or ())
+    ):
+        raise taken(out, "search")
     to_repair = [move.cut.block for move in space.moves if move.repaired]
     exact, is_for_llama_cpp = study.network, _chooses_for_llama_cpp(objective, written)
     if is_for_llama_cpp:
         study = study.with_activations(LLAMA_CPP)
-    if parts.not_held_out:
-        say(f"The proof will not be held out, since {parts.not_held_out}. Give other text with --corpus.")
+    if parts.held_out.why_not:
+        say(f"The proof will not be held out, since {parts.held_out.why_not}. Give other text with --corpus.")
 
     with study.bench(folder) as bench:
         conditions = study.describe(parts.select, bench.store)
         if to_repair:
-            conditions["corpus"]["fingerprint"] += parts.fit.fingerprint()
+            conditions["corpus"]["fingerprint"] += parts.calibration.fingerprint()
         conditions["protocol"] |= {
-            "fit_positions": parts.fit.positions if to_repair else 0,
-            "held_out_positions": parts.held_out.positions,
+            "fit_positions": parts.calibration.positions if to_repair else 0,
+            "held_out_positions": parts.held_out.windows.positions,
             "error_rate": error_rate,
             "shortlist": shortlist,
             "kv_ctx": objective.kv.context,
             "kv_cache": objective.kv.cache,
         }
         if written and not _was_chosen_under(written, conditions, space, results.earlier):
-            raise _taken(out)
-        bench.say_if_text_differs(parts.selectable)
+            raise taken(out, "search")
+        bench.say_if_text_differs(selectable)
         repairs = {}
         if to_repair:  # exactly, so that every form can use them
-            repairs = fit_repairs(exact, parts.fit, study.ctx, to_repair, folder, bench.store.with_rounding(False))
+            repairs = fit_repairs(
+                exact, parts.calibration, study.ctx, to_repair, folder, bench.store.with_rounding(False)
+            )
         trials = Trials(bench, parts.select, repairs, error_rate, by_intervals=is_for_llama_cpp)
         explorer = Explorer(space, trials, shortlist)
         explorer.explore()
@@ -133,7 +125,7 @@ def search(
         choice = explorer.choice(bool(repairs))
         if written:
             if not (choice and _holds(written, choice)):
-                raise _taken(out)
+                raise taken(out, "search")
             sha256 = written["child"]["sha256"]
         else:
             results.write_findings(document)
@@ -142,16 +134,10 @@ def search(
             row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
             evidence = Grounds.of_choice(document["model"], conditions, row)
             sha256 = _write(source, space, choice, repairs, evidence, out, results)
-        proof = study.of_child(out)
-        proof.warnings = without_file_names(proof.warnings, settings)
-        if hash_model(proof.network.file, show_progress=True) != sha256:
-            raise SurgeryError(f"{out} changed after it was written. Delete it, and run the same command again.")
-        measurement = measure(proof, parts.held_out, parts.not_held_out, probes, folder / "proofs" / sha256[:16])
-        published = without_quotes(measurement)  # the folder too travels with the model, whose recipe needs it
-        write_envelope(proof, published)
-        document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": published}
+        measurement = prove_child(study, out, sha256, parts.held_out, probes, folder)
+        # The folder too travels with the model, whose recipe needs it.
+        document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": without_quotes(measurement)}
         results.write_findings(document)
-        provenance.add_measurement(out, sha256, published, quotes=settings.passages > 0)
     return folder, document | {"held_out": measurement}
 
 
@@ -160,7 +146,7 @@ def shortfall(document: SearchDocument) -> str:
     miss, objective = document["nearest_miss"], document["objective"]
     if not miss:
         return "no cut leaves the model's logits finite, so no model was written."
-    cuts = ",".join(miss["cuts"]) + " with repair" * bool(miss["repaired"])
+    cuts = ",".join(miss["cuts"]) + (" with repair" if miss["repaired"] else "")
     if objective["target"] is not None:
         return (
             f"no set of cuts that can be written reaches that saving, so no model was written. The nearest miss, "
@@ -177,17 +163,6 @@ def shortfall(document: SearchDocument) -> str:
         f"no set of cuts passes the bar, so no model was written; the nearest miss is {cuts}, with KLD "
         f"{miss['kld']:.4f} and margin top-1 {miss['margin_top1']:.1%}. {advice} --max-kld and --min-margin-top1."
     )
-
-
-def _written_record(parent: ModelFile, out: Path, folder: Path) -> provenance.Record | None:
-    """The record of `out`, if a search of this parent wrote it."""
-    if not (out.is_file() and folder.is_dir()):
-        return None
-    if not any(record["child"]["name"] == out.name for record in provenance.records_beside(out)):
-        return None
-    record = provenance.find_record(out, hash_model(ModelFile.open(out), show_progress=True))
-    searched = record and record["evidence"] and "shortlist" in (record["evidence"]["protocol"] or ())
-    return record if record and searched and record["parent"]["sha256"] == hash_model(parent, True) else None
 
 
 def _chooses_for_llama_cpp(objective: Objective, written: provenance.Record | None) -> bool:
@@ -217,10 +192,6 @@ def _was_chosen_under(
 def _holds(record: provenance.Record, choice: CutSet) -> bool:
     recipe = record["recipe"]
     return (set(recipe["cuts"]), recipe.get("repaired", [])) == (set(_names(choice)), repaired_blocks(choice))
-
-
-def _taken(out: Path) -> SurgeryError:
-    return SurgeryError(f"{out} already exists, from a search with other options. Delete it or choose another output.")
 
 
 def _objective(space: Space) -> ObjectiveRecord:

@@ -2,33 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ablation.repair import Repair
 from ablation.search.space import CutSet, named_variants
 from ablation.study import Bench
-from ablation.sweep.metrics import Tally
+from ablation.study.race import Score, scores
 from ablation.sweep.racing import Race
 from ablation.windows import Windows
-from surgery.provenance.results import Metrics
 
-_RUN = 32  # positions that count as one draw when two sets are compared
 _GLANCES = 8  # up to this part of the windows is screened: most sets get no further, and the rest repeat little
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """One set on the first few windows."""
-
-    tallies: Sequence[Tally]
-    runs: np.ndarray  # the KLD, summed over each run of positions
-    row: Metrics
-
-    @property
-    def failed(self) -> bool:
-        return self.row["kld"] is None
 
 
 class Trials:
@@ -51,7 +35,7 @@ class Trials:
         by_intervals: bool = False,
     ) -> None:
         self.bar, self.windows, self._by_intervals = bench.bar, windows, by_intervals
-        self.known: dict[CutSet, Trial] = {}
+        self.known: dict[CutSet, Score] = {}
         self._bench, self._repairs = bench, repairs
         self._race = Race(bench.bar, len(windows), windows.positions, error_rate)
         self._difficulty = np.ones(len(windows))
@@ -65,27 +49,21 @@ class Trials:
             return
         variants = named_variants(sets, self._repairs)
         is_glance = self._race.error_rate > 0 and count * _GLANCES <= len(self.windows)
-        sweep = self._bench.sweep(variants, self.windows[:count], None, is_stage=True, screen=is_glance)
-        sweep.run(self._bench.runner, description)
+        found = scores(self._bench, variants, self.windows[:count], description, screen=is_glance)
         for cuts, name in zip(sets, variants, strict=True):
-            runs = [
-                np.add.reduceat(kld, range(0, len(kld), _RUN), dtype=np.float64) for kld in sweep.kld_by_position(name)
-            ]
-            row = sweep.row(name)
-            assert row
+            self.known[cuts], row = found[name], found[name].row
             if row["status"] == "complete" and count < len(self.windows):
                 row |= {"status": "stopped", "passes": False}
             if row["passes"] and self._by_intervals:
                 margin = row["margin_top1_low"] if count > 1 else 1.0  # one window gives it no interval
                 row["passes"] = all(self.bar.checks(row["kld_high"] or 0, margin).values())
-            self.known[cuts] = Trial(sweep.tallies(name), np.concatenate(runs), row)
         self._weigh_windows()
 
     def _weigh_windows(self) -> None:
         """How the first n windows compare with all, going by the sets that have seen them all."""
         complete = [trial for trial in self.known.values() if trial.row["status"] == "complete" and trial.row["kld"]]
         if complete:
-            sums = sum(np.cumsum([tally.sums["kld"] for tally in t.tallies]) / t.row["kld"] for t in complete)
+            sums = sum(np.cumsum(trial.by_window) / trial.kld for trial in complete)
             means = sums / np.cumsum([len(window.ids) for window in self.windows])
             self._difficulty = np.where(means > 0, means / means[-1], 1)
 

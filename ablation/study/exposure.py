@@ -24,6 +24,15 @@ def voucher(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """The text of a proof."""
+
+    windows: Windows
+    why_not: str | None = None  # it is held out, after all
+    vouched_by: str | None = None  # whose word it took that it is
+
+
+@dataclass(frozen=True)
 class Exposure:
     fingerprints: tuple[str, ...]  # of recorded text
     names: tuple[str, ...]  # of text that an importance matrix names, but does not record
@@ -57,10 +66,7 @@ class Exposure:
             return f"{seen:,} of the {len(windows):,} windows hold text that was used to choose the cuts"
         return self._named_in(windows)
 
-    def unseen_text(
-        self, windows: Windows, positions: int | None, word_of: str | None
-    ) -> tuple[Windows, str | None, str | None]:
-        """The windows to score; why they are not held out, if they are not; and whose word it took that they are."""
+    def unseen_text(self, windows: Windows, positions: int | None, word_of: str | None) -> HeldOut:
         seen: str | None
         if not (unseen := windows.without(*self.fingerprints)):
             taken, seen = windows.take(positions), "all of the corpus was used to choose the cuts"
@@ -72,10 +78,10 @@ class Exposure:
         if seen and word_of:
             say("--held-out-by is not recorded, since the file's own history shows otherwise.")
         if seen or not self.unknown:
-            return taken, seen, None
+            return HeldOut(taken, seen)
         if not word_of:
             say("If you know that nothing about this file was chosen on this text, say so with --held-out-by NAME.")
-        return taken, None if word_of else self.unknown, word_of
+        return HeldOut(taken, None if word_of else self.unknown, word_of)
 
     def _named_in(self, windows: Windows) -> str | None:
         name = next((name for name in self.names if name in windows.sources), None)

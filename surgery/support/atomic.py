@@ -98,6 +98,12 @@ def discard_abandoned(path: Path) -> None:
                 partial.unlink()
 
 
+def aside(path: Path) -> Path:
+    """A free name beside `path`, under which to keep what would otherwise be replaced."""
+    names = (path.with_name(f"{path.name}.{number}.old") for number in range(1, 10_000))
+    return next(name for name in names if not name.exists())
+
+
 def to_json(document: Any) -> str:
     """Indented ASCII JSON. NaN and infinity raise ValueError, since other programs cannot read them."""
     return json.dumps(document, indent=2, allow_nan=False) + "\n"

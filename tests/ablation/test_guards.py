@@ -18,7 +18,7 @@ import surgery
 from ablation import repair
 from ablation.cli import main
 from ablation.commands import jobs
-from ablation.measuring import scoring, verdict
+from ablation.measuring import envelopes, proving, scoring, verdict
 from ablation.measuring.mapping import make_map
 from ablation.search import run as searching
 from ablation.search.space import Objective
@@ -183,8 +183,8 @@ def test_another_models_repairs_are_not_used(monkeypatch):
 
 def test_a_search_resumes_from_every_later_stage_and_once_finished(monkeypatch):
     expected = searched(out="fresh.gguf") | {"output": None}
-    stages = [(searching, "remove"), (searching, "measure"), (searching, "write_envelope")]
-    for owner, name in [*stages, (searching.provenance, "add_measurement"), (jobs, "write_report")]:
+    stages = [(searching, "remove"), (proving, "measure"), (proving, "store_measurement")]
+    for owner, name in [*stages, (envelopes.provenance, "add_measurement"), (jobs, "write_report")]:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             before_call(patch, owner, name, interrupt)
             ablation.run_search(
@@ -334,7 +334,7 @@ def test_a_damaged_sidecar_is_set_aside(damage):
 def test_a_score_that_cannot_be_written_keeps_its_work(monkeypatch):
     cut()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        before_call(patch, scoring.provenance, "add_measurement", interrupt)
+        before_call(patch, envelopes.provenance, "add_measurement", interrupt)
         scored()
     forbid_work(monkeypatch)
     assert scored()["passes"]

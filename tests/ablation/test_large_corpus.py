@@ -14,7 +14,7 @@ import pytest
 from ablation.corpus import json_values, large, read_corpus, reading
 from ablation.corpus import parquet as parquet_files
 from ablation.corpus.documents import PASSAGE_BYTES
-from ablation.search.run import Parts
+from ablation.search.run import split_for_search
 from ablation.settings import Settings
 from ablation.study import Study
 from ablation.windows import cut_windows, cutting
@@ -191,10 +191,10 @@ def test_a_search_gets_as_much_text_as_each_part_asks_for(write, sampled, tiny, 
     monkeypatch.setattr(reading, "MAX_BYTES", 0)
     study = Study(tiny("llama"), None, Settings([write("a.jsonl")], positions=5000, ctx=64, device="cpu"))
     before = study.windows.positions
-    parts = Parts.of(study, 20_000, None)
+    parts = split_for_search(study, 20_000, None)[0]
 
     assert 20_000 <= before < 40_000
-    assert [part.positions // 1000 for part in (parts.fit, parts.select, parts.held_out)] == [20, 5, 5]
+    assert [part.positions // 1000 for part in (parts.calibration, parts.select, parts.held_out.windows)] == [20, 5, 5]
     assert sum("only a random sample" in warning for warning in study.warnings) == 1
 
 

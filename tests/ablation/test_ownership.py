@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import surgery
-from ablation.search.run import Parts
+from ablation.search.run import split_for_search
 from ablation.study import Settings, Study
 from ablation.sweep import Sweep
 from surgery.provenance.replay import read_matrices, replay
@@ -131,7 +131,7 @@ def test_a_search_proves_on_no_text_that_chose_its_parent():
         parent = surgery.remove("a.gguf", "attn:1", f"{positions}.gguf", evidence="a-map")
         study = Study(parent.path, None, Settings(corpus="text.txt", ctx=32, device="cpu"))
 
-        held_out = Parts.of(study, None, None).held_out
+        held_out = split_for_search(study, None, None)[0].held_out.windows
         found = succeed("search", "-m", parent.path, "-o", f"{positions}-child.gguf", "--blocks", 2, *TEXT, "--json")
 
         assert json.loads(found.stdout)["held_out"]["held_out"] == is_held_out

@@ -11,7 +11,7 @@ import engine
 from ablation.cli import main
 from ablation.repair import fit_repairs
 from ablation.search.forecast import forecast
-from ablation.search.run import Parts, search
+from ablation.search.run import search, split_for_search
 from ablation.search.space import Move, Objective, Space, named_variants
 from ablation.study import Settings, Study
 from ablation.sweep import runner
@@ -50,14 +50,14 @@ def ablate_search(model, corpus, out, *options):
 def every_set(model, chosen_settings, objective, folder):
     """The saving and row of every set of cuts, each measured in full."""
     study = Study(model, None, chosen_settings)
-    space, parts = Space(study.network, objective), Parts.of(study, None, None)
+    space, parts = Space(study.network, objective), split_for_search(study, None, None)[0]
     options = []
     for block in study.network.anatomy.blocks:
         moves = [move for move in space.moves if move.cut.block == block.index]
         attentions, mlps, whole = ([(m,) for m in moves if m.cut.kind == kind] for kind in ("attn", "mlp", "block"))
         options.append([a + m for a, m in product([(), *attentions], [(), *mlps])] + whole)
     sets = [cuts for cuts in (sum(parts, ()) for parts in product(*options)) if space.saving(cuts) > 0]
-    repairs = fit_repairs(study.network, parts.fit, study.ctx, range(len(options)), folder)
+    repairs = fit_repairs(study.network, parts.calibration, study.ctx, range(len(options)), folder)
     variants = named_variants(sets, repairs)
     with study.bench(folder) as bench:
         sweep = bench.sweep(variants, parts.select, None)
@@ -149,9 +149,11 @@ def test_each_frontier_trades_kld_for_saving_and_repair_lowers_it(searched):
 
 def test_the_three_texts_are_disjoint_and_a_later_score_avoids_two(model, corpus, searched):
     study = Study(model, None, settings(corpus))
-    parts, record = Parts.of(study, None, None), find_record(searched[0], searched[1]["output"]["sha256"])
+    parts, record = split_for_search(study, None, None)[0], find_record(searched[0], searched[1]["output"]["sha256"])
     unused = {window.span for window in study.windows.without(record["evidence"]["corpus"]["fingerprint"])}
-    fit, select, held_out = ({window.span for window in part} for part in (parts.fit, parts.select, parts.held_out))
+    fit, select, held_out = (
+        {window.span for window in part} for part in (parts.calibration, parts.select, parts.held_out.windows)
+    )
 
     assert len(fit | select | held_out) == len(fit) + len(select) + len(held_out)
     assert held_out <= unused
@@ -161,7 +163,7 @@ def test_the_three_texts_are_disjoint_and_a_later_score_avoids_two(model, corpus
 def test_the_envelope_is_of_the_written_file_as_llama_cpp_runs_it(model, corpus, searched):
     out, found, _ = searched
     klds = []
-    for window in Parts.of(Study(model, None, settings(corpus)), None, None).held_out:
+    for window in split_for_search(Study(model, None, settings(corpus)), None, None)[0].held_out.windows:
         p, q = (log_softmax(llama_cpp.logits(path, window.ids).astype(float), 1) for path in (model, out))
         klds += (np.exp(p) * (p - q)).sum(1).tolist()
 

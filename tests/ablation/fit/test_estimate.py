@@ -44,7 +44,9 @@ def measured(priced, plans):
     inputs, encodings, _ = priced
     with inputs.study.bench(encodings.work.path / "held-out") as bench:
         variants = [Variant(encodings.edits(types)) for types in plans]
-        return np.array([score.kld for score in measure_all(bench, variants, inputs.text.held_out, "Measuring")])
+        return np.array(
+            [score.kld for score in measure_all(bench, variants, inputs.text.held_out.windows, "Measuring")]
+        )
 
 
 def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):

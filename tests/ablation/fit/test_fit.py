@@ -13,9 +13,8 @@ import ablation
 import engine
 import surgery
 from ablation.fit import calibration, encodings, proof
-from ablation.fit.sizes import cache_bytes
 from surgery.anatomy import Anatomy
-from surgery.anatomy.kv import KvCache
+from surgery.anatomy.kv import KvCache, cache_bytes
 from surgery.model_file import ModelFile
 from surgery.provenance.replay import replay
 from testkit import llama_cpp
@@ -117,11 +116,11 @@ def test_the_plan_gives_llama_quantize_the_same_types(ladder, tmp_path):
     }.items()
 
 
-@pytest.mark.parametrize("stage", ["write_guide", "encode", "measure"])
+@pytest.mark.parametrize("stage", ["write_guide", "encode", "prove_child"])
 def test_a_stopped_fit_goes_on_to_the_same_file_without_redoing_its_work(tiny, tmp_path, corpus, monkeypatch, stage):
     parent = tiny(blocks=2)
     options = ["--file-size", size_at(parent, 6), *QUICK, "--without", "cuts", "--types", "Q4_0,Q8_0"]
-    owner = {"write_guide": calibration.Grams, "encode": encodings, "measure": proof}[stage]
+    owner = {"write_guide": calibration.Grams, "encode": encodings, "prove_child": proof}[stage]
     original, calls, stop_at = getattr(owner, stage), [], None
 
     def counted(*arguments, **keywords):

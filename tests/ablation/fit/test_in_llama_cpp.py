@@ -112,7 +112,7 @@ def test_a_fit_prices_that_rounding_and_leads_with_llama_cpps_figure(loud, corpu
     size, out = size_at(loud, 6.6), tmp_path / "m.gguf"
     document = fit(loud, out, corpus, "--file-size", size, *QUICK)
     inputs = check_inputs(loud, out, Settings(corpus, positions=256, ctx=64), FitOptions(size, fit_positions=1024))
-    windows, measured = [window.ids for window in inputs.text.held_out], document["files"][0]["held_out"]
+    windows, measured = [window.ids for window in inputs.text.held_out.windows], document["files"][0]["held_out"]
     blind = llama_cpp.quantize(loud, tmp_path / "blind.gguf", "Q6_K", "--pure")
 
     assert measured["kld"] == measured["llama_cpp"]["kld"] > 1.5 * measured["exact"]["kld"]

@@ -1,5 +1,7 @@
 """A fit gives up nothing that its proof cannot see, and claims no more than that proof shows."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -55,10 +57,10 @@ def test_a_cut_that_gains_but_loses_recall_is_not_made(corpus, tmp_path, monkeyp
 
 
 def test_a_gain_that_chance_could_give_is_no_gain():
-    windows = [type("Window", (), {"ids": range(10)})] * 4
+    windows = [SimpleNamespace(ids=range(10))] * 4
 
     def low(ours, theirs):
-        scores = (choosing.Score({"kld": sum(klds) / 40}, np.array(klds)) for klds in (ours, theirs))
+        scores = (SimpleNamespace(kld=sum(klds) / 40, by_window=np.array(klds)) for klds in (ours, theirs))
         return choosing._gain(*scores, windows)[1]
 
     assert low([1, 2, 3, 4], [3, 1, 5, 3]) < 0 < low([1, 2, 3, 4], [1.5, 2.4, 3.6, 4.5])
