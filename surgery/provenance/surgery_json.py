@@ -52,9 +52,11 @@ def records_to_extend(folder: Path) -> list[Record]:
 def store(model_path: Path, record: Record, *, sync: bool) -> Record:
     """Add the record of a new model. If the same bytes were made here before, what was measured then is kept."""
     folder, sha256 = model_path.parent, record["child"]["sha256"]
-    _strip_quotes(record.get("earlier", []))
     with _lock(folder):
         records = records_to_extend(folder)
+        # Release 0.1 stored passages, which must not spread to a folder that lacks them.
+        here = {old["child"]["sha256"] for old in records}
+        _strip_quotes([step for step in record.get("earlier", []) if step["child"]["sha256"] not in here])
         if twin := _pick(records, model_path, sha256):
             record = record | {"measurements": twin["measurements"]}
             if (
