@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from engine.cpu.target import INSTRUCTION_SET
+from engine.cpu.simd.target import INSTRUCTION_SET
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.cache import cache_dir

@@ -186,7 +186,7 @@ class Backend(Protocol):
         """[rows, 2 * pairs]: `magnitude` times the cosines, then the sines, of position * float64 frequency."""
 
     def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
-        """Turn pair j of each head: elements (2j, 2j + 1) if `adjacent`, else (j, j + pairs). The rest are copied."""
+        """Rotate pair j of each head: elements (2j, 2j + 1) if `adjacent`, else (j, j + pairs). The rest are copied."""
 
     def hadamard(self, x: Array, size: int) -> Array:
         """Each run of `size` values, a power of two, times the orthonormal Hadamard matrix. Done twice, it gives x."""

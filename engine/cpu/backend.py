@@ -22,23 +22,10 @@ from engine.backend import (
     ScanRule,
     State,
 )
-from engine.cpu import (
-    activation_types,
-    attention,
-    decode,
-    kv_types,
-    launch,
-    matmul,
-    matmul_int16,
-    matvec,
-    matvec_int16,
-    memory,
-    ranking,
-    recurrent,
-    rounded_rows,
-    rowwise,
-)
-from engine.cpu.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
+from engine.cpu.kernels import attention, kv_types, ranking, recurrent, rowwise
+from engine.cpu.products import activation_types, decode, matmul, matmul_int16, matvec, matvec_int16, rounded_rows
+from engine.cpu.runtime import launch, memory
+from engine.cpu.simd.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
 from engine.options import LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type, block_shape, is_quantised
 

@@ -25,19 +25,19 @@ from engine.backend import (
     State,
 )
 from engine.compiling import plain, say_once
-from engine.cuda.device import ALIGNMENT, Constant, Device, Launch
+from engine.cuda.device import ALIGNMENT, Device, Launch, StaticInt
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
 from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
 from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
-from engine.cuda.memory import Memory, Panel
+from engine.cuda.memory import Memory, RowPanel
 from engine.options import LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
 from surgery.support.console import human_bytes
 
 _MOST_PARTS = 256  # that one head's keys are dealt into
 _WEIGHTS_ROOM = 2 << 30  # an expanded panel, a sublayer, and a large head
-_CODE_BITS = {"Q8_0": Constant(8), "Q4_0": Constant(4)}
+_CODE_BITS = {"Q8_0": StaticInt(8), "Q4_0": StaticInt(4)}
 _VALUES_A_THREAD = 8  # where a block takes one row
 
 
@@ -99,14 +99,14 @@ class CudaBackend:
     def embed(self, table: Matrix, ids: Array) -> Array:
         """Only the rows wanted cross the bus: a table can take gigabytes."""
         count, width = shapes.embed(table, ids)
-        rows, panel = self.empty((count, table.data.shape[1]), np.uint8), Panel(table, 0, table.rows)
+        rows, panel = self.empty((count, table.data.shape[1]), np.uint8), RowPanel(table, 0, table.rows)
         self._fill_rows(rows, table, ids)
         tiles = self.empty((round_up(count, TILE), panel.shape[2]), np.uint8)
         self._queue(panel.interleaving(tiles, rows))
         out = self._expanded(panel, tiles, count, np.float32)
         return out if panel.depth == width else self.columns(out, 0, width)
 
-    def _expanded(self, panel: Panel, tiles: Array, rows: int, dtype: Any) -> Array:
+    def _expanded(self, panel: RowPanel, tiles: Array, rows: int, dtype: Any) -> Array:
         out, shape = self.empty((rows, panel.depth), dtype), (panel.blocks, panel.block_bytes, panel.block_weights)
         self._launch_threads(
             weights.expand, round_up(rows, TILE) * panel.blocks, panel.type_name, tiles, out, rows, *shape
@@ -142,7 +142,7 @@ class CudaBackend:
     def _input_of(self, matrix: Matrix, x: Array) -> Array:
         return self.round_activations(x, activation_type(matrix.type_name)) if self._as_llama_cpp else x
 
-    def _multiply_panel(self, x: Array, panel: Panel, tiles: Array, bias: Any, out: Array, step: int) -> None:
+    def _multiply_panel(self, x: Array, panel: RowPanel, tiles: Array, bias: Any, out: Array, step: int) -> None:
         """cuBLAS sees one shape and one alignment for a panel, whatever the batch: `step` rows at a time."""
         dtype = ml_dtypes.bfloat16 if self.precision == "bfloat16" else np.float32
         dense = self._expanded(panel, tiles, panel.rows, dtype)
@@ -185,7 +185,7 @@ class CudaBackend:
 
     def hadamard(self, x: Array, size: int) -> Array:
         out, runs, each = self.empty(shapes.hadamard(x, size)), x.size // size, size // WARP
-        constants = Constant(each), Constant(each.bit_length() - 1)
+        constants = StaticInt(each), StaticInt(each.bit_length() - 1)
         self._launch_threads(kv_types.hadamard, runs * WARP, x, out, runs, size**-0.5, *constants)
         return out
 
@@ -212,7 +212,7 @@ class CudaBackend:
             len(q) * heads.count * parts * WARP,
             *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, out, states),
             *(len(q), heads.count, heads.kv_count, heads.reach, past.keys.shape[1], past.keys.shape[-1], parts),
-            *(float(heads.scale), Constant(heads.size), Constant(-(-heads.size // WARP))),
+            *(float(heads.scale), StaticInt(heads.size), StaticInt(-(-heads.size // WARP))),
         )
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
@@ -259,7 +259,7 @@ class CudaBackend:
                 rule.heads * rule.value_size * WARP,
                 *(q[rows], k[rows], v[rows], gated[rows], rule.skip, batch.positions[rows], matrix, out[rows]),
                 *(rows.stop - rows.start, rule.heads, rule.groups, rule.run, rule.value_size),
-                *map(Constant, (betas is not None, rule.key_size, -(-rule.key_size // WARP))),
+                *map(StaticInt, (betas is not None, rule.key_size, -(-rule.key_size // WARP))),
             )
         return out
 
@@ -353,7 +353,7 @@ class CudaBackend:
 def capture(ops: CudaBackend, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
     """A graph needs every weight at a fixed address. Where they do not fit, each token is queued anew."""
     try:
-        return _Recorder(ops.device, ops.memory, activations).record(step)
+        return _GraphRecorder(ops.device, ops.memory, activations).record(step)
     except MemoryError:
         pass  # left before going on, so that the exception lets go of the recorder and of what it holds
     say_once(
@@ -399,7 +399,7 @@ class _SingleRow(CudaBackend):
         return out
 
 
-class _Recorder(_SingleRow):
+class _GraphRecorder(_SingleRow):
     """Keeps launches instead of queueing them. Their arrays and weights stay in place for as long as it lives."""
 
     def __init__(self, device: Device, memory: Memory, activations: str) -> None:

@@ -13,7 +13,7 @@ from numba import cuda
 from numba.cuda import types
 
 from engine.compiling import cache_key, say_once
-from engine.cuda.device import Constant, DeviceArray
+from engine.cuda.device import DeviceArray, StaticInt
 from engine.cuda.kernels.intrinsics import BFLOAT, HALF
 from engine.cuda.layout import MAX_THREADS
 from engine.tensor_types import block_shape
@@ -31,7 +31,7 @@ def kind_of(argument: Any) -> Any:
     """What about an argument the compiled code depends on."""
     if isinstance(argument, DeviceArray):
         return argument.dtype.type
-    if argument is None or isinstance(argument, str | Constant):
+    if argument is None or isinstance(argument, str | StaticInt):
         return argument
     return float if isinstance(argument, float) else int
 
@@ -39,7 +39,7 @@ def kind_of(argument: Any) -> Any:
 def _numba_type(kind: Any) -> Any:
     if kind is None:
         return types.none
-    if isinstance(kind, str | Constant):
+    if isinstance(kind, str | StaticInt):
         return types.literal(kind if isinstance(kind, str) else int(kind))
     if kind in (int, float):
         return types.int64 if kind is int else types.float32

@@ -49,7 +49,7 @@ class DeviceArray:
         return DeviceArray(self.address, (self.size,), self.dtype, self.owner)[start:]
 
 
-class Constant(int):
+class StaticInt(int):
     """An argument that the kernel is compiled for, as it is for a string, for None and for each array's type."""
 
 

@@ -28,7 +28,7 @@ class DeviceMemoryError(SurgeryError, MemoryError):
     """The GPU, or `--device-memory`, is too small for what was asked."""
 
 
-class Panel:
+class RowPanel:
     """Consecutive rows of a matrix, or all of a stack of experts: the unit that is sent, kept and expanded."""
 
     def __init__(self, matrix: Matrix, first: int, rows: int) -> None:
@@ -41,7 +41,7 @@ class Panel:
         self.shape = self.experts, round_up(self.rows, TILE), self.blocks * self.block_bytes  # of its tiles
         self.tiles: DeviceArray | None = None
         self.holders: WeakSet[Any] = WeakSet()  # while it has any, it stays on the device
-        self.following: Callable[[], Panel | None] = lambda: None  # the panel that was first used after this one
+        self.following: Callable[[], RowPanel | None] = lambda: None  # the panel that was first used after this one
         self.matrix, self.was_used = ref(matrix), False
 
     def interleaving(self, target: DeviceArray, source: DeviceArray) -> Launch:
@@ -74,8 +74,8 @@ class Memory:
         self._device, self.budget = device, budget
         self.used = self.peak = self.uploaded = 0  # bytes
         self._released: deque[tuple[int, int, Event]] = deque()
-        self._panels: WeakKeyDictionary[Matrix, list[Panel]] = WeakKeyDictionary()  # the last used comes last
-        self._newest: Callable[[], Panel | None] = lambda: None
+        self._panels: WeakKeyDictionary[Matrix, list[RowPanel]] = WeakKeyDictionary()  # the last used comes last
+        self._newest: Callable[[], RowPanel | None] = lambda: None
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         """Weights make way for it if need be."""
@@ -115,7 +115,7 @@ class Memory:
         except MemoryError:
             return None
 
-    def _victims(self, spare_recent: bool) -> Iterator[Panel]:
+    def _victims(self, spare_recent: bool) -> Iterator[RowPanel]:
         """A model is read round and round, so what was passed last is needed latest, and the first blocks stay.
 
         The exception is the sublayer at hand, which the sweep's next stream is about to go through.
@@ -125,18 +125,18 @@ class Memory:
         for panels in (*reversed(passed), *recent):
             yield from (panel for panel in panels if panel.tiles is not None and not panel.holders)
 
-    def panels(self, matrix: Matrix) -> list[Panel]:
+    def panels(self, matrix: Matrix) -> list[RowPanel]:
         """They last as long as the matrix does. Asking counts as a use."""
         panels = self._panels.pop(matrix, None)
         if panels is None:
             count = 1 if matrix.data.ndim == 3 else -(-matrix.rows * matrix.columns // PANEL_WEIGHTS)
             step = round_up(-(-matrix.rows // count), _PANEL_ROWS_STEP)
-            panels = [Panel(matrix, first, step) for first in range(0, matrix.rows, step)]
+            panels = [RowPanel(matrix, first, step) for first in range(0, matrix.rows, step)]
         self._panels[matrix] = panels
         return panels
 
     @contextmanager
-    def using(self, panel: Panel) -> Iterator[DeviceArray]:
+    def using(self, panel: RowPanel) -> Iterator[DeviceArray]:
         """The panel's tiles. The panel that came next the first time is sent while the work queued here is done."""
         if not panel.was_used:
             if previous := self._newest():
@@ -166,7 +166,7 @@ class Memory:
         finally:
             panel.holders.discard(self)
 
-    def _send(self, panel: Panel, tiles: DeviceArray, after: Event) -> None:
+    def _send(self, panel: RowPanel, tiles: DeviceArray, after: Event) -> None:
         tiles.owner.upload = self._device.upload(after, panel.parts(tiles))
         panel.tiles = tiles
         self.uploaded += panel.data.size

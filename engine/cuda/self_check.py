@@ -41,7 +41,7 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
     past = Past(*(ops.empty((1, 4, _HEADS.size)) for _ in "kv"))
     ops.remember(past, k[:-1], v[:-1], Batch(ids[:-1], ids[:-1], (_ROWS - 1,), _ROWS))
     last = Batch(ids[-1:], ids[-1:], (1,), _ROWS)
-    turns = ops.rotation(ids, ops.upload(np.geomspace(1, 1e-3, _HEADS.size // 2)), 1.0)
+    rotation = ops.rotation(ids, ops.upload(np.geomspace(1, 1e-3, _HEADS.size // 2)), 1.0)
     rule = ScanRule(2, 1, _HEADS.size, 1, 2, *map(ops.upload, (-np.exp(normal(2)), normal(2), normal(2))))
     keys, taps, pairs = map(ops.upload, (normal(_ROWS, _HEADS.size) / 6, normal(3, _WIDTH), normal(_ROWS, 2)))
     arrays: dict[str, Array] = {
@@ -50,7 +50,7 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
         "rounding to 8 bits": ops.round_activations(x, "Q8_0"),
         "rounding to 16 bits": ops.round_activations(x, "BF16"),
         "norm": ops.norm(x, _WIDTH, 1e-6, weight),
-        "rotation": ops.rope(x, _HEADS.size, turns, False),
+        "rotation": ops.rope(x, _HEADS.size, rotation, False),
         "attention": ops.attend(x, k, v, batch, _HEADS, None),
         "convolution": ops.convolve(x, batch, taps, weight, None),
         "delta net": ops.scan(keys, keys, pairs, pairs, pairs, batch, rule, None),

@@ -12,9 +12,9 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 
-from engine.cpu.kernel_cache import KernelCache
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.runtime.kernel_cache import KernelCache
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     HALF,
     Pointer,
     Vector,

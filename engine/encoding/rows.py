@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from scipy.linalg import lapack
 
-from engine.cpu.target import LANES
+from engine.cpu.simd.target import LANES
 from engine.encoding import ggml
 from engine.encoding.feedback import Feedback, Panel
 from engine.encoding.floats import FLOATS, encode_floats

@@ -148,7 +148,7 @@ class CharacterPairs(_CharacterLevel):
         return self._look_up(merge_pairs(word, self._ranks.get, " "))
 
 
-class Gemma4(CharacterPairs):
+class Gemma4Pairs(CharacterPairs):
     def _opens_with_bos(self, vocabulary: Vocabulary) -> bool:
         if vocabulary.get("add_bos_token") is False:
             vocabulary.assume("asks for no BOS, but Gemma 4 needs one, so text starts with it, as in llama.cpp")
@@ -202,7 +202,7 @@ def _word_pattern(listing: str, seam: str, stop: str) -> str:
     return rf"{first}(?:[^{_SPACE}{stop}]++|(?<=[{regex.escape(''.join(sorted(joinable)))}]){_SPACE}++)*+"
 
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"gpt2": ByteLevel, "llama": SentencePiece, "gemma4": Gemma4}
+ALGORITHMS: dict[str, type[Algorithm]] = {"gpt2": ByteLevel, "llama": SentencePiece, "gemma4": Gemma4Pairs}
 
 
 def algorithm_of(vocabulary: Vocabulary) -> Algorithm:

@@ -13,7 +13,8 @@ import pytest
 
 from engine import devices
 from engine.backend import MAX_HEAD_SIZE, Activation, Backend, Gating, Heads, Matrix, Past, ScanRule, State
-from engine.cpu import launch, rowwise
+from engine.cpu.kernels import rowwise
+from engine.cpu.runtime import launch
 from engine.reference.backend import ReferenceBackend
 from engine.tensor_types import DECODERS
 from tests.engine.operation_cases import batch_of, cases, normal, random_matrix

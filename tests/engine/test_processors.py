@@ -34,19 +34,19 @@ def operations_pass(name, preparation, **environment):
 
 
 def test_correct_with_no_instruction_set_extensions():
-    check = "from engine.cpu import target; assert not target.FEATURES"
+    check = "from engine.cpu.simd import target; assert not target.FEATURES"
     assert operations_pass("generic", check, NUMBA_CPU_NAME="generic")
 
 
 def test_correct_with_the_other_register_width():
     """AVX2 itself where this processor has AVX-512; otherwise AVX-512's lanes and tile, which LLVM splits in two."""
-    from engine.cpu.target import LANES
+    from engine.cpu.simd.target import LANES
 
     if LANES == 16:
         assert operations_pass("avx2", "pass", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c")
     else:
         assert operations_pass(
-            "wide", "from engine.cpu import target as t; t.LANES, t.TILE_VECTORS, t.TILE_COLUMNS = 16, 4, 64"
+            "wide", "from engine.cpu.simd import target as t; t.LANES, t.TILE_VECTORS, t.TILE_COLUMNS = 16, 4, 64"
         )
 
 

@@ -4,7 +4,7 @@ import pytest
 from scipy.special import log_softmax
 
 import engine
-from engine.cpu.target import INTEGERS_ARE_FASTER
+from engine.cpu.simd.target import INTEGERS_ARE_FASTER
 from engine.generation.session import append
 from engine.tensor_types import DECODERS
 from surgery.sources.hub import DownloadError

@@ -7,14 +7,14 @@ import sys
 
 from llvmlite import binding
 
-from engine.cpu import target
+from engine.cpu.simd import target
 
 
 def main(triple, *models):
     if not triple.startswith("x86_64"):
         target.FEATURES, target.CONVERTS_HALVES = set(), True
     import engine
-    from engine.cpu import launch
+    from engine.cpu.runtime import launch
 
     kernels, compile_kernel = set(), launch._compile
 

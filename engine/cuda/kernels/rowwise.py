@@ -52,11 +52,13 @@ def rotation(positions: Pointer, frequencies: Pointer, out: Output, rows: int, p
         out[(2 * row + 1) * pairs + j] = magnitude * gpu.sin_pi(half_turns)
 
 
-def rope(x: Pointer, turns: Pointer, out: Output, count: int, heads: int, size: int, pairs: int, adjacent: int) -> None:
+def rope(
+    x: Pointer, sincos: Pointer, out: Output, count: int, heads: int, size: int, pairs: int, adjacent: int
+) -> None:
     """`count` heads in all, `heads` to a row."""
     for head in blocks_share(count):
         source, target = gpu.at(x, head * size), gpu.at(out, head * size)
-        cos = gpu.at(turns, head // heads * 2 * pairs)
+        cos = gpu.at(sincos, head // heads * 2 * pairs)
         for j in across_block(pairs):
             first, second = (2 * j, 2 * j + 1) if adjacent else (j, j + pairs)
             a, b, c, s = source[first], source[second], cos[j], cos[pairs + j]

@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.launch import call_kernel
-from engine.cpu.target import FEATURES, LANES
-from engine.cpu.vector import (
+from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.simd.target import FEATURES, LANES
+from engine.cpu.simd.vector import (
     FLOATS,
     Pointer,
     address_of,

@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
-from engine.cpu.vector import FLOATS, Pointer, address_of, at, emit_fma, inlined, instructions
+from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
+from engine.cpu.simd.vector import FLOATS, Pointer, address_of, at, emit_fma, inlined, instructions
 from engine.tensor_types.staging import shuffle, spread
 
 _UNROLL = 4

@@ -2,9 +2,9 @@
 
 from llvmlite import ir
 
-from engine.cpu.pairs import ROUNDER, emit_peak
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.simd.pairs import ROUNDER, emit_peak
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     FLOATS,
     INTEGERS,
     SINGLES,

@@ -13,9 +13,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.decode import ByteBlock, CpuBlock, ScaleBlock, block_bytes, block_weights, group_values
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.products.decode import ByteBlock, CpuBlock, ScaleBlock, block_bytes, block_weights, group_values
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     FLOATS,
     INTEGERS,
     SINGLES,
@@ -114,7 +114,9 @@ def _dot_block(
     groups, block = np.arange(count // decoder.group), (ByteBlock if decoder.bytewise else CpuBlock)(builder, source)
     scales, offsets = (part(ScaleBlock(builder, source, halves), groups) for part in (decoder.scale, decoder.offset))
     scale_of = _scale_reader(builder, scales)
-    chains = [running] + [FLOATS([-0.0] * LANES)] * (count > 2 * _CHUNK)  # two, so as not to wait on each addition
+    chains = [running]
+    if count > 2 * _CHUNK:  # two, so as not to wait on each addition
+        chains.append(FLOATS([-0.0] * LANES))
     for chunk, i in enumerate(np.arange(count).reshape(-1, _CHUNK)):
         codes = builder.trunc(emit(builder, decoder.code(block, i), _CHUNK), ir.VectorType(BYTE, _CHUNK))
         scale = scale_of(np.resize(i[::4], LANES) // decoder.group)

@@ -10,10 +10,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from engine.cpu.decode import ByteBlock, CpuBlock, ScaleBlock
-from engine.cpu.pairs import WORDS
-from engine.cpu.target import FEATURES, IS_X86, LANES
-from engine.cpu.vector import address_of, emit_opaque
+from engine.cpu.products.decode import ByteBlock, CpuBlock, ScaleBlock
+from engine.cpu.simd.pairs import WORDS
+from engine.cpu.simd.target import FEATURES, IS_X86, LANES
+from engine.cpu.simd.vector import address_of, emit_opaque
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Decoder, Value
 from engine.tensor_types.staging import BYTE, emit, shuffle

@@ -4,10 +4,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from engine.cpu.launch import call_kernel
-from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
-from engine.cpu.tile import multiply_tile, transpose_into_panels
-from engine.cpu.vector import Pointer, at, copy, prefetch, round_up
+from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
+from engine.cpu.simd.vector import Pointer, at, copy, prefetch, round_up
 
 MAX_DEPTH = 256
 STRIDE = MAX_DEPTH + 16  # of rows in scratch: not a power of two, so that they do not evict each other

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from engine.cpu.target import CONVERTS_HALVES, LANES
+from engine.cpu.simd.target import CONVERTS_HALVES, LANES
 from engine.tensor_types.staging import (
     BYTE,
     INTEGER,

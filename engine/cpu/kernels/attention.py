@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
-from engine.cpu.tile import multiply_tile, transpose_into_panels
-from engine.cpu.vector import (
+from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
+from engine.cpu.simd.vector import (
     Pointer,
     at,
     compiled,

@@ -14,12 +14,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.decode import CpuBlock
-from engine.cpu.pairs import emit_multiply_add
-from engine.cpu.rounded_rows import SPAN_LENGTH
-from engine.cpu.spans import SPAN, emit_spans, has_offsets, is_long, stride
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.products.decode import CpuBlock
+from engine.cpu.products.rounded_rows import SPAN_LENGTH
+from engine.cpu.products.spans import SPAN, emit_spans, has_offsets, is_long, stride
+from engine.cpu.simd.pairs import emit_multiply_add
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     FLOATS,
     INTEGERS,
     Pointer,

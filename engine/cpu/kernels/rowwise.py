@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     Pointer,
     Vector,
     at,
@@ -64,33 +64,33 @@ def rope(
     rows: range,
     scratch: Pointer,
     x: Pointer,
-    turns: Pointer,
+    sincos: Pointer,
     out: Pointer,
     width: int,
     size: int,
     pairs: int,
     adjacent: bool,
 ) -> None:
-    turned = 2 * pairs
+    rotated = 2 * pairs
     for row in rows:
-        cos, sin = at(turns, row * turned), at(turns, row * turned + pairs)
+        cos, sin = at(sincos, row * rotated), at(sincos, row * rotated + pairs)
         if adjacent:  # a factor for each element, and one for its partner
             for j in range(pairs):
                 scratch[2 * j] = scratch[2 * j + 1] = cos[j]
-                scratch[turned + 2 * j], scratch[turned + 2 * j + 1] = -sin[j], sin[j]
+                scratch[rotated + 2 * j], scratch[rotated + 2 * j + 1] = -sin[j], sin[j]
         for head in range(row * width, (row + 1) * width, size):
             if adjacent:
-                for i in range(0, turned, LANES):
-                    a = load(x, head + i, turned - i)
-                    partners = swap_pairs(a) * load(scratch, turned + i)
-                    store(out, head + i, fma(a, load(scratch, i), partners), turned - i)
+                for i in range(0, rotated, LANES):
+                    a = load(x, head + i, rotated - i)
+                    partners = swap_pairs(a) * load(scratch, rotated + i)
+                    store(out, head + i, fma(a, load(scratch, i), partners), rotated - i)
             else:
                 for i in range(0, pairs, LANES):
                     a, b = load(x, head + i, pairs - i), load(x, head + pairs + i, pairs - i)
                     c, s = load(cos, i, pairs - i), load(sin, i, pairs - i)
                     store(out, head + i, a * c - b * s, pairs - i)
                     store(out, head + pairs + i, a * s + b * c, pairs - i)
-            copy(at(x, head + turned), at(out, head + turned), size - turned)
+            copy(at(x, head + rotated), at(out, head + rotated), size - rotated)
 
 
 @inlined

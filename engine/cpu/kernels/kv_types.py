@@ -9,9 +9,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.decode import CpuBlock
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.products.decode import CpuBlock
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     FLOATS,
     SINGLES,
     Pointer,

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from engine.cpu.target import LANES
-from engine.cpu.vector import Pointer, at, fma, load, prefetch, splat, store
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import Pointer, at, fma, load, prefetch, splat, store
 
 CHANNELS_A_TASK = 256
 STRIP = 2 * LANES  # columns of a head's matrix: two sums hide a multiply's latency, and the strip stays in the L1 cache

@@ -12,12 +12,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.launch import call_kernel
-from engine.cpu.matmul import MAX_DEPTH, SLAB, STRIDE
-from engine.cpu.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
-from engine.cpu.target import INSTRUCTION_SET, LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
-from engine.cpu.tile import transpose_into_panels, vector_at
-from engine.cpu.vector import (
+from engine.cpu.products.matmul import MAX_DEPTH, SLAB, STRIDE
+from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.simd.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
+from engine.cpu.simd.target import INSTRUCTION_SET, LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
+from engine.cpu.simd.tile import transpose_into_panels, vector_at
+from engine.cpu.simd.vector import (
     FLOATS,
     INTEGERS,
     Pointer,

@@ -27,10 +27,10 @@ from numba.extending import intrinsic
 
 from engine.backend import MAX_COLUMNS
 from engine.compiling import plain
-from engine.cpu import memory
-from engine.cpu.kernel_cache import KernelCache
-from engine.cpu.target import IS_X86
-from engine.cpu.vector import HALF, Pointer, address_of, at, call_llvm, instructions
+from engine.cpu.runtime import memory
+from engine.cpu.runtime.kernel_cache import KernelCache
+from engine.cpu.simd.target import IS_X86
+from engine.cpu.simd.vector import HALF, Pointer, address_of, at, call_llvm, instructions
 from engine.tensor_types.staging import BYTE, SINGLE
 
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments

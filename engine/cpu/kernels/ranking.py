@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from engine.backend import LEAST_WEIGHT, TOP_TOKENS
-from engine.cpu.target import LANES
-from engine.cpu.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, total, widen
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, total, widen
 
 
 @compiled

@@ -12,10 +12,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from engine.cpu.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
-from engine.cpu.spans import SPAN, has_offsets, is_long, lanes_of_groups, places, stride
-from engine.cpu.target import LANES
-from engine.cpu.vector import (
+from engine.cpu.products.spans import SPAN, has_offsets, is_long, lanes_of_groups, places, stride
+from engine.cpu.simd.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
+from engine.cpu.simd.target import LANES
+from engine.cpu.simd.vector import (
     FLOATS,
     INTEGERS,
     SINGLES,

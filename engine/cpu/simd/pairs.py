@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
-from engine.cpu.target import FEATURES, LANES
-from engine.cpu.vector import FLOATS, INTEGERS, call_llvm
+from engine.cpu.simd.target import FEATURES, LANES
+from engine.cpu.simd.vector import FLOATS, INTEGERS, call_llvm
 from engine.tensor_types.staging import INTEGER, WORD, Staged, shuffle
 
 WORDS = ir.VectorType(WORD, 2 * LANES)

@@ -1,0 +1,1 @@
+"""The kernels that read stored weights: decoding, and the matrix products."""

@@ -1,0 +1,1 @@
+"""Compiles kernels, keeps them between runs, and runs them on all cores."""

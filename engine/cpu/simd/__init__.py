@@ -1,0 +1,1 @@
+"""What kernels are written in: the processor's vector registers, as numba types and intrinsics."""
