@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ablation.sweep.lockstep import UNCUT
-from engine.architectures.sublayer import Slot, Sublayer, Tap
+from engine.architectures.sublayer import TensorRef, Sublayer, Tap
 from engine.backend import Array, Routing
 from engine.network import Network
 from surgery.anatomy import Anatomy
@@ -60,7 +60,7 @@ class _Squares(Tap):
         self._network, self._waiting = network, dict(tensors)
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
 
-    def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
+    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
         # The parts of a fused tensor have one input, which counts once.
         if importance := self._waiting.pop(f"{slot.name}.weight", None):
             if x is not self._input:
@@ -70,7 +70,7 @@ class _Squares(Tap):
         if not self._waiting:
             raise _AllSeen
 
-    def _summed(self, slot: Slot, x: Array, routing: Routing | None) -> Importance:
+    def _summed(self, slot: TensorRef, x: Array, routing: Routing | None) -> Importance:
         download = self._network.ops.download
         rows, starts = download(x), np.array([0, len(x)]) if routing is None else download(routing.starts)
         # An expert's slots are consecutive. einsum makes no array of squares, and so reads each value just once.

@@ -1,6 +1,7 @@
 """The one forward pass. Prefill, decode and a sweep all take a stream through the same steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +11,19 @@ import numpy as np
 from engine.architectures import MATHEMATICS
 from engine.architectures.kv_format import KvFormat
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import NO_TAP, Step, Sublayer, Tap
+from engine.architectures.sublayer import NO_TAP, Head, Step, Sublayer, Tap
 from engine.architectures.transformer import Branch, identity
 from engine.architectures.weights import Weights
 from engine.backend import Backend, Batch, Matrix
-from engine.variant import Variant
+from engine.variant import UNCUT, Variant
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.recurrence import Recurrence
 from surgery.loading import Refusal, admit, check_architecture
-from surgery.model_file import ModelFile
+from surgery.model_file import ModelFile, TensorSource
 from surgery.plan.edits import REPAIR_TYPE
 from surgery.support.errors import SurgeryError
 
-__all__ = ["Network", "Variant", "repair_matrix"]
+__all__ = ["UNCUT", "Network", "Variant", "guard_files", "repair_matrix"]
 
 # Raise it with any change that moves a file's logits by more than rounding. A sweep resumes only under the same one.
 NUMERICS_VERSION = 1
@@ -34,27 +35,38 @@ def repair_matrix(values: np.ndarray) -> Matrix:
 
 
 class Network:
-    """A file's mathematics on one back end: an embedding, a list of steps and a head."""
+    """A model's mathematics on one back end: an embedding, a list of steps and a head."""
 
-    def __init__(self, file: ModelFile, ops: Backend) -> None:
+    def __init__(self, source: TensorSource, ops: Backend) -> None:
         try:
-            check_architecture(file.architecture)
-            self.file, self.ops, self.anatomy = file, ops, Anatomy.of(file)
+            check_architecture(source.architecture)
+            self.source, self.ops, self.anatomy = source, ops, Anatomy.of(source)
             admitted = admit(self.anatomy)
         except Refusal as refusal:
-            raise SurgeryError(f"cannot run {file.path.name}: {refusal}.") from None
+            raise SurgeryError(f"cannot run {source.path.name}: {refusal}.") from None
         # A sentence for each default, alias or ignored key that may change the numbers.
-        self.assumptions = tuple(f"{file.path.name} {clause}." for clause in admitted.assumptions)
-        self._weights = weights = Weights(file, ops, admitted.shapes)
+        self.assumptions = tuple(f"{source.path.name} {clause}." for clause in admitted.assumptions)
+        self._weights = weights = Weights(source, ops, admitted.shapes)
         architecture = MATHEMATICS[self.anatomy.family.mathematics](ops, weights, self.anatomy, admitted.constants)
         self._architecture = architecture
         self._residual_scale = architecture.residual_scale()
         self.constants, self.context_length = admitted.constants, admitted.constants.context_length
-        self.embedding = Sublayer(**weights.gather(architecture.embedding))
+        self.embedding = Sublayer(**weights.gather(architecture.embedding(), identity))
         self.steps = [step for block in self.anatomy.trunk for step in self._steps_of(block)]
-        self.head = Sublayer(**weights.gather(architecture.head))
-        self.head_flops = self.head.flops
+        self.head = Head(**weights.gather(architecture.output(), architecture.output_norm()))
         weights.check_nothing_is_left()
+
+    @property
+    def file(self) -> ModelFile:
+        """The source, for a job that needs a GGUF on disk: to hash it, cut it or record where it is."""
+        if not isinstance(self.source, ModelFile):
+            raise SurgeryError(f"{self.source.path} is not a GGUF file as it is run here. Write it as one first.")
+        return self.source
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        """All that follows the embedding, in order."""
+        return [*self.steps, self.head]
 
     def _steps_of(self, block: BlockSpec) -> Iterator[Step]:
         """A sublayer that the file declares absent has no step, just as a masked one's is skipped."""
@@ -73,20 +85,22 @@ class Network:
                 block, architecture.keys_and_values(block) if block.owns_kv and not is_donor else None
             )
 
+        def gather(function: Branch, norm: str) -> dict[str, Any]:
+            return weights.gather(function, architecture.norm(prefix + norm))
+
         if block.has_attention or is_donor:
-            norm, held = architecture.norm(prefix + "attn_norm"), KvFormat.of(self.anatomy, block)
+            held = KvFormat.of(self.anatomy, block)
             if is_donor:
                 yield Step(
-                    block.index, "kv", norm, kv_format=held, **weights.gather(architecture.keys_and_values, block)
+                    block.index, "kv", kv_format=held, **gather(architecture.keys_and_values(block), "attn_norm")
                 )
             if block.has_attention:
                 kv = block.kv_owner if block.attends else None
-                yield Step(block.index, "attn", norm, kv, kv_format=held, **weights.gather(attention, block))
+                yield Step(block.index, "attn", kv, kv_format=held, **gather(attention(block), "attn_norm"))
         if block.has_mlp:
-            norm = architecture.norm(prefix + self.anatomy.family.mlp_norm)
-            yield Step(block.index, "mlp", norm, **weights.gather(architecture.mlp, block))
-        if (tail := weights.gather(architecture.tail, block))["function"]:
-            yield Step(block.index, "tail", identity, **tail)
+            yield Step(block.index, "mlp", **gather(architecture.mlp(block), self.anatomy.family.mlp_norm))
+        if tail := architecture.tail(block):
+            yield Step(block.index, "tail", **weights.gather(tail, identity))
 
     def check_length(self, tokens: int, what: str = "the text") -> None:
         if tokens > self.context_length:
@@ -123,7 +137,7 @@ class Network:
             batch = replace(batch, memo=dict(batch.memo))
         return Stream(embedding(ops or self.ops, batch, tap=tap), batch)
 
-    def head_of(self, variant: Variant) -> Sublayer:
+    def head_of(self, variant: Variant) -> Head:
         """What turns that variant's final x into logits. `head` is the file's own."""
         return variant.with_types(self.head)
 
@@ -134,7 +148,7 @@ class Network:
         ops = ops or self.ops
         if (edited := variant.edited(step)) is None:
             return stream
-        inputs = edited.norm(ops, stream.x)
+        inputs = edited.normed(ops, stream.x, tap)
         result = edited(ops, inputs, stream, tap=tap)
         tap.sublayer(step, inputs, result)
         if step.kind == "kv":
@@ -155,7 +169,7 @@ class Network:
 
     def vouched(self, logits: np.ndarray) -> np.ndarray:
         """The same logits, unless the file was written while they were computed."""
-        self.file.check_unwritten()
+        self.source.check_unwritten()
         return logits
 
     def cached_blocks(self, variant: Variant) -> list[BlockSpec]:
@@ -167,3 +181,13 @@ class Network:
         """By block, the recurrent mixers that are neither cut nor replaced."""
         cut = {cut.block for cut in variant.cuts if cut.covers("attn")}
         return {b.index: b.recurrence for b in self.anatomy.trunk if b.recurrence and b.index not in cut}
+
+
+@contextmanager
+def guard_files(*networks: Network | None) -> Iterator[None]:
+    """Refuse what the block computed if a model's file changed. That also explains any other error in it."""
+    try:
+        yield
+    finally:
+        for network in filter(None, networks):
+            network.source.check_unchanged()

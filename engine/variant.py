@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, assert_never
 from weakref import WeakKeyDictionary
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
-from engine.architectures.sublayer import Slot, Step, Sublayer
+from engine.architectures.sublayer import TensorRef, Step, Sublayer
 from engine.backend import Matrix
 from surgery.anatomy.kv import check_kv_type
 from surgery.plan.edits import (
@@ -37,18 +37,18 @@ _RETYPED: WeakKeyDictionary[Step, dict[str, Step]] = WeakKeyDictionary()
 
 
 class Variant:
-    """`cuts` holds edits, or cuts as users spell them; `repairs` then gives some cut attentions a matrix, by block.
+    """`cuts` holds edits, or cuts as users spell them.
 
     Attention sees every key and value as a cache of `kv_type` holds it, whether or not the pass has a cache.
     """
 
-    def __init__(self, cuts: Request = (), repairs: Mapping[int, Matrix] | None = None, kv_type: str = "f32") -> None:
+    def __init__(self, cuts: Request = (), kv_type: str = "f32") -> None:
         check_kv_type(kv_type)
         self.kv_type = kv_type
-        self.edits = parse_edits(cuts, {block: matrix.data for block, matrix in (repairs or {}).items()})
+        self.edits = parse_edits(cuts)
         self.cuts = frozenset(cuts_of(self.edits))
         self.slices = tuple(edit for edit in self.edits if isinstance(edit, Slice))
-        self.repairs = {edit.cut.block: _matrix(edit) for edit in self.edits if isinstance(edit, Replace)}
+        self.repaired = frozenset(edit.cut.block for edit in self.edits if isinstance(edit, Replace))
         self._by_matrix: dict[str, Requantise] = {}
         self._by_block = defaultdict[int, list[CutEdit | Slice]](list)
         for edit in self.edits:
@@ -90,9 +90,7 @@ class Variant:
         return self.edited(step) is not step
 
 
-def _matrix(edit: Replace) -> Matrix:
-    assert edit.packed is not None, f"{edit.cut} has no matrix yet"
-    return Matrix(REPAIR_TYPE.name, len(edit.packed), edit.packed)
+UNCUT = Variant()
 
 
 def _once(apply: Callable[[Part, Any], Part], part: Part, edit: Edit) -> Part:
@@ -103,7 +101,7 @@ def _once(apply: Callable[[Part, Any], Part], part: Part, edit: Edit) -> Part:
 
 def _requantised(sublayer: AnySublayer, edit: Requantise) -> AnySublayer:
     name = edit.tensor.removesuffix(".weight")
-    return replace(sublayer, matrices={**sublayer.matrices, name: _once(_encoded, sublayer.matrices[name], edit)})
+    return sublayer.swapped({name: _once(_encoded, sublayer.matrices[name], edit)})
 
 
 def _encoded(old: Matrix, edit: Requantise) -> Matrix:
@@ -133,7 +131,7 @@ def _sliced(step: Step, edit: Slice) -> Step:
 
 
 def _replaced(step: Step, edit: Replace) -> Step:
-    matrix = _matrix(edit)
-    slot, flops = Slot(f"blk.{step.block}.attn_output"), 2 * matrix.columns**2
-    matrices = {slot.name: matrix}
-    return replace(step, function=lambda ops, h, _: ops.matmul(h, slot), matrices=matrices, flops=flops, kv=None)
+    assert edit.packed is not None, f"{edit.cut} has no matrix yet"
+    ref, width = TensorRef(f"blk.{step.block}.attn_output"), len(edit.packed)
+    matrices = {ref.name: Matrix(REPAIR_TYPE.name, width, edit.packed)}
+    return replace(step, function=lambda ops, h, _: ops.matmul(h, ref), matrices=matrices, flops=2 * width**2, kv=None)

@@ -77,7 +77,7 @@ class _PartySizer(Sizer):
 
     @property
     def parent_cost(self) -> float:
-        return float((self.reference or self.network).head_flops)
+        return float((self.reference or self.network).head.flops)
 
     def shape(self, variants: int) -> tuple[int, int, int]:
         """A batch's time is that of whole passes, as in a score."""

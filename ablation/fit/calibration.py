@@ -17,7 +17,7 @@ from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.sizing import Sizer
 from ablation.windows import Windows
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Slot, Step, Sublayer, Tap
+from engine.architectures.sublayer import TensorRef, Step, Sublayer, Tap
 from engine.backend import Array, Matrix, Routing
 from engine.encoding.feedback import PANEL
 from engine.encoding.tensor import TILE_ROWS, Each, Grams, Guide, guide_type, spans, workers
@@ -145,7 +145,7 @@ class _Watcher(Tap):
             sublayer(network.ops, stream.x, tap=self)
         return stream
 
-    def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
+    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
         if slot.name in self._wanted:
             self._peaks.matrix(slot, x, routing)
             leader = next((name for seen, name in self._inputs if seen is x), None)

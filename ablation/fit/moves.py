@@ -9,7 +9,7 @@ import numpy as np
 from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.windows import Window
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Slot, Step, Sublayer, Tap
+from engine.architectures.sublayer import TensorRef, Step, Sublayer, Tap
 from engine.backend import Array, Backend, Matrix, Routing
 from engine.network import Network, Variant
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
@@ -86,7 +86,7 @@ class _Rounding(Tap):
     def __getattr__(self, operation: str) -> Any:
         return getattr(self._ops, operation)
 
-    def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
+    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
         self._is_next = slot.name == self._name
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ablation.sweep.lockstep import UNCUT, unchanged
-from engine.architectures.sublayer import Slot, Tap
+from engine.architectures.sublayer import TensorRef, Tap
 from engine.backend import Array, Routing
 from engine.network import Network
 from engine.options import FASTEST
@@ -40,7 +40,7 @@ class Peaks(Tap):
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
         self.by_tensor: dict[str, Peak] = {}
 
-    def matrix(self, slot: Slot, x: Array, routing: Routing | None) -> None:
+    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
         if x is not self._input:
             self._input, self._peak = x, _peak_of(self._download(x))
         name = f"{slot.name}.weight"

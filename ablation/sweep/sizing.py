@@ -30,12 +30,12 @@ def default_memory(network: Network) -> int:
 
 def flops(network: Network, variant: Variant, ctx: int, first_step: int = 0) -> float:
     """Of one position of a window of `ctx`, from that step to the logits."""
-    total = float(network.head_flops)
+    total = float(network.head.flops)
     for step in filter(None, map(variant.edited, network.steps[first_step:])):
         block = network.anatomy.blocks[step.block]
         keys = 0 if step.kv is None else min(ctx / 2, block.window or ctx)
         total += step.flops + 4 * keys * block.heads * block.head_size
-        if block.recurrence and step.kind == "attn" and block.index not in variant.repairs:
+        if block.recurrence and step.kind == "attn" and block.index not in variant.repaired:
             total += block.recurrence.flops
     return total
 
@@ -73,7 +73,7 @@ class Sizer:
     @property
     def can_screen(self) -> bool:
         """Whether there is a faster path. F32 matrices have none, and llama.cpp's rounding takes it already."""
-        ops, parts = self.network.ops, (self.network.head, *self.network.steps)
+        ops, parts = self.network.ops, self.network.sublayers
         if rounds_as_llama_cpp(ops.describe()):
             return False
         is_faster = self.backend == "cpu" and ops.with_activations(FASTEST).describe() != ops.describe()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Layer, Scope, Slot
+from engine.architectures.sublayer import Layer, Scope, TensorRef
 from engine.architectures.transformer import Branch, Transformer
 from engine.backend import Array, Batch, Heads, Routing
 from surgery.anatomy import BlockSpec
@@ -28,7 +28,7 @@ class DeepSeek2(Transformer):
         return lambda ops, h: ops.matmul(norm(ops, ops.matmul(h, down)), up)
 
     def keys_and_values(self, block: BlockSpec) -> Branch:
-        """The latent and the turned key, side by side, serve as both. An older file expands them for each head."""
+        """The latent and the rotary key, side by side, serve as both. An older file expands them for each head."""
         prefix, spec, size = f"blk.{block.index}.attn_kv_", self.latent, block.head_size
         down, norm = self.weights.matrix(prefix + "a_mqa"), self.norm(prefix + "a_norm", spec.rank)
         up, rotate = None if block.keys_only else self.weights.matrix(prefix + "b"), self.rope_of_kind(size, False)
@@ -36,11 +36,11 @@ class DeepSeek2(Transformer):
         def project(ops: Scope, h: Array, stream: Stream) -> tuple[Array, Array]:
             both = ops.matmul(h, down)
             latent = norm(ops, ops.columns(both, 0, spec.rank))
-            turned = rotate(ops, ops.columns(both, spec.rank, spec.turned), spec.turned, stream.batch)
+            rotary = rotate(ops, ops.columns(both, spec.rank, spec.turned), spec.turned, stream.batch)
             if up is None:
-                return (keys := ops.beside(latent, turned)), keys
+                return (keys := ops.beside(latent, rotary)), keys
             each = ops.reshape(ops.matmul(latent, up), spec.plain + spec.value_size)
-            k = ops.beside(ops.columns(each, 0, spec.plain), ops.take(turned, _tokens(ops, stream.batch, block.heads)))
+            k = ops.beside(ops.columns(each, 0, spec.plain), ops.take(rotary, _tokens(ops, stream.batch, block.heads)))
             # Values must be as long as keys, so they begin with some columns that are dropped afterwards.
             v = ops.columns(each, spec.plain + spec.value_size - size, size)
             return ops.reshape(k, block.heads * size), ops.reshape(v, block.heads * size)
@@ -59,10 +59,10 @@ class DeepSeek2(Transformer):
 
         def query(ops: Scope, h: Array, batch: Batch) -> Array:
             q = ops.reshape(project(ops, h), spec.plain + spec.turned)
-            plain, turned = ops.columns(q, 0, spec.plain), ops.columns(q, spec.plain, spec.turned)
-            turned = ops.reshape(rotate(ops, ops.reshape(turned, count * spec.turned), spec.turned, batch), spec.turned)
+            plain, rotary = ops.columns(q, 0, spec.plain), ops.columns(q, spec.plain, spec.turned)
+            rotary = ops.reshape(rotate(ops, ops.reshape(rotary, count * spec.turned), spec.turned, batch), spec.turned)
             plain = _by_head(ops, plain, into, batch, count) if into else plain
-            return temper(ops, ops.reshape(ops.beside(plain, turned), count * size), batch)
+            return temper(ops, ops.reshape(ops.beside(plain, rotary), count * size), batch)
 
         def attend(ops: Scope, h: Array, stream: Stream) -> Array:
             batch, past = stream.batch, stream.cache.get(block.index)
@@ -86,7 +86,7 @@ def _tokens(ops: Scope, batch: Batch, heads: int) -> Array:
     return batch.memo[key]
 
 
-def _by_head(ops: Scope, x: Array, matrices: Slot, batch: Batch, heads: int) -> Array:
+def _by_head(ops: Scope, x: Array, matrices: TensorRef, batch: Batch, heads: int) -> Array:
     """Each row times its own head's matrix: the heads are experts, with a routing that never changes."""
     if (key := ("heads", heads)) not in batch.memo:
         rows = len(batch.ids)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from engine.architectures.sublayer import Scope, Slot
+from engine.architectures.sublayer import Scope, TensorRef
 from engine.architectures.weights import Weights
 from engine.backend import Array, Backend, Gating, Routing
 from surgery.anatomy import Anatomy, BlockSpec
@@ -28,15 +28,16 @@ def mixture(
     linear = [] if traits.biased else [up_name, down_name] if traits.gated else [down_name]
     names = [*((name, "scale") for name in linear), (prefix + OLLAMA_EXPERT_SCALES).rsplit(".", 1)]
     found = [weights.values(*name) for name in names if weights.has(*name)]
-    found += [np.full(anatomy.experts, spec.scale, np.float32)] * (spec.scale != 1)
+    if spec.scale != 1:
+        found.append(np.full(anatomy.experts, spec.scale, np.float32))
     scales, gating = home.upload(np.prod(found, axis=0)) if found else None, _gating(weights, anatomy, prefix, spec)
 
     def product(name: str, start: int | None = None, is_linear: bool = False) -> _Product:
-        slot, rows = weights.experts(name, used), slice(None) if start is None else slice(start, start + inner)
+        ref, rows = weights.experts(name, used), slice(None) if start is None else slice(start, start + inner)
         scale = None if is_linear else weights.optional_values(name, "scale")
         bias = weights.optional_values(name, "bias")
         return _finished(
-            slot if start is None else slot.part(start, inner),
+            ref if start is None else ref.part(start, inner),
             None if scale is None else home.upload(scale.reshape(-1, 1)),
             None if bias is None else home.upload(np.ascontiguousarray(bias.reshape(anatomy.experts, -1)[:, rows])),
         )
@@ -58,17 +59,17 @@ def mixture(
 
 
 def _gating(weights: Weights, anatomy: Anatomy, prefix: str, spec: ExpertSpec) -> Gating | None:
-    bias = weights.vector(prefix + "exp_probs_b", "bias") if weights.has(prefix + "exp_probs_b", "bias") else None
+    bias = weights.constant(prefix + "exp_probs_b", "bias") if weights.has(prefix + "exp_probs_b", "bias") else None
     groups = anatomy.expert_groups, anatomy.expert_groups_used
     is_usual = not spec.sigmoid and spec.normalised and bias is None and groups[0] <= groups[1]
     return None if is_usual else Gating(spec.sigmoid, spec.normalised, bias, *groups)
 
 
-def _finished(slot: Slot, scales: Array | None, biases: Array | None) -> _Product:
+def _finished(ref: TensorRef, scales: Array | None, biases: Array | None) -> _Product:
     """Each slot's product, times its expert's scale, plus its expert's bias."""
 
     def multiply(ops: Scope, h: Array, routing: Routing) -> Array:
-        y = ops.matmul(h, slot, routing)
+        y = ops.matmul(h, ref, routing)
         if scales is not None:
             y = ops.scale_rows(y, ops.take(scales, routing.experts))
         return y if biases is None else ops.add(y, ops.take(biases, routing.experts))

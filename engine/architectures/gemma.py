@@ -10,6 +10,6 @@ class Gemma(Transformer):
     def embedding_scale(self) -> float:
         return math.sqrt(self.width)
 
-    def head(self) -> Layer:
-        head, cap = super().head(), self.constants.softcap
-        return (lambda ops, x: ops.activate("softcap", head(ops, x), None, cap)) if cap else head
+    def output(self) -> Layer:
+        project, cap = super().output(), self.constants.softcap
+        return (lambda ops, x: ops.activate("softcap", project(ops, x), None, cap)) if cap else project

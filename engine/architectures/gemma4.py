@@ -34,7 +34,7 @@ class Gemma4(Gemma):
         return embed_with_inputs
 
     def keys_and_values(self, block: BlockSpec) -> Branch:
-        """Without attn_v, values are the keys before their norm and rotation. They get a norm with no weight."""
+        """Without attn_v, values are the keys before their norm and RoPE. They get a norm with no weight."""
         key, position = self.projection(block, "k"), self.positioned(block, "k")
         has_values = any(self.weights.has(f"blk.{block.index}.{stem}") for stem in ("attn_v", "attn_qkv"))
         value = self.projection(block, "v") if has_values else None
@@ -52,13 +52,14 @@ class Gemma4(Gemma):
         if not self.weights.has(prefix + "ffn_gate_inp"):
             return lambda ops, h, stream: finish(ops, dense(ops, h))
         router, experts = self.weights.matrix(prefix + "ffn_gate_inp"), self.experts(block)
-        router_norm = self.ops.upload(self.weights.values(prefix + "ffn_gate_inp", "scale") * self.width**-0.5)
+        scale = self.weights.values(prefix + "ffn_gate_inp", "scale") * self.width**-0.5
+        router_norm = self.weights.vector(prefix + "ffn_gate_inp", "scale", scale)
         before, after_dense, after_experts = (
             self.norm(prefix + name) for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
         )
 
         def both(ops: Scope, h: Array, stream: Stream) -> Array:
-            scores = ops.matmul(ops.norm(stream.x, self.width, self.eps, router_norm), router)
+            scores = ops.matmul(ops.norm(stream.x, self.width, self.eps, ops.vector(router_norm, stream.x)), router)
             mixed = experts(ops, before(ops, stream.x), scores)
             return finish(ops, ops.add(after_dense(ops, dense(ops, h)), after_experts(ops, mixed)))
 

@@ -15,10 +15,14 @@ class Granite(Transformer):
     def attention_scale(self, block: BlockSpec) -> float:
         return self.constants.attention_scale or super().attention_scale(block)
 
-    def head(self) -> Layer:
-        factor = 1 / self.constants.logit_divisor
-        if self.weights.has("output", "bias"):
-            head = super().head()
-            return lambda ops, x: ops.scale(head(ops, x), factor)
-        norm, project = self.norm("output_norm"), self.output()  # its input is far smaller than the logits
-        return lambda ops, x: project(ops, ops.scale(norm(ops, x), factor))
+    def output_norm(self) -> Layer:
+        """The logits' divisor goes here unless they have a bias, since this is far smaller than they are."""
+        norm = super().output_norm()
+        return norm if self.weights.has("output", "bias") else self._divided(norm)
+
+    def output(self) -> Layer:
+        project = super().output()
+        return self._divided(project) if self.weights.has("output", "bias") else project
+
+    def _divided(self, layer: Layer) -> Layer:
+        return lambda ops, x: ops.scale(layer(ops, x), 1 / self.constants.logit_divisor)

@@ -45,7 +45,8 @@ class MixerBuilder:
         rule = self._rule(sizes.heads // sizes.groups if isinstance(sizes, GroupedDeltaNet) else 1, skip=None)
         inputs = self._pair("attn_qkv_gate", "ssm_in", ("attn_qkv", "attn_gate"), (sizes.channels, sizes.inner))
         gates = self._pair("ssm_beta_alpha", "ssm_ba", ("ssm_beta", "ssm_alpha"), (sizes.heads, sizes.heads))
-        weight, places = self._vector("ssm_norm.weight"), [(0, keys), (keys, keys), (2 * keys, run - 2 * keys)]
+        weight = self.weights.vector(self.prefix + "ssm_norm")
+        places = (0, keys), (keys, keys), (2 * keys, run - 2 * keys)
         # An RMS norm leaves a length of sqrt(size). These make it 1 for a key, and 1 / sqrt(size) for a query.
         lengths = [self.home.upload(np.full(size, size**power, np.float32)) for power in (-1.0, -0.5)]
 
@@ -55,16 +56,17 @@ class MixerBuilder:
             q, k, v = (columns_of_each(ops, x, run, *place) for place in places)
             q, k = ops.norm(q, size, self.eps / size, lengths[0]), ops.norm(k, size, self.eps / size, lengths[1])
             y = ops.scan(q, k, v, steps, betas, stream.batch, rule, self._state(stream))
-            return ops.matmul(ops.activate("silu", gate, ops.norm(y, size, self.eps, weight)), self.output)
+            y = ops.norm(y, size, self.eps, ops.vector(weight, y))
+            return ops.matmul(ops.activate("silu", gate, y), self.output)
 
         return mix
 
     def _mamba2(self) -> Mixer:
         sizes, inner, convolve = self.sizes, self.sizes.inner, self._convolution()
-        rule, keys = self._rule(sizes.heads // sizes.groups, self._vector("ssm_d")), sizes.groups * sizes.key_size
+        rule, keys = self._rule(sizes.heads // sizes.groups, self._constant("ssm_d")), sizes.groups * sizes.key_size
         places = (0, inner), (inner, sizes.channels), (inner + sizes.channels, sizes.heads)
         parts = [self.matrices["ssm_in"].part(*place) for place in places]
-        weight = self.home.upload(self._values("ssm_norm.weight")[None])
+        weight = self.weights.vector(self.prefix + "ssm_norm", values=self._values("ssm_norm.weight")[None])
 
         def mix(ops: Scope, h: Array, stream: Stream) -> Array:
             gate, x, steps = (ops.matmul(h, part) for part in parts)
@@ -73,7 +75,7 @@ class MixerBuilder:
             y = ops.scan(q, k, v, steps, None, stream.batch, rule, self._state(stream))
             y = ops.norm(ops.activate("silu", gate, y), inner // sizes.groups, self.eps, None)
             # Each group has weights of its own, which are a convolution of one tap.
-            return ops.matmul(ops.convolve(y, stream.batch, weight, None, None), self.output)
+            return ops.matmul(ops.convolve(y, stream.batch, ops.vector(weight, y), None, None), self.output)
 
         return mix
 
@@ -93,21 +95,21 @@ class MixerBuilder:
         return stream.cache[self.block.index] if stream.cache else None
 
     def _values(self, name: str) -> np.ndarray:
-        return self.weights.values(self.prefix + name, suffix="").ravel()
+        return self.weights.values(self.prefix + name, suffix="")
 
-    def _vector(self, name: str) -> Array:
+    def _constant(self, name: str) -> Array:
         return self.home.upload(self._values(name))
 
     def _convolution(self, order: np.ndarray | slice = np.s_[:]) -> Mixer:
         name, sizes = self.sizes.convolution, self.sizes
         taps = self.home.upload(self._values(f"{name}.weight").reshape(sizes.channels, sizes.taps)[order].T.copy())
-        bias = self._vector(f"{name}.bias") if f"{name}.bias" in self.block.tensors else None
+        bias = self._constant(f"{name}.bias") if f"{name}.bias" in self.block.tensors else None
         return lambda ops, x, stream: ops.convolve(x, stream.batch, taps, bias, self._state(stream))
 
     def _rule(self, run: int, skip: Array | None) -> ScanRule:
-        sizes, bias = self.sizes, self._vector("ssm_dt" if "ssm_dt" in self.block.tensors else "ssm_dt.bias")
+        sizes, bias = self.sizes, self._constant("ssm_dt" if "ssm_dt" in self.block.tensors else "ssm_dt.bias")
         shape = sizes.heads, sizes.groups, sizes.key_size, sizes.inner // sizes.heads
-        return ScanRule(*shape, run, self._vector("ssm_a"), bias, skip)
+        return ScanRule(*shape, run, self._constant("ssm_a"), bias, skip)
 
     def _pair(self, stacked: str, grouped: str, stems: tuple[str, str], rows: tuple[int, int]) -> _Pair:
         """The products of two matrices, which a file may hold as one: `stacked`, or `grouped` by key head."""

@@ -1,7 +1,7 @@
 """The base model: pre-norm attention and a gated MLP. An architecture overrides the parts in which it differs.
 
 Each method asks for its tensors once, at load, and returns a function of the operations and the activations. That
-function holds only the names of its matrices; the `Sublayer` that it becomes holds the weights.
+function holds only the names of its matrices and norms; the `Sublayer` that it becomes holds the weights.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from engine.architectures import rope
 from engine.architectures.experts import mixture
 from engine.architectures.recurrent import MixerBuilder, columns_of_each
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Layer, Scope, Slot
+from engine.architectures.sublayer import Layer, Scope, TensorRef
 from engine.architectures.weights import Weights
 from engine.backend import Array, Backend, Batch, Heads
 from surgery.anatomy import Anatomy, BlockSpec
@@ -44,7 +44,7 @@ class Transformer:
     def norm(self, name: str, size: int = 0) -> Layer:
         size = size or self.width
         weight = self.weights.vector(name)
-        return lambda ops, x: ops.norm(x, size, self.eps, weight)
+        return lambda ops, x: ops.norm(x, size, self.eps, ops.vector(weight, x))
 
     def embedding(self) -> Embedding:
         table = self.weights.table("token_embd")
@@ -59,9 +59,8 @@ class Transformer:
     def residual_scale(self) -> float:
         return 1.0
 
-    def head(self) -> Layer:
-        norm, project = self.norm(self.family.output_norm), self.output()
-        return lambda ops, x: project(ops, norm(ops, x))
+    def output_norm(self) -> Layer:
+        return self.norm(self.family.output_norm)
 
     def output(self) -> Layer:
         name = "output" if self.weights.has("output") else "token_embd"
@@ -88,7 +87,7 @@ class Transformer:
         by_width = len(self.anatomy.blocks) == self.family.width_scaled_at
         return (self.width / block.heads if by_width else block.head_size) ** -0.5
 
-    def projection(self, block: BlockSpec, part: str) -> Slot:
+    def projection(self, block: BlockSpec, part: str) -> TensorRef:
         """The matrix for "q", "k" or "v", which may be rows of a fused one."""
         prefix = f"blk.{block.index}.attn_"
         if not self.weights.has(prefix + "qkv"):
@@ -117,7 +116,7 @@ class Transformer:
     def attention(self, block: BlockSpec, own_kv: Branch | None) -> Branch:
         """`own_kv` is None where the keys and values are shared, and so are in the stream already."""
         owner = self.anatomy.blocks[block.kv_owner]
-        sinks = self.weights.vector(f"blk.{block.index}.attn_sinks") if self.family.sinks else None
+        sinks = self.weights.constant(f"blk.{block.index}.attn_sinks") if self.family.sinks else None
         heads = Heads(block.heads, owner.kv_heads, block.head_size, self.attention_scale(block), block.window, sinks)
         query, position = self.projection(block, "q"), self.positioned(block, "q")
         output = self.weights.matrix(f"blk.{block.index}.attn_output")
@@ -148,7 +147,7 @@ class Transformer:
         finish = self.norm(f"blk.{block.index}.post_ffw_norm") if self.family.sandwich_norms else identity
         return lambda ops, h, stream: finish(ops, body(ops, h))
 
-    def mlp_matrix(self, block: BlockSpec, part: str) -> Slot:
+    def mlp_matrix(self, block: BlockSpec, part: str) -> TensorRef:
         """The matrix for "gate", "up" or "down", or for one of a shared expert's, such as "up_shexp"."""
         return self.weights.matrix(f"blk.{block.index}.ffn_{part}")
 

@@ -8,6 +8,7 @@ from ablation.repair import RIDGES, Regression, fit_repairs
 from ablation.study import Settings, Study
 from engine.generation.model import Model
 from engine.network import Variant, repair_matrix
+from surgery.plan.edits import Replace
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
 from surgery.provenance.removal import remove
@@ -28,8 +29,8 @@ def fitted(model, corpus, blocks, folder, positions=1536):
 
 
 def logits(network, cut=None, matrix=None):
-    cuts = frozenset([] if cut is None else [Cut("attn", cut)])
-    return Model(network, Variant(cuts, {cut: matrix} if matrix else {})).logits(TOKENS)
+    cuts = [] if cut is None else [Cut("attn", cut)]
+    return Model(network, Variant([Replace(*cuts, matrix.data)] if matrix else cuts)).logits(TOKENS)
 
 
 @pytest.mark.parametrize("noise", [0.01, 1, 10])

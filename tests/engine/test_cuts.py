@@ -4,7 +4,8 @@ import pytest
 
 import engine
 import surgery
-from engine.network import Variant, repair_matrix
+from engine.network import Variant
+from surgery.plan.edits import Replace, pack_repair
 from surgery.anatomy.cuts import Cut
 from tests.support.tiny import TOKENS, VARIANTS
 
@@ -57,7 +58,7 @@ def test_a_block_is_more_than_its_two_sublayers_only_on_gemma4(tiny):
 def test_a_repair_in_memory_is_the_repaired_file(tiny, variant, tmp_path):
     matrix = np.random.default_rng(0).normal(0, 0.1, (64, 64)).astype(np.float32)
     model = engine.load(tiny(variant), "cpu")
-    model.variant = Variant(frozenset([Cut("attn", 1)]), {1: repair_matrix(matrix)})
+    model.variant = Variant([Replace(Cut("attn", 1), pack_repair(1, matrix, 64))])
 
     child = surgery.remove(tiny(variant), "attn:1", tmp_path / "repaired.gguf", repairs={1: matrix}).path
 

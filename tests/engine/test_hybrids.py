@@ -8,11 +8,13 @@ import engine
 import surgery
 from engine.architectures.sublayer import Tap
 from engine.generation.model import Model
-from engine.network import Network, Variant, repair_matrix
+from engine.network import Network, Variant
 from engine.reference.backend import ReferenceBackend
 from surgery.anatomy import Anatomy
+from surgery.anatomy.cuts import Cut
 from surgery.loading import builds
 from surgery.model_file import ModelFile
+from surgery.plan.edits import Replace, pack_repair
 from surgery.provenance.verify import verify
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
@@ -135,7 +137,9 @@ def test_every_form_computes_what_the_map_scored(tiny, tmp_path, variant, cuts):
 def test_a_recurrent_mixer_can_give_way_to_a_matrix(tiny, tmp_path, variant):
     matrix = np.random.default_rng(0).normal(0, 0.1, (64, 64))
     child = surgery.remove(tiny(variant), "attn:2", tmp_path / "child.gguf", repairs={2: matrix})
-    masked = Model(engine.load(tiny(variant), "cpu").network, Variant("attn:2", {2: repair_matrix(matrix)}))
+    masked = Model(
+        engine.load(tiny(variant), "cpu").network, Variant([Replace(Cut("attn", 2), pack_repair(2, matrix, 64))])
+    )
 
     session = engine.load(child.path, "cpu").session(len(TOKENS), kv_type="f32")
 
