@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 
-from ablation.sweep.lockstep import UNCUT
-from engine.architectures.sublayer import TensorRef, Sublayer, Tap
+from ablation.walk import Side, Walk
+from engine.architectures.sublayer import Tap, TensorRef
 from engine.backend import Array, Routing
 from engine.network import Network
 from surgery.anatomy import Anatomy
@@ -21,7 +20,7 @@ _NEED_NO_ENTRY = ("token_embd.weight", "per_layer_token_embd.weight", "output.we
 
 def no_importance(network: Network, with_output: bool) -> dict[str, Importance]:
     """Zeros for what `llama-imatrix` covers: every matrix of every block, routers too, and if asked the head's."""
-    sublayers: list[Sublayer] = [*network.steps, *[network.head] * with_output]
+    sublayers = network.sublayers if with_output else network.steps
     tensors = {}
     for name, matrix in (item for sublayer in sublayers for item in sublayer.matrices.items()):
         experts = len(matrix.data) if matrix.data.ndim == 3 else 1
@@ -43,16 +42,8 @@ def unmeasured(anatomy: Anatomy, measured: Collection[str]) -> dict[str, Importa
 
 
 def add_importance(network: Network, windows: Sequence[np.ndarray], ctx: int, tensors: dict[str, Importance]) -> None:
-    """One batch. The pass ends with the input of the last of these tensors, so no logits are ever computed."""
-    tap, stream = _Squares(network, tensors), network.start(network.batch(windows, ctx))
-    with suppress(_AllSeen):
-        for step in network.steps:
-            stream = network.advance(stream, step, UNCUT, tap=tap)
-        network.head(network.ops, stream.x, tap=tap)
-
-
-class _AllSeen(Exception):
-    """Ends a pass."""
+    """One batch. No logits are computed."""
+    Walk(network, [windows], ctx, Side(_Squares(network, tensors))).finish()
 
 
 class _Squares(Tap):
@@ -60,24 +51,22 @@ class _Squares(Tap):
         self._network, self._waiting = network, dict(tensors)
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
 
-    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
+    def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
         # The parts of a fused tensor have one input, which counts once.
-        if importance := self._waiting.pop(f"{slot.name}.weight", None):
+        if importance := self._waiting.pop(f"{ref.name}.weight", None):
             if x is not self._input:
-                self._input, self._batch = x, self._summed(slot, x, routing)
+                self._input, self._batch = x, self._summed(ref, x, routing)
             importance.sums += self._batch.sums
             importance.counts += self._batch.counts
-        if not self._waiting:
-            raise _AllSeen
 
-    def _summed(self, slot: TensorRef, x: Array, routing: Routing | None) -> Importance:
+    def _summed(self, ref: TensorRef, x: Array, routing: Routing | None) -> Importance:
         download = self._network.ops.download
         rows, starts = download(x), np.array([0, len(x)]) if routing is None else download(routing.starts)
         # An expert's slots are consecutive. einsum makes no array of squares, and so reads each value just once.
         sums = np.stack([np.einsum("ij,ij->j", rows[first:end], rows[first:end]) for first, end in pairwise(starts)])
         if not np.isfinite(sums).all():
             raise SurgeryError(
-                f"{self._network.file.path.name} gives values that are not finite by {slot.name}, so it has no "
+                f"{self._network.source.path.name} gives values that are not finite by {ref.name}, so it has no "
                 "importance matrix."
             )
         return Importance(sums, np.diff(starts))

@@ -1,7 +1,6 @@
 """Linear repair: a square matrix on an attention's normed input that imitates what the attention adds to the stream.
 
-Each matrix is a weighted ridge regression on the uncut model's activations. The text goes through the model one step
-at a time, so each weight is read once and only one block's Gram matrices exist at any moment.
+Each matrix is a weighted ridge regression on the uncut model's activations.
 """
 
 import hashlib
@@ -13,11 +12,11 @@ import gguf
 import numpy as np
 import scipy.linalg
 
-from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.store import Store, window_key
+from ablation.walk import Side, Walk, batched
 from ablation.windows import Window
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Step, Tap
+from engine.architectures.sublayer import Step, Sublayer, Tap
 from engine.backend import Array, Matrix
 from engine.network import NUMERICS_VERSION, Network, repair_matrix
 from surgery.model_file.mapping import mapped_array
@@ -28,7 +27,6 @@ from surgery.support.errors import SurgeryError
 
 RIDGES = np.geomspace(1e-5, 10, 13)  # each a share of the Gram matrix's own diagonal
 _METHOD = "1"  # part of a saved fit's name; a change to the mathematics needs a new one
-_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +37,6 @@ class Repair:
     def values(self) -> np.ndarray:
         """float32 [width, width]. Rounding them to Q8_0 again changes nothing."""
         return gguf.dequantize(self.matrix.data, REPAIR_TYPE)
-
-
-class _Observer(Tap):
-    def sublayer(self, step: Step, inputs: Array, result: Array) -> None:
-        self.seen = inputs, result
 
 
 class Regression:
@@ -119,44 +112,48 @@ def _were_measured(folder: Path, store: Store, width: int) -> bool:
 
 def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int, Path]) -> None:
     # In the corpus's order the two halves share few documents, so the ridge is tuned on text that is really new.
-    ids, size = [window.ids for window in sorted(windows, key=lambda window: window.span)], max(1, _BATCH_ROWS // ctx)
-    streams = [network.start(network.batch(ids[start : start + size], ctx)) for start in range(0, len(ids), size)]
-    steps = [step for step in network.steps if step.block <= max(paths)]
-    with progress("Fitting repairs", sum(step.flops for step in steps)) as advance:
+    ids = [window.ids for window in sorted(windows, key=lambda window: window.span)]
+    batches, steps = batched(ids, ctx), [step for step in network.steps if step.kind == "attn" and step.block in paths]
+    flops = sum(step.flops for step in network.steps[: network.steps.index(steps[-1]) + 1])
+    with progress("Fitting repairs", flops * len(batches)) as advance:
+        walk = Walk(network, batches, ctx, advance=advance)
         for step in steps:
-            if step.kind == "attn" and step.block in paths:
-                with unchanged(network):
-                    matrix = repair_matrix(_regress(network, step, streams))
-                with whole_or_nothing(paths[step.block]) as partial, partial.open("wb") as file:
-                    np.save(file, matrix.data)
-            else:
-                for index, stream in enumerate(streams):
-                    streams[index] = network.advance(stream, step, UNCUT)
-            advance(step.flops)
+            matrix = repair_matrix(_regress(network, step, walk, sum(map(len, ids))))
+            with whole_or_nothing(paths[step.block]) as partial, partial.open("wb") as file:
+                np.save(file, matrix.data)
 
 
-def _regress(network: Network, step: Step, streams: list[Stream]) -> np.ndarray:
-    """The step's matrix. The streams are taken past the step."""
-    regression = Regression(network.anatomy.width)
-    middle, done = sum(sum(stream.batch.lengths) for stream in streams) // 2, 0
-    for index, stream in enumerate(streams):
-        streams[index] = network.advance(stream, step, UNCUT, tap=(tap := _Observer()))
-        inputs, targets, after = map(network.ops.download, (*tap.seen, streams[index].x))
-        if not np.isfinite(after).all():
+def _regress(network: Network, step: Step, walk: Walk, positions: int) -> np.ndarray:
+    """The step's matrix. The walk is taken past the step."""
+    tap = _RegressionTap(network, step.block, positions // 2)
+    walk.take(step, Side(tap))
+    return tap.regression.solve()
+
+
+class _RegressionTap(Tap):
+    def __init__(self, network: Network, block: int, first_half: int) -> None:
+        self._network, self._block, self._left = network, block, first_half
+        self.regression = Regression(network.anatomy.width)
+
+    def sublayer(self, step: Step, inputs: Array, result: Array) -> None:
+        self._seen = inputs, result
+
+    def advanced(self, sublayer: Sublayer, before: Stream, after: Stream) -> None:
+        inputs, targets, x = map(self._network.ops.download, (*self._seen, after.x))
+        if not np.isfinite(x).all():
             raise SurgeryError(
-                f"{network.file.path.name} gives values that are not finite by block {step.block}, so no repair can "
-                "be fitted."
+                f"{self._network.source.path.name} gives values that are not finite by block {self._block}, so no "
+                "repair can be fitted."
             )
         # Later steps norm the stream, so an error counts in proportion to it. This also keeps the few positions
         # with a huge stream, such as the first, from deciding the fit.
-        energy = np.square(after, dtype=np.float64).sum(1)
+        energy = np.square(x, dtype=np.float64).sum(1)
         weights = np.divide(1, energy, np.zeros_like(energy), where=energy > 0)
-        split = max(0, middle - done)
+        split = max(0, self._left)
         for half, rows in enumerate((slice(split), slice(split, None))):
             if len(weights[rows]):
-                regression.add(half, inputs[rows], targets[rows], weights[rows])
-        done += len(weights)
-    return regression.solve()
+                self.regression.add(half, inputs[rows], targets[rows], weights[rows])
+        self._left -= len(weights)
 
 
 def _load(path: Path, width: int) -> Repair:

@@ -18,11 +18,10 @@ import click
 
 import ablation
 from ablation.study import Settings, Study
-from ablation.sweep.lockstep import UNCUT
 from ablation.windows import Windows
 from benchmarks.common import machine, model_file, spread
 from engine.devices import open_backend
-from engine.network import Network
+from engine.network import UNCUT, Network
 from surgery.model_file import ModelFile
 from surgery.support import hashing
 from surgery.support.console import show

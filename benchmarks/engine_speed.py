@@ -21,12 +21,12 @@ from scipy.special import log_softmax
 
 import engine
 from ablation.corpus import read_corpus
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.sizing import flops
 from benchmarks import peer
 from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file, seconds, spread
 from engine.generation.bench import watching_memory
 from engine.generation.session import append, decode_step
+from engine.network import UNCUT
 from engine.options import FASTEST
 from surgery.support.console import human_bytes, say, show, show_table
 from testkit.synthetic import PURE

@@ -17,7 +17,7 @@ from ablation.search.run import search, split_for_search
 from ablation.search.space import Move, Objective
 from ablation.search.trials import Trials
 from ablation.study import Settings, Study
-from ablation.sweep.lockstep import UNCUT
+from engine.network import UNCUT
 from surgery.anatomy.cuts import Cut, parse_cuts
 from surgery.support.console import human_bytes, show, show_table
 from testkit import llama_cpp

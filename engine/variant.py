@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
-from engine.architectures.sublayer import TensorRef, Step, Sublayer
+from engine.architectures.sublayer import Step, Sublayer, TensorRef
 from engine.backend import Matrix
 from surgery.anatomy.kv import check_kv_type
 from surgery.plan.edits import (

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 
 import engine
-from ablation.sweep.lockstep import UNCUT, Job, run_job
+from ablation.sweep.lockstep import Job, run_job
 from ablation.sweep.sizing import flops
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant
 
 _CTX, _WINDOWS, _CUTS, _TOKENS = 512, 8, 4, 64
 _PEER_SIZE = 8192  # a square product at which cuBLAS reaches its best rate

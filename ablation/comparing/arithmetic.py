@@ -9,10 +9,10 @@ from ablation.comparing.reference import ReferenceStates
 from ablation.study import Bench, Study
 from ablation.study.bench import store_identity
 from ablation.sweep import Sweep
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import ROUNDING, Identity, Store
 from ablation.windows import Windows
+from engine.network import UNCUT
 
 
 def identity_of(study: Study) -> Identity:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from ablation.comparing.entrants import Entrant, store_name
 from ablation.comparing.reference import ReferenceStates
 from ablation.study.caches import with_cache
-from ablation.sweep.lockstep import UNCUT, Job, compare_states, unchanged
+from ablation.sweep.lockstep import Job, compare_states
 from ablation.sweep.runner import Finished, LocalRunner
 from ablation.sweep.sizing import Sizer, flops
 from engine.backend import Array
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant, guard_files
 
 _MOST_FILES = 8
 
@@ -53,7 +53,7 @@ class Party(LocalRunner):
         for index, job in enumerate(jobs):
             parent_state = self._states.of(job.windows)
             for group in job.groups:
-                with unchanged(reference, *(self._networks[variant] for variant in group.values())):
+                with guard_files(reference, *(self._networks[variant] for variant in group.values())):
                     states = {name: self._final_state(variant, job, parent_state) for name, variant in group.items()}
                     outcomes = compare_states(reference, parent_state, states, job)
                 del states

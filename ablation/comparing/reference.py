@@ -9,11 +9,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import Identity, rounds_as_llama_cpp, window_key
 from engine.backend import Array
-from engine.network import Network
+from engine.network import UNCUT, Network, guard_files
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import human_bytes, progress, say
 from surgery.support.errors import SurgeryError
@@ -68,7 +67,7 @@ class ReferenceStates:
 
     def _compute(self, windows: Sequence[np.ndarray]) -> np.ndarray:
         network = self.network
-        with unchanged(network):
+        with guard_files(network):
             states = network.ops.download(network.forward(network.batch(windows, self._ctx), UNCUT, {}).x)
         if not np.isfinite(states).all():
             raise SurgeryError(

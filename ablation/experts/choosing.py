@@ -78,7 +78,7 @@ def _errors(observed: np.ndarray, alive: np.ndarray, spec: ExpertSpec) -> tuple[
     moved = weights @ (places[..., None] == np.arange(count)).astype(np.float32)
     moved[..., :used] -= before
     errors = np.einsum("tlc,tlc->tl", moved @ gram, moved)
-    # An expert beyond the candidates was not run. Take its effect to be of an understudy's size, and unlike any other.
+    # An expert beyond the candidates was not run. Take its effect to be of a spare one's size, and unlike any other.
     typical = gram.diagonal(axis1=1, axis2=2)[:, used:].mean(1)
     errors += np.einsum("tlp,tlp,tp->tl", weights, weights, (places >= count) * typical[:, None])
     return np.take_along_axis(observed["order"], places, 1), errors

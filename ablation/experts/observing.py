@@ -11,22 +11,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from ablation.sweep.lockstep import UNCUT
+from ablation.walk import Side, Walk
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Step
+from engine.architectures.sublayer import Step, Sublayer, Tap
 from engine.backend import Array, Backend, Gating, Routing
-from engine.network import Network
+from engine.network import UNCUT, Network
 from engine.reference.gating import preferences, probabilities
 from surgery.anatomy import Anatomy
 from surgery.support.errors import SurgeryError
 
-UNDERSTUDIES = 4
+SPARE_EXPERTS = 4
 _LEAST_NUDGE = 1 / 64  # of routing weight; the effect of less would be lost in the rounding of the stream
 _LOWEST_LOGIT = -1e4  # float16 holds it
 
 
 def candidates(anatomy: Anatomy) -> int:
-    return min(anatomy.experts, anatomy.experts_used + UNDERSTUDIES)
+    return min(anatomy.experts, anatomy.experts_used + SPARE_EXPERTS)
 
 
 def observation_type(anatomy: Anatomy) -> np.dtype:
@@ -57,19 +57,23 @@ def routed_steps(network: Network) -> list[Step]:
 
 def observe(network: Network, windows: Sequence[np.ndarray], ctx: int) -> Iterator[np.ndarray]:
     """For each routed step, an observation of each position. The stream is the uncut model's, bit for bit."""
-    routed, stream = routed_steps(network), network.start(network.batch(windows, ctx))
-    for step in network.steps[: network.steps.index(routed[-1]) + 1]:
-        if step in routed:
-            stream, observed = _observe_step(network, step, stream)
-            yield observed
-        else:
-            stream = network.advance(stream, step, UNCUT)
+    walk = Walk(network, [windows], ctx)
+    for step in routed_steps(network):
+        tap = _Observer(network, step)
+        walk.take(step, Side(tap, ops=cast(Backend, tap.ops)))
+        yield tap.observed
 
 
-def _observe_step(network: Network, step: Step, stream: Stream) -> tuple[Stream, np.ndarray]:
-    download, anatomy = network.ops.download, network.anatomy
-    ops = _Nudging(network.ops, count := candidates(anatomy))
-    advanced = network.advance(stream, step, UNCUT, cast(Backend, ops))
+class _Observer(Tap):
+    def __init__(self, network: Network, step: Step) -> None:
+        self._network, self._step, self.ops = network, step, _Nudging(network.ops, candidates(network.anatomy))
+
+    def advanced(self, sublayer: Sublayer, before: Stream, after: Stream) -> None:
+        self.observed = _observe_step(self._network, self._step, self.ops, before, after)
+
+
+def _observe_step(network: Network, step: Step, ops: "_Nudging", stream: Stream, advanced: Stream) -> np.ndarray:
+    download, anatomy, count = network.ops.download, network.anatomy, candidates(network.anatomy)
     before, after = download(stream.x), download(advanced.x)
     # Taking the step again puts a nudge through whatever follows the experts, such as Gemma 4's two norms.
     effects = np.empty((len(after), count, anatomy.width), np.float32)
@@ -85,7 +89,7 @@ def _observe_step(network: Network, step: Step, stream: Stream) -> tuple[Stream,
     scores, observed = download(ops.scores), np.zeros(len(after), observation_type(anatomy))
     if not (np.isfinite(gram).all() and np.isfinite(scores).all()):
         raise SurgeryError(
-            f"{network.file.path.name} gives values that are not finite by block {step.block}, so its experts cannot "
+            f"{network.source.path.name} gives values that are not finite by block {step.block}, so its experts cannot "
             "be ranked."
         )
     np.divide(gram, energy, observed["gram"], where=energy > 0)
@@ -93,7 +97,7 @@ def _observe_step(network: Network, step: Step, stream: Stream) -> tuple[Stream,
     observed["saliency"] = ops.weights * np.sqrt(_squares(download(ops.outputs)))[used]
     observed["order"], logits = _ranked(ops, scores)
     observed["logits"] = np.maximum(logits, _LOWEST_LOGIT)
-    return advanced, observed
+    return observed
 
 
 def _ranked(ops: "_Nudging", scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -151,7 +155,7 @@ class _Nudging:
         self.experts = ops.download(routing.experts)[self.slots]
         self.weights = ops.download(ops.route(scores, used, expert_scales, gating).weights)
         # A norm after the experts is not linear, so each nudge is the one that barring would give: an expert in use
-        # loses its weight, and an understudy gains that of the last in use.
+        # loses its weight, and a spare one gains that of the last in use.
         shares = np.maximum(ops.download(ops.route(scores, used, None, gating).weights), _LEAST_NUDGE)
         spare = self._candidates - used
         self.nudges = self._scaled_nudges = np.hstack([-shares, shares[:, -1:].repeat(spare, 1)])

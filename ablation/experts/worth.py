@@ -11,7 +11,6 @@ import numpy as np
 from ablation.documents.records import BlockWorth
 from ablation.experts import choosing, observing
 from ablation.study.passes import windows_per_batch
-from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key
 from engine.network import NUMERICS_VERSION, Network
 from surgery.provenance.removal import hash_model
@@ -68,8 +67,7 @@ class Appraisal:
             for first in range(done, len(self._windows), self._batch):
                 steps = observing.observe(self._network, self._windows[first : first + self._batch], self._ctx)
                 for path in paths:
-                    with unchanged(self._network):
-                        observed = next(steps)
+                    observed = next(steps)
                     with path.open("ab") as file:
                         file.truncate(self._starts[first] * size)  # a stopped run may have left part of this batch
                         file.write(observed.tobytes())

@@ -1,10 +1,6 @@
-"""One pass over the calibration text that leaves, for every matrix, the factors of its Hessian and its peak input.
-
-All the text goes through one step before the next, so each weight is read once and only one step's Hessians exist.
-"""
+"""One walk over the calibration text that leaves, for every matrix, the factors of its Hessian and its peak input."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -13,21 +9,23 @@ import numpy as np
 from ablation.fit.work import WorkFolder
 from ablation.probes.overflow import Peak, Peaks
 from ablation.study.passes import unreached_experts
-from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.sizing import Sizer
+from ablation.walk import Side, Walk, batched
 from ablation.windows import Windows
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import TensorRef, Step, Sublayer, Tap
+from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
 from engine.backend import Array, Matrix, Routing
 from engine.encoding.feedback import PANEL
-from engine.encoding.tensor import TILE_ROWS, Each, Grams, Guide, guide_type, spans, workers
+from engine.encoding.hessians import HessianFactors, Hessians, factors_type, spans
+from engine.encoding.tensor import TILE_ROWS
+from engine.encoding.workers import Each, workers
 from engine.network import Network
 from surgery.plan.requantising import requantisable
 from surgery.support.console import human_bytes, progress
 from surgery.support.errors import SurgeryError
 
 SPANS = (8192, 4096, 2048, 1024, 512, PANEL)
-_BATCH_ROWS = 2048  # fixed, since the order of the sums decides the bytes
+_HESSIAN_ROWS = 2048  # of a batch; fixed, since the order of the sums decides the bytes
 _TIED_EVENNESS = 0.3
 
 
@@ -35,23 +33,19 @@ def _experts(matrix: Matrix) -> int:
     return len(matrix.data) if matrix.data.ndim == 3 else 1
 
 
-def _sublayers(network: Network) -> list[Sublayer]:
-    return [*network.steps, network.head]
-
-
 def memory_needed(network: Network, positions: int, ctx: int, span: int, threads: int = 1) -> int:
     """At most: matrices that share an input are counted each."""
     sizer = Sizer(network, None, ctx, 0, 1.0, network.ops.name, 1)
-    batch = min(positions, max(ctx, _BATCH_ROWS))
+    batch = min(positions, max(ctx, _HESSIAN_ROWS))
     streams = sizer.bytes_needed(positions, 1, 0) - sizer.bytes_needed(positions, 0, 0)
 
-    def grams(sublayer: Sublayer) -> int:
+    def hessians(sublayer: Sublayer) -> int:
         shapes = [(_experts(matrix), matrix.columns) for matrix in sublayer.matrices.values()]
         return sum(4 * count * (part.stop - part.start) ** 2 for count, width in shapes for part in spans(width, span))
 
-    widest = max(matrix.columns for sublayer in _sublayers(network) for matrix in sublayer.matrices.values())
+    widest = max(matrix.columns for sublayer in network.sublayers for matrix in sublayer.matrices.values())
     one_thread = max(4 * min(span, widest) * (min(span, widest) + 4 * PANEL), 16 * TILE_ROWS * widest)
-    return streams + sizer.bytes_needed(batch, 0, 0) + max(map(grams, _sublayers(network))) + threads * one_thread
+    return streams + sizer.bytes_needed(batch, 0, 0) + max(map(hessians, network.sublayers)) + threads * one_thread
 
 
 def longest_span(network: Network, positions: int, ctx: int, memory: int) -> int:
@@ -66,8 +60,8 @@ def longest_span(network: Network, positions: int, ctx: int, memory: int) -> int
 
 def disk_needed(network: Network, span: int) -> int:
     """At most, for the same reason."""
-    matrices = (matrix for sublayer in _sublayers(network) for matrix in sublayer.matrices.values())
-    return sum(_experts(matrix) * guide_type(matrix.columns, span).itemsize for matrix in matrices)
+    matrices = (matrix for sublayer in network.sublayers for matrix in sublayer.matrices.values())
+    return sum(_experts(matrix) * factors_type(matrix.columns, span).itemsize for matrix in matrices)
 
 
 @dataclass(frozen=True)
@@ -78,12 +72,12 @@ class Calibration:
     unreached: list[str]  # the experts that no token used
     threads: int  # how many may work with these factors at once, in the memory that there is
 
-    def factors(self, tensor: str, columns: int) -> Guide:
+    def factors(self, tensor: str, columns: int) -> HessianFactors:
         if tensor in self.files:
-            return Guide(self.work.array(self.files[tensor]), self.work.span)
-        guide = Guide(np.empty(1, guide_type(columns, PANEL)), PANEL)  # in a table, all columns count alike
-        Grams(1, columns, PANEL).write_guide(guide.records, lambda function, tasks: list(map(function, tasks)))
-        return guide
+            return HessianFactors(self.work.array(self.files[tensor]), self.work.span)
+        even = HessianFactors(np.empty(1, factors_type(columns, PANEL)), PANEL)  # in a table, all columns count alike
+        Hessians(1, columns, PANEL).factorise(even.records, lambda function, tasks: list(map(function, tasks)))
+        return even
 
 
 class _Index(TypedDict):
@@ -97,22 +91,18 @@ class _Index(TypedDict):
 def calibrate(network: Network, windows: Windows, work: WorkFolder, memory: int) -> Calibration:
     """A run that was stopped goes on."""
     alone, with_one = (memory_needed(network, windows.positions, windows.ctx, work.span, count) for count in (0, 1))
-    threads, sublayers = (memory - alone) // (with_one - alone), _sublayers(network)
-    names = [f"hessians-{number}" for number in range(len(sublayers))]
+    threads = (memory - alone) // (with_one - alone)
+    names = [f"hessians-{number}" for number in range(len(network.sublayers))]
     if not all(work.has(f"{name}.json") for name in names):
-        ids, size = [window.ids for window in windows], max(1, _BATCH_ROWS // windows.ctx)
-        streams = [network.start(network.batch(ids[i : i + size], windows.ctx)) for i in range(0, len(ids), size)]
+        batches = batched([window.ids for window in windows], windows.ctx, _HESSIAN_ROWS)
         wanted = {tensor.name for tensor in requantisable(network.anatomy)}
-        flops = sum(step.flops for step in network.steps) * len(streams)
+        flops = sum(step.flops for step in network.steps) * len(batches)
         with progress("Calibrating", flops) as advance, workers(threads) as each:
-            for sublayer, name in zip(sublayers, names, strict=True):
-                is_done = work.has(f"{name}.json")
-                tap = _Watcher(network, sublayer, () if is_done else wanted, work.span, each)
-                with unchanged(network):
-                    for number, stream in enumerate(streams):
-                        streams[number] = tap.watch(stream)
-                        advance(0 if sublayer is network.head else sublayer.flops)
-                if not is_done:
+            walk = Walk(network, batches, windows.ctx, advance=advance)
+            for sublayer, name in zip(network.sublayers, names, strict=True):
+                if not work.has(f"{name}.json"):
+                    tap = _HessianTap(network, sublayer, wanted, work.span, each)
+                    walk.take(sublayer, Side(tap))
                     work.write(f"{name}.json", tap.save(work, name))
     indexes: list[_Index] = [work.read(f"{name}.json") for name in names]
     return Calibration(
@@ -124,59 +114,50 @@ def calibrate(network: Network, windows: Windows, work: WorkFolder, memory: int)
     )
 
 
-class _Seen(Exception):
-    """Ends the head before it makes any logits."""
-
-
-class _Watcher(Tap):
+class _HessianTap(Tap):
     def __init__(self, network: Network, sublayer: Sublayer, wanted: Collection[str], span: int, each: Each) -> None:
         self._network, self._sublayer, self._span, self._each = network, sublayer, span, each
         self._wanted = {name for name in sublayer.matrices if f"{name}.weight" in wanted}
-        self._grams: dict[str, Grams] = {}  # by the first matrix that takes the input
+        self._hessians: dict[str, Hessians] = {}  # by the first matrix that takes the input
         self._leaders: dict[str, str] = {}  # that matrix, for each
         self._peaks = Peaks(network)
+        self._inputs: list[tuple[Array, str]] = []  # of this batch
 
-    def watch(self, stream: Stream) -> Stream:
-        self._inputs: list[tuple[Array, str]] = []
-        network, sublayer = self._network, self._sublayer
-        if isinstance(sublayer, Step):
-            return network.advance(stream, sublayer, UNCUT, tap=self)
-        with suppress(_Seen):
-            sublayer(network.ops, stream.x, tap=self)
-        return stream
+    def advanced(self, sublayer: Sublayer, before: Stream, after: Stream) -> None:
+        self._inputs = []
 
-    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
-        if slot.name in self._wanted:
-            self._peaks.matrix(slot, x, routing)
+    def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
+        if ref.name in self._wanted:
+            self._peaks.matrix(ref, x, routing)
             leader = next((name for seen, name in self._inputs if seen is x), None)
-            self._leaders.setdefault(slot.name, leader or slot.name)
+            self._leaders.setdefault(ref.name, leader or ref.name)
             if leader is None:
-                self._inputs.append((x, slot.name))
-                self._add(slot.name, x, routing)
-        if self._sublayer is self._network.head:
-            raise _Seen
+                self._inputs.append((x, ref.name))
+                self._add(ref.name, x, routing)
 
     def _add(self, name: str, x: Array, routing: Routing | None) -> None:
         download = self._network.ops.download
         starts = np.array([0, len(x)]) if routing is None else download(routing.starts)
-        if name not in self._grams:
-            self._grams[name] = Grams(len(starts) - 1, x.shape[1], self._span)
-        self._grams[name].add(download(x), starts, self._each)
+        if name not in self._hessians:
+            self._hessians[name] = Hessians(len(starts) - 1, x.shape[1], self._span)
+        self._hessians[name].add(download(x), starts, self._each)
 
     def save(self, work: WorkFolder, stem: str) -> _Index:
         files, uses = {}, {}
-        while self._grams:
-            name, grams = self._grams.popitem()
-            if not grams.are_finite():
+        while self._hessians:
+            name, hessians = self._hessians.popitem()
+            if not hessians.are_finite():
                 raise SurgeryError(
-                    f"{self._network.file.path.name} gives values that are not finite by {name}, so no fit is made."
+                    f"{self._network.source.path.name} gives values that are not finite by {name}, so no fit is made."
                 )
-            if len(grams.counts) > 1 and isinstance(self._sublayer, Step):
-                uses[self._sublayer.block] = grams.counts.tolist()
-            files[name] = f"{stem}.{len(self._grams)}.npy"
-            kind = guide_type(self._sublayer.matrices[name].columns, self._span)
-            with work.new_array(files[name], kind, grams.counts.shape) as records:
-                grams.write_guide(records, self._each, _TIED_EVENNESS * (name in self._network.embedding.matrices))
+            if len(hessians.counts) > 1 and isinstance(self._sublayer, Step):
+                uses[self._sublayer.block] = hessians.counts.tolist()
+            files[name] = f"{stem}.{len(self._hessians)}.npy"
+            kind = factors_type(self._sublayer.matrices[name].columns, self._span)
+            with work.new_array(files[name], kind, hessians.counts.shape) as records:
+                hessians.factorise(
+                    records, self._each, _TIED_EVENNESS if name in self._network.embedding.matrices else 0
+                )
         return {
             "files": {f"{name}.weight": files[leader] for name, leader in self._leaders.items()},
             "peaks": self._peaks.by_tensor,

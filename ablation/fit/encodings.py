@@ -10,10 +10,10 @@ from threadpoolctl import threadpool_info
 
 from ablation.fit.calibration import Calibration
 from ablation.fit.work import WorkFolder
-from ablation.sweep.lockstep import unchanged
 from engine.backend import Matrix
-from engine.encoding.tensor import encode, encode_as_ggml, packed_shape, sample_error, workers
-from engine.network import NUMERICS_VERSION, Network
+from engine.encoding.tensor import encode, encode_as_ggml, packed_shape, sample_error
+from engine.encoding.workers import workers
+from engine.network import NUMERICS_VERSION, Network, guard_files
 from surgery.plan.edits import Requantise
 from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
@@ -24,7 +24,7 @@ Types = Mapping[str, str]  # by tensor
 
 
 def platform_of(network: Network) -> dict[str, str]:
-    """Rounding with feedback magnifies a change in the last bit of any sum, so the bytes depend on all of these."""
+    """Error feedback magnifies a change in the last bit of any sum, so the bytes depend on all of these."""
     blas = {str(found.get("architecture")) for found in threadpool_info() if found["user_api"] == "blas"}
     packages = {name: version(name) for name in ("numba", "numpy", "scipy")}
     return {**network.ops.describe(), "blas": ",".join(sorted(blas)), "engine": str(NUMERICS_VERSION), **packages}
@@ -57,7 +57,7 @@ class EncodingCache:
             for file, (name, kind) in files.items():
                 matrix = self._matrix(name)
                 factors = self.calibration.factors(name, matrix.columns)
-                with self.work.new_array(file, np.uint8, packed_shape(matrix, kind)) as out, unchanged(self.parent):
+                with self.work.new_array(file, np.uint8, packed_shape(matrix, kind)) as out, guard_files(self.parent):
                     if as_ggml:  # llama-imatrix covers only the blocks
                         encode_as_ggml(matrix, kind, factors if name.startswith("blk.") else None, out, each)
                     else:
@@ -88,7 +88,7 @@ class EncodingCache:
             with progress("Trying types", len(missing)) as advance, workers(self.calibration.threads) as each:
                 for start in range(0, len(missing), _ERRORS_BETWEEN_STEPS):
                     some = missing[start : start + _ERRORS_BETWEEN_STEPS]
-                    with unchanged(self.parent):
+                    with guard_files(self.parent):
                         known.update(zip(map("=".join, some), each(error, some), strict=True))
                     advance(len(some))
             self.work.write("errors.json", known)
@@ -97,5 +97,5 @@ class EncodingCache:
 
     def _matrix(self, name: str) -> Matrix:
         tensor = self.tensors[name]
-        data = self.parent.file.data(name).reshape(*tensor.shape[:-1], -1)
+        data = self.parent.source.data(name).reshape(*tensor.shape[:-1], -1)
         return Matrix(tensor.type.name, tensor.shape[-1], data)

@@ -24,7 +24,7 @@ from ablation.repair import fit_repairs
 from ablation.study import Bench
 from ablation.study.models import unexercised_cuts
 from ablation.windows import Windows
-from engine.encoding.tensor import workers
+from engine.encoding.workers import workers
 from engine.network import Network
 from surgery.anatomy.cuts import Cut
 from surgery.plan.edits import Remove, Replace

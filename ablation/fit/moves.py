@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from ablation.sweep.lockstep import UNCUT, unchanged
+from ablation.walk import Side, Walk
 from ablation.windows import Window
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import TensorRef, Step, Sublayer, Tap
+from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
 from engine.backend import Array, Backend, Matrix, Routing
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
 from surgery.plan.edits import Requantise
 from surgery.support.console import progress
@@ -32,22 +32,28 @@ def stream_moves(
 
     The head moves no stream, so what its roundings get is their KLD.
     """
-    moves, ops = defaultdict[str, float](lambda: TINY), network.ops
+    tap = _Moves(network, edits)
     with progress("Weighing tensors", len(windows) * sum(step.flops for step in network.steps)) as advance:
         for window in windows:
-            stream = network.start(network.batch([window.ids], ctx))
-            for step in network.steps:
-                with unchanged(network):
-                    advanced = network.advance(stream, step, UNCUT)
-                    for name, other in _changed(network, stream, step, edits):
-                        moves[name] += _distance(ops, step, other, advanced)
-                stream = advanced
-                advance(step.flops)
-            logits, targets = network.head(ops, stream.x), ops.upload(np.zeros(len(window.ids), np.int32))
-            for key, rounding in _roundings(ops, network.head, edits):
-                rounded = network.head(cast(Backend, rounding), stream.x, tap=rounding)
-                moves[key] += float(np.nan_to_num(ops.compare(logits, rounded, targets).kld, posinf=1).clip(0).mean())
-    return {name: total / len(windows) for name, total in moves.items()}
+            Walk(network, [[window.ids]], ctx, Side(tap), advance=advance).finish()
+    return {name: total / len(windows) for name, total in tap.totals.items()}
+
+
+class _Moves(Tap):
+    def __init__(self, network: Network, edits: Mapping[str, Requantise]) -> None:
+        self._network, self._edits = network, edits
+        self.totals = defaultdict[str, float](lambda: TINY)
+
+    def advanced(self, sublayer: Sublayer, before: Stream, after: Stream) -> None:
+        ops = self._network.ops
+        if isinstance(sublayer, Step):
+            for name, other in _changed(self._network, before, sublayer, self._edits):
+                self.totals[name] += _distance(ops, sublayer, other, after)
+            return
+        logits, targets = sublayer(ops, before.x), ops.upload(np.zeros(len(before.x), np.int32))
+        for key, rounding in _roundings(ops, sublayer, self._edits):
+            kld = ops.compare(logits, sublayer(cast(Backend, rounding), before.x, tap=rounding), targets).kld
+            self.totals[key] += float(np.nan_to_num(kld, posinf=1).clip(0).mean())
 
 
 def _changed(
@@ -70,14 +76,16 @@ def _distance(ops: Backend, step: Step, other: Stream, advanced: Stream) -> floa
     return float(np.nan_to_num(moved.mean(), nan=1, posinf=1))
 
 
-def _roundings(ops: Backend, sublayer: Sublayer, edits: Mapping[str, Requantise]) -> Iterator[tuple[str, "_Rounding"]]:
+def _roundings(
+    ops: Backend, sublayer: Sublayer, edits: Mapping[str, Requantise]
+) -> Iterator[tuple[str, "_InputRounding"]]:
     for name, matrix in sublayer.matrices.items():
         for rounded_to in _ROUNDINGS:
             if f"{name}.weight" in edits and matrix.columns % ACTIVATION_BLOCKS[rounded_to] == 0:
-                yield f"{name}.weight@{rounded_to}", _Rounding(ops, name, rounded_to)
+                yield f"{name}.weight@{rounded_to}", _InputRounding(ops, name, rounded_to)
 
 
-class _Rounding(Tap):
+class _InputRounding(Tap):
     """A back end that rounds one matrix's input. It is the pass's tap too, by which it knows whose product is next."""
 
     def __init__(self, ops: Backend, name: str, rounded_to: str) -> None:
@@ -86,8 +94,8 @@ class _Rounding(Tap):
     def __getattr__(self, operation: str) -> Any:
         return getattr(self._ops, operation)
 
-    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
-        self._is_next = slot.name == self._name
+    def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
+        self._is_next = ref.name == self._name
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
         if self._is_next:

@@ -16,7 +16,6 @@ from ablation.study import Study, describe_model
 from ablation.study.passes import unreached_experts, unreached_warning, windows_per_batch
 from ablation.study.privacy import without_file_names
 from ablation.study.wording import describe_conditions
-from ablation.sweep.lockstep import unchanged
 from ablation.sweep.store import window_key
 from ablation.windows import Windows
 from engine.network import NUMERICS_VERSION
@@ -58,8 +57,7 @@ def make_imatrix(
     with progress("Summing activations", windows[done:].positions) as advance:
         for start in range(done, len(windows), size):
             batch = windows[start : start + size]
-            with unchanged(network):
-                add_importance(network, [window.ids for window in batch], study.ctx, tensors)
+            add_importance(network, [window.ids for window in batch], study.ctx, tensors)
             saved.save_now_and_then(start + len(batch))
             advance(batch.positions)
 

@@ -15,9 +15,8 @@ from ablation.study.models import cuts_in, unexercised_cuts
 from ablation.study.ownership import check_sheet, earlier_results
 from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.sweep import Sweep
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.racing import DEFAULT_ERROR_RATE
-from engine.network import Variant
+from engine.network import UNCUT, Variant
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.plan import plan

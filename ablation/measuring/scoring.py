@@ -21,10 +21,9 @@ from ablation.study.exposure import NO_EXPOSURE, Exposure, HeldOut, voucher
 from ablation.study.models import is_stock
 from ablation.study.privacy import without_file_names
 from ablation.sweep import Sweep
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.store import NUMERICS, rounds_as_llama_cpp
 from ablation.windows import Windows
-from engine.network import Variant
+from engine.network import UNCUT, Variant
 from engine.options import LLAMA_CPP
 from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path

@@ -4,13 +4,12 @@ What it keeps so depends on the matrix's type and the back end. The engine never
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ablation.sweep.lockstep import UNCUT, unchanged
-from engine.architectures.sublayer import TensorRef, Tap
+from ablation.walk import Side, Walk, batched
+from engine.architectures.sublayer import Tap, TensorRef
 from engine.backend import Array, Routing
 from engine.network import Network
 from engine.options import FASTEST
@@ -23,7 +22,6 @@ NEAR = 0.5  # of a limit: other text may well pass it
 _GROUP = 32
 _LARGEST_CODE = 127  # a group's float16 scale is its largest value over this
 _CUDA_READS_SUMS = ("Q4_0", "Q5_0", "Q2_K", "Q4_K", "Q5_K", "IQ1_S")  # beside the two whose sums a CPU reads
-_BATCH_ROWS = 1024
 _MOST_NAMED = 3
 
 
@@ -40,10 +38,10 @@ class Peaks(Tap):
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
         self.by_tensor: dict[str, Peak] = {}
 
-    def matrix(self, slot: TensorRef, x: Array, routing: Routing | None) -> None:
+    def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
         if x is not self._input:
             self._input, self._peak = x, _peak_of(self._download(x))
-        name = f"{slot.name}.weight"
+        name = f"{ref.name}.weight"
         self.by_tensor[name] = Peak(*map(max, self._peak, self.by_tensor.get(name, self._peak)))
 
 
@@ -83,18 +81,13 @@ def overflows_of(types: Mapping[str, str], peaks: Mapping[str, Peak]) -> list[Ov
 
 def overflows(network: Network, windows: Sequence[np.ndarray], ctx: int) -> list[Overflow]:
     """The matrices of a file whose inputs on this text come near a limit of their type. It costs one fast pass."""
-    sublayers = [*network.steps, network.head]
-    types = {f"{name}.weight": matrix.type_name for part in sublayers for name, matrix in part.matrices.items()}
+    types = {f"{name}.weight": matrix.type_name for part in network.sublayers for name, matrix in part.matrices.items()}
     if set(types.values()) <= {"F32", "BF16"}:
         return []
-    ops, peaks, size = network.ops.with_activations(FASTEST), Peaks(network), max(1, _BATCH_ROWS // ctx)
-    # Only the head's input matters, so it gives one logit.
-    head = replace(network.head, matrices={name: matrix.part(0, 1) for name, matrix in network.head.matrices.items()})
+    ops, peaks = network.ops.with_activations(FASTEST), Peaks(network)
     with progress("Looking for overflow", len(windows)) as advance:
-        for start in range(0, len(windows), size):
-            batch = windows[start : start + size]
-            with unchanged(network):
-                head(ops, network.forward(network.batch(batch, ctx), UNCUT, {}, ops, peaks).x, tap=peaks)
+        for batch in batched(windows, ctx):
+            Walk(network, [batch], ctx, Side(peaks, ops=ops)).finish()
             advance(len(batch))
     return overflows_of(types, peaks.by_tensor)
 

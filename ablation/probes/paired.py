@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import bdtr
 
-from engine.network import Network, Variant
+from ablation.walk import BATCH_ROWS
+from engine.network import UNCUT, Network, Variant
 from surgery.provenance.results import PairedAccuracy
 from surgery.support.console import progress
 
-AS_WRITTEN = Variant()
-_BATCH_ROWS = 1024
 _TILE_ROWS = 64  # positions whose logits exist at once
 
 
@@ -36,7 +35,7 @@ def rate(
     prompts: Sequence[Prompt],
     ctx: int,
     description: str,
-    variant: Variant = AS_WRITTEN,
+    variant: Variant = UNCUT,
 ) -> list[Rating]:
     """Every answer of every prompt, in order. The child runs as `variant`."""
     ratings = []
@@ -51,7 +50,7 @@ def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
     batch: list[Prompt] = []
     rows = 0
     for prompt in prompts:
-        if batch and rows + len(prompt.ids) > _BATCH_ROWS:
+        if batch and rows + len(prompt.ids) > BATCH_ROWS:
             yield batch
             batch, rows = [], 0
         batch.append(prompt)
@@ -67,7 +66,7 @@ def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int
     targets = np.concatenate(sequences)[rows]
     states = [
         ops.download(network.forward(network.batch(sequences, ctx), how, {}).x)[rows - 1]
-        for network, how in ((parent, AS_WRITTEN), (child, variant))
+        for network, how in ((parent, UNCUT), (child, variant))
     ]
     heads = parent.head, child.head_of(variant)
     logprobs, greedy = np.empty((len(rows), 2)), np.empty((len(rows), 2), bool)

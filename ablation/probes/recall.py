@@ -9,9 +9,9 @@ from itertools import product
 
 import numpy as np
 
-from ablation.probes.paired import AS_WRITTEN, Prompt, Rating, mcnemar, paired_accuracy, rate
+from ablation.probes.paired import Prompt, Rating, mcnemar, paired_accuracy, rate
 from ablation.windows import Windows
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant
 from engine.tokenizer import Tokenizer
 from surgery.provenance.results import Measurement, Recall, RecallAtDistance
 
@@ -36,7 +36,7 @@ def probe_length(networks: Sequence[Network], ctx: int, asked: int | None) -> in
 
 
 def probe(
-    parent: Network, child: Network, tokenizer: Tokenizer, windows: Windows, ctx: int, variant: Variant = AS_WRITTEN
+    parent: Network, child: Network, tokenizer: Tokenizer, windows: Windows, ctx: int, variant: Variant = UNCUT
 ) -> Recall | None:
     """None if no fact fits twice in `ctx` tokens."""
     prompts, distances = generate(tokenizer, windows, ctx)

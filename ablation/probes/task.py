@@ -16,8 +16,8 @@ import numpy as np
 
 from ablation.corpus.documents import MAX_BYTES
 from ablation.corpus.files import json_records
-from ablation.probes.paired import AS_WRITTEN, Prompt, paired_accuracy, rate
-from engine.network import Network, Variant
+from ablation.probes.paired import Prompt, paired_accuracy, rate
+from engine.network import UNCUT, Network, Variant
 from engine.tokenizer import Tokenizer
 from surgery.provenance.results import TaskResult
 from surgery.support.errors import SurgeryError
@@ -56,7 +56,7 @@ class Task:
         if not self._questions:
             raise SurgeryError(f"the task {path} has no questions. Give JSON Lines such as {_EXAMPLE}.")
 
-    def run(self, parent: Network, child: Network, variant: Variant = AS_WRITTEN) -> TaskResult:
+    def run(self, parent: Network, child: Network, variant: Variant = UNCUT) -> TaskResult:
         longest = max(len(prompt.ids) for prompt in self._prompts)
         ratings = iter(rate(parent, child, self._prompts, longest, "Answering questions", variant))
         right = []

@@ -9,9 +9,8 @@ from math import ceil, prod
 
 from ablation.repair import Repair
 from ablation.study.models import cuts_in
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.sizing import flops
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.plan import Plan, plan

@@ -10,7 +10,6 @@ from ablation.settings import Bar, Settings
 from ablation.study.text import Text
 from ablation.sweep import Sweep
 from ablation.sweep.cluster import connect
-from ablation.sweep.lockstep import UNCUT, unchanged
 from ablation.sweep.runner import LocalRunner, Runner
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import (
@@ -24,7 +23,7 @@ from ablation.sweep.store import (
     window_key,
 )
 from ablation.windows import Window
-from engine.network import NUMERICS_VERSION, Network, Variant
+from engine.network import NUMERICS_VERSION, UNCUT, Network, Variant, guard_files
 from engine.options import LLAMA_CPP
 from surgery.provenance.removal import hash_model
 from surgery.support.console import human_bytes, human_duration, say
@@ -93,7 +92,7 @@ def open_bench(
         if backend == "cpu":  # as a cluster's workers may turn out to be
             identity = {**identity, PRECISION: ("float32", "float32")}
         store = stack.enter_context(open_store(folder, identity, partial(_reproduces, runner, sizer, text)))
-        with unchanged(network, reference):
+        with guard_files(network, reference):
             yield Bench(settings.bar, store, runner, sizer)
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from ablation.sweep.sizing import Sizer, default_memory
+from ablation.walk import FASTEST_ROWS
 from engine.network import Network
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
-_BATCH_ROWS = {"cpu": 1024, "cuda": 8192}  # twice this with experts, each of which sees only some of the rows
 _MOST_NAMED = 12
 
 
@@ -20,7 +20,7 @@ def windows_per_batch(network: Network, ctx: int, memory: int | None, *, row_byt
             f"one window of {ctx:,} tokens needs {human_bytes(fixed + window)} of working memory, and there is "
             f"{human_bytes(memory)}. Raise --memory or lower --ctx."
         )
-    rows = _BATCH_ROWS[backend] * (2 if network.anatomy.experts else 1)
+    rows = FASTEST_ROWS[backend] * (2 if network.anatomy.experts else 1)  # each expert sees only some of the rows
     return max(1, min(rows // ctx, (memory - fixed) // window))
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +10,9 @@ from ablation.sweep.metrics import Tally, position_values, tally
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step
 from engine.backend import Array
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant, guard_files
 from engine.options import FASTEST
 from surgery.support.errors import SurgeryError
-
-UNCUT = Variant()
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,19 +70,9 @@ def run_job(network: Network, reference: Network | None, job: Job) -> Iterator[l
     """The outcomes of each group, as it finishes. The parent is `reference`, or else the uncut network."""
     groups = _run_groups(network, reference, job)
     for _ in job.groups:
-        with unchanged(network, reference):
+        with guard_files(network, reference):
             outcomes = next(groups)
         yield outcomes
-
-
-@contextmanager
-def unchanged(*networks: Network | None) -> Iterator[None]:
-    """Refuse what the block computed if a model's file changed. That also explains any other error in it."""
-    try:
-        yield
-    finally:
-        for network in filter(None, networks):
-            network.file.check_unchanged()
 
 
 def _run_groups(network: Network, reference: Network | None, job: Job) -> Iterator[list[Outcome]]:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ablation.sweep.lockstep import UNCUT, Job, branch_point
+from ablation.sweep.lockstep import Job, branch_point
 from ablation.sweep.store import rounds_as_llama_cpp
+from ablation.walk import FASTEST_ROWS
 from engine.host import available_memory
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant
 from engine.options import FASTEST
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
 SECONDS_BETWEEN_SAVES = 120.0  # a fifth of the promised ten minutes, in case the machine slows down
-_BATCH_ROWS = {"cpu": 1024, "cuda": 8192}  # more than this is no faster
 _TILE_ROWS = {"cpu": 512, "cuda": 2048}
 _FEWEST_TILE_ROWS = 16
 _WHOLE_PRODUCT_ROWS = 512  # a GPU pads each product to a multiple of this
@@ -103,7 +103,7 @@ class Sizer:
         room = self.memory - self.bytes_needed(0, 0, tile_rows)
         in_time = int(SECONDS_BETWEEN_SAVES * self.speed / (4 * self.parent_cost * self.ctx))
         windows = max(
-            1, min(_BATCH_ROWS[self.backend] // self.ctx, room // self.bytes_needed(self.ctx, variants, 0), in_time)
+            1, min(FASTEST_ROWS[self.backend] // self.ctx, room // self.bytes_needed(self.ctx, variants, 0), in_time)
         )
         alone, with_one = (self.bytes_needed(windows * self.ctx, count, 0) for count in (0, 1))
         return windows, max(1, min(variants, (room - alone) // (with_one - alone))), tile_rows

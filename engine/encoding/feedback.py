@@ -1,8 +1,9 @@
-"""From the Gram matrix H of a matrix's inputs, how later columns can make up for the rounding of earlier ones.
+"""GPTQ's error feedback (arxiv.org/abs/2210.17323): later columns make up for the rounding of earlier ones.
 
-The error of the products is tr(E H E'), where E is the error of the weights. With H = R R' and R upper triangular,
-that is a sum with one square for each column, which depends only on the columns before it. So they are rounded in turn,
-each aiming at the value that cancels most of the error so far. Columns go in *panels*, so most of this is one product.
+With H the Hessian and E the error of the weights, the error of the products is tr(E H E'). With H = R R' and R upper
+triangular, that is a sum with one square for each column, which depends only on the columns before it. So they are
+rounded in turn, each aiming at the value that cancels most of the error so far. Columns go in *panels*, so most of this
+is one product.
 """
 
 from collections.abc import Iterator
@@ -44,18 +45,18 @@ def factor_count(columns: int) -> int:
     return sum(part.stop * (part.stop - part.start) for part in panels(columns))
 
 
-def factorise(gram: np.ndarray, shrinkage: float, feedback: Feedback) -> None:
-    """Fill `feedback` from a symmetric `gram`, whose entries off the diagonal are lessened by the share `shrinkage`.
+def factorise(hessian: np.ndarray, shrinkage: float, feedback: Feedback) -> None:
+    """Fill `feedback` from a symmetric `hessian`, whose entries off the diagonal are lessened by the share `shrinkage`.
 
     Correlations seen in a short text are partly chance, and rounding that relies on them does worse on other text.
     """
-    energy = gram.diagonal().astype(np.float64)
+    energy = hessian.diagonal().astype(np.float64)
     energy += _FLOOR * (np.median(energy) or energy.mean()) or 1
     feedback.order[:] = order = _order(energy)
     energy, columns = energy[order], len(order)
     root = np.empty((columns, columns), np.float32)
     for part in panels(columns):  # by panels, so that there is no third copy
-        np.take(gram[order[part]], order, 1, root[part])
+        np.take(hessian[order[part]], order, 1, root[part])
     root *= (1 - shrinkage) / energy.mean()
     np.fill_diagonal(root, energy / energy.mean())
     for panel in reversed(list(feedback.panels())):

@@ -5,21 +5,24 @@ A `pack` is the inverse of that type's `Decoder`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.tensor_types.plain import NONLINEAR_LEVELS
 
 
-@dataclass(frozen=True)
-class Rounded:
-    """Blocks before they are packed. All are uint8 [blocks, ...], with signed numbers in two's complement."""
+class Rounded(NamedTuple):
+    """Rows as codes and scales. A weight is `d * scale * level - m * minimum`, or `d * level + m` with no multiples.
 
-    codes: np.ndarray  # for each weight, its level's index
-    scales: np.ndarray  # for each group, as a multiple of `d`
-    minimums: np.ndarray  # for each group, minus its offset as a multiple of `m`
-    d: np.ndarray  # the two bytes of a float16
-    m: np.ndarray
+    A grid's `pack` is given each field as uint8 [blocks, bytes].
+    """
+
+    codes: np.ndarray  # uint8 [rows, columns]: each weight's level, by its index
+    scales: np.ndarray  # int8 [rows, groups]
+    minimums: np.ndarray  # int8 [rows, groups]
+    d: np.ndarray  # float16 [rows, blocks]
+    m: np.ndarray  # float16 [rows, blocks]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
-"""Encodes some rows of a matrix, a panel of columns at a time."""
+"""GPTQ on some rows of a matrix, a panel of columns at a time. It gives codes and scales, which `pack` then stores."""
 
 from functools import cache
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -12,7 +13,6 @@ from engine.encoding.feedback import Feedback, Panel
 from engine.encoding.floats import FLOATS, encode_floats
 from engine.encoding.grids import GRIDS, Grid, Rounded
 from engine.encoding.rounding import round_panel
-from engine.tensor_types import block_shape
 
 LATTICES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")  # several weights share each code
 _TRIES = 48
@@ -21,46 +21,55 @@ _INWARD, _OUTWARD = 0.5, 0.9  # how far from the last level a group's extreme we
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def encode_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[np.ndarray, np.ndarray]:
-    """float32 [rows, columns] as uint8 [rows, row bytes], and the squared error of each row's products."""
-    (count, columns), (block, block_bytes) = values.shape, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+class Prepacked(NamedTuple):
+    """Rows of floats, or of a lattice, whose codes ggml chooses and packs at once."""
+
+    data: np.ndarray  # uint8 [rows, row bytes]
+
+
+def round_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[Rounded | Prepacked, np.ndarray]:
+    """float32 [rows, columns] as that type can hold them, and the squared error of each row's products."""
+    count, columns = values.shape
     rows = -(-count // LANES) * LANES
     errors = np.zeros((columns, rows), np.float32)  # the weights, until they are rounded
     errors[:, :count] = values.T[feedback.order]
-    packed, losses = np.empty((rows, columns // block, block_bytes), np.uint8), np.zeros(rows, np.float32)
+    rounder = _round_to_grid if type_name in GRIDS else _round_at_once
+    by_place, losses = {}, np.zeros(rows, np.float32)
     for panel in feedback.panels():
         part = panel.columns
         targets = errors[part] + panel.earlier.T @ errors[: part.start]
         places = feedback.order[part]
-        stored_order = np.argsort(places)
-        rounder = _round_to_grid if type_name in GRIDS else _round_at_once
-        blocks = rounder(targets, type_name, panel, stored_order, losses)
-        first = places.min() // block
-        packed[:, first : first + len(places) // block] = blocks.reshape(rows, -1, block_bytes)
+        by_place[places.min()] = rounder(targets, type_name, panel, np.argsort(places), losses)
         errors[part] -= targets
-    return packed.reshape(rows, -1)[:count], losses[:count]
+    panels = [by_place[place] for place in sorted(by_place)]
+    return panels[0]._make(np.hstack(field)[:count] for field in zip(*panels, strict=True)), losses[:count]
+
+
+def pack(rounded: Rounded | Prepacked, type_name: str) -> np.ndarray:
+    """uint8 [rows, row bytes]."""
+    if isinstance(rounded, Prepacked):
+        return rounded.data
+    by_block = Rounded(*(np.ascontiguousarray(field).view(np.uint8).reshape(rounded.d.size, -1) for field in rounded))
+    return np.hstack(GRIDS[type_name].pack(by_block)).reshape(len(rounded.d), -1)
 
 
 def encode_plainly(values: np.ndarray, type_name: str, importance: np.ndarray | None) -> np.ndarray:
-    """With no feedback, and so with llama-quantize's bytes."""
+    """With no error feedback, and so with llama-quantize's bytes."""
     return encode_floats(values, type_name) if type_name in FLOATS else ggml.encode(values, type_name, importance)
 
 
 def _round_to_grid(
     targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
-) -> np.ndarray:
+) -> Rounded:
     grid, (width, rows) = GRIDS[type_name], targets.shape
     codes, factors = np.empty_like(targets), np.empty((2, width // grid.group, rows), np.float32)
     units, (least, most) = _units(targets, grid), grid.multiples or (0, 0)
     within, bounds = np.array(panel.within), (float(least), float(most))
     round_panel(targets, within, grid.levels, _landings(grid), units, *bounds, grid.has_offset, codes, factors, losses)
     factors = factors[:, stored_order[:: grid.group] // grid.group].transpose(0, 2, 1)  # [2, rows, groups]
-    stored = codes.astype(np.uint8)[stored_order].T.reshape(-1, block_shape(type_name)[0])
     scales, minimums = np.rint(factors / np.where(units, units, np.inf)[..., None]).astype(np.int8, order="C")
-    halves = np.abs(units) if grid.multiples else factors.reshape(2, -1)
-    d, m = np.ascontiguousarray(halves, "<f2").view(np.uint8).reshape(2, -1, 2)
-    rounded = Rounded(np.ascontiguousarray(stored), scales.view(np.uint8), minimums.view(np.uint8), d, m)
-    return np.hstack(grid.pack(rounded))
+    d, m = np.ascontiguousarray(np.abs(units)[..., None] if grid.multiples else factors, "<f2")
+    return Rounded(np.ascontiguousarray(codes.astype(np.uint8)[stored_order].T), scales, minimums, d, m)
 
 
 def _units(targets: np.ndarray, grid: Grid) -> np.ndarray:
@@ -95,8 +104,8 @@ def _landings(grid: Grid) -> np.ndarray:
 
 def _round_at_once(
     targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
-) -> np.ndarray:
-    """Errors are made up for between panels only."""
+) -> Prepacked:
+    """Errors are fed back between panels only."""
     root = lapack.strtri(panel.within.T, unitdiag=1)[0]
     np.fill_diagonal(root, 1)
     root *= np.sqrt(panel.within.diagonal())
@@ -106,4 +115,4 @@ def _round_at_once(
     decoded[stored_order] = gguf.dequantize(packed, gguf.GGMLQuantizationType[type_name]).T
     losses += np.square(root.T @ (targets - decoded)).sum(0)
     targets[:] = decoded
-    return packed
+    return Prepacked(packed)

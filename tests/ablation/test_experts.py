@@ -13,10 +13,9 @@ from ablation.measuring.ladder import default_counts
 from ablation.settings import Settings
 from ablation.study import Study
 from ablation.study.models import open_networks
-from ablation.sweep.lockstep import UNCUT
 from ablation.sweep.store import Store
 from engine.architectures.sublayer import Tap
-from engine.network import Network, Variant
+from engine.network import UNCUT, Network, Variant
 from engine.reference.backend import ReferenceBackend
 from surgery.plan.edits import Slice
 from surgery.support.errors import SurgeryError
@@ -117,7 +116,7 @@ def test_it_is_nearly_so_through_gemma_4s_scales_and_norms(tiny):
 def test_each_next_expert_to_go_really_adds_the_least_error(tiny, used):
     worth, error = first_block(network_of(wider(tiny, "granitemoe", 12, used)))
     gone = []
-    for _ in range(observing.UNDERSTUDIES):  # so far the candidates hold every expert that can step in
+    for _ in range(observing.SPARE_EXPERTS):  # so far the candidates hold every expert that can step in
         gone.append(min(set(range(12)) - set(gone), key=lambda expert: error(*gone, expert)))
 
     assert worth["orders"]["error"][::-1][: len(gone)] == gone

@@ -24,6 +24,7 @@ from ablation.search import run as searching
 from ablation.search.space import Objective
 from ablation.study import Settings, Study, soundness
 from ablation.sweep import cluster, lockstep, runner
+from engine.network import UNCUT
 from surgery.model_file import ModelFile
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.replay import replay
@@ -155,7 +156,7 @@ class TestAFileThatChanges:
         file, ids = ModelFile.open("a.gguf"), np.arange(8, dtype=np.int32)
         models = ((str(file.path.absolute()), file.sha256()),)
         assignment = cluster._Assignment(cluster._release(), models, (("device", "cpu"),))
-        job = lockstep.Job([ids], [{"row": lockstep.UNCUT}], 8, 8)
+        job = lockstep.Job([ids], [{"row": UNCUT}], 8, 8)
         (before,), _ = cluster._compute(assignment, job)
         CHANGES["truncated"]("a.gguf")
         with pytest.raises(SurgeryError, match="changed"):

@@ -8,9 +8,9 @@ from ablation.repair import RIDGES, Regression, fit_repairs
 from ablation.study import Settings, Study
 from engine.generation.model import Model
 from engine.network import Variant, repair_matrix
-from surgery.plan.edits import Replace
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
+from surgery.plan.edits import Replace
 from surgery.provenance.removal import remove
 from surgery.provenance.verify import verify
 from surgery.support.errors import SurgeryError
@@ -74,7 +74,8 @@ def test_a_repair_helps_and_the_written_file_computes_what_was_scored(tiny, corp
     study = Study(model, None, Settings(corpus, ctx=64, device="cpu"))
     cut, matrix = frozenset([Cut("attn", 1)]), repairs[1].matrix
     with study.bench(tmp_path) as bench:
-        sweep = bench.sweep({"bare": Variant(cut), "repaired": Variant(cut, {1: matrix})}, study.windows[-8:], None)
+        variants = {"bare": Variant(cut), "repaired": Variant([Replace(*cut, matrix.data)])}
+        sweep = bench.sweep(variants, study.windows[-8:], None)
         sweep.run(bench.runner, "Scoring")
         assert sweep.row("repaired")["kld"] < 0.95 * sweep.row("bare")["kld"]
 

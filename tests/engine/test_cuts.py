@@ -5,8 +5,8 @@ import pytest
 import engine
 import surgery
 from engine.network import Variant
-from surgery.plan.edits import Replace, pack_repair
 from surgery.anatomy.cuts import Cut
+from surgery.plan.edits import Replace, pack_repair
 from tests.support.tiny import TOKENS, VARIANTS
 
 

@@ -100,8 +100,8 @@ def test_a_tap_sees_the_input_of_every_matrix(tiny, variant):
     network, seen = engine.load(tiny(variant), "cpu").network, set()
 
     class Names(Tap):
-        def matrix(self, slot, x, routing):
-            seen.add(f"{slot.name}.weight")
+        def matrix(self, ref, x, routing):
+            seen.add(f"{ref.name}.weight")
 
     network.forward(network.batch([TOKENS], 64), Variant(), {}, tap=Names())
 

@@ -130,8 +130,8 @@ def test_every_matrix_is_seen_by_a_tap_and_can_be_requantised(tiny, tmp_path, va
     network, names = model.network, {tensor.name for tensor in requantisable(model.network.anatomy)}
 
     class Names(Tap):
-        def matrix(self, slot, x, routing):
-            seen.add(f"{slot.name}.weight")
+        def matrix(self, ref, x, routing):
+            seen.add(f"{ref.name}.weight")
 
     network.forward(network.batch([TOKENS], 64), Variant(), {}, tap=Names())
     values = {

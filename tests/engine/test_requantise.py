@@ -3,8 +3,8 @@ import pytest
 
 import engine
 import surgery
-from ablation.sweep.lockstep import UNCUT, Job, branch_point, run_job
-from engine.network import Variant
+from ablation.sweep.lockstep import Job, branch_point, run_job
+from engine.network import UNCUT, Variant
 from surgery.anatomy.cuts import Cut
 from surgery.plan.edits import Replace, Requantise, pack_repair
 from surgery.support.errors import SurgeryError

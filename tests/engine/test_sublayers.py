@@ -15,10 +15,13 @@ from tests.support.tiny import TOKENS, VARIANTS
 
 class Everything(Tap):
     def __init__(self):
-        self.inputs, self.results = {}, {}
+        self.inputs, self.normed, self.results = {}, {}, {}
 
-    def matrix(self, slot, x, routing):
-        self.inputs[slot.name] = x
+    def matrix(self, ref, x, routing):
+        self.inputs[ref.name] = x
+
+    def vector(self, ref, x):
+        self.normed[ref.name] = x
 
     def sublayer(self, step, inputs, result):
         self.results[step.block, step.kind] = result
@@ -45,6 +48,30 @@ def test_a_tap_sees_what_the_matrix_multiplies(tiny):
     down = network.file.data("blk.2.ffn_down.weight").view(np.float32).reshape(64, -1)
 
     np.testing.assert_allclose(tap.inputs["blk.2.ffn_down"] @ down.T, tap.results[2, "mlp"], atol=1e-5)
+
+
+@pytest.mark.parametrize("variant", ["gemma4-moe", "gemma4-e", "gpt2", "qwen35", "nemotron_h", "deepseek2"])
+def test_a_tap_sees_every_norm(tiny, variant):
+    network, tap = engine.load(tiny(variant), "cpu").network, Everything()
+    run(network, tap)
+
+    norms = {name.removesuffix(".weight") for name in network.file.tensors if "norm" in name}
+    assert norms <= set(tap.normed)
+    assert "blk.0.attn_norm" in norms and tap.normed["blk.0.attn_norm"].shape == (len(TOKENS), 64)
+
+
+@pytest.mark.parametrize(("variant", "name"), [("llama", "blk.1.ffn_norm"), ("qwen3", "blk.1.attn_q_norm")])
+def test_a_swapped_norm_computes_what_a_file_with_it_does(tiny, variant, name):
+    model = engine.load(tiny(variant), "cpu")
+    before, steps = model.logits(TOKENS), model.network.steps
+    index = next(index for index, step in enumerate(steps) if name in step.vectors)
+    values = steps[index].vectors[name] * 3
+
+    steps[index] = steps[index].swapped({name: values})
+
+    written = engine.load(tiny(variant, tensors={f"{name}.weight": values}), "cpu")
+    np.testing.assert_array_equal(model.logits(TOKENS), written.logits(TOKENS))
+    assert not np.allclose(model.logits(TOKENS), before, atol=1e-3)
 
 
 @pytest.mark.parametrize(("variant", "name"), [("llama", "blk.1.attn_k"), ("phi3", "blk.1.attn_qkv")])

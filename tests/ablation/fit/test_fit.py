@@ -116,11 +116,11 @@ def test_the_plan_gives_llama_quantize_the_same_types(ladder, tmp_path):
     }.items()
 
 
-@pytest.mark.parametrize("stage", ["write_guide", "encode", "prove_child"])
+@pytest.mark.parametrize("stage", ["factorise", "encode", "prove_child"])
 def test_a_stopped_fit_goes_on_to_the_same_file_without_redoing_its_work(tiny, tmp_path, corpus, monkeypatch, stage):
     parent = tiny(blocks=2)
     options = ["--file-size", size_at(parent, 6), *QUICK, "--without", "cuts", "--types", "Q4_0,Q8_0"]
-    owner = {"write_guide": calibration.Grams, "encode": encodings, "prove_child": proof}[stage]
+    owner = {"factorise": calibration.Hessians, "encode": encodings, "prove_child": proof}[stage]
     original, calls, stop_at = getattr(owner, stage), [], None
 
     def counted(*arguments, **keywords):
