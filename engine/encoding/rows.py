@@ -42,7 +42,8 @@ def round_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[
         by_place[places.min()] = rounder(targets, type_name, panel, np.argsort(places), losses)
         errors[part] -= targets
     panels = [by_place[place] for place in sorted(by_place)]
-    return panels[0]._make(np.hstack(field)[:count] for field in zip(*panels, strict=True)), losses[:count]
+    fields = (np.hstack(parts)[:count] for parts in zip(*panels, strict=True))
+    return type(panels[0])(*fields), losses[:count]
 
 
 def pack(rounded: Rounded | Prepacked, type_name: str) -> np.ndarray:
