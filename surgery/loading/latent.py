@@ -76,6 +76,8 @@ def _sharpening(keys: Keys, rope: RopeSpec) -> float:
             f"scales its rotation, but not by YaRN with {keys.prefix}{LOG_MULTIPLIER}, so its attention is scaled as "
             "in llama.cpp, which differs from `transformers` there"
         )
+    elif rope.stretch != 1 and not keys.anatomy.family.equal_mscales and round(multiplier, 6) != 0.1:
+        keys.assume(f"has a {keys.prefix}{LOG_MULTIPLIER} other than 0.1, where llama.cpp differs from `transformers`")
     return rope.magnitude * (1 if rope.yarn and log > 0 else 1 + 0.1 * log) * (1 + multiplier * log)
 
 

@@ -134,8 +134,8 @@ def _with_yarn(keys: Keys, spec: RopeSpec) -> RopeSpec:
     stated = keys.anatomy.get(keys.prefix + (name := "rope.scaling.yarn_attn_factor"))
     if isinstance(stated, float) and math.isclose(stated, growth, rel_tol=1e-4):
         keys.read.add(name)  # any other value is reported as ignored
-    if family.latent_attention and keys.number(LOG_MULTIPLIER, 0):
-        growth = 1  # the attention's scale has it instead
+    if family.latent_attention and (multiplier := keys.number(LOG_MULTIPLIER, 0)):  # a tenth of mscale_all_dim
+        growth = 1 if family.equal_mscales else growth / (1 + multiplier * math.log(max(spec.stretch, 1)))
     if family.stated_yarn:
         multiplier = keys.respelled(LOG_MULTIPLIER, "rope.scaling.mscale_all_dim", 0)
         growth /= 1 + 0.1 * multiplier * math.log(max(spec.stretch, 1))

@@ -1,4 +1,4 @@
-"""gpt-oss, deepseek2, glm4moe, smollm3 and mistral3: against llama.cpp and `transformers`, whole and edited."""
+"""gpt-oss, deepseek2, glm4moe, smollm3, mistral3 and mistral4, whole and edited, against the outside oracles."""
 
 import numpy as np
 import pytest
@@ -71,7 +71,7 @@ def test_a_sequence_keeps_its_bits_beside_others(tiny, variant):
     ("variant", "cuts"),
     [
         *((variant, "attn:0,mlp:2,block:3") for variant in ("gpt-oss", "deepseek2", "glm4moe-qk", "smollm3")),
-        *((variant, "mlp:0,attn:1") for variant in ("deepseek2-old", "glm4moe", "mistral3")),
+        *((variant, "mlp:0,attn:1") for variant in ("deepseek2-old", "glm4moe", "mistral3", "mistral4")),
     ],
 )
 def test_every_form_is_the_masked_model_bit_for_bit(tiny, tmp_path, variant, cuts):
@@ -92,7 +92,13 @@ def test_a_repair_leaves_the_mlp_its_norm(tiny, tmp_path, variant):
 
 @pytest.mark.parametrize(
     ("variant", "gone"),
-    [("gpt-oss", (1, 6)), ("deepseek2", (1, 6, 8)), ("deepseek2-lite", (0, 5)), ("glm4moe", (2, 3))],
+    [
+        ("gpt-oss", (1, 6)),
+        ("deepseek2", (1, 6, 8)),
+        ("deepseek2-lite", (0, 5)),
+        ("glm4moe", (2, 3)),
+        ("mistral4", (1, 4)),
+    ],
 )
 def test_sliced_experts_are_barred_ones_bit_for_bit(tiny, tmp_path, variant, gone):
     blocks = Anatomy.of(ModelFile.open(tiny(variant))).expert_blocks
@@ -104,7 +110,9 @@ def test_sliced_experts_are_barred_ones_bit_for_bit(tiny, tmp_path, variant, gon
     assert np.abs(barred - logits(tiny(variant))).max() > 0.1
 
 
-@pytest.mark.parametrize(("variant", "build"), [("glm4moe-mtp", 9222), ("deepseek2-mtp", 11549)])
+@pytest.mark.parametrize(
+    ("variant", "build"), [("glm4moe-mtp", 9222), ("deepseek2-mtp", 11549), ("mistral4-mtp", 11549)]
+)
 def test_a_prediction_head_changes_no_logit_and_follows_a_cut(tiny, tmp_path, variant, build):
     masked = logits(tiny(variant), "block:0")
     kept, dropped = (
@@ -203,6 +211,9 @@ HEADERS = {
     "no query rank": ("deepseek2-lite", keys(attention__q_lora_rank=None), True, False),
     "a cache of the wrong size": ("deepseek2-lite", keys(attention__key_length=96), False, False),
     "both expansions": ("deepseek2-lite", tensors({"blk.0.attn_kv_b.weight": np.ones((320, 96))}), False, False),
+    "mistral 4's fused experts": ("mistral4", fused_experts, True, True),
+    "another multiplier in mistral 4": ("mistral4", keys(rope__scaling__yarn_log_multiplier=0.07), True, True),
+    "no multiplier in mistral 4": ("mistral4", keys(rope__scaling__yarn_log_multiplier=None), True, True),
     "softmax": ("glm4moe", keys(expert_gating_func=1), True, True),
     "one group": ("glm4moe", keys(expert_group_count=1, expert_group_used_count=1), True, True),
     "no selection bias": ("glm4moe", without("exp_probs_b.bias"), False, False),
@@ -250,6 +261,7 @@ def test_ollamas_spellings_of_mistral_are_read(tiny):
         ("gpt-oss", {"rope.scaling.yarn_truncate": False}, "yarn_truncate to False, which is ignored"),
         ("deepseek2", {"expert_gating_func": None}, "expert_gating_func, so softmax"),
         ("deepseek2", {"rope.scaling.yarn_log_multiplier": None}, "differs from `transformers`"),
+        ("mistral4", {"rope.scaling.yarn_log_multiplier": 0.07}, "differs from `transformers`"),
     ],
 )
 def test_a_guess_is_told(tiny, variant, changes, words):

@@ -1,7 +1,10 @@
-"""The tiny models of gpt-oss, deepseek2, glm4moe, smollm3 and mistral3. `tiny.py` writes them."""
+"""The tiny models of gpt-oss, deepseek2, glm4moe, smollm3, mistral3 and mistral4. `tiny.py` writes them."""
 
-NEWER = ("gpt-oss", "deepseek2", "deepseek2-lite", "deepseek2-old", "glm4moe", "glm4moe-qk", "smollm3", "mistral3")
-PREDICTING = ("glm4moe-mtp", "deepseek2-mtp")  # with a fifth block, a multi-token-prediction head
+NEWER = (
+    *("gpt-oss", "deepseek2", "deepseek2-lite", "deepseek2-old", "glm4moe", "glm4moe-qk", "smollm3"),
+    *("mistral3", "mistral4"),
+)
+PREDICTING = ("glm4moe-mtp", "deepseek2-mtp", "mistral4-mtp")  # with a fifth block, a multi-token-prediction head
 NEWER_BLOCKS = {"gpt-oss": 6, "smollm3": 9} | dict.fromkeys(PREDICTING, 5)
 
 
@@ -40,6 +43,14 @@ def make_newer(plan, variant, narrow):
             # The original length is below that of the tests' text, so the temperature changes twice within it.
             keys |= sizes | _yarn(20) | {"attention.temperature_scale": 0.3, "rope.scaling.yarn_log_multiplier": 0.8}
             keys |= {"rope.scaling.yarn_beta_fast": 1.5, "rope.scaling.yarn_beta_slow": 0.2}
+        case "mistral4":
+            keys |= routed | _yarn(20) | _latent(variant, narrow) | {"attention.q_lora_rank": narrow}
+            keys |= {
+                "leading_dense_block_count": 0,
+                "expert_weights_norm": True,
+                "rope.scaling.yarn_log_multiplier": 0.1,
+            }
+            keys |= {"attention.temperature_scale": 0.3, "attention.temperature_length": 20}
         case _:
             keys |= routed | _yarn(64) | _latent(variant, narrow)
             plan.optional = ("exp_probs_b.bias",) if variant == "deepseek2" else ()

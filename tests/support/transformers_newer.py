@@ -26,6 +26,7 @@ _LATENT = _ROUTED | {
 _GROUPED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2}
 _GLM = _ROUTED | {"head_dim": 32, "attention_bias": True, "rope_parameters": _PLAIN | {"partial_rotary_factor": 0.5}}
 _MISTRAL = {"original_max_position_embeddings": 20, "beta_fast": 1.5, "beta_slow": 0.2, "llama_4_scaling_beta": 0.3}
+_MISTRAL4 = {"original_max_position_embeddings": 20, "llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
 CONFIGS = {
     "gpt-oss": (
         "gpt_oss",
@@ -42,6 +43,10 @@ CONFIGS = {
     "mistral3": (
         "ministral3",
         {"head_dim": 32, "rope_parameters": _YARN | _MISTRAL | {"mscale": 1.0, "mscale_all_dim": 0.8}},
+    ),
+    "mistral4": (
+        "mistral4",
+        _LATENT | {"q_lora_rank": 32, "first_k_dense_replace": 0, "rope_parameters": _YARN | _MISTRAL4},
     ),
 }
 _NAMES = {
@@ -62,7 +67,9 @@ def checkpoint(variant, ids):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model_type, settings = CONFIGS[variant]
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings)
-    model, rng = transformers.AutoModelForCausalLM.from_config(config).float().eval(), np.random.default_rng(0)
+    # The automatic class knows Mistral 4 only inside its vision model.
+    build = transformers.Mistral4ForCausalLM if variant == "mistral4" else transformers.AutoModelForCausalLM.from_config
+    model, rng = build(config).float().eval(), np.random.default_rng(0)
     tensors = {}
     with torch.no_grad():
         for name, parameter in model.state_dict().items():

@@ -53,6 +53,7 @@ def cut_exactly(parent, cuts, folder, ids=TOKENS, **options):
         ("deepseek2", "block:0,attn:2", 1),
         ("deepseek2", "block:1-3", 3),
         ("deepseek2-old", "mlp:1,attn:2", 1),
+        ("mistral4", "block:0,mlp:1,attn:2", 2),
     ],
 )
 def test_by_default_every_build_runs_the_cut(tiny, tmp_path, variant, cuts, deleted):

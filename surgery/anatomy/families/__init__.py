@@ -114,6 +114,7 @@ class Family:
     one_rope: bool = False  # sliding blocks have the global ones' RoPE, scaling included
     nope_period: int = 0  # the last block of each such period has no RoPE
     stated_yarn: bool = False  # YaRN's two bounds and its magnitude have keys
+    equal_mscales: bool = True  # in latent attention, YaRN's mscale is its mscale_all_dim, and not 1
     temperature_length: str | None = None  # the key of the length by which attention.temperature_scale counts
     proportional_rope: bool = False  # global blocks need `rope_freqs`, with a factor for every pair of a head
     softcap: float | None = None  # of the logits, where the file states none; None if it is never applied
