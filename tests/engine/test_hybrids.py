@@ -168,7 +168,8 @@ ANY_DELETIONS = [("block:0", 7), ("block:3", 7), ("block:0-2,block:4-6", 3), ("b
         *((variant, *row) for variant in ("qwen35", "qwen35moe", "qwen3next") for row in QWEN_DELETIONS),
         *((variant, *row, 9222) for variant in HYBRIDS[3:] for row in ANY_DELETIONS),
         *((variant, "attn:0,attn:3,mlp:5", 5, 9222) for variant in ("nemotron_h", "nemotron_h_moe")),
-        *((variant, "mlp:2,attn:3", 7, 9222) for variant in ("lfm2", "granitehybrid-moe")),
+        *((variant, "mlp:2,attn:3", 7, 9222) for variant in ("lfm2", "lfm2moe", "granitehybrid-moe")),
+        ("lfm2moe", "mlp:0,attn:1", 7, 9222),  # its one dense MLP goes
         ("qwen35-mtp", "block:2-5", 5, 9222),
         ("qwen35moe-mtp", "block:1", 8, 11549),
         ("nemotron_h_moe-mtp", "mlp:1", 8, 11549),

@@ -98,6 +98,7 @@ def test_a_repair_leaves_the_mlp_its_norm(tiny, tmp_path, variant):
         ("deepseek2-lite", (0, 5)),
         ("glm4moe", (2, 3)),
         ("mistral4", (1, 4)),
+        ("lfm2moe", (2,)),
     ],
 )
 def test_sliced_experts_are_barred_ones_bit_for_bit(tiny, tmp_path, variant, gone):
@@ -217,6 +218,12 @@ HEADERS = {
     "softmax": ("glm4moe", keys(expert_gating_func=1), True, True),
     "one group": ("glm4moe", keys(expert_group_count=1, expert_group_used_count=1), True, True),
     "no selection bias": ("glm4moe", without("exp_probs_b.bias"), False, False),
+    "softmax in lfm2moe": ("lfm2moe", keys(expert_gating_func=1), True, True),
+    "no gating in lfm2moe": ("lfm2moe", keys(expert_gating_func=None), True, False),
+    "no selection bias in lfm2moe": ("lfm2moe", without("exp_probs_b.bias"), False, False),
+    "no expert width in lfm2moe": ("lfm2moe", keys(expert_feed_forward_length=None), True, False),
+    "a weight scale in lfm2moe": ("lfm2moe", keys(expert_weights_scale=2.0, expert_weights_norm=False), True, True),
+    "expert scales in lfm2moe": ("lfm2moe", beside("scale", "ffn_"), True, False),
     "groups in llama": ("llama-experts", keys(expert_group_count=2, expert_group_used_count=1), True, True),
     "sinks in llama": ("smollm3", tensors({"blk.0.attn_sinks.weight": np.ones(4)}), False, False),
     "an MLP bias": ("smollm3", beside("bias", "ffn_up"), True, False),

@@ -1,6 +1,6 @@
 """The keys of the tiny models that have recurrent mixers. `tiny_model` writes them."""
 
-HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h", "nemotron_h_moe", "lfm2", "granitehybrid")
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe", "granitehybrid")
 # Other layouts of the same families. "-mtp" adds a multi-token-prediction head as the last block.
 HYBRID_LAYOUTS = ("qwen3next-early", "nemotron_h_moe-latent", "granitehybrid-moe", "granitehybrid-bamba")
 PREDICTING = ("qwen35-mtp", "qwen35moe-mtp", "qwen3next-mtp", "nemotron_h_moe-mtp")
@@ -15,7 +15,7 @@ def make_hybrid(plan, layout, narrow):
     kv_heads = [2 * (place == 3) for place in places] + [2] * heads
     experts = {"expert_count": 4, "expert_used_count": 2, "expert_shared_feed_forward_length": 2 * narrow}
     sizes = {"attention.key_length": 2 * head, "attention.value_length": 2 * head}
-    if name != "lfm2":
+    if not name.startswith("lfm2"):
         keys |= {"ssm.conv_kernel": 4, "ssm.group_count": 2, "ssm.inner_size": 2 * width}
 
     if name.startswith("qwen"):
@@ -28,7 +28,10 @@ def make_hybrid(plan, layout, narrow):
             del keys["feed_forward_length"]
         return
     keys["attention.head_count_kv"] = kv_heads
-    if name == "lfm2":
+    if name == "lfm2moe":
+        keys |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": narrow}
+        keys |= {"expert_gating_func": 2, "leading_dense_block_count": 1}
+    if name.startswith("lfm2"):
         keys["shortconv.l_cache"], plan.tied = 3, True
         return
     keys |= {"ssm.time_step_rank": 8, "ssm.state_size": 32, "rope.scaling.finetuned": layout == "bamba"}

@@ -26,6 +26,8 @@ _GRANITE = _FOUR | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 32
 _GRANITE |= {"embedding_multiplier": 6.0, "residual_multiplier": 0.5, "attention_multiplier": 1.5 / 16}
 _GRANITE |= {"logits_scaling": 2.0, "rms_norm_eps": 1e-5, "tie_word_embeddings": True, "intermediate_size": 192}
 _LFM = {"num_hidden_layers": 4, "full_attn_idxs": [3], "intermediate_size": 192, "block_auto_adjust_ff_dim": False}
+_LFM_MOE = {"num_hidden_layers": 4, "layer_types": ["conv"] * 3 + ["full_attention"], "intermediate_size": 192}
+_LFM_MOE |= {"num_dense_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CONFIGS = {
     "qwen35": ("qwen3_5_text", _QWEN | _SECTIONS),
     "qwen35moe": ("qwen3_5_moe_text", _QWEN | _SECTIONS | _QWEN_EXPERTS),
@@ -34,6 +36,7 @@ CONFIGS = {
     "nemotron_h_moe": ("nemotron_h", _NEMOTRON_MOE),
     "nemotron_h_moe-latent": ("nemotron_h", _NEMOTRON_MOE | {"moe_latent_size": 32}),
     "lfm2": ("lfm2", _LFM | {"rope_parameters": _ROPE}),
+    "lfm2moe": ("lfm2_moe", _LFM_MOE | {"rope_parameters": _ROPE}),
     "granitehybrid": ("granitemoehybrid", _GRANITE | {"num_local_experts": 0, "shared_intermediate_size": 192}),
     "granitehybrid-moe": ("granitemoehybrid", _GRANITE | {"num_local_experts": 4, "shared_intermediate_size": 64}),
 }
@@ -72,7 +75,7 @@ _IN_A_BLOCK = {
     r"\w+\.experts\.(\w+)_proj": r"ffn_\1_exps.weight",
     r"\w+\.(gate|router)\.weight": "ffn_gate_inp.weight",
     r"\w+\.shared_expert_gate\.weight": "ffn_gate_inp_shexp.weight",
-    r"\w+\.gate\.e_score_correction_bias": "exp_probs_b.bias",
+    r"\w+\.(gate\.e_score_correction|expert)_bias": "exp_probs_b.bias",
     r"\w+\.fc1_latent_proj\.weight": "ffn_latent_down.weight",
     r"\w+\.fc2_latent_proj\.weight": "ffn_latent_up.weight",
 }
