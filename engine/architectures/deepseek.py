@@ -36,7 +36,7 @@ class DeepSeek2(Transformer):
         def project(ops: Scope, h: Array, stream: Stream) -> tuple[Array, Array]:
             both = ops.matmul(h, down)
             latent = norm(ops, ops.columns(both, 0, spec.rank))
-            rotary = rotate(ops, ops.columns(both, spec.rank, spec.turned), spec.turned, stream.batch)
+            rotary = rotate(ops, ops.columns(both, spec.rank, spec.rotary), spec.rotary, stream.batch)
             if up is None:
                 return (keys := ops.beside(latent, rotary)), keys
             each = ops.reshape(ops.matmul(latent, up), spec.plain + spec.value_size)
@@ -58,9 +58,9 @@ class DeepSeek2(Transformer):
         output = self.weights.matrix(prefix + "output")
 
         def query(ops: Scope, h: Array, batch: Batch) -> Array:
-            q = ops.reshape(project(ops, h), spec.plain + spec.turned)
-            plain, rotary = ops.columns(q, 0, spec.plain), ops.columns(q, spec.plain, spec.turned)
-            rotary = ops.reshape(rotate(ops, ops.reshape(rotary, count * spec.turned), spec.turned, batch), spec.turned)
+            q = ops.reshape(project(ops, h), spec.plain + spec.rotary)
+            plain, rotary = ops.columns(q, 0, spec.plain), ops.columns(q, spec.plain, spec.rotary)
+            rotary = ops.reshape(rotate(ops, ops.reshape(rotary, count * spec.rotary), spec.rotary, batch), spec.rotary)
             plain = _by_head(ops, plain, into, batch, count) if into else plain
             return temper(ops, ops.reshape(ops.beside(plain, rotary), count * size), batch)
 

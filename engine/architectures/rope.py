@@ -47,7 +47,7 @@ def frequencies(spec: RopeSpec, factors: np.ndarray | None) -> np.ndarray:
         """The pair that goes round this many times within the original context."""
         return size * math.log(spec.original_context / (2 * math.pi * turns)) / (2 * math.log(spec.base))
 
-    fast, slow = map(pair_turning, spec.turns)
+    fast, slow = map(pair_turning, spec.betas)
     low, high = max(0, math.floor(fast)), min(size - 1, math.ceil(slow))
     ramp = np.clip((np.arange(size // 2) - low) / max(0.001, high - low), 0, 1)
     return plain * (1 - ramp + ramp / spec.stretch)

@@ -18,7 +18,7 @@ _MARKS_OF_OLLAMA = ("mm.tokens_per_image", "rope.global.freq_base", "rope.local.
 class Constants:
     eps: float
     context_length: int  # the longest text on which runtimes agree
-    ropes: Mapping[tuple[int, bool], RopeSpec]  # by head size and whether the block slides; empty if nothing turns
+    ropes: Mapping[tuple[int, bool], RopeSpec]  # by head size and whether the block slides; empty if there is no RoPE
     softcap: float = 0.0
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -38,8 +38,8 @@ def read_constants(keys: Keys) -> Constants:
     else:
         is_plain = family.layer_norms or (family.plain_epsilon and _RMS_EPSILON not in keys)
         eps = keys.number("attention.layer_norm_epsilon" if is_plain else _RMS_EPSILON)
-    turns = not family.learned_positions and not family.unpositioned
-    kinds = {} if not turns else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
+    has_rope = not family.learned_positions and not family.unpositioned
+    kinds = {} if not has_rope else dict.fromkeys((b.head_size, bool(b.window)) for b in anatomy.blocks)
     ropes = {kind: read_rope(keys, *kind, from_ollama) for kind in kinds}
     constants = Constants(eps, _context_length(keys), ropes, _softcap(keys), experts=read_experts(keys))
     latent = read_latent(keys, *ropes.values()) if family.latent_attention else None
@@ -91,15 +91,15 @@ def _xielu(anatomy: Anatomy, name: str) -> list[float]:
 
 
 def _with_multipliers(keys: Keys, constants: Constants) -> Constants:
-    """Granite's four factors, for which 0 means absent, and its switch for the rotation."""
-    is_hybrid = keys.anatomy.family.recurrence is not None  # most have no rotation, and Bamba has no factors
+    """Granite's four factors, for which 0 means absent, and its switch for RoPE."""
+    is_hybrid = keys.anatomy.family.recurrence is not None  # most have no RoPE, and Bamba has no factors
     if not (divisor := keys.number("logit_scale", 1.0) if is_hybrid else keys.number("logit_scale")):
         keys.assume(f"sets {keys.prefix}logit_scale to 0, which cannot divide the logits, so 1 is used")
-    if not (turns := keys.get("rope.scaling.finetuned", True)) and not is_hybrid:
-        keys.assume(f"sets {keys.prefix}rope.scaling.finetuned to false, which switches its rotary embedding off")
+    if not (has_rope := keys.get("rope.scaling.finetuned", True)) and not is_hybrid:
+        keys.assume(f"sets {keys.prefix}rope.scaling.finetuned to false, which switches its RoPE off")
     return replace(
         constants,
-        ropes=constants.ropes if turns else {},
+        ropes=constants.ropes if has_rope else {},
         embedding_scale=keys.number("embedding_scale", 0) or 1.0,
         residual_scale=keys.number("residual_scale", 0) or 1.0,
         attention_scale=keys.number("attention.scale", 0) or None,

@@ -83,10 +83,10 @@ def _scales(block: BlockSpec) -> list[str]:
 
 
 def _to_the_sections(anatomy: Anatomy, pairs: int) -> Iterator[str]:
-    """Pairs are dealt to three sections in turn. One that is left over goes to a fourth, which text does not turn."""
+    """Pairs are dealt to three sections in turn. One that is left over goes to a fourth, which text does not rotate."""
     name = f"{anatomy.architecture}.{_SECTIONS}"
     sections = anatomy.get(name)
     if not (isinstance(sections, list) and len(sections) == 4 and all(type(n) is int for n in sections)):
         yield f"it wants four whole numbers in {name}"
     elif sum(sections) <= 0 or any(j >= 3 * sections[j % 3] for j in range(min(pairs, sum(sections)))):
-        yield f"it leaves part of the rotary embedding unturned, since {name} is uneven"
+        yield f"it leaves part of each head without its RoPE, since {name} is uneven"

@@ -11,7 +11,7 @@ _IN_THE_ANATOMY = """
     block_count context_length embedding_length feed_forward_length expert_count expert_used_count
     expert_feed_forward_length attention.head_count attention.head_count_kv attention.key_length attention.value_length
 """
-# Of no effect on the logits of text. The sections of a rotation all turn alike where there is no image, and a model
+# Of no effect on the logits of text. The sections of M-RoPE are all alike where there is no image, and a model
 # with `ssm.` keys is recurrent only if it has the tensors too.
 _OF_NO_EFFECT = (
     *("vision.", "audio.", "mm.", "v.", "a.", "ssm.", "classifier.", "dense_2_", "dense_3_", "deepstack_mapping"),

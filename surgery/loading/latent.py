@@ -17,19 +17,19 @@ _KANANA = 48, 128_256  # blocks and tokens
 class LatentSpec:
     query_rank: int  # 0 where the queries come from one matrix
     rank: int
-    plain: int  # of a head's query, the values that are not turned
-    turned: int
+    plain: int  # of a head's query, the values that RoPE leaves alone
+    rotary: int
     value_size: int
     scale: float
 
     def shapes(self, block: BlockSpec, width: int) -> dict[str, tuple[int, ...]]:
-        heads, queries = block.heads, block.heads * (self.plain + self.turned)
+        heads, queries = block.heads, block.heads * (self.plain + self.rotary)
         return {
             "attn_q": (queries, width),
             "attn_q_a": (self.query_rank, width),
             "attn_q_a_norm": (self.query_rank,),
             "attn_q_b": (queries, self.query_rank),
-            "attn_kv_a_mqa": (self.rank + self.turned, width),
+            "attn_kv_a_mqa": (self.rank + self.rotary, width),
             "attn_kv_a_norm": (self.rank,),
             "attn_k_b": (heads, self.rank, self.plain),
             "attn_v_b": (heads, self.value_size, self.rank),
@@ -63,17 +63,17 @@ def read_latent(keys: Keys, rope: RopeSpec) -> LatentSpec:
         if not rope.size <= value_size <= key_size or any(heads != kv_heads for heads, kv_heads in counts):
             raise Refusal(f"its attn_kv_b should give every head its own values, of {rope.size} to {key_size}")
     if key_size <= rope.size:
-        raise Refusal(f"its heads of {key_size} leave nothing beside the {rope.size} values that are turned")
+        raise Refusal(f"its heads of {key_size} leave nothing beside the {rope.size} values under RoPE")
     scale = _sharpening(keys, rope) ** 2 / math.sqrt(key_size)
     return LatentSpec(keys.count(QUERY_RANK, 0), rank, key_size - rope.size, rope.size, value_size, scale)
 
 
 def _sharpening(keys: Keys, rope: RopeSpec) -> float:
-    """DeepSeek's YaRN scales the whole of each query and key, where others scale only what is turned."""
+    """DeepSeek's YaRN scales the whole of each query and key, where others scale only the part under RoPE."""
     multiplier, log = keys.number(LOG_MULTIPLIER, 0), math.log(rope.stretch)
     if rope.stretch != 1 and not (rope.yarn and multiplier and rope.stretch > 1):
         keys.assume(
-            f"scales its rotation, but not by YaRN with {keys.prefix}{LOG_MULTIPLIER}, so its attention is scaled as "
+            f"scales its RoPE, but not by YaRN with {keys.prefix}{LOG_MULTIPLIER}, so its attention is scaled as "
             "in llama.cpp, which differs from `transformers` there"
         )
     elif rope.stretch != 1 and not keys.anatomy.family.equal_mscales and round(multiplier, 6) != 0.1:

@@ -1,4 +1,4 @@
-"""The rotary position embedding that a header asks for."""
+"""The RoPE that a header asks for."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,12 +9,12 @@ PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS = "rope_freqs", "rope_factors_short",
 LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _ORIGINAL = "rope.scaling.original_context_length"
 _LONGEST_TEMPERED = 1 << 24  # the engine holds a factor for each position
-_LONG_GEMMA3 = 131072  # the context of the sizes that stretch their global blocks' rotation
+_LONG_GEMMA3 = 131072  # the context of the sizes that stretch their global blocks' RoPE
 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    size: int  # how many of a head's elements are turned
+    size: int  # how many of a head's elements it covers
     base: float
     magnitude: float
     stretch: float = 1.0
@@ -22,13 +22,16 @@ class RopeSpec:
     original_context: int = 0
     # The tensors that divide the frequencies, in a context up to the original one and in a longer one.
     factors: tuple[str | None, str | None] = (None, None)
-    turns: tuple[float, float] = (32, 1)  # in the original context, between which YaRN goes from no stretch to all
+    betas: tuple[float, float] = (
+        32,
+        1,
+    )  # cycles in the original context, between which YaRN goes from no stretch to all
 
 
 def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> RopeSpec:
     """`from_ollama` is whether the file is one to which Ollama gives defaults of its own."""
     family, magnitude = keys.anatomy.family, keys.number("rope.scaling.attn_factor", 1.0)
-    size = _turned_size(keys, head_size, sliding)
+    size = _rope_size(keys, head_size, sliding)
     if sliding and family.one_rope:
         spec = read_rope(keys, head_size, False, from_ollama)
         return replace(spec, base=_base(keys, "rope.freq_base_swa", "rope.local.freq_base", spec.base, False))
@@ -50,7 +53,7 @@ def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> R
     return spec
 
 
-def _turned_size(keys: Keys, head_size: int, sliding: bool) -> int:
+def _rope_size(keys: Keys, head_size: int, sliding: bool) -> int:
     anatomy, name = keys.anatomy, "rope.dimension_count"
     size = int(keys.number(name, head_size))
     if sliding:
@@ -59,7 +62,7 @@ def _turned_size(keys: Keys, head_size: int, sliding: bool) -> int:
     if size != head_size and by_width and not anatomy.family.partial_rope:
         keys.assume(
             f"gives {keys.prefix}{name} as {size}, its width over its heads, as Ollama's converter does; all "
-            f"{head_size} values of a head are turned"
+            f"{head_size} values of a head get RoPE"
         )
         return head_size
     if size % 2 or not 0 < size <= head_size:
@@ -143,7 +146,7 @@ def _with_yarn(keys: Keys, spec: RopeSpec) -> RopeSpec:
         slow = keys.respelled("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", 1)
         if not (fast and slow):
             raise Refusal("YaRN's beta_fast and beta_slow should be above 0")
-        spec = replace(spec, turns=(fast, slow))
+        spec = replace(spec, betas=(fast, slow))
     return replace(spec, yarn=True, magnitude=spec.magnitude * growth, original_context=original or context)
 
 

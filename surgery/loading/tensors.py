@@ -38,7 +38,7 @@ def check_shapes(anatomy: Anatomy, shapes: dict[str, Shape]) -> None:
 
 def is_idle(anatomy: Anatomy, name: str) -> bool:
     """Whether a tensor that is not applied is one that no runtime would apply to text."""
-    if name in ROPE_FACTORS:  # Ollama's Phi-3 has empty ones, and Granite can switch its rotation off
+    if name in ROPE_FACTORS:  # Ollama's Phi-3 has empty ones, and Granite can switch its RoPE off
         switched_off = anatomy.get(f"{anatomy.architecture}.rope.scaling.finetuned") is False
         return not anatomy.tensors[name].nbytes or (anatomy.family.multipliers and switched_off)
     if name.endswith(_CALIBRATION) and f"{name.rpartition('.')[0]}.weight" in anatomy.tensors:
