@@ -16,8 +16,8 @@ from ablation.commands.options import (
     task_option,
 )
 from ablation.settings import Settings
+from surgery.plan.forms import FORMS
 from surgery.support.console import (
-    FORMS,
     Commands,
     json_option,
     kv_options,

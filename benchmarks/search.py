@@ -14,11 +14,12 @@ from scipy.special import log_softmax
 
 from ablation.repair import fit_repairs
 from ablation.search.run import search, split_for_search
-from ablation.search.space import Move, Objective
+from ablation.search.space import Objective
 from ablation.search.trials import Trials
 from ablation.study import Settings, Study
 from engine.network import UNCUT
 from surgery.anatomy.cuts import Cut, parse_cuts
+from surgery.plan.edits import Remove, Replace
 from surgery.support.console import human_bytes, show, show_table
 from testkit import llama_cpp
 
@@ -73,8 +74,12 @@ def main(model, corpus, out, ctx, positions, rank_positions, compare_positions, 
     )
 
 
+def _edit(cut, repaired):
+    return Replace(cut) if repaired else Remove(cut)
+
+
 def as_set(point):
-    return tuple(Move(cut, cut.block in point["repaired"]) for cut in parse_cuts(point["cuts"]))
+    return tuple(_edit(cut, cut.block in point["repaired"]) for cut in parse_cuts(point["cuts"]))
 
 
 def chosen_sets(found, selection, alike):
@@ -82,7 +87,7 @@ def chosen_sets(found, selection, alike):
     sets = {}
     for repair in ("none", "linear"):
         ours = {len(point["cuts"]): as_set(point) for point in found["frontier"] if point["repair"] == repair}
-        singles = [(Move(Cut("attn", block), repair == "linear"),) for block in alike]
+        singles = [(_edit(Cut("attn", block), repair == "linear"),) for block in alike]
         selection.measure(singles, 1, "Mapping")
         for places, positions in ((2 * max(ours), _GLANCE), (max(ours) + 2, selection.windows.positions)):
             singles = sorted(singles, key=selection.kld)[:places]
@@ -92,7 +97,7 @@ def chosen_sets(found, selection, alike):
             sets[repair, size] = {
                 "search": cuts,
                 "best single rows": tuple(sorted(best[:size])),
-                "cosine": tuple(Move(Cut("attn", block), repair == "linear") for block in sorted(alike[:size])),
+                "cosine": tuple(_edit(Cut("attn", block), repair == "linear") for block in sorted(alike[:size])),
             }
     return sets
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from surgery.plan.forms import FORMS
 from surgery.support import console
-from surgery.support.console import FORMS
 from surgery.support.errors import SurgeryError
 
 if TYPE_CHECKING:

@@ -22,7 +22,6 @@ from surgery.model_file import ModelFile
 from surgery.model_file.types import file_type_of
 from surgery.plan.edits import summarise
 from surgery.provenance.descent import history_of
-from surgery.provenance.removal import hash_model
 from surgery.support.errors import SurgeryError
 
 
@@ -120,8 +119,8 @@ def _tokenizer_of(network: Network) -> object:
 
 def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[KvCache]) -> Entrant:
     file, reference = ModelFile.open(path), study.network.file
-    sha256, history = hash_model(file, show_progress=True), history_of(file, [reference.path])
-    is_reference, anatomy = sha256 == hash_model(reference, show_progress=True), Anatomy.of(file)
+    sha256, history = file.sha256(show_progress=True), history_of(file, [reference.path])
+    is_reference, anatomy = sha256 == reference.sha256(show_progress=True), Anatomy.of(file)
     tensors = file.tensors.values()
     facts: FileFacts = {
         "label": path.name,

@@ -5,6 +5,7 @@ starts, and a long document is divided among those that it crosses. So a random 
 """
 
 import hashlib
+import io
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -106,14 +107,14 @@ class LargeFile:
         if self._parquet:
             yield from self._parquet.rows(is_wanted)
             return
-        with self.path.open(encoding="utf-8", newline="") as file:
+        with self.path.open("rb") as stored, io.TextIOWrapper(stored, "utf-8", newline="") as file:
             try:
                 if self.layout == "json":
                     yield from json_values(self.path, file, AS_PLAIN_TEXT)
                 else:
                     yield from table_rows(self.path, file, str(self._text_field))
             except UnicodeDecodeError as error:
-                raise not_utf8(self.path, f"byte {file.buffer.tell() - len(error.object) + error.start:,}") from None
+                raise not_utf8(self.path, f"byte {stored.tell() - len(error.object) + error.start:,}") from None
 
     def _of_records(self, stretches: Sequence[Stretch], records: Records) -> Iterator[tuple[int, Document]]:
         lows, highs = zip(*stretches, strict=True)

@@ -13,7 +13,6 @@ from ablation.experts import choosing, observing
 from ablation.study.passes import windows_per_batch
 from ablation.sweep.store import window_key
 from engine.network import NUMERICS_VERSION, Network
-from surgery.provenance.removal import hash_model
 from surgery.support.atomic import write_json
 from surgery.support.console import human_bytes, progress
 from surgery.support.errors import SurgeryError
@@ -38,7 +37,7 @@ class Appraisal:
     def run(self, folder: Path) -> list[BlockWorth]:
         """The result is kept in `folder`, which no other process may be using."""
         network = self._network
-        parts = [_METHOD, hash_model(network.file, show_progress=True), network.ops.describe()["precision"]]
+        parts = [_METHOD, network.file.sha256(show_progress=True), network.ops.describe()["precision"]]
         parts += [str(NUMERICS_VERSION), str(self._ctx), *map(window_key, self._windows), *map(str, self._weights)]
         key = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
         result, scratch = folder / "rankings" / f"{key}.worth", folder / "observations" / key

@@ -27,7 +27,6 @@ from engine.network import Network
 from engine.options import FASTEST, LLAMA_CPP
 from surgery import provenance
 from surgery.provenance.envelope import sidecar_path
-from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
 from surgery.support.arguments import checked, path
@@ -66,7 +65,7 @@ class FitInputs:
         return {
             "types": [*options.types],
             "levers": options.levers,
-            "reference": hash_model(reference.file, show_progress=True) if reference else None,
+            "reference": reference.file.sha256(show_progress=True) if reference else None,
             "recall_ctx": options.recall_ctx,
         }
 

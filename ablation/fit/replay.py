@@ -25,8 +25,12 @@ from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
 from surgery.plan.edits import Edit, Replace, Requantise
 from surgery.plan.requantising import requantisable
+from surgery.provenance.encoders import OtherMethodError
 from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
+
+# A release that has each method. Add a line with each new `METHOD`; the old encoder is not kept.
+RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)"}
 
 
 def describe_encoding(study: Study, fit: Windows, encodings: EncodingCache) -> EncodingRecord:
@@ -91,7 +95,7 @@ def encode(
 
 def _checked(encoding: Mapping[str, Any]) -> EncodingRecord:
     if encoding.get("method") != METHOD:
-        raise SurgeryError("this fit's tensors were encoded by a later release. Upgrade gguf-surgery to replay it.")
+        raise OtherMethodError(RELEASES.get(str(encoding.get("method"))))
     kinds = {
         "corpus": dict,
         "default_corpus": bool,

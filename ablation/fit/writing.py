@@ -11,7 +11,7 @@ from ablation.fit.replay import describe_encoding
 from ablation.study import describe_model
 from surgery.plan import plan
 from surgery.provenance.evidence import Grounds
-from surgery.provenance.removal import remove
+from surgery.provenance.removal import Provenance, write
 from surgery.provenance.results import Row, Savings
 from surgery.support.errors import SurgeryError
 
@@ -29,7 +29,7 @@ def _write(inputs: FitInputs, chosen: Chosen, encodings: EncodingCache) -> None:
     # A file that needs no change is still written, so that every goal has one, with its record.
     smallest = min(types, key=lambda name: encodings.tensors[name].nbytes)
     edits = [*structure.edits, *(encodings.edits(types) or [encodings.as_stored(smallest)])]
-    planned, layout = plan(parent, edits, "stock"), inputs.sizes.layout(structure)
+    planned, layout = plan(parent, edits, "stock", kv=inputs.options.kv), inputs.sizes.layout(structure)
     assert planned.size == candidate.bytes, f"{out.name} was priced at {candidate.bytes} bytes, not {planned.size}"
     all_bits = sum(bits(types[name]) * count for name, count in layout.weights.items())
     choice = Choice(
@@ -48,16 +48,6 @@ def _write(inputs: FitInputs, chosen: Chosen, encodings: EncodingCache) -> None:
     )
     freed = Savings(bytes_freed=planned.bytes_freed, kv_bytes_freed=planned.kv_bytes_freed)
     row: Row = {"cut": "fit", **chosen.row, **freed}
-    remove(
-        parent,
-        edits,
-        out,
-        form="stock",
-        evidence=Grounds.of_choice(describe_model(inputs.parent), inputs.conditions(), row),
-        parent_source=inputs.source,
-        kv=inputs.options.kv,
-        encoding=describe_encoding(inputs.study, inputs.text.calibration, encodings),
-        fit=choice,
-        sync=True,
-        show_progress=True,
-    )
+    evidence = Grounds.of_choice(describe_model(inputs.parent), inputs.conditions(), row)
+    encoding = describe_encoding(inputs.study, inputs.text.calibration, encodings)
+    write(planned, out, Provenance(inputs.source, evidence, encoding, choice), sync=True, show_progress=True)

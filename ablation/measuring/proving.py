@@ -9,7 +9,7 @@ from ablation.study.caches import UNROUNDED
 from ablation.study.exposure import HeldOut
 from surgery import provenance
 from surgery.model_file import ModelFile
-from surgery.provenance.removal import check_output, hash_model
+from surgery.provenance.removal import check_output
 from surgery.provenance.results import Measurement
 from surgery.support.atomic import discard_abandoned
 from surgery.support.errors import SurgeryError
@@ -19,8 +19,8 @@ def written_record(parent: ModelFile, out: Path, room: int) -> provenance.Record
     """The record of `out`, if it was made from this parent on evidence. Otherwise it must be free, with that room."""
     if out.is_file() and any(record["child"]["name"] == out.name for record in provenance.records_beside(out)):
         with ModelFile.open(out) as file:
-            record = provenance.find_record(out, hash_model(file, show_progress=True))
-        if record and record["evidence"] and record["parent"]["sha256"] == hash_model(parent, show_progress=True):
+            record = provenance.find_record(out, file.sha256(show_progress=True))
+        if record and record["evidence"] and record["parent"]["sha256"] == parent.sha256(show_progress=True):
             return record
     discard_abandoned(out)  # or the space that it takes would count against its own successor
     check_output(parent, out, room)
@@ -47,7 +47,7 @@ def prove_child(
 ) -> Measurement:
     """Measure it once, and store that in its envelope and its record. The work is kept under `folder`."""
     proof = study.of_child(out)
-    if hash_model(proof.network.file, show_progress=True) != sha256:
+    if proof.network.file.sha256(show_progress=True) != sha256:
         raise SurgeryError(f"{out} changed after it was written. Delete it, and run the same command again.")
     place = folder / "proofs" / sha256[:16]
     measurement = measure(proof, held_out, probes, place, kv_type, stands_in_for_original=stands_in_for_original)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from ablation.documents.records import Suggestion
 from surgery.anatomy import Anatomy
+from surgery.anatomy.cuts import Cut
 from surgery.anatomy.kv import KvCache
 from surgery.loading import llama_cpp, ollama
 from surgery.model_file import ModelFile
 from surgery.plan import plan
+from surgery.plan.edits import Replace
 from surgery.provenance.evidence import UNCUT_ROW
 from surgery.provenance.results import Row
 from surgery.support.console import human_bytes
@@ -47,7 +49,7 @@ def _repair(file: ModelFile) -> Suggestion:
     """The form for a search with repairs."""
     block = next((block.index for block in Anatomy.of(file).blocks if block.owns_kv), 0)
     try:
-        if llama_cpp.judge(plan(file, f"attn:{block}", "stock", repaired=[block]).child).loads != "no":
+        if llama_cpp.judge(plan(file, [Replace(Cut("attn", block))], "stock").child).loads != "no":
             return {"cut": None, "form": "stock", "note": "The stock form is the one that llama.cpp loads."}
     except SurgeryError:
         pass

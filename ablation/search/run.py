@@ -27,7 +27,7 @@ from surgery import provenance
 from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.evidence import Grounds
-from surgery.provenance.removal import check_output, remove
+from surgery.provenance.removal import Provenance, check_output, write
 from surgery.provenance.results import Conditions
 from surgery.provenance.surgery_json import without_quotes
 from surgery.sources.locate import source_of
@@ -277,21 +277,10 @@ def _write(
     results: SearchFolder,
 ) -> str:
     """Write the model, and the matrices with which its recipe replays. Returns its SHA-256."""
-    objective, parent = space.objective, space.network.file
-    check_output(parent, out, space.plan(choice).size)  # before an earlier model's matrices are moved
+    planned = space.plan(choice)
+    check_output(planned.parent, out, planned.size)  # before an earlier model's matrices are moved
     matrices = {block: repairs[block].values() for block in repaired_blocks(choice)}
     if matrices:
         results.write_matrices(matrices)
-    return remove(
-        parent,
-        [move.cut for move in choice],
-        out,
-        form=objective.form,
-        min_build=objective.min_build,
-        evidence=evidence,
-        parent_source=source,
-        repairs=matrices,
-        kv=objective.kv,
-        sync=True,
-        show_progress=True,
-    ).sha256
+        planned = planned.with_matrices(matrices)
+    return write(planned, out, Provenance(source, evidence), sync=True, show_progress=True).sha256

@@ -15,9 +15,9 @@ from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.plan import Plan, plan
 from surgery.plan.edits import CutEdit, Remove, Replace
+from surgery.plan.forms import FORMS
 from surgery.plan.pieces import Content
 from surgery.support.arguments import check_fields, choice, text, whole
-from surgery.support.console import FORMS
 from surgery.support.errors import SurgeryError
 
 _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed"}
@@ -25,11 +25,6 @@ _NAMES = {"kv": "KV cache", "bytes": "bytes", "flops": "FLOPs"}
 
 
 CutSet = tuple[CutEdit, ...]  # sorted; a `Replace` gets its matrix only when it is measured
-
-
-def Move(cut: Cut, repaired: bool = False) -> CutEdit:
-    """The name under which the first release made a search's edits."""
-    return Replace(cut) if repaired else Remove(cut)
 
 
 def extended(cuts: CutSet, move: CutEdit) -> CutSet:

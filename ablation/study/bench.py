@@ -25,7 +25,6 @@ from ablation.sweep.store import (
 from ablation.windows import Window
 from engine.network import NUMERICS_VERSION, UNCUT, Network, Variant, guard_files
 from engine.options import LLAMA_CPP
-from surgery.provenance.removal import hash_model
 from surgery.support.console import human_bytes, human_duration, say
 
 NO_MODEL = ("", "none")  # in an identity, for a job with no reference
@@ -121,7 +120,7 @@ def corpus_identity(name: str, sha256: str, parse_special: bool) -> tuple[str, s
 
 def store_identity(network: Network, reference: Network | None, text: Text, settings: Settings) -> Identity:
     def of_model(model: Network | None) -> tuple[str, str]:
-        return known_by_hash(model.file.path.name, hash_model(model.file, show_progress=True)) if model else NO_MODEL
+        return known_by_hash(model.file.path.name, model.file.sha256(show_progress=True)) if model else NO_MODEL
 
     # A CPU computes in float32 whatever is asked. A cluster's devices are not known here.
     precision = (settings.device_options if settings.scheduler else network.ops.describe()).get("precision", "float32")

@@ -12,7 +12,6 @@ from ablation.windows import Windows
 from engine.network import Network
 from engine.tokenizer import Tokenizer
 from surgery.anatomy.cuts import Cut
-from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Conditions, ModelRecord, Passage, ProtocolRecord, RuntimeRecord
 
 LIMITS = "Agreement with the parent on this text is not a capability benchmark."
@@ -24,7 +23,7 @@ def describe_model(network: Network) -> ModelRecord:
     anatomy = network.anatomy
     record: ModelRecord = {
         "name": file.path.name,
-        "sha256": hash_model(file, show_progress=True),
+        "sha256": file.sha256(show_progress=True),
         "bytes": file.size,
         "architecture": file.architecture,
         "blocks": len(anatomy.blocks),

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from surgery.model_file.header import Field, Header, TensorInfo, read_header
 from surgery.model_file.mapping import MappedFile
 from surgery.model_file.source import TensorSource
-from surgery.support import hashing
+from surgery.support import console, hashing
 from surgery.support.errors import SurgeryError
 
 __all__ = ["SPLIT_KEYS", "ModelFile", "TensorInfo"]
@@ -98,10 +98,13 @@ class ModelFile(TensorSource):
         shard, offset = self.place(name)
         return np.frombuffer(self._shards[shard].map, np.uint8)[offset : offset + self.tensors[name].nbytes]
 
-    def sha256(self, advance: hashing.Advance | None = None) -> str:
+    def sha256(self, advance: hashing.Advance | None = None, *, show_progress: bool = False) -> str:
         """The file's SHA-256; for shards, that of their bytes joined in order. An unchanged file is read once."""
         if known := self.known_sha256():
             return known
+        if show_progress:
+            with console.progress(f"Hashing {self.path.name}", self.size) as shown:
+                return self.sha256(shown)
         self.check_unchanged()
         digest = hashing.read_sha256(self._anchored, advance)
         self.check_unchanged()

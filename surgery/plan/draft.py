@@ -12,8 +12,8 @@ from surgery.anatomy.families import FAMILIES, UNKNOWN, Family
 from surgery.anatomy.roles import Role, stem_of
 from surgery.model_file import ModelFile
 from surgery.model_file.header import Field, TensorInfo
-from surgery.plan.edits import REPAIR_TYPE, Slice
-from surgery.plan.pieces import Constant, Content, Copy, Fitted, Piece
+from surgery.plan.edits import REPAIR_TYPE, Replace, Slice
+from surgery.plan.pieces import Constant, Content, Copy, Encoded, Piece
 
 HEADS, KV_HEADS, MLP_WIDTH = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
 
@@ -77,8 +77,7 @@ class Draft:
     ) -> None:
         """Add a weight, in the place of the block's old one if that is still there."""
         info = TensorInfo.of(f"blk.{block.index}.{stem}.weight", kind, shape)
-        fitted = content is Content.REPAIR
-        self.pieces[info.name] = Fitted(info, block.index) if fitted else Constant(info, None, content)
+        self.pieces[info.name] = Constant(info, None, content)
 
     def overwrite(self, block: BlockSpec, names: Iterable[str], content: Content = Content.ZEROS) -> None:
         """Keep these tensors' shapes and replace their values."""
@@ -97,17 +96,19 @@ class Draft:
         self.overwrite(block, _outputs(block, Role.BLOCK, "proj"))
         self.overwrite(block, _outputs(block, Role.BLOCK, "layer_output_scale"), Content.ONES)
 
-    def make_linear(self, block: BlockSpec, kind: GGMLQuantizationType, content: Content, heads: int) -> None:
-        """Turn a block's attention into one square matrix on its normed input, with no bias and no norm after it."""
+    def make_linear(self, block: BlockSpec, kind: GGMLQuantizationType, heads: int) -> None:
+        """Turn a block's attention into a square matrix of zeros on its normed input, with no bias or norm after it."""
         self.drop(block, [name for name in block.named(Role.ATTENTION) if name != "attn_output.weight"])
         self.drop(block, [name for name in block.named(Role.ATTENTION_NORM) if stem_of(name) == "post_attention_norm"])
-        self.put(block, "attn_output", kind, (self.anatomy.width, self.anatomy.width), content)
+        self.put(block, "attn_output", kind, (self.anatomy.width, self.anatomy.width), Content.ZEROS)
         self.set_heads(block, heads, 0)
 
-    def repair(self, block: BlockSpec) -> None:
-        self.make_linear(block, REPAIR_TYPE, Content.REPAIR, block.heads)
+    def repair(self, edit: Replace) -> None:
+        block, name = self.anatomy.blocks[edit.cut.block], f"blk.{edit.cut.block}.attn_output.weight"
+        self.make_linear(block, REPAIR_TYPE, block.heads)
+        self.pieces[name] = Encoded(self.pieces[name].info, None, edit)
         explanation = "replaced by a fitted square matrix, which needs no KV cache"
-        self.methods[Cut("attn", block.index)] = ("repaired", explanation)
+        self.methods[edit.cut] = ("repaired", explanation)
 
 
 _COPIES: WeakKeyDictionary[ModelFile, dict[str, Piece]] = WeakKeyDictionary()

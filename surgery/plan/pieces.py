@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from surgery.model_file import TensorInfo
-from surgery.plan.edits import Requantise
+from surgery.plan.edits import Replace, Requantise
 
 
 class Content(Enum):
@@ -41,27 +41,20 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """The matrix of a `Replace`, supplied when the file is written."""
-
-    info: TensorInfo
-    block: int  # in the parent
-    source = None
-    content = Content.REPAIR
-
-
-@dataclass(frozen=True)
 class Encoded:
-    """The bytes of a `Requantise`: all of them, or some `shares`."""
+    """The bytes that an edit brings: all of them, or some `shares`."""
 
     info: TensorInfo
-    source: str
-    edit: Requantise
+    source: str | None  # None for a repair
+    edit: Replace | Requantise
     shares: Shares | None = None
-    content = Content.ENCODED
+
+    @property
+    def content(self) -> Content:
+        return Content.REPAIR if isinstance(self.edit, Replace) else Content.ENCODED
 
 
-Piece = Copy | Shares | Constant | Fitted | Encoded
+Piece = Copy | Shares | Constant | Encoded
 
 
 def shares_of(whole: Piece, axis: int, count: int, kept: Sequence[int]) -> Shares | Encoded:

@@ -1,9 +1,13 @@
 """Decide what a cut file will hold, and what that frees, without reading a tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import assert_never
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from surgery.anatomy import Anatomy, declared_blocks, survey
 from surgery.anatomy.cuts import Cut
@@ -13,14 +17,25 @@ from surgery.loading.hybrids import PREDICTORS
 from surgery.model_file import SPLIT_KEYS, ModelFile
 from surgery.model_file.header import aligned, encode_header
 from surgery.plan.draft import Draft
-from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Requantise, Request, Slice, cuts_of, parse_edits
+from surgery.plan.edits import (
+    CutEdit,
+    Edit,
+    Remove,
+    Replace,
+    Requantise,
+    Request,
+    Slice,
+    cuts_of,
+    pack_repair,
+    parse_edits,
+)
 from surgery.plan.experts import check_slice, slice_experts
+from surgery.plan.forms import FORMS
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
 from surgery.plan.forms.renumbering import drop_prediction
 from surgery.plan.forms.stock import make_stock
 from surgery.plan.pieces import Encoded
 from surgery.plan.requantising import label_types, requantise, tensor_type_file
-from surgery.support.console import FORMS
 from surgery.support.errors import SurgeryError
 
 _WRITERS = {"declared": declare, "stock": make_stock, "zeroed": zero}
@@ -32,7 +47,7 @@ class Plan:
     def __init__(self, draft: Draft, edits: tuple[Edit, ...], form: str, kv: KvCache) -> None:
         self._draft, self._child_blocks = draft, declared_blocks(draft)
         self.parent, self.edits, self.form = draft.parent, edits, form
-        self.kv, self.kv_ctx, self.kv_cache = kv, kv.context, kv.cache
+        self.kv = kv
         self.cuts, self.min_build = cuts_of(edits), draft.min_build or None
         self.repaired = tuple(edit.cut.block for edit in edits if isinstance(edit, Replace))
         self.slices = tuple(edit for edit in edits if isinstance(edit, Slice))
@@ -42,22 +57,37 @@ class Plan:
         self.methods = {place: draft.methods[place] for place in chain[Cut | Slice](self.cuts, self.slices)}
         before = sum([tensor.nbytes for tensor in self.parent.tensors.values()])
         self.bytes_freed = before - sum([piece.info.nbytes for piece in self.pieces])  # of tensors, net of any added
-        self.kv_bytes_freed = self.kv_freed(kv.context, kv.cache)
+        self.kv_bytes_freed = self.kv_freed(kv)
         self.state_bytes_freed = draft.anatomy.state_bytes - sum(block.state_bytes for block in self._child_blocks)
 
-    def kv_freed(self, kv_ctx: int, kv_cache: str) -> int:
+    def kv_freed(self, kv: KvCache) -> int:
         """The f16 KV cache that the cuts free at any context, in either kind of cache."""
-        kv = KvCache(kv_ctx, kv_cache)
         return kv.size(self._draft.anatomy.blocks) - kv.size(self._child_blocks)
+
+    def with_bytes(self, packed: Mapping[str, np.ndarray]) -> "Plan":
+        """The same, with these bytes in its edits: a `Requantise`'s by its tensor, and a `Replace`'s by its cut."""
+        edits = []
+        for edit in self.edits:
+            if isinstance(edit, Replace | Requantise):
+                name = str(edit.cut) if isinstance(edit, Replace) else edit.tensor
+                edit = replace(edit, packed=packed.get(name, edit.packed))
+            edits.append(edit)
+        return plan(self.parent, edits, self.form, kv=self.kv, min_build=self.min_build)
+
+    def with_matrices(self, matrices: Mapping[int, ArrayLike]) -> "Plan":
+        """The same, with these [width, width] matrices in the repairs of their blocks."""
+        width = self._draft.anatomy.width
+        return self.with_bytes({f"attn:{block}": pack_repair(block, matrices[block], width) for block in matrices})
 
     def check_has_bytes(self) -> None:
         """Refuse a plan that can be priced but not written."""
-        for piece in self.pieces:
-            if isinstance(piece, Encoded) and piece.edit.packed is None:
-                raise SurgeryError(
-                    f"cannot write {piece.source} as {piece.edit.type_name}: its new bytes were not given, and "
-                    "`surgery` encodes nothing itself. `ablate fit` does."
-                )
+        for edit in (piece.edit for piece in self.pieces if isinstance(piece, Encoded) and piece.edit.packed is None):
+            if isinstance(edit, Replace):
+                raise SurgeryError(f"cannot write the repair of {edit.cut}: its matrix was not given.")
+            raise SurgeryError(
+                f"cannot write {edit.tensor} as {edit.type_name}: its new bytes were not given, and "
+                "`surgery` encodes nothing itself. `ablate fit` does."
+            )
 
     def tensor_type_file(self) -> str:
         """The child's types, for llama-quantize."""
@@ -91,16 +121,12 @@ def plan(
     model_file: ModelFile,
     cuts: Request,
     form: str = "declared",
-    kv_ctx: int = 4096,
-    kv_cache: str = "full",
     *,
-    repaired: Iterable[int] = (),
     kv: KvCache | None = None,
     min_build: int | None = None,
 ) -> Plan:
     """Plan the edits, or raise SurgeryError with the reason why they cannot be written in this form.
 
-    `repaired` lists blocks whose cut attention is replaced by a square matrix. `kv` is both KV options in one.
     With `min_build`, the stock form may write what builds of llama.cpp before that one run wrongly without a warning.
     """
     if form not in FORMS:
@@ -108,7 +134,7 @@ def plan(
     if min_build is not None and form != "stock":
         raise SurgeryError(f"--min-build is a choice within the stock form, not the {form} one. Add --form stock.")
     anatomy = Anatomy.of(model_file)
-    edits = parse_edits(cuts, dict.fromkeys(repaired))
+    edits = parse_edits(cuts)
     types_only = bool(edits) and all(isinstance(edit, Requantise) for edit in edits)
     # Types need no knowledge of a tensor's role, and experts need less than cuts.
     if anatomy.doubt and not types_only and (cuts_of(edits) or not edits or anatomy.family is not UNKNOWN):
@@ -127,7 +153,8 @@ def plan(
         match edit:
             case Remove() | Replace():
                 _check_cut(anatomy, edit, chosen, form)
-                sublayers += [edit] * (edit.cut not in heads)
+                if edit.cut not in heads:
+                    sublayers.append(edit)
             case Slice():
                 check_slice(anatomy, edit, chosen)
                 slices.append(edit)
@@ -153,7 +180,7 @@ def plan(
         drop_prediction(draft)
     if types:
         label_types(draft)
-    return Plan(draft, edits, form, kv or KvCache(kv_ctx, kv_cache))
+    return Plan(draft, edits, form, kv or KvCache())
 
 
 def _chosen_heads(anatomy: Anatomy, cuts: tuple[Cut, ...]) -> tuple[Cut, ...]:

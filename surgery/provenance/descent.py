@@ -22,7 +22,6 @@ from surgery.plan.edits import summarise
 from surgery.plan.pieces import Constant, Content, Copy, Piece, Shares
 from surgery.provenance.documents import FileRecord, Record, edits_of, encoded_tensors
 from surgery.provenance.record import json_value
-from surgery.provenance.removal import hash_model
 from surgery.provenance.results import Hashed, InferredHistory
 from surgery.provenance.surgery_json import find_record, records_beside
 from surgery.support.errors import SurgeryError
@@ -52,7 +51,7 @@ def steps_of(record: Record) -> list[Record]:
 
 def history_of(file: ModelFile, relatives: Iterable[Path] = ()) -> History:
     """Records, and the files that they name, are looked for beside the file and beside each of `relatives`."""
-    sha256, places = hash_model(file, show_progress=True), [file.path, *relatives]
+    sha256, places = file.sha256(show_progress=True), [file.path, *relatives]
     if record := find_record(file.path, sha256):
         return History(record)
     records = {record["child"]["sha256"]: record for place in places[::-1] for record in records_beside(place)}
@@ -146,7 +145,7 @@ def _find(wanted: FileRecord, places: Sequence[Path]) -> ModelFile | None:
     for path in _candidates(wanted, places):
         with suppress(SurgeryError):
             file = ModelFile.open(path)
-            if file.size == wanted["bytes"] and hash_model(file, show_progress=True) == wanted["sha256"]:
+            if file.size == wanted["bytes"] and file.sha256(show_progress=True) == wanted["sha256"]:
                 return file
     return None
 

@@ -1,16 +1,15 @@
 """Gets the bytes of a recipe's requantised tensors from the encoder that it names. `surgery` itself encodes nothing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Protocol, assert_never
+from typing import Any, Protocol
 
 import numpy as np
 
 from surgery.model_file import ModelFile
-from surgery.plan.edits import Edit, Remove, Replace, Requantise, Slice
-from surgery.provenance.documents import Recipe, edits_of
+from surgery.plan.edits import Edit
+from surgery.provenance.documents import Recipe
 from surgery.support.errors import SurgeryError
 
 GROUP = "gguf_surgery.encoders"
@@ -30,6 +29,17 @@ class Encoder(Protocol):
         """The packed bytes of each `Requantise` by its tensor, and perhaps of each `Replace` by its cut."""
 
 
+class OtherMethodError(SurgeryError):
+    """An encoder keeps none of its earlier methods. `release` has the recipe's, if the encoder knows which does."""
+
+    def __init__(self, release: str | None) -> None:
+        self.release = release
+        super().__init__(
+            "this recipe's tensors were encoded by a method that this release does not have. Replay it with "
+            f"{release or 'the release that made the file'}, or check a copy with `surgery verify`."
+        )
+
+
 def encoder_of(recipe: Recipe) -> Encoder:
     """Only an installed package can add an encoder, so a recipe cannot make anything else run."""
     if "encoding" not in recipe:
@@ -45,24 +55,3 @@ def encoder_of(recipe: Recipe) -> Encoder:
         )
     encoder: Encoder = installed[name].load()
     return encoder
-
-
-def encoded_edits(
-    recipe: Recipe, parent: ModelFile, scratch: Path, corpus: Sequence[Path], show_progress: bool
-) -> list[Edit]:
-    """The recipe's edits with their bytes, which may be maps of files in `scratch`."""
-    edits = edits_of(recipe)
-    packed = encoder_of(recipe)(parent, edits, recipe["encoding"], scratch, corpus, show_progress)
-
-    def filled(edit: Edit) -> Edit:
-        match edit:
-            case Requantise(tensor):
-                return replace(edit, packed=packed.get(tensor))
-            case Replace(cut):
-                return Replace(cut, packed.get(str(cut)))
-            case Remove() | Slice():
-                return edit
-            case _:
-                assert_never(edit)
-
-    return list(map(filled, edits))

@@ -10,7 +10,7 @@ from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import Cut
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
-from surgery.plan.pieces import Constant, Content, Copy, Encoded, Fitted, Piece
+from surgery.plan.pieces import Constant, Content, Copy, Encoded, Piece
 from surgery.provenance.documents import FileName, FileRecord, PlanRecord, TensorRecord, make_recipe
 from surgery.provenance.runtimes import oldest_llama_cpp, runtimes
 from surgery.writing.stream import constant_chunks
@@ -18,20 +18,19 @@ from surgery.writing.stream import constant_chunks
 
 def make_record(
     plan: Plan,
-    repairs: Mapping[int, bytes],
     parent: FileName,
     child: FileName,
-    encoding: Mapping[str, Any] | None = None,
-    encoded: Mapping[str, str] | None = None,
+    encoding: Mapping[str, Any] | None,
+    encoded: Mapping[str, str],
 ) -> PlanRecord:
     """`parent` and `child` hold each file's name and hash. Evidence and history are left for the caller to add.
 
-    `encoded` has the SHA-256 of each requantised tensor, by its name in the child. A dry run has none.
+    `encoded` has the SHA-256 of each repair and requantised tensor, by its name in the child. A dry run has none.
     """
     before = Anatomy.of(plan.parent)
     continued = {piece.source for piece in plan.pieces}
     removed = [tensor for name, tensor in plan.parent.tensors.items() if name not in continued]
-    added = [piece for piece in plan.pieces if isinstance(piece, Constant | Fitted) and not piece.source]
+    added = [piece for piece in plan.pieces if not piece.source]
     changed = [piece for piece in plan.pieces if piece.source and not isinstance(piece, Copy)]
     bytes_added = sum(piece.info.nbytes for piece in added)
     recipe = make_recipe(plan.edits, plan.form, parent, child, encoding)
@@ -48,8 +47,8 @@ def make_record(
         "declaration": _declaration(plan),
         "block_origins": [list(pair) for pair in plan.origins] if len(plan.origins) < len(before.blocks) else None,
         "tensors_removed": [describe_tensor(tensor) for tensor in removed],
-        "tensors_added": [_describe_piece(piece) | {"sha256": _sha256(piece, repairs)} for piece in added],
-        "tensors_changed": [_describe_change(plan, piece, encoded or {}) for piece in changed],
+        "tensors_added": [_describe_piece(piece) | {"sha256": _sha256(piece, encoded)} for piece in added],
+        "tensors_changed": [_describe_change(plan, piece, encoded) for piece in changed],
         "tensors_unchanged": len(plan.pieces) - len(added) - len(changed),
         "bytes_removed": max(plan.bytes_freed + bytes_added, 0),
         "bytes_added": bytes_added,
@@ -123,6 +122,9 @@ def _describe_change(plan: Plan, piece: Piece, encoded: Mapping[str, str]) -> Te
     return record
 
 
-def _sha256(piece: Constant | Fitted, repairs: Mapping[int, bytes]) -> str:
-    content = repairs[piece.block] if isinstance(piece, Fitted) else b"".join(constant_chunks(piece))
-    return hashlib.sha256(content).hexdigest()
+def _sha256(added: Piece, encoded: Mapping[str, str]) -> Any:
+    if isinstance(added, Constant):
+        return hashlib.sha256(b"".join(constant_chunks(added))).hexdigest()
+    if isinstance(added, Encoded) and added.edit.packed is not None:
+        return hashlib.sha256(added.edit.packed.tobytes()).hexdigest()
+    return encoded.get(added.info.name)

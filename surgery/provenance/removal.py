@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
@@ -17,17 +17,17 @@ from surgery.anatomy.cuts import KINDS, Cut
 from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
-from surgery.plan.edits import Replace, Request, Slice, cuts_of, pack_repair, parse_edits
+from surgery.plan.edits import Request, Slice, cuts_of, parse_edits
 from surgery.provenance import surgery_json
 from surgery.provenance.documents import FileName, Record
-from surgery.provenance.evidence import Evidence, cautions, excerpt
-from surgery.provenance.rankings import ranking_cautions, read_rankings, slices_keeping
+from surgery.provenance.evidence import Evidence, Excerpt, cautions, excerpt
+from surgery.provenance.rankings import Rankings, ranking_cautions, read_rankings, slices_keeping
 from surgery.provenance.record import make_record
 from surgery.sources.locate import locate, source_of
 from surgery.support import arguments, console, hashing
 from surgery.support.atomic import check_target, discard_abandoned, whole_or_nothing
 from surgery.support.errors import SurgeryError
-from surgery.writing import stream
+from surgery.writing.stream import stream_to
 
 SPARE_BYTES = 1 << 20  # for SURGERY.json
 MAX_LABEL_CHARACTERS = 60
@@ -35,6 +35,21 @@ _NOT_REPRODUCIBLE = (
     "An encoding is reproducible only with the same instruction set and the same libraries; `surgery verify` checks a "
     "copy on any machine. "
 )
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a child's record holds that does not follow from its plan."""
+
+    parent_source: str | None = None  # owner/repo@revision
+    evidence: Evidence | Rankings | None = None
+    encoding: Mapping[str, Any] | None = None  # what a replay gives to its `encoder` to get the edits' bytes again
+    fit: Mapping[str, Any] | None = None  # how a fit chose the edits
+
+    def __post_init__(self) -> None:
+        arguments.check_fields(self, encoding=arguments.json_object, fit=arguments.json_object)
+        if self.encoding is not None and not (isinstance(encoder := self.encoding.get("encoder"), str) and encoder):
+            raise SurgeryError('an encoding must name its encoder, as in {"encoder": "fit"}.')
 
 
 @dataclass(frozen=True)
@@ -56,8 +71,9 @@ class Removal:
         cuts = [cut for cut in self.plan.cuts if cut not in Anatomy.of(self.plan.parent).prediction_cuts]
         if "ranked_by" in evidence:
             return ranking_cautions(evidence, len(cuts))
-        unmeasured = ["The map did not measure the loss of experts: run `ablate score`."] * bool(self.plan.slices)
-        return cautions(evidence, cuts) + unmeasured
+        if self.plan.slices:
+            return [*cautions(evidence, cuts), "The map did not measure the loss of experts: run `ablate score`."]
+        return cautions(evidence, cuts)
 
 
 @arguments.checked(
@@ -70,11 +86,8 @@ class Removal:
     evidence=arguments.path_or_object,
     parent_source=arguments.text,
     repairs=arguments.by_block,
-    encoding=arguments.json_object,
-    fit=arguments.json_object,
     dry_run=arguments.flag,
     sync=arguments.flag,
-    expected_sha256=arguments.text,
 )
 def remove(
     model: str | Path | ModelFile | None,
@@ -88,33 +101,21 @@ def remove(
     evidence: Evidence | None = None,
     parent_source: str | None = None,
     repairs: Mapping[int, ArrayLike] | None = None,
-    encoding: Mapping[str, Any] | None = None,
-    fit: Mapping[str, Any] | None = None,
     kv_ctx: int = 4096,
     kv_cache: str = "full",
-    kv: KvCache | None = None,
     dry_run: bool = False,
     sync: bool = False,
     show_progress: bool = False,
-    expected_sha256: str | None = None,
 ) -> Removal:
     """Write `model` without `cuts`, and its record in SURGERY.json. The same request gives the same bytes.
 
-    With `min_build`, the stock form may write what builds of llama.cpp before that one run wrongly without a warning.
     `evidence` is a map.json or an equal dict; for `keep_experts`, the number that each block keeps, it is an
-    experts.json or an imatrix. `parent_source` is `owner/repo@revision`. `repairs` holds a
-    [width, width] matrix for each block whose cut attention it replaces. With `sync`, the call returns only when the
-    file is on the disk. A child whose hash is not `expected_sha256` is discarded. A dry run does not look at the
-    output's folder; `check_output` does.
-
-    With `Requantise` edits, `encoding` is what a replay gives to its `encoder` to get their bytes again. `fit` says how
-    the edits were chosen. Both are stored as they are.
+    experts.json or an imatrix. `repairs` holds a [width, width] matrix for each block whose cut attention it replaces.
+    The other keywords are those of `plan`, `Provenance` and `write`.
     """
-    if encoding is not None and not (isinstance(encoder := encoding.get("encoder"), str) and encoder):
-        raise SurgeryError('an encoding must name its encoder, as in {"encoder": "fit"}.')
     edits = parse_edits(cuts, dict.fromkeys(repairs or ()))
     parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
-    rankings = read_rankings(evidence, parent, lambda: hash_model(parent, show_progress))
+    rankings = read_rankings(evidence, parent, lambda: parent.sha256(show_progress=show_progress))
     if drop_prediction:
         if not (heads := Anatomy.of(parent).prediction_cuts):
             raise SurgeryError(f"{parent.path.name} has no multi-token-prediction block. Leave out --drop-prediction.")
@@ -124,56 +125,76 @@ def remove(
             raise SurgeryError("--keep-experts chooses the experts itself. Name no expert with --sublayer beside it.")
         without_mlp = [cut.block for cut in cuts_of(edits) if cut.covers("mlp")]
         edits += slices_keeping(rankings, parent, keep_experts, without_mlp)
-    planned = plan(parent, edits, form, kv_ctx, kv_cache, kv=kv, min_build=min_build)
-    chosen, width = planned.cuts, planned.child.width
-    matrices = {edit.cut.block: _matrix(edit, repairs or {}, width) for edit in edits if isinstance(edit, Replace)}
-    path = default_output(parent, chosen, planned.slices) if output is None else Path(output)
+    planned = plan(parent, edits, form, kv=KvCache(kv_ctx, kv_cache), min_build=min_build)
+    if repairs:
+        planned = planned.with_matrices(repairs)
+    out = default_output(parent, planned.cuts, planned.slices) if output is None else Path(output)
+    if not (parent_source or isinstance(model, ModelFile)):
+        parent_source = source_of(model)
+    provenance = Provenance(parent_source, rankings if rankings and planned.slices else evidence)
+    return write(planned, out, provenance, dry_run=dry_run, sync=sync, show_progress=show_progress)
+
+
+def write(
+    planned: Plan,
+    out: Path,
+    provenance: Provenance,
+    *,
+    dry_run: bool = False,
+    sync: bool = False,
+    show_progress: bool = False,
+    expected_sha256: str | None = None,
+) -> Removal:
+    """Write a plan's child and its record, or neither. A child whose hash is not `expected_sha256` is discarded.
+
+    With `sync`, it returns only when the file is on the disk. A dry run does not look at the output's folder.
+    """
+    parent = planned.parent
     if not dry_run:
         planned.check_has_bytes()
-        discard_abandoned(path)
-        check_output(parent, path, planned.size)
+        discard_abandoned(out)
+        check_output(parent, out, planned.size)
     history = surgery_json.records_beside(parent.path)
-    source, revision = _origin(parent_source or source_of(parent.path if isinstance(model, ModelFile) else model))
-    justification = None
-    if rankings and planned.slices:
-        justification = rankings.justifying(Anatomy.of(parent), planned.slices)
-    elif evidence is not None:
-        justification = excerpt(evidence, chosen, lambda: hash_model(parent, show_progress))
+    source, revision = _origin(provenance.parent_source or source_of(parent.path))
+    justification = _justification(planned, provenance.evidence, show_progress)
 
-    encoded = stream.EncodedHashes()
-
-    def record(parent_sha256: Any, child_sha256: Any) -> Record:
+    def record(parent_sha256: Any, child_sha256: Any, encoded: Mapping[str, str]) -> Record:
         names = FileName(name=parent.path.name, sha256=parent_sha256, source=source, revision=revision)
-        child = FileName(name=path.name, sha256=child_sha256)
         made: Record = {
-            **make_record(planned, matrices, names, child, encoding, encoded.by_name()),
+            **make_record(planned, names, FileName(name=out.name, sha256=child_sha256), provenance.encoding, encoded),
             "evidence": justification,
             "measurements": [],
             "earlier": _earlier(history, parent_sha256),
             "tool": f"gguf-surgery {version('gguf-surgery')}",
         }
-        return made if fit is None else made | {"fit": dict(fit)}
+        return made if provenance.fit is None else made | {"fit": dict(provenance.fit)}
 
     if dry_run:
-        return Removal(path, planned, record(None, None))
-    with whole_or_nothing(path, overwrite=False, sync=sync) as partial:
-        with _progress(f"Writing {path.name}", planned.size, show_progress) as advance:
-            parent_sha256, child_sha256 = stream.write(
-                planned, partial, matrices, parent.known_sha256(), advance, encoded
-            )
+        return Removal(out, planned, record(None, None, {}))
+    with whole_or_nothing(out, overwrite=False, sync=sync) as partial:
+        bar = console.progress(f"Writing {out.name}", planned.size) if show_progress else nullcontext(lambda _: None)
+        with bar as advance:
+            parent_sha256, child_sha256, encoded = stream_to(planned, partial, advance)
         parent.check_unchanged()
         hashing.remember(parent.fingerprint, parent_sha256)
         if expected_sha256 not in (None, child_sha256):
             raise SurgeryError(
                 f"the result has SHA-256 {child_sha256[:12]}, not the expected {str(expected_sha256)[:12]}. "
-                + _NOT_REPRODUCIBLE * bool(planned.requantised)
-                + "Nothing was written."
+                f"{_NOT_REPRODUCIBLE if planned.requantised else ''}Nothing was written."
             )
         # The record goes first: one without a model is harmless, but a model without one has lost its history.
-        check_target(path, overwrite=False)
-        stored = surgery_json.store(path, record(parent_sha256, child_sha256), sync=sync)
-    hashing.remember(hashing.fingerprint([path]), child_sha256)
-    return Removal(path, planned, stored)
+        check_target(out, overwrite=False)
+        stored = surgery_json.store(out, record(parent_sha256, child_sha256, encoded), sync=sync)
+    hashing.remember(hashing.fingerprint([out]), child_sha256)
+    return Removal(out, planned, stored)
+
+
+def _justification(planned: Plan, evidence: Evidence | Rankings | None, show_progress: bool) -> Excerpt | None:
+    if evidence is None:
+        return None
+    if isinstance(evidence, Rankings):
+        return evidence.justifying(Anatomy.of(planned.parent), planned.slices)
+    return excerpt(evidence, planned.cuts, lambda: planned.parent.sha256(show_progress=show_progress))
 
 
 def default_output(parent: ModelFile, cuts: Sequence[Cut], slices: Sequence[Slice] = ()) -> Path:
@@ -188,7 +209,7 @@ def default_output(parent: ModelFile, cuts: Sequence[Cut], slices: Sequence[Slic
     if len(label) > MAX_LABEL_CHARACTERS:
         label = f"{len(cuts)}cuts-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
     if slices:
-        label += f"{'-' * bool(label)}{len(slices[0].experts)}of{Anatomy.of(parent).experts}experts"
+        label = f"{label}-{len(slices[0].experts)}of{Anatomy.of(parent).experts}experts".removeprefix("-")
     return Path(f"{parent.stem}-{label}-removed.gguf" if label else f"{parent.stem}-requantised.gguf")
 
 
@@ -206,22 +227,6 @@ def check_output(parent: ModelFile, path: Path, size: int) -> None:
             f"there is not enough free space for {path}: it needs {console.human_bytes(size + SPARE_BYTES)} and the "
             f"disk has {console.human_bytes(free)}. Free some space or choose an output on another disk."
         )
-
-
-def hash_model(model: ModelFile, show_progress: bool) -> str:
-    if known := model.known_sha256():
-        return known
-    with _progress(f"Hashing {model.path.name}", model.size, show_progress) as advance:
-        return model.sha256(advance)
-
-
-def _progress(description: str, total: int, shown: bool) -> AbstractContextManager[Any]:
-    return console.progress(description, total) if shown else nullcontext(lambda _: None)
-
-
-def _matrix(edit: Replace, given: Mapping[int, ArrayLike], width: int) -> bytes:
-    block = edit.cut.block
-    return (pack_repair(block, given.get(block, ()), width) if edit.packed is None else edit.packed).tobytes()
 
 
 def _origin(parent_source: str | None) -> tuple[str | None, str | None]:

@@ -1,6 +1,6 @@
 """Make a cut model again from a recipe or a SURGERY.json, and prove it by its hash."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 from typing import cast
@@ -11,11 +11,10 @@ from numpy.typing import ArrayLike
 
 from surgery.model_file import ModelFile
 from surgery.plan import plan
-from surgery.plan.edits import Edit
 from surgery.provenance import surgery_json
 from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, Recipe, edits_of
-from surgery.provenance.encoders import encoded_edits, encoder_of
-from surgery.provenance.removal import Removal, check_output, default_output, hash_model, remove
+from surgery.provenance.encoders import OtherMethodError, encoder_of
+from surgery.provenance.removal import Provenance, Removal, check_output, default_output, write
 from surgery.sources.locate import locate
 from surgery.support import arguments, scratch
 from surgery.support.errors import SurgeryError
@@ -45,9 +44,9 @@ def replay(
     A recipe does not hold the fitted matrices of a repair, so a repaired model needs them in `repairs`. Nor does it
     hold requantised tensors: their encoder makes them again, from `corpus` if they were fitted on the user's own text.
     """
-    chains = _chains(Path(recipe_path), child)
+    chains, tools = _chains(Path(recipe_path), child)
     parent = ModelFile.open(locate(model))
-    steps = _steps_from(chains, parent, hash_model(parent, show_progress), Path(recipe_path))
+    steps = _steps_from(chains, parent, parent.sha256(show_progress=show_progress), Path(recipe_path))
     texts = [Path(text) for text in cast(Iterable[str | Path], corpus)]
     if texts and not any("types" in step for step in steps):
         raise SurgeryError("this recipe requantises nothing, so it needs no text. Leave out --corpus.")
@@ -68,28 +67,24 @@ def replay(
         check_output(parent, path, 0)
 
     def run(step: Recipe, source: ModelFile, target: Path | None) -> Removal:
-        if "types" not in step:
-            return write(step, source, edits_of(step), target)
-        planned = plan(source, edits_of(step), step["form"])
+        planned = plan(source, edits_of(step), step["form"], min_build=step.get("min_build"))
         target = target or default_output(source, planned.cuts, planned.slices)
-        check_output(source, target, 2 * planned.size)  # the encoder's files, and then the child
-        with scratch.temporary(target.parent, "replay") as work:
-            return write(step, source, encoded_edits(step, source, work, texts, show_progress), target)
-
-    def write(step: Recipe, source: ModelFile, edits: Sequence[Edit], target: Path | None) -> Removal:
-        published = step["parent"].get("source")
-        return remove(
-            source,
-            edits,
-            target,
-            form=step["form"],
-            min_build=step.get("min_build"),
-            parent_source=published and f"{published}@{step['parent'].get('revision') or ''}",
-            repairs=repairs if step.get("repaired") else None,
-            encoding=step.get("encoding"),
-            show_progress=show_progress,
-            expected_sha256=step.get("child", {}).get("sha256"),
+        expected, published = step.get("child", {}).get("sha256"), step["parent"].get("source")
+        provenance = Provenance(
+            published and f"{published}@{step['parent'].get('revision') or ''}", encoding=step.get("encoding")
         )
+        with ExitStack() as stack:
+            if "types" in step:
+                check_output(source, target, 2 * planned.size)  # the encoder's files, and then the child
+                work = stack.enter_context(scratch.temporary(target.parent, "replay"))
+                try:
+                    packed = encoder_of(step)(source, planned.edits, step["encoding"], work, texts, show_progress)
+                except OtherMethodError as error:
+                    raise OtherMethodError(error.release or tools.get(expected)) from None
+                planned = planned.with_bytes(packed)
+            if repairs and planned.repaired:
+                planned = planned.with_matrices(repairs)
+            return write(planned, target, provenance, show_progress=show_progress, expected_sha256=expected)
 
     if len(steps) == 1:
         return run(steps[0], parent, path)
@@ -115,12 +110,12 @@ def read_matrices(path: Path) -> dict[int, ArrayLike]:
         raise SurgeryError(f"{path} is not an .npz with a matrix under each repaired block's number.") from error
 
 
-def _chains(path: Path, child: str | None) -> list[list[Recipe]]:
-    """For each model that the file can make, the recipes that lead to it, oldest first."""
+def _chains(path: Path, child: str | None) -> tuple[list[list[Recipe]], dict[str | None, str]]:
+    """For each model that the file can make, its recipes, oldest first. Then the release that made each, by hash."""
     document = read_json(path, "a recipe or a SURGERY.json")
     if version_of(document) in (RECIPE_VERSION, TYPED_RECIPE_VERSION):
         validate(document, "recipe", path)
-        return [[document]]
+        return [[document]], {}
     records = surgery_json.read_records(path)
     if not records:
         raise SurgeryError(f"{path} holds no recipe. Give a recipe or the SURGERY.json beside a cut model.")
@@ -129,10 +124,9 @@ def _chains(path: Path, child: str | None) -> list[list[Recipe]]:
     ]
     if not chosen:
         raise SurgeryError(f"{path} has no record of {child}. It has {', '.join(r['child']['name'] for r in records)}.")
-    return [
-        [step["recipe"] | {"child": step["child"]} for step in (*record.get("earlier", []), record)]
-        for record in chosen
-    ]
+    histories = [[*record.get("earlier", []), record] for record in chosen]
+    chains = [[step["recipe"] | {"child": step["child"]} for step in history] for history in histories]
+    return chains, {step["child"]["sha256"]: step.get("tool", "")[:60] for history in histories for step in history}
 
 
 def _steps_from(chains: list[list[Recipe]], parent: ModelFile, sha256: str, path: Path) -> list[Recipe]:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import Plan, plan
-from surgery.plan.pieces import Copy, Encoded, Fitted, Piece, Shares
+from surgery.plan.pieces import Copy, Encoded, Piece, Shares
 from surgery.provenance import surgery_json
 from surgery.provenance.documents import FileName, Record, edits_of, encoded_tensors
 from surgery.provenance.record import make_record
@@ -97,28 +98,20 @@ def _differences(
             f"{stated['name']} ({stated['sha256'][:12]})"
         )
     try:
-        planned = plan(
-            parent,
-            edits_of(recipe),
-            recipe["form"],
-            record["kv"]["context"],
-            record["kv"]["cache"],
-            min_build=recipe.get("min_build"),
-        )
+        kv = KvCache(record["kv"]["context"], record["kv"]["cache"])
+        planned = plan(parent, edits_of(recipe), recipe["form"], kv=kv, min_build=recipe.get("min_build"))
     except SurgeryError as error:
         yield f"the recorded recipe does not apply to the parent: {str(error).rstrip('.')}"
         return
     yield from _header_differences(child, planned)
-    # A fitted matrix cannot be rebuilt. It is taken from the child, and held to its recorded hash below.
-    repairs = {p.block: child.data(p.info.name).tobytes() for p in planned.pieces if isinstance(p, Fitted)}
-    encoded = EncodedHashes()  # and likewise a requantised tensor
-    yield from _byte_differences(child, planned, repairs, encoded, advance)
+    encoded = EncodedHashes()  # bytes that an edit brought cannot be rebuilt, so they are held to their recorded hashes
+    yield from _byte_differences(child, planned, encoded, advance)
 
     parent_names = FileName(
         name=stated["name"], sha256=stated["sha256"], source=stated.get("source"), revision=stated.get("revision")
     )
     child_names = FileName(name=record["child"]["name"], sha256=child_sha256)
-    rebuilt = make_record(planned, repairs, parent_names, child_names, recipe.get("encoding"), encoded.by_name())
+    rebuilt = make_record(planned, parent_names, child_names, recipe.get("encoding"), encoded.by_name())
     for kind, ours, theirs in (
         ("added", rebuilt["tensors_added"], record["tensors_added"]),
         ("requantised", encoded_tensors(rebuilt), encoded_tensors(record)),
@@ -154,11 +147,9 @@ def _header_differences(child: ModelFile, planned: Plan) -> Iterator[str]:
             yield f"the header lists {found_name} where {name} should be"
 
 
-def _byte_differences(
-    child: ModelFile, planned: Plan, repairs: dict[int, bytes], encoded: EncodedHashes, advance: Advance
-) -> Iterator[str]:
+def _byte_differences(child: ModelFile, planned: Plan, encoded: EncodedHashes, advance: Advance) -> Iterator[str]:
     at = 0
-    with Stream(planned, repairs, hash_parent=False) as stream, child.path.open("rb") as file:
+    with Stream(planned, hash_parent=False) as stream, child.path.open("rb") as file:
         for piece, expected in stream.chunks():
             found = file.read(len(expected))
             if len(found) < len(expected):

@@ -26,7 +26,6 @@ from surgery.support.sizes import TokenCount, join_units
 PLAIN_PROGRESS_SECONDS = 10.0
 _OUTPUTS = ("out", "output", "folder")
 ON_WINDOWS = os.name == "nt"
-FORMS = ("declared", "stock", "zeroed")
 
 model_option = click.option(
     "-m",

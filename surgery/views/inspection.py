@@ -5,6 +5,7 @@ from collections import Counter
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.cuts import Cut
 from surgery.anatomy.families import UNKNOWN
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance.runtimes import runtimes
@@ -108,7 +109,7 @@ def _kind(block: BlockSpec) -> str:
 
 def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> Cost:
     try:
-        planned = plan(model, [cut], form, kv_ctx)
+        planned = plan(model, [cut], form, kv=KvCache(kv_ctx))
     except SurgeryError as error:
         return Cost(
             cut=str(cut),
@@ -124,7 +125,7 @@ def _cost(model: ModelFile, cut: Cut, form: str, kv_ctx: int) -> Cost:
         "method": planned.methods[cut][0],
         "bytes_freed": planned.bytes_freed,
         "kv_bytes_freed": planned.kv_bytes_freed,
-        "kv_window_bytes_freed": planned.kv_freed(kv_ctx, "window"),
+        "kv_window_bytes_freed": planned.kv_freed(KvCache(kv_ctx, "window")),
         "state_bytes_freed": planned.state_bytes_freed,
         "refusal": None,
     }

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from io import FileIO
@@ -16,7 +16,7 @@ import numpy as np
 from surgery.model_file import ModelFile
 from surgery.model_file.header import aligned
 from surgery.plan import Plan
-from surgery.plan.pieces import Constant, Content, Copy, Encoded, Fitted, Piece, Shares
+from surgery.plan.pieces import Constant, Content, Copy, Encoded, Piece, Shares
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
 from surgery.writing.direct import DirectWriter
@@ -58,7 +58,7 @@ class Hasher:
 
 
 class EncodedHashes:
-    """The SHA-256 of each requantised tensor, which nothing but its encoder can make again."""
+    """The SHA-256 of each tensor whose bytes an edit brings, which the recipe cannot make again."""
 
     def __init__(self) -> None:
         self._digests = defaultdict[str, Any](hashlib.sha256)
@@ -74,13 +74,13 @@ class EncodedHashes:
 class Stream(ExitStack):
     """The bytes of a planned child. A chunk is valid until the next is asked for, and for `child_hasher`.
 
-    Files are read, not mapped: mapped pages would count as this process's memory. A requantised tensor whose
-    edit has no bytes comes as zeros, for a caller that only checks the rest.
+    Files are read, not mapped: mapped pages would count as this process's memory. A tensor whose edit has no bytes
+    comes as zeros, for a caller that only checks the rest.
     """
 
-    def __init__(self, plan: Plan, repairs: Mapping[int, bytes], *, hash_parent: bool) -> None:
+    def __init__(self, plan: Plan, *, hash_parent: bool) -> None:
         super().__init__()
-        self.plan, self.repairs, self.hash_parent = plan, repairs, hash_parent
+        self.plan, self.hash_parent = plan, hash_parent
         self.parent_hasher, self.child_hasher = Hasher(), Hasher()
         self.callback(self.parent_hasher.close)
         self.callback(self.child_hasher.close)
@@ -118,8 +118,6 @@ class Stream(ExitStack):
                 yield from self._shares(piece)
             case Constant():
                 yield from constant_chunks(piece)
-            case Fitted():
-                yield self.repairs[piece.block]
             case Encoded() if piece.edit.packed is None:
                 yield from constant_chunks(Constant(piece.info, None, Content.ZEROS))
             case Encoded():
@@ -201,23 +199,15 @@ def encoded_chunks(piece: Encoded) -> Iterator[Chunk]:
     return (run[at : at + CHUNK_BYTES].data for run in runs for at in range(0, len(run), CHUNK_BYTES))
 
 
-def write(
-    plan: Plan,
-    target: Path,
-    repairs: Mapping[int, bytes],
-    parent_sha256: str | None,
-    advance: Advance,
-    encoded: EncodedHashes | None = None,
-) -> tuple[str, str]:
-    """Write the child to `target`. Returns the parent's SHA-256, computed unless it is given, and the child's."""
-    plan.check_has_bytes()
-    with Stream(plan, repairs, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
+def stream_to(plan: Plan, target: Path, advance: Advance) -> tuple[str, str, dict[str, str]]:
+    """Write the child to `target`. Returns the SHA-256 of the parent, of the child and of each `Encoded` piece."""
+    parent_sha256, encoded = plan.parent.known_sha256(), EncodedHashes()
+    with Stream(plan, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
         writer = DirectWriter(file, lambda: stream.child_hasher.seconds)
         for piece, chunk in stream.chunks():
             stream.child_hasher.update(chunk)
-            if encoded:
-                encoded.update(piece, chunk)
+            encoded.update(piece, chunk)
             writer.write(chunk)
             advance(len(chunk))
         writer.finish()
-        return parent_sha256 or stream.parent_sha256(), stream.child_hasher.hexdigest()
+        return parent_sha256 or stream.parent_sha256(), stream.child_hasher.hexdigest(), encoded.by_name()

@@ -12,10 +12,11 @@ from ablation.cli import main
 from ablation.repair import fit_repairs
 from ablation.search.forecast import forecast
 from ablation.search.run import search, split_for_search
-from ablation.search.space import Move, Objective, Space, named_variants
+from ablation.search.space import Objective, Space, named_variants
 from ablation.study import Settings, Study
 from ablation.sweep import runner
 from surgery.anatomy.cuts import Cut
+from surgery.plan.edits import Remove, Replace
 from surgery.provenance import find_record
 from surgery.provenance.replay import read_matrices, replay
 from testkit import llama_cpp
@@ -274,7 +275,7 @@ def test_the_output_is_never_the_input(model, corpus):
 def test_savings_are_net_and_for_the_form(tiny):
     llama, qwen = (engine.load(tiny(variant), "cpu").network for variant in ("llama", "qwen3"))
     space, cut = Space(llama, Objective("bytes", repair="linear")), Cut("attn", 1)
-    plain, repaired = space.savings((Move(cut),)), space.savings((Move(cut, True),))
+    plain, repaired = space.savings((Remove(cut),)), space.savings((Replace(cut),))
 
     assert plain["bytes_freed"] == 4 * 64 * (64 + 32 + 32 + 64)
     assert plain["bytes_freed"] - repaired["bytes_freed"] == 64 * 2 * 34
@@ -293,7 +294,7 @@ def test_a_saving_is_read_as_users_type_it(tiny, maximize, typed, amount):
 
 
 def test_the_forecast_learns_that_two_cuts_clash():
-    a, b, c, d = (Move(Cut("attn", block)) for block in range(4))
+    a, b, c, d = (Remove(Cut("attn", block)) for block in range(4))
     measured = {(a,): 0.01, (b,): 0.01, (c,): 0.01, (d,): 0.01, (a, b): 0.04, (a, c): 0.02, (c, d): 0.02}
 
     (clashing, peaceful), _ = forecast(measured, [(a, b, d), (a, c, d)])

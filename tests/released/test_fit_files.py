@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from ablation.fit import method
+from ablation.fit import method, replay
 from ablation.fit.encodings import platform_of
 from engine.devices import open_backend
 from engine.network import Network
+from surgery import SurgeryError
 from surgery.model_file import ModelFile
+from surgery.provenance.replay import replay as replay_recipe
 from tests.support.commands import run
 
 RELEASE = Path(__file__).with_name("886d562") / "files"
@@ -57,6 +59,29 @@ def test_a_fit_verifies_and_on_its_own_platform_replays():
     if platform_of(network) == record["recipe"]["encoding"]["platform"]:
         command("surgery replay fitted/SURGERY.json -m parent.gguf --corpus text.txt -o again.gguf")
         assert Path("again.gguf").read_bytes() == Path("fitted/small.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("recorded", "is_bare", "release"),
+    [
+        ("1", True, r"gguf-surgery 0\.1\.0 \(commit 886d562\)"),
+        ("1", False, r"gguf-surgery 0\.1\.0 \(commit 886d562\)"),
+        ("999", False, r"gguf-surgery 9\.9"),
+        ("999", True, "the release that made the file"),
+    ],
+)
+def test_a_fit_by_another_method_verifies_and_its_replay_names_the_release(monkeypatch, recorded, is_bare, release):
+    assert replay.RELEASES.keys() >= {str(number) for number in range(1, int(replay.METHOD))}
+    monkeypatch.setattr(replay, "METHOD", "998")
+    document = read("fitted/SURGERY.json")
+    (record,) = document["surgeries"]
+    record["tool"], record["recipe"]["encoding"]["method"] = "gguf-surgery 9.9", recorded
+    Path("fitted/SURGERY.json").write_text(json.dumps(document))
+    Path("recipe.json").write_text(json.dumps(record["recipe"]))
+
+    command("surgery verify fitted/small.gguf --parent parent.gguf")
+    with pytest.raises(SurgeryError, match=f"Replay it with {release}, or"):
+        replay_recipe("recipe.json" if is_bare else "fitted/SURGERY.json", "parent.gguf", "again.gguf")
 
 
 def test_its_command_keeps_the_file_and_proves_it_as_llama_cpp_rounds(monkeypatch):

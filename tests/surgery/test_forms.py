@@ -7,6 +7,7 @@ import pytest
 import surgery
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import parse_cuts
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.support.errors import SurgeryError
@@ -29,8 +30,8 @@ def test_gemma_4_31b_without_attention_48_gives_the_published_figures(tmp_path):
     }
     assert (record["parent"]["tensors"], record["tensors_unchanged"]) == (833, 827)
     assert (record["bytes_freed"], record["kv_bytes_freed"]) == (74_319_872, 67_108_864)
-    assert plan(model, "attn:48", kv_ctx=32_768).kv_bytes_freed == 536_870_912
-    assert plan(model, "attn:48", kv_ctx=32_768, kv_cache="window").kv_bytes_freed == 16 << 20
+    assert plan(model, "attn:48", kv=KvCache(32_768)).kv_bytes_freed == 536_870_912
+    assert plan(model, "attn:48", kv=KvCache(32_768, "window")).kv_bytes_freed == 16 << 20
 
 
 def test_the_31b_header_shrinks_by_111_bytes_which_padding_makes_96_or_128(tmp_path):

@@ -9,6 +9,7 @@ import surgery
 from surgery import provenance
 from surgery.model_file import ModelFile
 from surgery.plan import plan
+from surgery.provenance.documents import edits_of
 from surgery.provenance.evidence import cautions
 from surgery.provenance.replay import replay
 from surgery.provenance.verify import verify
@@ -189,7 +190,7 @@ def test_a_published_recipe_is_of_the_file_that_was_measured(smollm2, tmp_path, 
     # The matrices come from a search, which is too long for a test. Their values change only the file's hash.
     with pytest.raises(SurgeryError, match="replays only with them"):
         replay(recipe, smollm2("BF16"), child)
-    planned = plan(ModelFile.open(smollm2("BF16")), expected["cuts"], expected["form"], repaired=expected["repaired"])
+    planned = plan(ModelFile.open(smollm2("BF16")), edits_of(expected), expected["form"])
     measured = json.loads((MANIFESTS / "envelopes" / f"{child.name}.envelope.json").read_bytes())["artifact"]
     assert (planned.size, planned.child.architecture) == (measured["bytes"], measured["architecture"])
 

@@ -74,7 +74,7 @@ def test_a_repair_follows_its_block_through_renumbering(tiny, tmp_path):
 )
 def test_a_plan_refuses_a_repair_that_cannot_be_written(tiny, variant, cuts, form, cause):
     with pytest.raises(SurgeryError, match=cause):
-        plan(ModelFile.open(tiny(variant)), cuts, form, repaired=[int(cuts[-1])])
+        surgery.remove(tiny(variant), cuts, form=form, repairs={int(cuts[-1]): MATRIX}, dry_run=True)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from surgery.plan.edits import Requantise, Slice
 from surgery.plan.requantising import BASE_TYPE, requantisable
 from surgery.provenance import encoders
 from surgery.provenance.descent import history_of
+from surgery.provenance.removal import Provenance, write
 from surgery.provenance.replay import replay
 from surgery.provenance.verify import verify
 from surgery.support.errors import SurgeryError
@@ -51,8 +52,8 @@ def parent(tiny):
 
 @pytest.fixture
 def made(parent, tmp_path):
-    edits = [*CUTS, *mixed(parent)]
-    return surgery.remove(parent, edits, tmp_path / "child.gguf", form="stock", encoding=ENCODING, fit={"size": 1})
+    edits, provenance = [*CUTS, *mixed(parent)], Provenance(encoding=ENCODING, fit={"size": 1})
+    return write(plan(ModelFile.open(parent), edits, "stock"), tmp_path / "child.gguf", provenance)
 
 
 def test_only_the_named_tensors_change_and_the_file_is_stock(tiny, tmp_path):
@@ -134,7 +135,7 @@ def test_refusals(tiny, edits, message):
 @pytest.mark.parametrize("options", [{"encoding": {}}, {"fit": {"kld": float("nan")}}, {"fit": [1]}])
 def test_what_a_record_could_not_hold_is_refused_before_any_work(tiny, tmp_path, options):
     with pytest.raises(SurgeryError, match=r"must name its encoder|plain values"):
-        surgery.remove(tiny(), mixed(tiny()), tmp_path / "child.gguf", **options)
+        write(plan(ModelFile.open(tiny()), mixed(tiny())), tmp_path / "child.gguf", Provenance(**options))
     assert not list(tmp_path.iterdir())
 
 

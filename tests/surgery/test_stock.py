@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import surgery
+from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.support.errors import SurgeryError
@@ -166,4 +167,4 @@ def test_a_stock_file_can_be_quantised_by_llama_cpp(tiny, tmp_path):
 def test_a_real_quantised_model(smollm2, tmp_path):
     result = stock(smollm2("Q4_0"), "attn:20,mlp:24,block:12", tmp_path)
 
-    assert result.plan.kv_freed(4096, "full") == 2 * (3 << 20)
+    assert result.plan.kv_freed(KvCache(4096, "full")) == 2 * (3 << 20)

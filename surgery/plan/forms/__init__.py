@@ -1,1 +1,3 @@
 """How each form writes a set of edits into a draft."""
+
+FORMS = ("declared", "stock", "zeroed")

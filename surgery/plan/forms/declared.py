@@ -21,8 +21,8 @@ def declare(draft: Draft, edits: Sequence[CutEdit]) -> None:
             case Remove(cut):
                 readers = surviving_readers(anatomy, cut.block, cuts)
                 draft.methods[cut] = ("declared", _drop(draft, anatomy.extent(cut), readers))
-            case Replace(cut):
-                draft.repair(draft.anatomy.blocks[cut.block])
+            case Replace():
+                draft.repair(edit)
             case _:
                 assert_never(edit)
     _write_declaration(draft, cuts)

@@ -6,10 +6,8 @@ from surgery.anatomy.roles import Role, split_name
 from surgery.loading.hybrids import PREDICTORS
 from surgery.model_file.header import Field
 from surgery.plan.draft import Draft
-from surgery.plan.forms.numbered import PER_LAYER_AXES, restate, undeletable
+from surgery.plan.forms.numbered import PER_LAYER_AXES, restate
 from surgery.plan.pieces import shares_of
-
-__all__ = ["renumber", "undeletable"]
 
 # Arrays under the architecture's prefix whose length equals the block count only by chance.
 _NOT_PER_BLOCK = ("vision.", "audio.", "mm.", "classifier.", "rope.dimension_sections", "rope.mrope_", "mrope_")

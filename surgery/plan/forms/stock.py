@@ -31,13 +31,13 @@ def make_stock(draft: Draft, edits: Sequence[CutEdit]) -> None:
 class _Stock:
     def __init__(self, draft: Draft, edits: Sequence[CutEdit]) -> None:
         self.draft, self.blocks = draft, draft.anatomy.blocks
-        self.cuts, self.repaired = list[Cut](), set[int]()
+        self.cuts, self.repaired = list[Cut](), dict[int, Replace]()
         for edit in edits:
             match edit:
                 case Remove(cut):
                     self.cuts.append(cut)
                 case Replace(cut):
-                    self.repaired.add(cut.block)
+                    self.repaired[cut.block] = edit
                 case _:
                     assert_never(edit)
         # llama.cpp must also cope with what the parent only declares.
@@ -62,7 +62,7 @@ class _Stock:
         self.choose_architecture(bool(idle_mlps) or any(b.index in self.no_attention for b in attentions), linear)
         for block in attentions:
             if block.index in self.repaired:
-                draft.repair(block)
+                draft.repair(self.repaired[block.index])
             elif block.index in self.no_attention:
                 self.ways["attn", block.index] = self.silence_attention(block, first=block is attentions[0])
             if block.index in self.no_block:
@@ -135,7 +135,7 @@ class _Stock:
         draft, width, way = self.draft, self.draft.anatomy.width, self.draft.family.idle_attention
         if way == "dropped" and first:  # llama.cpp takes the head size as 0 if block 0 has no heads
             heads = block.heads or max(b.heads for b in self.blocks)
-            draft.make_linear(block, _zero_type(block, "attn_output", width), Content.ZEROS, heads)
+            draft.make_linear(block, _zero_type(block, "attn_output", width), heads)
             self.supply_norms(block, {"attn_norm": width})
             return "deci", "under the deci architecture; a first block must keep one square matrix of zeros"
         if way == "dropped":
