@@ -58,8 +58,8 @@ def imported_by(source):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_key_covers_all_that_the_kernels_import(device):
-    # These print messages, find the cache and write to it. Nothing of theirs reaches a kernel.
-    harmless = {ROOT / f"surgery/support/{name}.py" for name in ("atomic", "cache", "console", "errors")}
+    # These print messages, read options, find the cache and write to it. Nothing of theirs reaches a kernel.
+    harmless = {ROOT / f"surgery/support/{name}.py" for name in ("atomic", "cache", "console", "errors", "sizes")}
     harmless.add(ROOT / "surgery/anatomy/recurrence.py")  # gives the sizes of arrays, which kernels take as arguments
     sources, providers = set(compiling.sources(device)), packages_distributions()
     providers |= {"cuda": ["cuda-bindings"], "nvmath": ["nvmath-python"]}  # which may not be installed
