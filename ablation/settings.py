@@ -1,20 +1,23 @@
-"""What the user asks of any job. Nothing heavy is imported here."""
+"""What the records of the commands' options share. Nothing heavy is imported here.
+
+A field's annotation is the rule that it is held to: see `surgery/support/arguments.py`.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from engine.options import DEVICES, PRECISIONS
 from surgery.support.arguments import (
+    KvContext,
+    Memory,
+    Paths,
     byte_size,
     check_fields,
     choice,
-    flag,
     keywords,
-    number,
-    path,
+    probability,
     several,
     text,
     token_count,
@@ -22,7 +25,34 @@ from surgery.support.arguments import (
 )
 from surgery.support.errors import SurgeryError
 
-RANKINGS = ("error", "reap", "frequency")  # of experts, the default first
+if TYPE_CHECKING:
+    from surgery.anatomy.kv import KvCache
+
+DEFAULT_ERROR_RATE = 0.05
+Lever = Literal["types", "experts", "cuts", "repairs", "cache"]  # the ways in which a fit frees bytes
+_LONGEST_NAME = 200
+
+
+def _words(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(",".join(several(text)(name, value)).lower().replace(",", " ").split())
+
+
+def _voucher(name: str, value: Any) -> str:
+    who = text(name, value).strip()
+    if not 0 < len(who) <= _LONGEST_NAME:
+        raise SurgeryError(
+            f"--held-out-by takes the name of who vouches for the text, in 1 to {_LONGEST_NAME} characters."
+        )
+    return who
+
+
+Words = Annotated[Collection[str], _words]  # "a,b" or ["a", "b"], kept in lower case
+Numbers = Annotated[Collection[int], several(whole(0))]
+Positions = Annotated[int, token_count(1)]
+ProbeLength = Annotated[int, token_count(0)]  # 0 leaves the probe out
+Probability = Annotated[float, probability]
+Voucher = Annotated[str, _voucher]
+DeviceOptions = Annotated[Mapping[str, Any], keywords(device_memory=byte_size(), precision=choice(*PRECISIONS))]
 
 
 @dataclass(frozen=True)
@@ -31,7 +61,7 @@ class Bar:
     min_margin_top1: float = 0.97
 
     def __post_init__(self) -> None:
-        check_fields(self, max_kld=number, min_margin_top1=number)
+        check_fields(self)
         if not 0 <= self.max_kld < math.inf:
             raise SurgeryError(f"--max-kld is in nats and must be 0 or more, not {self.max_kld}.")
         if not 0 <= self.min_margin_top1 <= 1:
@@ -43,45 +73,43 @@ class Bar:
         return {"kld": kld <= self.max_kld, "margin_top1": margin_top1 >= self.min_margin_top1}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options that the `ablate` commands share, under the same names."""
+    """The options that every measuring command has, under the same names. Each command's record extends it."""
 
-    corpus: str | Path | Sequence[str | Path] = ()
+    corpus: Paths = ()
     text_field: str | None = None
-    positions: int | None = None
-    ctx: int | None = None  # None: 512, or the model's context if that is shorter
-    seed: int = 0
+    positions: Positions | None = None
+    ctx: Annotated[int, token_count(2)] | None = None  # None: 512, or the model's context if that is shorter
+    seed: Annotated[int, whole(0)] = 0
     max_kld: float = Bar.max_kld
     min_margin_top1: float = Bar.min_margin_top1
-    passages: int = 5  # quoted from the corpus, for each row that gets any
-    memory: int | None = None  # bytes
+    passages: Annotated[int, whole(0, 100)] = 5  # quoted from the corpus, for each row that gets any
+    memory: Memory | None = None
     scheduler: str | None = None
-    device: str = "auto"
-    device_options: Mapping[str, Any] = field(default_factory=dict)
+    device: Annotated[str, choice(*DEVICES)] = "auto"
+    device_options: DeviceOptions = field(default_factory=dict)
     parse_special: bool = False
     allow_zeros: bool = False
 
     def __post_init__(self) -> None:
-        check_fields(
-            self,
-            corpus=several(path),
-            text_field=text,
-            positions=token_count(1),
-            ctx=token_count(2),
-            seed=whole(0),
-            max_kld=number,
-            min_margin_top1=number,
-            passages=whole(0, 100),
-            memory=byte_size(),
-            scheduler=text,
-            device=choice(*DEVICES),
-            device_options=keywords(device_memory=byte_size(), precision=choice(*PRECISIONS)),
-            parse_special=flag,
-            allow_zeros=flag,
-        )
+        check_fields(self)
         Bar(self.max_kld, self.min_margin_top1)
 
     @property
     def bar(self) -> Bar:
         return Bar(self.max_kld, self.min_margin_top1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvOptions:
+    """The cache at which a command counts KV."""
+
+    kv_ctx: KvContext = 4096
+    kv_cache: Literal["full", "window"] = "full"
+
+    @property
+    def kv(self) -> "KvCache":
+        from surgery.anatomy.kv import KvCache
+
+        return KvCache(self.kv_ctx, self.kv_cache)

@@ -13,7 +13,8 @@ from scipy import stats
 
 from ablation.experts.parts import divide
 from ablation.experts.worth import Appraisal
-from ablation.settings import RANKINGS, Settings
+from ablation.measuring.options import RANKINGS
+from ablation.settings import Settings
 from ablation.study import Study
 from benchmarks.common import machine
 from engine.network import Variant

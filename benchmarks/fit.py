@@ -21,7 +21,6 @@ from ablation.fit.calibration import calibrate
 from ablation.fit.inputs import FitInputs, check_inputs
 from ablation.fit.options import FitOptions
 from ablation.fit.run import run_fit
-from ablation.settings import Settings
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.store import window_key
 from ablation.windows import cut_windows
@@ -103,8 +102,18 @@ def main(
     parent = quantized(quantize, locate(model), folder / "parent-F16.gguf")
 
     def inputs_for(out: Path, *sizes: int) -> FitInputs:
-        options = FitOptions(sizes, folder=folder / "fit", fit_positions=fit_positions, presets=False, keep_work=True)
-        return check_inputs(parent, out, Settings(positions=positions, device="cpu"), options)
+        options = FitOptions(
+            parent,
+            out,
+            file_size=sizes,
+            folder=folder / "fit",
+            positions=positions,
+            fit_positions=fit_positions,
+            presets=False,
+            keep_work=True,
+            device="cpu",
+        )
+        return check_inputs(options)
 
     inputs = inputs_for(folder / "fitted.gguf")
     imatrix, study = imatrix_of(inputs, folder / "imatrix.gguf"), inputs.study

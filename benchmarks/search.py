@@ -13,10 +13,10 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ablation.repair import fit_repairs
+from ablation.search.options import SearchOptions
 from ablation.search.run import search, split_for_search
-from ablation.search.space import Objective
 from ablation.search.trials import Trials
-from ablation.study import Settings, Study
+from ablation.study import Study
 from engine.network import UNCUT
 from surgery.anatomy.cuts import Cut, parse_cuts
 from surgery.plan.edits import Remove, Replace
@@ -38,10 +38,13 @@ _GLANCE = 1024  # positions, after which the baseline of single rows drops those
 @click.option("--compare-positions", type=int, help="Of the held-out text, to compare the sets on. [default: all]")
 @click.option("--llama-positions", type=int, help="Of the held-out text, for llama.cpp. [default: all]")
 def main(model, corpus, out, ctx, positions, rank_positions, compare_positions, llama_positions, **sizes):
-    settings, folder = Settings(corpus, ctx=ctx, positions=positions), out.parent / f"{out.stem}-search"
+    options = SearchOptions(
+        model, out, corpus=corpus, ctx=ctx, positions=positions, form="stock", repair="linear", **sizes
+    )
+    folder = options.results_folder
     if not out.exists():
-        search(model, out, settings, Objective(form="stock", repair="linear"), **sizes)
-    found, study = json.loads((folder / "search.json").read_text()), Study(model, None, settings)
+        search(options)
+    found, study = json.loads((folder / "search.json").read_text()), Study(model, None, options)
     parts = split_for_search(study, **sizes)[0]
     if (
         parts.select.fingerprint() + parts.calibration.fingerprint() != found["corpus"]["fingerprint"]

@@ -17,9 +17,10 @@ import click
 import numba
 import numpy as np
 
+from ablation.settings import DEFAULT_ERROR_RATE
 from ablation.study import Settings, Study
 from ablation.sweep.metrics import Tally
-from ablation.sweep.racing import DEFAULT_ERROR_RATE, Race, looks
+from ablation.sweep.racing import Race, looks
 from ablation.sweep.store import open_store, window_key
 from benchmarks import peer
 from benchmarks.common import command_seconds, machine, model_file, seconds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surgery.support.arguments import check_fields, number, whole
+from surgery.support.arguments import check_fields
 from surgery.support.errors import SurgeryError
 
 
@@ -22,7 +22,7 @@ class Sampling:
     typical_p: float = 1.0
 
     def __post_init__(self) -> None:
-        check_fields(self, temperature=number, top_p=number, min_p=number, typical_p=number)
+        check_fields(self)
         if not 0 <= self.temperature < math.inf:
             raise SurgeryError(f"temperature must be 0 (greedy) or a positive number, not {self.temperature}.")
         if self.top_k < 0:
@@ -35,7 +35,6 @@ class Sampling:
             raise SurgeryError(f"typical-p must be above 0 and at most 1 (no limit), not {self.typical_p}.")
         if self.seed < 0:
             raise SurgeryError(f"the seed must be 0 or a positive whole number, not {self.seed}.")
-        check_fields(self, top_k=whole(0), seed=whole(0))
 
 
 class Sampler:

@@ -1,14 +1,16 @@
 """A whole comparison: check every file, run the reference, measure what is missing, and write compare.json."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from ablation.comparing.arithmetic import Arithmetic, identity_of
 from ablation.comparing.entrants import Entrant, admit, cache_of, labelled, release_files, store_name
+from ablation.comparing.options import CompareOptions
 from ablation.comparing.party import parties
 from ablation.comparing.ranking import differences, mark_frontier
 from ablation.comparing.text import check_left_out, common_text
@@ -16,7 +18,6 @@ from ablation.documents.records import COMPARE_VERSION, CompareDocument, Compare
 from ablation.measuring.mapping import flattened
 from ablation.measuring.verdict import lost_unexercised_attention
 from ablation.probes.overflow import overflow_sentence, overflows
-from ablation.settings import Settings
 from ablation.study import Study, describe_model, unexercised_blocks
 from ablation.study.caches import UNROUNDED, kv_type_named
 from ablation.study.ownership import check_sheet, earlier_results
@@ -28,10 +29,8 @@ from ablation.sweep.sizing import Sizer, default_memory
 from ablation.sweep.store import Store, open_store, window_key
 from ablation.windows import Windows
 from engine.options import LLAMA_CPP
-from surgery.anatomy.kv import KvCache
 from surgery.provenance.results import Overflow
 from surgery.sources.locate import locate_all, source_of
-from surgery.support.arguments import check_fields, flag, path, several, text, token_count
 from surgery.support.atomic import check_results, whole_or_nothing, write_json
 from surgery.support.console import printable, say, warn
 from surgery.support.errors import SurgeryError
@@ -41,35 +40,18 @@ _OTHER_RESULTS = ("map.json", "search.json", "experts.json")
 _FIRST_COLUMNS = "label model bytes kv_type kv_bytes size kld kld_low kld_high margin_top1 top1 on_frontier held_out"
 
 
-@dataclass(frozen=True)
-class CompareOptions:
-    models: Sequence[str | Path]
-    reference: str | Path
-    out: str | Path | None = None
-    kv_type: str | Sequence[str] = (UNROUNDED,)
-    kv_ctx: int = KvCache.context
-    kv_cache: str = KvCache.cache
-    skip_unusable: bool = False
-
-    def __post_init__(self) -> None:
-        rules = {"models": several(path), "reference": path, "out": path, "kv_type": several(text)}
-        check_fields(self, **rules, kv_ctx=token_count(1), kv_cache=text, skip_unusable=flag)
-
-    def caches(self) -> list[KvCache]:
-        names = " ".join(self.kv_type).replace(",", " ").split() or [UNROUNDED]
-        return [KvCache(self.kv_ctx, self.kv_cache, name) for name in dict.fromkeys(map(kv_type_named, names))]
-
-
 class Comparer:
     """Making one checks all the input, and writes nothing."""
 
-    def __init__(self, settings: Settings, options: CompareOptions) -> None:
-        if settings.scheduler:
+    def __init__(self, options: CompareOptions) -> None:
+        if options.scheduler:
             raise SurgeryError("a comparison keeps the reference's states on this machine. Leave out --scheduler.")
         if not options.models:
             raise SurgeryError("there is nothing to compare. Name some GGUF files, a folder or an hf: repository.")
-        caches, study = options.caches(), Study(options.reference, None, settings)
-        study.windows.take(settings.positions)  # refuses too many
+        kv_types = dict.fromkeys(map(kv_type_named, options.kv_type or [UNROUNDED]))
+        caches = [replace(options.kv, type=kv_type) for kv_type in kv_types]
+        study = Study(options.reference, None, options)
+        study.windows.take(options.positions)  # refuses too many
         self.folder = Path(options.out or f"{study.network.file.stem}-compare")
         check_results(*(self.folder / name for name in ("compare.json", "compare.csv", "report.html")))
         if other := next((name for name in _OTHER_RESULTS if (self.folder / name).exists()), None):
@@ -77,7 +59,7 @@ class Comparer:
         earlier_results(self.folder / "compare.json", COMPARE_VERSION, identity_of(study))
         check_sheet(self.folder / "compare.csv", _FIRST_COLUMNS)
         check_left_out(self.folder)
-        paths = [path for model in options.models for path in locate_all(model)]
+        paths = [path for model in cast(tuple[str | Path, ...], options.models) for path in locate_all(model)]
         entrants, skipped = admit(paths, study, caches, options.skip_unusable)
         if all(row["is_reference"] and row["kv_type"] == UNROUNDED for e in entrants for row in e.rows):
             raise SurgeryError(
@@ -87,9 +69,9 @@ class Comparer:
         self._study, self._options, self._entrants = study, options, labelled(entrants)
         self._warnings = [*skipped, *(warning for e in entrants for warning in [*e.warnings, *self._unexercised(e)])]
         warn(self._warnings)
-        self._published_warnings = without_file_names(study.warnings, settings)  # the card has them
+        self._published_warnings = without_file_names(study.warnings, options)  # the card has them
         backend, memory, speed, _ = LocalRunner(study.network).capacity(study.windows[0].ids, study.ctx)
-        self._sizer = Sizer(study.network, None, study.ctx, settings.memory or memory, speed, backend, 1)
+        self._sizer = Sizer(study.network, None, study.ctx, options.memory or memory, speed, backend, 1)
         self._sizer.shape(1)  # refuses too little memory
 
     def _unexercised(self, entrant: Entrant) -> list[str]:

@@ -2,10 +2,10 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from ablation.settings import Lever
 from surgery.provenance.results import Conditions, Hashed, Measurement, Metrics, ModelRecord, Overflow
 
 FIT_VERSION = "gguf-surgery.fit.v1"
-Lever = Literal["types", "experts", "cuts", "repairs", "cache"]
 
 
 class GoalRecord(TypedDict):

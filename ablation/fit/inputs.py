@@ -17,7 +17,6 @@ from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
 from ablation.fit.work import PREFIX, WorkFolder
 from ablation.probes.recall import probe_length
-from ablation.settings import Settings
 from ablation.study import Study
 from ablation.study.split import Split
 from ablation.study.wording import describe_conditions
@@ -29,7 +28,6 @@ from surgery import provenance
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
-from surgery.support.arguments import checked, path
 from surgery.support.atomic import check_results
 from surgery.support.console import human_bytes, warn
 from surgery.support.errors import SurgeryError
@@ -97,17 +95,14 @@ class FitInputs:
         return next((work for work in allowed if work.path.exists()), with_span(longest))
 
 
-@checked(model=path, out=path)
-def check_inputs(model: str | Path | None, out: str | Path, settings: Settings, options: FitOptions) -> FitInputs:
+def check_inputs(options: FitOptions) -> FitInputs:
     """It writes nothing."""
-    if settings.scheduler:
-        raise SurgeryError("a fit runs on one machine, since its plans hold whole tensors. Leave out the scheduler.")
-    study, out = Study(model, options.reference, settings, default_corpus), Path(out)
+    study = Study(options.model, options.reference, options, default_corpus)
     file = study.network.file
     parent = Network(file, study.network.ops.with_activations(FASTEST))
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
     text = split_for_fit(study, options)
-    folder, goals = Path(options.folder) if options.folder else out.parent / f"{out.stem}-fit", _goals(out, options)
+    folder, goals = options.results_folder, _goals(Path(options.out), options)
     if folder.resolve() in (goal.out.resolve() for goal in goals):
         raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
     if folder.exists() and not folder.is_dir():
@@ -123,10 +118,10 @@ def check_inputs(model: str | Path | None, out: str | Path, settings: Settings, 
     cautions = _cautions(parent, text, stands_in)
     warn(cautions)
     study.warnings += cautions
-    memory = settings.memory or default_memory(parent)
+    memory = options.memory or default_memory(parent)
     rounding = study.with_activations(LLAMA_CPP)
     return FitInputs(
-        rounding, parent, source_of(model), largest, stands_in, text, sizes, options, goals, folder, memory
+        rounding, parent, source_of(options.model), largest, stands_in, text, sizes, options, goals, folder, memory
     )
 
 

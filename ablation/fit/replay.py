@@ -63,7 +63,9 @@ def encode(
     record = _checked(encoding)
     if not (corpus or record["default_corpus"]):
         raise SurgeryError(f"this fit was calibrated on {record['corpus']['name']}. Give that text with --corpus.")
-    settings = Settings(corpus, record.get("text_field"), seed=record["seed"], parse_special=record["parse_special"])
+    settings = Settings(
+        corpus=corpus, text_field=record.get("text_field"), seed=record["seed"], parse_special=record["parse_special"]
+    )
     then = record["platform"]
     on_gpu = then.get("backend") == "cuda"
     ops = open_backend("cuda", precision=then.get("precision", "float32")) if on_gpu else open_backend("cpu")

@@ -4,14 +4,14 @@ import hashlib
 import json
 import time
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ablation.documents.records import IMATRIX_VERSION, ImatrixDocument
 from ablation.importance import add_importance, no_importance, unmeasured
-from ablation.settings import Settings
+from ablation.measuring.options import ImatrixOptions
 from ablation.study import Study, describe_model
 from ablation.study.passes import unreached_experts, unreached_warning, windows_per_batch
 from ablation.study.privacy import without_file_names
@@ -20,8 +20,8 @@ from ablation.sweep.store import window_key
 from ablation.windows import Windows
 from engine.network import NUMERICS_VERSION
 from surgery.anatomy import Anatomy
+from surgery.model_file import ModelFile
 from surgery.model_file.imatrix import FINGERPRINT_KEY, SUMMARY_KEY, Importance, is_imatrix, write_imatrix
-from surgery.support.arguments import checked, flag, path
 from surgery.support.atomic import check_results, check_target, whole_or_nothing
 from surgery.support.console import progress, say, warn
 from surgery.support.errors import SurgeryError
@@ -29,31 +29,35 @@ from surgery.support.errors import SurgeryError
 SECONDS_BETWEEN_SAVES = 60.0
 
 
-@checked(model=path, out=path, process_output=flag, overwrite=flag)
-def make_imatrix(
-    model: str | Path | None,
-    out: str | Path,
-    settings: Settings,
-    *,
-    process_output: bool = False,
-    overwrite: bool = False,
-) -> ImatrixDocument:
+def make_imatrix(options: ImatrixOptions) -> ImatrixDocument:
     """Write `out`, or go on with a run that was stopped. Returns the summary, which the file holds too."""
-    out = Path(out)
-    _check_output(out, overwrite)
-    if settings.scheduler:
+    out, overwrite = Path(options.out), options.overwrite
+    # A run that was killed just after it wrote `out` has left its state too.
+    may_be_written = not overwrite and out.exists() and _state_path(out).exists()
+    _check_output(out, overwrite or may_be_written)
+    if options.scheduler:
         raise SurgeryError("an imatrix is made in one pass on this machine, so it takes no scheduler.")
-    study = Study(model, None, settings)
-    network, windows = study.network, study.windows.take(settings.positions)
-    tensors = no_importance(network, process_output)
+    study = Study(options.model, None, options)
+    network, windows = study.network, study.windows.take(options.positions)
+    tensors = no_importance(network, options.process_output)
     held = sum(importance.sums.nbytes for importance in tensors.values())
-    size = windows_per_batch(network, study.ctx, settings.memory, fixed=held * 3 // 2)  # and their float32 copies
-    if settings.positions is None and len(windows) < len(study.windows):
+    size = windows_per_batch(network, study.ctx, options.memory, fixed=held * 3 // 2)  # and their float32 copies
+    if options.positions is None and len(windows) < len(study.windows):
         say(f"Using {windows.positions:,} of the text's {study.windows.positions:,} positions; --positions takes more.")
 
     described = describe_model(network)
+    conditions = describe_conditions(study.text, windows, study.bar, [network.ops.describe()])
+    fingerprint = conditions["corpus"].pop("fingerprint")
+    asked = {"model": described, "protocol": conditions["protocol"], "tensors": len(tensors)}
     saved = _Checkpoint(out, study, windows, tensors, described["sha256"])
-    done = saved.restore()
+    if may_be_written and (written := _summary_of(out, fingerprint, asked)):
+        saved.restore()  # refuses another run's state
+        saved.discard()
+        say(f"{out} is finished already.")
+        return written
+    _check_output(out, overwrite)
+    if done := saved.restore():
+        say(f"Going on from window {done:,} of {len(windows):,}.")
     with progress("Summing activations", windows[done:].positions) as advance:
         for start in range(done, len(windows), size):
             batch = windows[start : start + size]
@@ -67,8 +71,6 @@ def make_imatrix(
     blank = unmeasured(network.anatomy, tensors)
     warnings += _unmeasured_warning(network.anatomy, blank)
     warn(warnings)
-    conditions = describe_conditions(study.text, windows, study.bar, [network.ops.describe()])
-    fingerprint = conditions["corpus"].pop("fingerprint")
     summary: ImatrixDocument = {
         "schema_version": IMATRIX_VERSION,
         "model": described,
@@ -77,7 +79,7 @@ def make_imatrix(
         "runtime": conditions["runtime"],
         "tensors": len(tensors),
         "unreached": unreached,
-        "warnings": without_file_names(study.warnings, settings) + warnings,
+        "warnings": without_file_names(study.warnings, options) + warnings,
     }
     ours = {FINGERPRINT_KEY: fingerprint, SUMMARY_KEY: json.dumps(summary)}
     with whole_or_nothing(out, overwrite=overwrite) as partial:
@@ -85,6 +87,17 @@ def make_imatrix(
         _check_output(out, overwrite)  # again, since hours may have passed
     saved.discard()
     return summary
+
+
+def _summary_of(out: Path, fingerprint: str, asked: Mapping[str, object]) -> ImatrixDocument | None:
+    """The summary in an imatrix, if it was made on this text and as asked."""
+    file = ModelFile.open(out)
+    try:
+        summary = json.loads(file.get(SUMMARY_KEY))
+        is_as_asked = all(summary[key] == value for key, value in asked.items())
+    except (TypeError, ValueError, KeyError):  # another program's
+        return None
+    return summary if is_as_asked and file.get(FINGERPRINT_KEY) == fingerprint else None
 
 
 def _unmeasured_warning(anatomy: Anatomy, names: Collection[str]) -> list[str]:
@@ -149,7 +162,6 @@ class _Checkpoint:
                 f"{self.path} is damaged, or is not the state of an imatrix. Move it away to start again."
             ) from None
         self._own = self._stamp()
-        say(f"Going on from window {done:,} of {len(self._windows):,}.")
         return done
 
     def save_now_and_then(self, done: int) -> None:

@@ -1,14 +1,13 @@
 """`ablate experts`: rank every block's experts on one part of the text, and measure a ladder of counts on another."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ablation.documents.records import BlockWorth, ExpertsDocument, ExpertsRow
 from ablation.experts.parts import divide
 from ablation.experts.worth import Appraisal
-from ablation.settings import RANKINGS, Settings
+from ablation.measuring.options import ExpertsOptions
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.ownership import earlier_results
 from ablation.study.passes import unreached_experts, unreached_warning
@@ -20,30 +19,17 @@ from surgery.plan import plan
 from surgery.plan.edits import Slice
 from surgery.plan.experts import check_count, keeping
 from surgery.provenance.rankings import EXPERTS_VERSION
-from surgery.support.arguments import check_fields, checked, choice, path, several, token_count, whole
 from surgery.support.atomic import check_results, write_json
 from surgery.support.console import say, warn
 
 _SIXTEENTHS_KEPT = (15, 14, 12, 10, 8)
 
 
-@dataclass(frozen=True)
-class LadderOptions:
-    out: str | Path | None = None
-    keep: Collection[int] | None = None
-    rank_by: str = RANKINGS[0]
-    fit_positions: int | None = None
-
-    def __post_init__(self) -> None:
-        check_fields(self, out=path, keep=several(whole(0)), rank_by=choice(*RANKINGS), fit_positions=token_count(1))
-
-
-class Ladder:
+class ExpertLadder:
     """Making one checks all the input, and writes nothing."""
 
-    @checked(model=path)
-    def __init__(self, model: str | Path | None, settings: Settings, options: LadderOptions) -> None:
-        self._study = study = Study(model, None, settings)
+    def __init__(self, options: ExpertsOptions) -> None:
+        self._study = study = Study(options.model, None, options)
         self._options, file, anatomy = options, study.network.file, study.network.anatomy
         self.folder = Path(options.out or f"{file.stem}-experts")
         check_results(self.folder / "experts.json", self.folder / "report.html")
@@ -55,9 +41,9 @@ class Ladder:
             for kept in sorted(set(options.keep or default_counts(anatomy)), reverse=True)
         }
         study.provide_for(options.fit_positions)
-        self._parts = parts = divide(study.windows, options.fit_positions, settings.positions)
+        self._parts = parts = divide(study.windows, options.fit_positions, options.positions)
         ids = [window.ids for window in parts.fit]
-        self._appraisal = Appraisal(study.network, ids, parts.weights, study.ctx, settings.memory)
+        self._appraisal = Appraisal(study.network, ids, parts.weights, study.ctx, options.memory)
         earlier_results(self.folder / "experts.json", EXPERTS_VERSION, study.identity())
 
     def run(self) -> ExpertsDocument:
@@ -86,9 +72,10 @@ class Ladder:
         seen = {source for window in fit for source, _ in window.stretches()}
         warnings = unreached_warning(_unreached(worth), "they rank low, though other text may need them")
         if unseen := [name for source, name in enumerate(fit.sources) if source not in seen]:
+            listed = ", ".join(unseen if len(unseen) <= 5 else [*unseen[:5], "..."])
             warnings.append(
-                f"no text of {', '.join(unseen[:5])}{', ...' * (len(unseen) > 5)} helped to rank the experts. Raise "
-                "--fit-positions, or give each path two windows of text or more."
+                f"no text of {listed} helped to rank the experts. Raise --fit-positions, or give each path two windows "
+                "of text or more."
             )
         return warnings
 

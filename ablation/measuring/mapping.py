@@ -1,28 +1,24 @@
 """The map: every single cut of a model, measured against the parent."""
 
 import time
-from collections.abc import Collection
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
 from ablation.documents.records import MapDocument
+from ablation.measuring.options import MapOptions
 from ablation.measuring.suggestion import suggest
-from ablation.settings import Settings
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.models import cuts_in, unexercised_cuts
 from ablation.study.ownership import check_sheet, earlier_results
 from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.sweep import Sweep
-from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from engine.network import UNCUT, Variant
-from surgery.anatomy.cuts import KINDS, Cut
+from surgery.anatomy.cuts import Cut
 from surgery.anatomy.kv import KvCache
 from surgery.plan import plan
 from surgery.provenance.evidence import MAP_VERSION, UNCUT_ROW
 from surgery.provenance.results import Metrics, Row, Savings
-from surgery.support.arguments import check_fields, checked, flag, path, probability, several, text, whole
 from surgery.support.atomic import check_results, whole_or_nothing, write_json
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
@@ -36,40 +32,17 @@ _SCREEN_WARNING = (
 _FIRST_COLUMNS = "cut kld kld_low kld_high margin_top1 top1 top8_overlap positions passes bytes_freed kv_bytes_freed"
 
 
-@dataclass(frozen=True)
-class MapOptions:
-    out: str | Path | None = None
-    reference: str | Path | None = None
-    kinds: Collection[str] = KINDS
-    blocks: Collection[int] | None = None
-    exhaustive: bool = False
-    error_rate: float = DEFAULT_ERROR_RATE
-    kv: KvCache = field(default_factory=KvCache)
-
-    def __post_init__(self) -> None:
-        check_fields(
-            self,
-            out=path,
-            reference=path,
-            kinds=several(text),
-            blocks=several(whole(0)),
-            exhaustive=flag,
-            error_rate=probability,
-        )
-
-
 class Mapper:
     """Making one checks all the input, and writes nothing."""
 
-    @checked(model=path)
-    def __init__(self, model: str | Path | None, settings: Settings, options: MapOptions) -> None:
-        study = Study(model, options.reference, settings)
+    def __init__(self, options: MapOptions) -> None:
+        study = Study(options.model, options.reference, options)
         cuts = _chosen_cuts(study, options)
         self.folder = Path(options.out or f"{study.network.file.stem}-map")
         check_results(*(self.folder / name for name in ("map.json", "map.csv", "report.html")))
         earlier_results(self.folder / "map.json", MAP_VERSION, study.identity())
         check_sheet(self.folder / "map.csv", _FIRST_COLUMNS)
-        self._study, self._options, self._windows = study, options, study.windows.take(settings.positions)
+        self._study, self._options, self._windows = study, options, study.windows.take(options.positions)
         self._error_rate = None if options.exhaustive else options.error_rate
         self._variants = {UNCUT_ROW: UNCUT} if study.reference else {}
         self._variants |= {str(cut): Variant([cut]) for cut in cuts}
@@ -136,25 +109,6 @@ class Mapper:
         with whole_or_nothing(self.folder / "map.csv") as partial:
             as_frame(document).to_csv(partial, index=False)
         return document
-
-
-def make_map(
-    model: str | Path | None,
-    settings: Settings,
-    *,
-    out: str | Path | None = None,
-    reference: str | Path | None = None,
-    kinds: Collection[str] = KINDS,
-    blocks: Collection[int] | None = None,
-    exhaustive: bool = False,
-    error_rate: float = DEFAULT_ERROR_RATE,
-    kv_ctx: int = 4096,
-    kv_cache: str = "full",
-) -> tuple[Path, MapDocument]:
-    """Run a `Mapper`, with its options as keywords. Returns the folder and the map."""
-    options = MapOptions(out, reference, kinds, blocks, exhaustive, error_rate, KvCache(kv_ctx, kv_cache))
-    mapper = Mapper(model, settings, options)
-    return mapper.folder, mapper.run()
 
 
 def flattened(row: Metrics) -> dict[str, object]:

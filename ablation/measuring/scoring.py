@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from ablation.measuring.envelopes import check_room, store_measurement
+from ablation.measuring.options import ScoreOptions
 from ablation.measuring.verdict import checks_of, verdict_of
 from ablation.probes import recall
 from ablation.probes.overflow import overflows
 from ablation.probes.task import Task
-from ablation.settings import Settings
 from ablation.study import Study, describe_model
 from ablation.study.caches import UNROUNDED, kv_type_named, with_cache
-from ablation.study.exposure import NO_EXPOSURE, Exposure, HeldOut, voucher
+from ablation.study.exposure import NO_EXPOSURE, Exposure, HeldOut
 from ablation.study.models import is_stock
 from ablation.study.privacy import without_file_names
 from ablation.sweep import Sweep
@@ -29,7 +29,6 @@ from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
 from surgery.provenance.results import Details, Measurement
 from surgery.provenance.surgery_json import record_file
-from surgery.support.arguments import checked, path, text, token_count
 from surgery.support.atomic import check_results
 from surgery.support.cache import cache_dir
 from surgery.support.console import say, warn
@@ -56,23 +55,13 @@ class Probes:
         return results
 
 
-@checked(model=path, reference=path, task=path, recall_ctx=token_count(0), kv_type=text, held_out_by=voucher)
-def score(
-    model: str | Path | None,
-    reference: str | Path,
-    settings: Settings,
-    *,
-    task: str | Path | None = None,
-    recall_ctx: int | None = None,
-    kv_type: str = UNROUNDED,
-    held_out_by: str | None = None,
-) -> tuple[Path, EnvelopeDocument]:
+def score(options: ScoreOptions) -> tuple[Path, EnvelopeDocument]:
     """Measure `model` against `reference` and write its envelope. Returns the sidecar's path and its contents."""
-    kv_type = kv_type_named(kv_type)
-    study = Study(model, reference, settings)
+    kv_type = kv_type_named(options.kv_type)
+    study = Study(options.model, options.reference, options)
     assert study.reference
     with_cache(study.network, kv_type)  # refuses a cache that cannot hold its heads
-    probes = Probes(study, task, recall_ctx)
+    probes = Probes(study, options.task, options.recall_ctx)
     file = study.network.file
     check_results(sidecar_path(file.path), file.path.with_name(f"{file.path.name}.report.html"))
     if holder := record_file(file.path, describe_model(study.network)["sha256"]):
@@ -84,7 +73,7 @@ def score(
         study.warnings.append(history.note)
     is_of_the_cache = kv_type != UNROUNDED and file.sha256() == describe_model(study.reference)["sha256"]
     exposure = NO_EXPOSURE if is_of_the_cache else Exposure.of(file, history)
-    held_out = exposure.unseen_text(study.windows, settings.positions, held_out_by)
+    held_out = exposure.unseen_text(study.windows, options.positions, options.held_out_by)
     if held_out.why_not:
         say(f"This score is not held out: {held_out.why_not}.")
     folder = _cache_folder(study, kv_type)

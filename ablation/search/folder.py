@@ -10,15 +10,9 @@ from ablation.documents.records import SEARCH_VERSION, SearchDocument
 from ablation.study.ownership import earlier_results, not_ours
 from ablation.sweep.store import Identity
 from surgery.provenance.replay import read_matrices
-from surgery.support.arguments import checked, path
 from surgery.support.atomic import aside, check_results, whole_or_nothing, write_json
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
-
-
-@checked(out=path, folder=path)
-def search_folder(out: str | Path, folder: str | Path | None = None) -> Path:
-    return Path(folder) if folder else Path(out).parent / f"{Path(out).stem}-search"
 
 
 class SearchFolder:

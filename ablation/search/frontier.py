@@ -15,7 +15,6 @@ from ablation.study.race import race
 from surgery.plan.edits import Remove, Replace
 from surgery.support.console import say
 
-DEFAULT_SHORTLIST = 6
 _FIRST_LOOK = 512  # positions
 _CLEAR_LEAD = 2.0  # standard errors
 _OPTIMISM = 1.5  # standard deviations of a forecast

@@ -1,6 +1,6 @@
 """A whole search: fit, select, write the chosen model, and measure that file once on the held-out text."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,18 +8,18 @@ from ablation.documents.records import SEARCH_VERSION, ChosenRow, ObjectiveRecor
 from ablation.measuring.proving import prove_child, taken, written_record
 from ablation.measuring.scoring import Probes
 from ablation.repair import Repair, fit_repairs
-from ablation.search.folder import SearchFolder, search_folder
-from ablation.search.frontier import DEFAULT_SHORTLIST, Explorer
-from ablation.search.space import CutSet, Objective, Space, repaired_blocks
+from ablation.search.folder import SearchFolder
+from ablation.search.frontier import Explorer
+from ablation.search.options import Objective, SearchOptions
+from ablation.search.space import CutSet, Space, repaired_blocks
 from ablation.search.trials import Trials
-from ablation.settings import Bar, Settings
+from ablation.settings import Bar
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.exposure import Exposure
 from ablation.study.models import unexercised_cuts
 from ablation.study.privacy import without_file_names
 from ablation.study.soundness import chance_warnings, zeroed_warnings
 from ablation.study.split import Split
-from ablation.sweep.racing import DEFAULT_ERROR_RATE
 from ablation.sweep.store import rounds_as_llama_cpp
 from ablation.windows import Windows
 from engine.options import LLAMA_CPP
@@ -31,7 +31,6 @@ from surgery.provenance.removal import Provenance, check_output, write
 from surgery.provenance.results import Conditions
 from surgery.provenance.surgery_json import without_quotes
 from surgery.sources.locate import source_of
-from surgery.support.arguments import checked, path, probability, several, token_count, whole
 from surgery.support.atomic import check_results
 from surgery.support.console import say, warn
 
@@ -46,50 +45,23 @@ def split_for_search(study: Study, fit_positions: int | None, held_out_positions
     return Split(thirds.calibration.take(fit_positions), thirds.select.take(positions), thirds.held_out), thirds.select
 
 
-@checked(
-    model=path,
-    out=path,
-    folder=path,
-    blocks=several(whole(0)),
-    shortlist=whole(1, 1000),
-    error_rate=probability,
-    fit_positions=token_count(1),
-    held_out_positions=token_count(1),
-    task=path,
-    recall_ctx=token_count(0),
-)
-def search(
-    model: str | Path | None,
-    out: str | Path,
-    settings: Settings,
-    objective: Objective,
-    *,
-    folder: str | Path | None = None,
-    blocks: Collection[int] | None = None,
-    shortlist: int = DEFAULT_SHORTLIST,
-    error_rate: float = DEFAULT_ERROR_RATE,
-    fit_positions: int | None = None,
-    held_out_positions: int | None = None,
-    task: str | Path | None = None,
-    recall_ctx: int | None = None,
-) -> tuple[Path, SearchDocument]:
-    """Search, or resume. Returns the folder and its search.json, whose `choice` is None if no model was written."""
-    study, out = Study(model, None, settings), Path(out)
-    space, probes = Space(study.network, objective, blocks), Probes(study, task, recall_ctx)
-    parts, selectable = split_for_search(study, fit_positions, held_out_positions)
+def search(options: SearchOptions) -> SearchDocument:
+    """Search, or resume. Returns search.json, whose `choice` is None if no model was written."""
+    study, out, folder = Study(options.model, None, options), Path(options.out), options.results_folder
+    space, probes = Space(study.network, options, options.blocks), Probes(study, options.task, options.recall_ctx)
+    parts, selectable = split_for_search(study, options.fit_positions, options.held_out_positions)
     parent = study.network.file
-    folder = search_folder(out, folder)
     results = SearchFolder(folder, out, study.identity())
     check_results(sidecar_path(out))
     provenance.records_beside(parent.path)  # the child's record will need them, so a damaged file is refused now
-    source = source_of(model)
+    source = source_of(options.model)
     written = written_record(parent, out, parent.size)
     if written and not (
         folder.is_dir() and written["evidence"] and "shortlist" in (written["evidence"]["protocol"] or ())
     ):
         raise taken(out, "search")
     to_repair = [move.cut.block for move in space.moves if move.repaired]
-    exact, is_for_llama_cpp = study.network, _chooses_for_llama_cpp(objective, written)
+    exact, is_for_llama_cpp = study.network, _chooses_for_llama_cpp(options, written)
     if is_for_llama_cpp:
         study = study.with_activations(LLAMA_CPP)
     if parts.held_out.why_not:
@@ -102,10 +74,10 @@ def search(
         conditions["protocol"] |= {
             "fit_positions": parts.calibration.positions if to_repair else 0,
             "held_out_positions": parts.held_out.windows.positions,
-            "error_rate": error_rate,
-            "shortlist": shortlist,
-            "kv_ctx": objective.kv.context,
-            "kv_cache": objective.kv.cache,
+            "error_rate": options.error_rate,
+            "shortlist": options.shortlist,
+            "kv_ctx": options.kv_ctx,
+            "kv_cache": options.kv_cache,
         }
         if written and not _was_chosen_under(written, conditions, space, results.earlier):
             raise taken(out, "search")
@@ -115,13 +87,13 @@ def search(
             repairs = fit_repairs(
                 exact, parts.calibration, study.ctx, to_repair, folder, bench.store.with_rounding(False)
             )
-        trials = Trials(bench, parts.select, repairs, error_rate, by_intervals=is_for_llama_cpp)
-        explorer = Explorer(space, trials, shortlist)
+        trials = Trials(bench, parts.select, repairs, options.error_rate, by_intervals=is_for_llama_cpp)
+        explorer = Explorer(space, trials, options.shortlist)
         explorer.explore()
         conditions["runtime"] = study.describe(parts.select, bench.store)["runtime"]
         document = _findings(study, conditions, space, trials, explorer)
         warn(warning for warning in document["warnings"] if warning not in study.warnings)
-        document["warnings"] = without_file_names(document["warnings"], settings)
+        document["warnings"] = without_file_names(document["warnings"], options)
         choice = explorer.choice(bool(repairs))
         if written:
             if not (choice and _holds(written, choice)):
@@ -130,7 +102,7 @@ def search(
         else:
             results.write_findings(document)
             if not choice:
-                return folder, document
+                return document
             row: ChosenRow = {"cut": ",".join(_names(choice)), **_result(space, trials, choice)}
             evidence = Grounds.of_choice(document["model"], conditions, row)
             sha256 = _write(source, space, choice, repairs, evidence, out, results)
@@ -138,7 +110,7 @@ def search(
         # The folder too travels with the model, whose recipe needs it.
         document |= {"output": {"name": out.name, "sha256": sha256}, "held_out": without_quotes(measurement)}
         results.write_findings(document)
-    return folder, document | {"held_out": measurement}
+    return document | {"held_out": measurement}
 
 
 def shortfall(document: SearchDocument) -> str:

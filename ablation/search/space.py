@@ -2,22 +2,19 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from math import ceil, prod
 
 from ablation.repair import Repair
+from ablation.search.options import Objective
 from ablation.study.models import cuts_in
 from ablation.sweep.sizing import flops
 from engine.network import UNCUT, Network, Variant
 from surgery.anatomy.cuts import KINDS, Cut
-from surgery.anatomy.kv import KvCache
 from surgery.plan import Plan, plan
 from surgery.plan.edits import CutEdit, Remove, Replace
-from surgery.plan.forms import FORMS
 from surgery.plan.pieces import Content
-from surgery.support.arguments import check_fields, choice, text, whole
 from surgery.support.errors import SurgeryError
 
 _FIELDS = {"kv": "kv_bytes_freed", "bytes": "bytes_freed", "flops": "flops_freed"}
@@ -38,31 +35,6 @@ def extended(cuts: CutSet, move: CutEdit) -> CutSet:
 
 def repaired_blocks(cuts: CutSet) -> list[int]:
     return [move.cut.block for move in cuts if move.repaired]
-
-
-@dataclass(frozen=True)
-class Objective:
-    maximize: str = "kv"
-    saving: str | int | None = None  # to reach at the least KLD, such as "10%"; None for the most under the bar
-    form: str = "declared"
-    repair: str = "none"
-    kv_ctx: int = 4096
-    kv_cache: str = "full"
-    min_build: int | None = None  # as `surgery.remove` takes it
-
-    def __post_init__(self) -> None:
-        check_fields(self, maximize=text, form=choice(*FORMS), repair=text, min_build=whole(1))
-        object.__setattr__(self, "kv_ctx", self.kv.context)
-        if not isinstance(self.saving, str):
-            check_fields(self, saving=whole(1))
-        if self.maximize not in _FIELDS:
-            raise SurgeryError(f"cannot maximize {self.maximize!r}. Choose kv, bytes or flops.")
-        if self.repair not in ("none", "linear"):
-            raise SurgeryError(f"{self.repair!r} is not a kind of repair. Choose none or linear.")
-
-    @property
-    def kv(self) -> KvCache:
-        return KvCache(self.kv_ctx, self.kv_cache)
 
 
 class Space:

@@ -6,21 +6,7 @@ from pathlib import PureWindowsPath
 from ablation.windows import Windows
 from surgery.model_file import ModelFile
 from surgery.provenance.descent import History, steps_of
-from surgery.support.arguments import text
 from surgery.support.console import say
-from surgery.support.errors import SurgeryError
-
-_LONGEST_NAME = 200
-
-
-def voucher(name: str, value: object) -> str:
-    """The rule of `held_out_by`."""
-    who = text(name, value).strip()
-    if not 0 < len(who) <= _LONGEST_NAME:
-        raise SurgeryError(
-            f"--held-out-by takes the name of who vouches for the text, in 1 to {_LONGEST_NAME} characters."
-        )
-    return who
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from ablation.settings import Bar
 from ablation.sweep.metrics import Tally
 from surgery.support.errors import SurgeryError
 
-DEFAULT_ERROR_RATE = 0.05
 _STAKE = 0.98  # short of everything, so that one quiet window does not end the game
 _SCREEN_SHARE, _SCREEN_RATE = 0.01, 2e-4  # taken off a screened sum: of itself, and for each position
 _ROUNDING = 1e-9  # keeps a row that sits exactly on the bar in the race

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from surgery.plan.experts import check_slice
 from surgery.plan.requantising import check_requantise
 from surgery.provenance.envelope import read_envelope
 from surgery.sources.locate import locate
-from surgery.support import arguments
+from surgery.support.arguments import Memory, PathName, checked
 from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
@@ -91,14 +90,14 @@ class Model:
         return max(1, len(prompt) + tokens)
 
 
-@arguments.checked(path=arguments.path, force=arguments.flag, device_memory=arguments.byte_size())
+@checked
 def load(
-    path: str | Path | None,
+    path: PathName | None,
     device: str = "auto",
     without: Request = (),
     *,
     force: bool = False,
-    device_memory: int | None = None,
+    device_memory: Memory | None = None,
     precision: str = "float32",
 ) -> Model:
     """Open a GGUF, or an `hf:` name, with the cuts in `without` masked. Weights stay quantised in a read-only map.

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, cast, get_args
 
 from surgery.model_file import ModelFile
 from surgery.provenance.results import BarRecord, Measurement, RuntimeRecord, Verdict
-from surgery.support import arguments
+from surgery.support.arguments import PathName, checked
 from surgery.support.atomic import to_json
 from surgery.support.console import printable
 from surgery.support.errors import SurgeryError
@@ -95,8 +95,8 @@ def sidecar_path(model_path: str | Path) -> Path:
     return Path(f"{Path(model_path)}.envelope.json")
 
 
-@arguments.checked(model_path=arguments.path)
-def read_envelope(model_path: str | Path, advance: Advance | None = None) -> Envelope | None:
+@checked
+def read_envelope(model_path: PathName, advance: Advance | None = None) -> Envelope | None:
     """The model's envelope, or None if it has no sidecar. A bad sidecar gives an envelope with a `problem`.
 
     The model is hashed only if the sidecar names a hash, and only once while it is unchanged; `advance` is told of

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from numpy.typing import ArrayLike
 
@@ -24,7 +24,17 @@ from surgery.provenance.evidence import Evidence, Excerpt, cautions, excerpt
 from surgery.provenance.rankings import Rankings, ranking_cautions, read_rankings, slices_keeping
 from surgery.provenance.record import make_record
 from surgery.sources.locate import locate, source_of
-from surgery.support import arguments, console, hashing
+from surgery.support import console, hashing
+from surgery.support.arguments import (
+    Count,
+    JsonObject,
+    KvContext,
+    PathName,
+    by_block,
+    check_fields,
+    checked,
+    path_or_object,
+)
 from surgery.support.atomic import check_target, discard_abandoned, whole_or_nothing
 from surgery.support.errors import SurgeryError
 from surgery.writing.stream import stream_to
@@ -43,11 +53,11 @@ class Provenance:
 
     parent_source: str | None = None  # owner/repo@revision
     evidence: Evidence | Rankings | None = None
-    encoding: Mapping[str, Any] | None = None  # what a replay gives to its `encoder` to get the edits' bytes again
-    fit: Mapping[str, Any] | None = None  # how a fit chose the edits
+    encoding: JsonObject | None = None  # what a replay gives to its `encoder` to get the edits' bytes again
+    fit: JsonObject | None = None  # how a fit chose the edits
 
     def __post_init__(self) -> None:
-        arguments.check_fields(self, encoding=arguments.json_object, fit=arguments.json_object)
+        check_fields(self)
         if self.encoding is not None and not (isinstance(encoder := self.encoding.get("encoder"), str) and encoder):
             raise SurgeryError('an encoding must name its encoder, as in {"encoder": "fit"}.')
 
@@ -76,32 +86,20 @@ class Removal:
         return cautions(evidence, cuts)
 
 
-@arguments.checked(
-    model=arguments.path_or_object,
-    output=arguments.path,
-    form=arguments.text,
-    min_build=arguments.whole(1),
-    keep_experts=arguments.whole(1),
-    drop_prediction=arguments.flag,
-    evidence=arguments.path_or_object,
-    parent_source=arguments.text,
-    repairs=arguments.by_block,
-    dry_run=arguments.flag,
-    sync=arguments.flag,
-)
+@checked
 def remove(
-    model: str | Path | ModelFile | None,
+    model: Annotated[str | Path | ModelFile, path_or_object] | None,
     cuts: Request = (),
-    output: str | Path | None = None,
+    output: PathName | None = None,
     *,
     form: str = "declared",
-    min_build: int | None = None,
-    keep_experts: int | None = None,
+    min_build: Count | None = None,
+    keep_experts: Count | None = None,
     drop_prediction: bool = False,
-    evidence: Evidence | None = None,
+    evidence: Annotated[Evidence, path_or_object] | None = None,
     parent_source: str | None = None,
-    repairs: Mapping[int, ArrayLike] | None = None,
-    kv_ctx: int = 4096,
+    repairs: Annotated[Mapping[int, ArrayLike], by_block] | None = None,
+    kv_ctx: KvContext = 4096,
     kv_cache: str = "full",
     dry_run: bool = False,
     sync: bool = False,

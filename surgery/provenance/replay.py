@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
-from typing import cast
+from typing import Annotated, cast
 from zipfile import BadZipFile
 
 import numpy as np
@@ -16,27 +16,21 @@ from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, R
 from surgery.provenance.encoders import OtherMethodError, encoder_of
 from surgery.provenance.removal import Provenance, Removal, check_output, default_output, write
 from surgery.sources.locate import locate
-from surgery.support import arguments, scratch
+from surgery.support import scratch
+from surgery.support.arguments import PathName, Paths, by_block, checked
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
 
-@arguments.checked(
-    recipe_path=arguments.path,
-    model=arguments.path,
-    output=arguments.path,
-    child=arguments.text,
-    repairs=arguments.by_block,
-    corpus=arguments.several(arguments.path),
-)
+@checked
 def replay(
-    recipe_path: str | Path,
-    model: str | Path | None = None,
-    output: str | Path | None = None,
+    recipe_path: PathName,
+    model: PathName | None = None,
+    output: PathName | None = None,
     *,
     child: str | None = None,
-    repairs: Mapping[int, ArrayLike] | None = None,
-    corpus: str | Path | Iterable[str | Path] = (),
+    repairs: Annotated[Mapping[int, ArrayLike], by_block] | None = None,
+    corpus: Paths = (),
     show_progress: bool = False,
 ) -> Removal:
     """Replay a recipe on `model`. From a SURGERY.json, `model` may be any ancestor of the chosen `child`.
@@ -100,11 +94,11 @@ def replay(
         return run(steps[-1], parent, path)
 
 
-@arguments.checked(path=arguments.path)
-def read_matrices(path: Path) -> dict[int, ArrayLike]:
+@checked
+def read_matrices(path: PathName) -> dict[int, ArrayLike]:
     """Repair matrices from an .npz, as `numpy.savez(path, **{"3": matrix})` writes it."""
     try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as arrays:
+        with np.lib.npyio.NpzFile(Path(path).open("rb"), own_fid=True) as arrays:
             return {int(block): np.asarray(arrays[block], np.float32) for block in arrays}
     except (ValueError, BadZipFile) as error:
         raise SurgeryError(f"{path} is not an .npz with a matrix under each repaired block's number.") from error

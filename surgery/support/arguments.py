@@ -1,24 +1,29 @@
 """Gives Python callers the checks that a command's options have, before any work.
 
-A rule takes an argument's name and value, and returns the value as a plain Python one or refuses it.
+An argument's annotation is its rule: `bool`, `int`, `float`, `str`, a `Literal`, or `Annotated[type, rule]`, each with
+or without `| None`. A rule takes the name and the value, and returns the value as a plain Python one or refuses it.
+pydantic is not used, since its import would add a tenth of a second to `surgery remove` and `gguf-engine run`.
 """
 
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import fields
 from difflib import get_close_matches
 from functools import wraps
-from inspect import Parameter, signature
+from inspect import signature
 from numbers import Real
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from surgery.support.errors import SurgeryError
 from surgery.support.sizes import expand_count, parse_size
 
 Rule = Callable[[str, Any], Any]
 _Arguments = ParamSpec("_Arguments")
+_Record = TypeVar("_Record")
 _Result = TypeVar("_Result")
 
 
@@ -26,37 +31,46 @@ class UnknownKeywordError(SurgeryError, TypeError):
     """A TypeError too, as Python's own is."""
 
 
-def checked(**rules: Rule) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """Apply each rule to the function's argument of that name, and refuse keywords that it does not have."""
+def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Hold each argument to its annotation, and refuse keywords that the function does not have."""
+    declared = signature(function)
 
-    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        declared = signature(function)
-        parameters = declared.parameters
-        takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        _check_keywords(keywords, declared.parameters)
+        bound = declared.bind(*arguments, **keywords)
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = _apply(declared.parameters[name].annotation, name, value)
+        return function(*bound.args, **bound.kwargs)
 
+    return call
+
+
+def check_fields(record: Any) -> None:
+    """The same for a frozen dataclass, from its `__post_init__`."""
+    for field in fields(record):
+        object.__setattr__(record, field.name, _apply(field.type, field.name, getattr(record, field.name)))
+
+
+def takes(
+    record: Callable[_Arguments, _Record],
+) -> Callable[[Callable[[_Record], _Result]], Callable[_Arguments, _Result]]:
+    """Turn a function of one record into a function of the record's fields, which mypy, editors and `help` see."""
+    declared = signature(record)
+
+    def decorate(function: Callable[[_Record], _Result]) -> Callable[_Arguments, _Result]:
         @wraps(function)
         def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-            if not takes_any:
-                check_keywords(keywords, parameters)
-            bound = declared.bind(*arguments, **keywords)
-            for name, rule in rules.items():
-                if name in bound.arguments:
-                    bound.arguments[name] = _apply(rule, parameters[name], bound.arguments[name])
-            return function(*bound.args, **bound.kwargs)
+            _check_keywords(keywords, declared.parameters)
+            return function(record(*arguments, **keywords))
 
+        vars(call)["__signature__"] = declared.replace(return_annotation=signature(function).return_annotation)
         return call
 
     return decorate
 
 
-def check_fields(record: Any, **rules: Rule) -> None:
-    """The same for a frozen dataclass, from its `__post_init__`."""
-    parameters = signature(type(record)).parameters
-    for name, rule in rules.items():
-        object.__setattr__(record, name, _apply(rule, parameters[name], getattr(record, name)))
-
-
-def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
+def _check_keywords(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             close = get_close_matches(str(name), known, 1)
@@ -64,9 +78,17 @@ def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
             raise UnknownKeywordError(f"{name!r} is not an option here. {advice}")
 
 
-def _apply(rule: Rule, parameter: Parameter, value: Any) -> Any:
-    """None is left alone where the annotation allows it."""
-    return None if value is None and "None" in str(parameter.annotation) else rule(parameter.name, value)
+def _apply(annotation: Any, name: str, value: Any) -> Any:
+    """A value whose annotation states no rule is left as it is."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return parts[-1](name, value)
+    if origin is Literal:
+        return choice(*parts)(name, value)
+    if origin in (Union, UnionType) and parts[1:] == (NoneType,):
+        return None if value is None else _apply(parts[0], name, value)
+    rule = {bool: flag, int: whole(), float: number, str: text}.get(annotation)
+    return rule(name, value) if rule else value
 
 
 def _refuse(name: str, wanted: str, value: Any) -> SurgeryError:
@@ -78,12 +100,12 @@ def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
 
 
-def whole(least: int, most: float = math.inf) -> Rule:
+def whole(least: float = -math.inf, most: float = math.inf) -> Rule:
     def rule(name: str, value: Any) -> int:
         value = _plain(value)
         if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or not least <= value <= most:
-            limits = f"of at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
-            raise _refuse(name, f"a whole number {limits}", value)
+            limits = f" of at least {least:,}" if most == math.inf else f" from {least:,} to {most:,}"
+            raise _refuse(name, "a whole number" if least == -math.inf else f"a whole number{limits}", value)
         return int(value)
 
     return rule
@@ -112,7 +134,8 @@ def number(name: str, value: Any) -> float:
 
 
 def probability(name: str, value: Any) -> float:
-    if not 0 <= (value := number(name, value)) < 1:
+    value = number(name, value)
+    if not 0 <= value < 1:
         raise _refuse(name, "at least 0 and less than 1", value)
     return value
 
@@ -168,13 +191,13 @@ def keywords(**rules: Rule) -> Rule:
     def rule(name: str, value: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise _refuse(name, "a dict", value)
-        check_keywords(value, rules)
+        _check_keywords(value, rules)
         return {key: rules[key](key, item) for key, item in value.items() if item is not None}
 
     return rule
 
 
-def json_object(name: str, value: Any) -> dict[str, Any]:
+def _json_object(name: str, value: Any) -> dict[str, Any]:
     """A copy, as it will be read back from a file."""
     try:
         copy = json.loads(json.dumps(value, allow_nan=False))
@@ -189,3 +212,11 @@ def by_block(name: str, value: Any) -> dict[int, Any]:
     if not isinstance(value, Mapping):
         raise _refuse(name, "a dict by block number", value)
     return {whole(0)(f"each key of {name}", block): item for block, item in value.items()}
+
+
+PathName = Annotated[str | Path, path]
+Paths = Annotated[str | Path | Sequence[str | Path], several(path)]
+Memory = Annotated[int, byte_size()]
+Count = Annotated[int, whole(1)]
+JsonObject = Annotated[Mapping[str, Any], _json_object]
+KvContext = Annotated[int, token_count(1, 1 << 32)]

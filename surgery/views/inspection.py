@@ -9,13 +9,11 @@ from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance.runtimes import runtimes
-from surgery.support.arguments import checked, token_count
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 from surgery.views.documents import BlockRow, Cost, Inspection, KvSizes
 
 
-@checked(kv_ctx=token_count(1, 1 << 32))
 def inspect(model: ModelFile, form: str = "declared", kv_ctx: int = 4096) -> Inspection:
     """Works on any GGUF: what cannot be known of an unusual one is left empty, with the reason in `notes`."""
     counts, sizes = Counter[str](), Counter[str]()

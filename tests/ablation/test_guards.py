@@ -17,11 +17,12 @@ import engine
 import surgery
 from ablation import repair
 from ablation.cli import main
-from ablation.commands import jobs
 from ablation.measuring import envelopes, proving, scoring, verdict
-from ablation.measuring.mapping import make_map
+from ablation.measuring.mapping import Mapper
+from ablation.measuring.options import MapOptions, ScoreOptions
+from ablation.report import page
 from ablation.search import run as searching
-from ablation.search.space import Objective
+from ablation.search.options import SearchOptions
 from ablation.study import Settings, Study, soundness
 from ablation.sweep import cluster, lockstep, runner
 from engine.network import UNCUT
@@ -33,7 +34,7 @@ from tests.support.sweeps import ablate, corpus_file, damped_model
 from tests.support.tiny import tiny_model
 
 USUAL = {"corpus": "text.txt", "ctx": 32, "positions": 128, "device": "cpu", "max_kld": 5, "min_margin_top1": 0}
-REPAIRING = Objective(repair="linear", maximize="bytes")
+REPAIRING = {"repair": "linear", "maximize": "bytes"}
 
 
 @pytest.fixture(scope="module")
@@ -52,17 +53,17 @@ def here(originals, tmp_path, monkeypatch):
 
 
 def mapped(model="a.gguf", out="map", reference=None, **changes):
-    return make_map(model, Settings(**USUAL | changes), out=out, reference=reference, kinds=["attn"], exhaustive=True)[
-        1
-    ]
+    return Mapper(
+        MapOptions(model, out=out, reference=reference, kinds=["attn"], exhaustive=True, **USUAL | changes)
+    ).run()
 
 
 def scored(model="child.gguf", reference="a.gguf", recall_ctx=0, **changes):
-    return scoring.score(model, reference, Settings(**USUAL | changes), recall_ctx=recall_ctx)[1]["measurements"][0]
+    return scoring.score(ScoreOptions(model, reference, recall_ctx=recall_ctx, **USUAL | changes))[1]["measurements"][0]
 
 
 def searched(model="a.gguf", out="out.gguf", blocks=(1, 2), **changes):
-    return searching.search(model, out, Settings(**USUAL | changes), REPAIRING, blocks=blocks, recall_ctx=0)[1]
+    return searching.search(SearchOptions(model, out, blocks=blocks, recall_ctx=0, **REPAIRING | USUAL | changes))
 
 
 def cut():
@@ -184,8 +185,8 @@ def test_another_models_repairs_are_not_used(monkeypatch):
 
 def test_a_search_resumes_from_every_later_stage_and_once_finished(monkeypatch):
     expected = searched(out="fresh.gguf") | {"output": None}
-    stages = [(searching, "remove"), (proving, "measure"), (proving, "store_measurement")]
-    for owner, name in [*stages, (envelopes.provenance, "add_measurement"), (jobs, "write_report")]:
+    stages = [(searching, "write"), (proving, "measure"), (proving, "store_measurement")]
+    for owner, name in [*stages, (envelopes.provenance, "add_measurement"), (page, "write_report")]:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             before_call(patch, owner, name, interrupt)
             ablation.run_search(

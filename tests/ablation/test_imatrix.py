@@ -146,6 +146,32 @@ def test_a_stopped_run_leaves_no_imatrix_and_resumes_to_the_same_bytes(tiny, tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["imatrix.gguf", "text.txt", "whole.gguf"]
 
 
+def test_a_run_that_is_killed_just_after_writing_is_finished_by_the_same_command(tiny, tmp_path, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(imatrix, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(imatrix._Checkpoint, "discard", killed)
+        assert ablate("imatrix", "-m", tiny(), *OPTIONS, "--positions", 128).exit_code == 130
+    written = (tmp_path / "imatrix.gguf").read_bytes()
+    monkeypatch.setattr(imatrix, "add_importance", killed)
+    for other in (["--positions", 192], ["--positions", 128, "--seed", 1], ["--positions", 128, "--process-output"]):
+        assert "Add --overwrite" in ablate("imatrix", "-m", tiny(), *OPTIONS, *other).stderr
+    assert (tmp_path / "imatrix.gguf.state.npz").exists()
+
+    assert json.loads(make(tiny(), "--positions", 128, "--json").stdout)["protocol"]["positions"] == 128
+    assert (tmp_path / "imatrix.gguf").read_bytes() == written
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["imatrix.gguf", "text.txt"]
+
+
+def test_the_next_command_replaces_no_file(tiny, tmp_path):
+    assert make(tiny(), "--positions", 64).stdout.endswith(" quantised.gguf Q4_K_M\n")
+    (tmp_path / "quantised.gguf").touch()
+
+    assert make(tiny(), "--positions", 64, "-o", "quantised-2.gguf").stdout.endswith(" quantised-3.gguf Q4_K_M\n")
+
+
 def test_it_names_unreached_experts_and_is_evidence_whose_text_a_score_leaves_out(tiny):
     router = np.random.default_rng(0).normal(size=(4, 64))
     router[1:] = router[1]  # a tie goes to the lower expert, so the last is never among the best two

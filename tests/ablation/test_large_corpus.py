@@ -189,7 +189,7 @@ def test_a_larger_request_reads_more_and_extends_a_smaller_one(write, sampled, c
 
 def test_a_search_gets_as_much_text_as_each_part_asks_for(write, sampled, tiny, monkeypatch):
     monkeypatch.setattr(reading, "MAX_BYTES", 0)
-    study = Study(tiny("llama"), None, Settings([write("a.jsonl")], positions=5000, ctx=64, device="cpu"))
+    study = Study(tiny("llama"), None, Settings(corpus=[write("a.jsonl")], positions=5000, ctx=64, device="cpu"))
     before = study.windows.positions
     parts = split_for_search(study, 20_000, None)[0]
 

@@ -53,4 +53,4 @@ def test_importing_the_commands_loads_nothing_heavy():
 
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
-    assert not {"numpy", "numba", "pandas", "matplotlib", "jinja2"} & set(loaded)
+    assert not {"numpy", "numba", "pandas", "matplotlib", "jinja2", "pydantic"} & set(loaded)

@@ -29,7 +29,7 @@ def models(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def windows(tiny, tmp_path_factory):
     corpus = corpus_file(tmp_path_factory.mktemp("corpus") / "text.txt", 12_000)
-    return Study(tiny(), None, Settings(corpus, ctx=64, device="cpu")).windows
+    return Study(tiny(), None, Settings(corpus=corpus, ctx=64, device="cpu")).windows
 
 
 def logprob(model, ids, answer):

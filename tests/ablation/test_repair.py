@@ -24,7 +24,7 @@ def corpus(tmp_path_factory):
 
 
 def fitted(model, corpus, blocks, folder, positions=1536):
-    study = Study(model, None, Settings(corpus, ctx=64, device="cpu"))
+    study = Study(model, None, Settings(corpus=corpus, ctx=64, device="cpu"))
     return study.network, fit_repairs(study.network, study.windows.take(positions), 64, blocks, folder)
 
 
@@ -71,7 +71,7 @@ def test_an_attention_that_is_linear_is_recovered(tiny, corpus, tmp_path):
 def test_a_repair_helps_and_the_written_file_computes_what_was_scored(tiny, corpus, tmp_path, variant):
     model = tiny(variant)
     network, repairs = fitted(model, corpus, [1], tmp_path)
-    study = Study(model, None, Settings(corpus, ctx=64, device="cpu"))
+    study = Study(model, None, Settings(corpus=corpus, ctx=64, device="cpu"))
     cut, matrix = frozenset([Cut("attn", 1)]), repairs[1].matrix
     with study.bench(tmp_path) as bench:
         variants = {"bare": Variant(cut), "repaired": Variant([Replace(*cut, matrix.data)])}

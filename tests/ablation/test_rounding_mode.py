@@ -8,8 +8,8 @@ import pytest
 from scipy.special import log_softmax
 
 import ablation
+from ablation.search.options import SearchOptions
 from ablation.search.run import search
-from ablation.search.space import Objective
 from ablation.study import Settings, Study
 from ablation.study.bench import open_bench
 from engine.cpu import backend
@@ -92,9 +92,16 @@ def test_a_comparison_passes_a_file_only_if_llama_cpp_would(outliers, corpus, tm
 
 def test_a_stock_search_chooses_as_llama_cpp_would_measure(outliers, corpus, tmp_path):
     def found(form, bar):
-        settings = Settings(corpus=corpus, ctx=64, positions=512, device="cpu", max_kld=bar, min_margin_top1=0)
+        settings = {
+            "corpus": corpus,
+            "ctx": 64,
+            "positions": 512,
+            "device": "cpu",
+            "max_kld": bar,
+            "min_margin_top1": 0,
+        }
         options = {"folder": tmp_path / "search", "blocks": [0], "recall_ctx": 0}
-        return search(outliers[1], tmp_path / f"{form}-{bar}.gguf", settings, Objective(form=form), **options)[1]
+        return search(SearchOptions(outliers[1], tmp_path / f"{form}-{bar}.gguf", form=form, **settings, **options))
 
     exact, rounded = (found(form, 9)["choice"] for form in ("declared", "stock"))
 
@@ -105,8 +112,10 @@ def test_a_stock_search_chooses_as_llama_cpp_would_measure(outliers, corpus, tmp
 
 
 def test_a_stock_search_can_choose_on_one_window(study, corpus, tmp_path):
-    settings = Settings(corpus=corpus, ctx=64, positions=64, device="cpu")
+    settings = {"corpus": corpus, "ctx": 64, "positions": 64, "device": "cpu"}
 
-    _, found = search(study.network.file.path, tmp_path / "out.gguf", settings, Objective(form="stock"), recall_ctx=0)
+    found = search(
+        SearchOptions(study.network.file.path, tmp_path / "out.gguf", form="stock", recall_ctx=0, **settings)
+    )
 
     assert "attn:1" in found["choice"]["cuts"]

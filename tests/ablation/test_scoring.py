@@ -10,7 +10,8 @@ from scipy.special import log_softmax
 import engine
 from ablation.cli import main
 from ablation.measuring import verdict
-from ablation.measuring.mapping import make_map
+from ablation.measuring.mapping import Mapper
+from ablation.measuring.options import MapOptions, ScoreOptions
 from ablation.measuring.scoring import score
 from ablation.study import Settings, Study
 from surgery.provenance import find_record
@@ -33,18 +34,21 @@ def parent(tmp_path_factory):
 
 def settings(corpus, **changes):
     usual = {"corpus": corpus, "ctx": 64, "positions": 512, "device": "cpu", "max_kld": 5, "min_margin_top1": 0}
-    return Settings(**usual | changes)
+    return usual | changes
 
 
 def mapped_child(parent, corpus, folder, cut="attn:1", form="declared", **changes):
     """A child whose record says which text its cut was chosen on."""
     kind, block = cut.split(":")
-    make_map(parent, settings(corpus, **changes), out=folder / f"map-{block}", kinds=[kind], blocks=[int(block)])
+    options = MapOptions(
+        parent, out=folder / f"map-{block}", kinds=[kind], blocks=[int(block)], **settings(corpus, **changes)
+    )
+    Mapper(options).run()
     return remove(parent, cut, folder / f"child-{block}.gguf", form=form, evidence=folder / f"map-{block}").path
 
 
 def scored(child, parent, corpus, **changes):
-    _, envelope = score(child, parent, settings(corpus, **changes), recall_ctx=0)
+    _, envelope = score(ScoreOptions(child, parent, recall_ctx=0, **settings(corpus, **changes)))
     return envelope["measurements"][0]
 
 
@@ -60,7 +64,7 @@ def few_positions_certify(monkeypatch):
 
 def test_every_figure_is_that_of_the_logits_on_the_text_that_the_map_did_not_see(child, parent, corpus):
     measured = scored(child, parent, corpus)
-    windows = Study(parent, None, settings(corpus)).windows[8:16]
+    windows = Study(parent, None, Settings(**settings(corpus))).windows[8:16]
     ids = np.array([window.ids for window in windows])
     p, q = (
         log_softmax([model.logits(row).astype(float) for row in ids], 2)
@@ -82,8 +86,12 @@ def test_every_figure_is_that_of_the_logits_on_the_text_that_the_map_did_not_see
 
 def test_the_text_of_every_earlier_surgery_is_left_out(child, parent, corpus, tmp_path):
     grandchild = mapped_child(child, corpus, tmp_path, "attn:2", seed=1)
-    used = {w.span for seed in (0, 1) for w in Study(parent, None, settings(corpus, seed=seed)).windows.take(512)}
-    unused = [window for window in Study(parent, None, settings(corpus)).windows if window.span not in used]
+    used = {
+        w.span
+        for seed in (0, 1)
+        for w in Study(parent, None, Settings(**settings(corpus, seed=seed))).windows.take(512)
+    }
+    unused = [window for window in Study(parent, None, Settings(**settings(corpus))).windows if window.span not in used]
 
     measured = scored(grandchild, parent, corpus, positions=None)
 

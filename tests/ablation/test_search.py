@@ -11,8 +11,9 @@ import engine
 from ablation.cli import main
 from ablation.repair import fit_repairs
 from ablation.search.forecast import forecast
+from ablation.search.options import Objective, SearchOptions
 from ablation.search.run import search, split_for_search
-from ablation.search.space import Objective, Space, named_variants
+from ablation.search.space import Space, named_variants
 from ablation.study import Settings, Study
 from ablation.sweep import runner
 from surgery.anatomy.cuts import Cut
@@ -36,7 +37,7 @@ def model(tmp_path_factory):
 
 
 def settings(corpus, **changes):
-    return Settings(**{"corpus": corpus, "ctx": 64, "positions": 256, "device": "cpu", **BAR, **changes})
+    return {"corpus": corpus, "ctx": 64, "positions": 256, "device": "cpu", **BAR, **changes}
 
 
 def ablate(*arguments):
@@ -50,7 +51,7 @@ def ablate_search(model, corpus, out, *options):
 
 def every_set(model, chosen_settings, objective, folder):
     """The saving and row of every set of cuts, each measured in full."""
-    study = Study(model, None, chosen_settings)
+    study = Study(model, None, Settings(**chosen_settings))
     space, parts = Space(study.network, objective), split_for_search(study, None, None)[0]
     options = []
     for block in study.network.anatomy.blocks:
@@ -71,7 +72,7 @@ def every_set(model, chosen_settings, objective, folder):
     [("kv", "none", 6, 2048), ("kv", "linear", 5, 256), ("bytes", "none", 3, 256), ("flops", "linear", 3, 256)],
 )
 def test_it_finds_the_set_that_brute_force_finds(corpus, tmp_path, maximize, repair, blocks, positions):
-    model, objective = damped_model(tmp_path / "m.gguf", blocks=blocks), Objective(maximize, repair=repair)
+    model, objective = damped_model(tmp_path / "m.gguf", blocks=blocks), Objective(maximize=maximize, repair=repair)
     text = {"positions": positions, "ctx": 256}
     everything = every_set(model, settings(corpus, **text), objective, tmp_path / "state")
     klds = sorted(row["kld"] for _, _, row in everything)
@@ -81,7 +82,8 @@ def test_it_finds_the_set_that_brute_force_finds(corpus, tmp_path, maximize, rep
         passing = [item for item in everything if item[2]["kld"] <= bar]
         best, saving, row = max(passing, key=lambda item: (item[1], -item[2]["kld"]))
         chosen = settings(corpus, max_kld=bar, min_margin_top1=0, **text)
-        _, found = search(model, tmp_path / f"{share}.gguf", chosen, objective, folder=tmp_path / "state", recall_ctx=0)
+        options = {**chosen, **vars(objective), "folder": tmp_path / "state", "recall_ctx": 0}
+        found = search(SearchOptions(model, tmp_path / f"{share}.gguf", **options))
 
         assert len(best) > 1, "a map would have found this"
         assert (found["choice"]["saving"], found["choice"]["kld"]) == (saving, row["kld"])
@@ -94,7 +96,7 @@ def test_it_finds_the_set_that_brute_force_finds(corpus, tmp_path, maximize, rep
 def test_a_stated_saving_is_reached_at_the_least_kld_even_past_the_bar(model, corpus, tmp_path):
     strict = settings(corpus, max_kld=1e-6)
     everything = every_set(model, strict, Objective(), tmp_path / "state")
-    _, found = search(model, tmp_path / "out.gguf", strict, Objective(saving="50%"), folder=tmp_path / "state")
+    found = search(SearchOptions(model, tmp_path / "out.gguf", saving="50%", folder=tmp_path / "state", **strict))
 
     assert len(found["choice"]["cuts"]) == 3
     assert found["choice"]["kld"] == min(row["kld"] for cuts, _, row in everything if len(cuts) >= 3)
@@ -105,7 +107,7 @@ def test_the_margin_alone_can_decide_the_choice(model, corpus, tmp_path):
     everything = every_set(model, settings(corpus), Objective(), tmp_path / "state")
     margin = max(row["margin_top1"] for cuts, _, row in everything if len(cuts) == 4)
     chosen = settings(corpus, max_kld=100, min_margin_top1=margin)
-    _, found = search(model, tmp_path / "out.gguf", chosen, Objective(), folder=tmp_path / "state")
+    found = search(SearchOptions(model, tmp_path / "out.gguf", folder=tmp_path / "state", **chosen))
 
     assert found["choice"]["saving"] == max(saving for _, saving, row in everything if row["margin_top1"] >= margin)
     assert found["nearest_miss"]["margin_top1"] < margin
@@ -149,7 +151,7 @@ def test_each_frontier_trades_kld_for_saving_and_repair_lowers_it(searched):
 
 
 def test_the_three_texts_are_disjoint_and_a_later_score_avoids_two(model, corpus, searched):
-    study = Study(model, None, settings(corpus))
+    study = Study(model, None, Settings(**settings(corpus)))
     parts, record = split_for_search(study, None, None)[0], find_record(searched[0], searched[1]["output"]["sha256"])
     unused = {window.span for window in study.windows.without(record["evidence"]["corpus"]["fingerprint"])}
     fit, select, held_out = (
@@ -164,7 +166,7 @@ def test_the_three_texts_are_disjoint_and_a_later_score_avoids_two(model, corpus
 def test_the_envelope_is_of_the_written_file_as_llama_cpp_runs_it(model, corpus, searched):
     out, found, _ = searched
     klds = []
-    for window in split_for_search(Study(model, None, settings(corpus)), None, None)[0].held_out.windows:
+    for window in split_for_search(Study(model, None, Settings(**settings(corpus))), None, None)[0].held_out.windows:
         p, q = (log_softmax(llama_cpp.logits(path, window.ids).astype(float), 1) for path in (model, out))
         klds += (np.exp(p) * (p - q)).sum(1).tolist()
 
@@ -195,7 +197,7 @@ def test_when_nothing_passes_it_shows_the_nearest_miss_and_writes_no_model(model
 def test_a_miss_on_held_out_text_is_said(model, corpus, tmp_path):
     for seed in range(20):  # the first split in which the held-out text is the harder
         chosen, folder = settings(corpus, seed=seed), tmp_path / str(seed)
-        _, first = search(model, tmp_path / f"{seed}.gguf", chosen, Objective(), folder=folder, recall_ctx=0)
+        first = search(SearchOptions(model, tmp_path / f"{seed}.gguf", folder=folder, recall_ctx=0, **chosen))
         if first["held_out"]["kld"] > first["choice"]["kld"]:
             break
     bar = (first["held_out"]["kld"] + first["choice"]["kld"]) / 2
@@ -208,7 +210,7 @@ def test_a_miss_on_held_out_text_is_said(model, corpus, tmp_path):
 
 @pytest.mark.parametrize("stage", ["selecting", "proving"])
 def test_a_killed_search_resumes_to_the_same_result(model, corpus, searched, tmp_path, monkeypatch, stage):
-    arguments = model, tmp_path / "out.gguf", settings(corpus), Objective(repair="linear", form="stock")
+    options = SearchOptions(model, tmp_path / "out.gguf", repair="linear", form="stock", **settings(corpus))
     real_job, jobs = runner.run_job, []
 
     def job(network, reference, job):
@@ -219,12 +221,12 @@ def test_a_killed_search_resumes_to_the_same_result(model, corpus, searched, tmp
 
     monkeypatch.setattr(runner, "run_job", job)
     with pytest.raises(KeyboardInterrupt):
-        search(*arguments)
+        search(options)
     before, jobs, stage = set().union(*jobs), [set()] * 3, None
     monkeypatch.setattr("ablation.repair._fit", lambda *_: pytest.fail("the repairs were fitted again"))
-    folder, _ = search(*arguments)
+    search(options)
 
-    assert json.loads((folder / "search.json").read_text()) == searched[1]
+    assert json.loads((options.results_folder / "search.json").read_text()) == searched[1]
     assert before
     assert not before & set().union(*jobs)
 
@@ -232,7 +234,7 @@ def test_a_killed_search_resumes_to_the_same_result(model, corpus, searched, tmp
 def test_another_fit_never_reads_the_first_ones_results(model, corpus, tmp_path):
     def rows(name, folder, fit_positions):
         options = {"folder": tmp_path / folder, "fit_positions": fit_positions, "blocks": [1], "recall_ctx": 0}
-        return search(model, tmp_path / name, settings(corpus), Objective(repair="linear"), **options)[1]["rows"]
+        return search(SearchOptions(model, tmp_path / name, repair="linear", **settings(corpus), **options))["rows"]
 
     assert rows("a.gguf", "shared", 128) != rows("b.gguf", "shared", 1024) == rows("c.gguf", "fresh", 1024)
 
@@ -241,7 +243,7 @@ def test_a_repair_that_does_not_help_is_left_out(model, corpus, tmp_path, monkey
     noise = np.random.default_rng(0).normal(0, 0.2, (64, 64)).astype(np.float32)
     monkeypatch.setattr("ablation.repair.Regression.solve", lambda _: noise)
 
-    _, found = search(model, tmp_path / "out.gguf", settings(corpus), Objective(repair="linear"))
+    found = search(SearchOptions(model, tmp_path / "out.gguf", repair="linear", **settings(corpus)))
 
     assert found["choice"]["cuts"]
     assert found["choice"]["repaired"] == []
@@ -274,7 +276,7 @@ def test_the_output_is_never_the_input(model, corpus):
 
 def test_savings_are_net_and_for_the_form(tiny):
     llama, qwen = (engine.load(tiny(variant), "cpu").network for variant in ("llama", "qwen3"))
-    space, cut = Space(llama, Objective("bytes", repair="linear")), Cut("attn", 1)
+    space, cut = Space(llama, Objective(maximize="bytes", repair="linear")), Cut("attn", 1)
     plain, repaired = space.savings((Remove(cut),)), space.savings((Replace(cut),))
 
     assert plain["bytes_freed"] == 4 * 64 * (64 + 32 + 32 + 64)
@@ -283,14 +285,14 @@ def test_savings_are_net_and_for_the_form(tiny):
     assert plain["flops_freed"] - repaired["flops_freed"] == 2 * 64 * 64
     # llama.cpp needs all of a qwen3 block or none of it.
     for maximize in ("kv", "flops"):
-        assert {move.cut.kind for move in Space(qwen, Objective(maximize, form="stock")).moves} == {"block"}
+        assert {move.cut.kind for move in Space(qwen, Objective(maximize=maximize, form="stock")).moves} == {"block"}
 
 
 @pytest.mark.parametrize(
     ("maximize", "typed", "amount"), [("kv", "25 %", 524_288), ("kv", "1.5MiB", 1_572_864), ("flops", "20k", 20_000)]
 )
 def test_a_saving_is_read_as_users_type_it(tiny, maximize, typed, amount):
-    assert Space(engine.load(tiny(), "cpu").network, Objective(maximize, typed)).target == amount
+    assert Space(engine.load(tiny(), "cpu").network, Objective(maximize=maximize, saving=typed)).target == amount
 
 
 def test_the_forecast_learns_that_two_cuts_clash():

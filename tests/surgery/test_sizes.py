@@ -4,7 +4,7 @@ from click.testing import CliRunner
 
 import surgery
 from ablation.cli import main as ablate
-from ablation.commands import fitting
+from ablation.commands import fit
 from ablation.fit.options import FitOptions
 from ablation.settings import Settings
 from surgery.support.errors import SurgeryError
@@ -12,6 +12,7 @@ from surgery.support.sizes import ByteSize, TokenCount, parse_size
 from tests.support.commands import PROGRAMS
 
 GIB = 1 << 30
+FILES = "model.gguf", "out.gguf"
 
 
 @pytest.fixture
@@ -19,15 +20,15 @@ def asked(monkeypatch):
     """What `ablate fit` makes of some options."""
     seen = []
 
-    def record(_model, _out, settings, **options):
-        seen.append({"settings": settings, **options})
+    def record(options):
+        seen.append(options)
         raise click.exceptions.Exit
 
     def ask(*words):
         result = CliRunner().invoke(ablate, ["fit", *words, "-o", "out.gguf"])
         return seen.pop() if seen else result.output
 
-    monkeypatch.setattr(fitting, "fit_and_report", record)
+    monkeypatch.setattr(fit, "_fit", record)
     return ask
 
 
@@ -55,10 +56,10 @@ def test_a_size_without_a_number_or_a_unit_is_refused(typed):
 
 
 def test_a_unit_may_be_a_word_of_its_own(asked):
-    options = asked("--budget", "12", "GB", "--budget=.5", "Gi", "--file-size", "4", "GB", "--memory", "2", "g")
+    options = asked("--budget", "12", "GB", "--budget=.5", "Gi", "--memory", "2", "g")
 
-    assert (options["budget"], options["file_size"]) == ((12 * GIB, GIB // 2), (4_000_000_000,))
-    assert options["settings"].memory == 2 * GIB
+    assert (options.budget, options.memory) == ((12 * GIB, GIB // 2), 2 * GIB)
+    assert asked("--file-size", "4", "GB").file_size == (4_000_000_000,)
     assert "unexpected extra argument" in asked("--folder", "12", "GB")
 
 
@@ -70,17 +71,17 @@ def test_a_small_bare_number_is_taken_for_a_forgotten_unit(asked, words):
 def test_counts_of_tokens_take_k(asked):
     options = asked("--kv-ctx", "32k", "--ctx", "1.5K", "--positions", "1M", "--fit-positions", "700")
 
-    assert (options["kv_ctx"], options["fit_positions"]) == (32768, 700)
-    assert (options["settings"].ctx, options["settings"].positions) == (1536, 1 << 20)
+    assert (options.kv_ctx, options.fit_positions) == (32768, 700)
+    assert (options.ctx, options.positions) == (1536, 1 << 20)
     assert "is not a valid count" in asked("--kv-ctx", "32x")
 
 
 def test_python_takes_the_same_sizes():
-    assert FitOptions(file_size=["4GB", "4G", 5000]).file_size == (4_000_000_000, 4 * GIB, 5000)
-    assert FitOptions(budget="12 GB").budget == (12 * GIB,)
-    assert FitOptions(fit_positions="2k").fit_positions == 2048
+    assert FitOptions(*FILES, file_size=["4GB", "4G", 5000]).file_size == (4_000_000_000, 4 * GIB, 5000)
+    assert FitOptions(*FILES, budget="12 GB").budget == (12 * GIB,)
+    assert FitOptions(*FILES, fit_positions="2k").fit_positions == 2048
     with pytest.raises(SurgeryError, match="Did you mean 12G"):
-        FitOptions(budget=12)
+        FitOptions(*FILES, budget=12)
 
 
 def test_every_count_of_tokens_takes_k(tiny):
@@ -92,5 +93,5 @@ def test_every_count_of_tokens_takes_k(tiny):
 
     assert {type(option.type) for option in counts} == {TokenCount}
     assert (settings.ctx, settings.positions, settings.memory) == (1024, 2048, GIB)
-    assert FitOptions(kv_ctx="32k").kv_ctx == 32768
+    assert FitOptions(*FILES, kv_ctx="32k").kv_ctx == 32768
     assert surgery.remove(tiny(), "attn:1", dry_run=True, kv_ctx="32k").record["kv"]["context"] == 32768

@@ -11,7 +11,10 @@ from surgery.model_file.transformed import Transformed
 
 
 def test_a_transformed_parent_is_calibrated_and_encoded_as_a_file_of_it_would_be(tiny, corpus, tmp_path):
-    study, scales = Study(tiny(blocks=2), None, Settings(corpus, ctx=64, device="cpu")), np.geomspace(0.1, 10, 64)
+    study, scales = (
+        Study(tiny(blocks=2), None, Settings(corpus=corpus, ctx=64, device="cpu")),
+        np.geomspace(0.1, 10, 64),
+    )
     file, norm, matrix = study.network.file, "blk.1.ffn_norm.weight", "blk.1.ffn_up.weight"
     source = Transformed(file, {norm: lambda values: values * scales, matrix: lambda values: values / scales})
     written = ModelFile.open(tiny(blocks=2, tensors={name: source.values(name) for name in (norm, matrix)}))

@@ -14,7 +14,6 @@ from ablation.fit.meter import measure_all
 from ablation.fit.options import FitOptions
 from ablation.fit.pricing import price
 from ablation.fit.sizes import Structure
-from ablation.settings import Settings
 from engine.network import Variant
 from tests.support.fitting import scaled, size_at
 
@@ -27,8 +26,9 @@ def priced(request, tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("estimate")
     factors = {"blk.0.attn_output.weight": 0.2, "blk.1.attn_output.weight": 2, "blk.2.attn_output.weight": 0.5}
     parent = scaled(folder / "parent.gguf", request.param, factors, blocks=3)
-    options = FitOptions(size_at(parent, 6), types=TYPES, fit_positions=1024)
-    inputs = check_inputs(parent, folder / "out.gguf", Settings(corpus, positions=1024, ctx=64), options)
+    text = {"corpus": corpus, "positions": 1024, "fit_positions": 1024, "ctx": 64}
+    options = FitOptions(parent, folder / "out.gguf", file_size=size_at(parent, 6), types=TYPES, **text)
+    inputs = check_inputs(options)
     work = inputs.work_folder()
     work.claim()
     encodings = EncodingCache(inputs.parent, calibrate(inputs.parent, inputs.text.calibration, work, 1 << 30), work)

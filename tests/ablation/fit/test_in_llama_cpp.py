@@ -11,7 +11,6 @@ from ablation.fit.inputs import check_inputs
 from ablation.fit.options import FitOptions
 from ablation.measuring import verdict
 from ablation.probes.overflow import Peak, overflow
-from ablation.settings import Settings
 from surgery.model_file import ModelFile
 from testkit import llama_cpp
 from tests.support.fitting import QUICK, SHORT, fit, refusal, scaled, size_at, tensors_of
@@ -111,7 +110,9 @@ def test_no_score_certifies_what_llama_cpps_rounding_ruins(loud, corpus, tmp_pat
 def test_a_fit_prices_that_rounding_and_leads_with_llama_cpps_figure(loud, corpus, tmp_path):
     size, out = size_at(loud, 6.6), tmp_path / "m.gguf"
     document = fit(loud, out, corpus, "--file-size", size, *QUICK)
-    inputs = check_inputs(loud, out, Settings(corpus, positions=256, ctx=64), FitOptions(size, fit_positions=1024))
+    inputs = check_inputs(
+        FitOptions(loud, out, file_size=size, corpus=corpus, positions=256, fit_positions=1024, ctx=64)
+    )
     windows, measured = [window.ids for window in inputs.text.held_out.windows], document["files"][0]["held_out"]
     blind = llama_cpp.quantize(loud, tmp_path / "blind.gguf", "Q6_K", "--pure")
 
