@@ -1,16 +1,31 @@
 """fit.json, and what a recipe keeps of a fit. docs/formats.md says what each field means."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Annotated, Literal, NotRequired
 
+from typing_extensions import TypedDict
+
+from ablation.documents.records import KvTypeName
 from ablation.settings import Lever
-from surgery.provenance.results import Conditions, Hashed, Measurement, Metrics, ModelRecord, Overflow
+from surgery.provenance.results import (
+    Conditions,
+    Count,
+    FinalMetrics,
+    Hashed,
+    Measurement,
+    ModelRecord,
+    Nats,
+    Overflow,
+    Positive,
+    ProtocolRecord,
+)
+from surgery.support.validation import Spec, one_of, with_keys
 
 FIT_VERSION = "gguf-surgery.fit.v1"
 
 
 class GoalRecord(TypedDict):
     kind: Literal["file-size", "budget", "bar"]
-    bytes: int | None  # None under the bar
+    bytes: Annotated[Positive | None, Spec("Null under the bar.")]
 
 
 class LeverRecord(TypedDict):
@@ -20,10 +35,12 @@ class LeverRecord(TypedDict):
 
 
 class TensorChoice(TypedDict):
-    name: str  # in the parent
-    block: int | None  # None for the embedding and the output
+    """A tensor that could be given a type, by its name and block in the parent."""
+
+    name: str
+    block: Annotated[Count, Spec(le=1023)] | None  # None for the embedding and the output
     type: str
-    bytes: int  # in the child
+    bytes: Annotated[Count, Spec("In the fitted file.")]
     changed: bool
 
 
@@ -31,9 +48,9 @@ class RaceEntry(TypedDict):
     """One plan that was measured on the selection text."""
 
     label: str
-    bytes: int
-    positions: int
-    kld: float | None
+    bytes: Count
+    positions: Count
+    kld: Nats | None
     won: bool
 
 
@@ -52,47 +69,50 @@ class Choice(TypedDict):
     goal: GoalRecord
     options: NotRequired[ChoiceOptions]  # release 0.1 wrote neither these nor `warnings`, `runs_in` and `overflows`
     warnings: NotRequired[list[str]]
-    bytes: int
-    bits_per_weight: float  # of the matrices that the child has
-    kv_type: str
-    cache_bytes: int  # as llama.cpp allocates it at the protocol's `kv_ctx`, with any recurrent state
-    experts_kept: int | None
+    bytes: Positive
+    bits_per_weight: Annotated[float, Spec("Of the matrices that the file has.", ge=0)]
+    kv_type: KvTypeName
+    cache_bytes: Annotated[Count, Spec("As llama.cpp allocates it at `kv_ctx`, with any recurrent state.")]
+    experts_kept: Annotated[Positive | None, Spec("In each block.")]
     cuts: list[str]
-    repaired: list[int]
+    repaired: list[Count]
     levers: list[LeverRecord]
     race: list[RaceEntry]
 
 
 class FittedFile(Choice):
     output: Hashed
-    tensors: list[TensorChoice]  # those that could be given a type
-    tensor_type_file: str  # its name in the fit's folder
-    command: list[str]  # runs it, in the folder that holds it; empty if llama-server does not
-    runs_in: NotRequired[str]  # a sentence
-    left_out: str  # what a budget does not count
-    held_out: Measurement | None  # None until it has been measured
+    tensors: list[TensorChoice]
+    tensor_type_file: Annotated[str, Spec("Its name in the fit's folder.")]
+    command: Annotated[list[str], Spec("Runs it in its folder. Empty if llama-server cannot.")]
+    runs_in: NotRequired[Annotated[str, Spec("A sentence on the runtimes and builds that load it.")]]
+    left_out: Annotated[str, Spec("What a budget does not count.")]
+    held_out: Annotated[Measurement | None, Spec("Null until it has been measured.")]
 
 
-class Preset(Metrics):
+class Preset(FinalMetrics):
     """llama-quantize's rules and encoders, with an imatrix of the same calibration text, on the held-out text."""
 
     name: str
-    bytes: int
+    bytes: Positive
     overflows: NotRequired[list[Overflow]]  # by the parent's inputs on the calibration text
 
 
 class FitDocument(Conditions):
-    """The protocol's `positions` are the selection text's; it also has `fit_positions` and `held_out_positions`."""
+    """fit.json: the closest file that was found for each size, beside llama-quantize's presets."""
 
-    schema_version: str
+    schema_version: Annotated[str, one_of(FIT_VERSION)]
+    protocol: Annotated[
+        ProtocolRecord, with_keys("margin_nats", "kv_ctx", "kv_cache", "fit_positions", "held_out_positions")
+    ]
     partial: bool
     model: ModelRecord
-    reference: ModelRecord | None  # None: the KLD is measured from `model`
-    options: dict[str, object]  # those that decide the result, beside the conditions
+    reference: Annotated[ModelRecord | None, Spec("Null if KLD is measured from `model`.")]
+    options: Annotated[dict[str, object], Spec("Those that decide the result, beside the conditions.")]
     warnings: list[str]
     limits: str
-    files: list[FittedFile]  # the smallest first
-    presets: list[Preset]  # the smallest first; their cache is f16
+    files: Annotated[list[FittedFile], Spec("The smallest first.")]
+    presets: Annotated[list[Preset], Spec("The smallest first, each with an f16 cache.")]
 
 
 class EncodingRecord(TypedDict):
@@ -106,6 +126,6 @@ class EncodingRecord(TypedDict):
     parse_special: bool
     ctx: int
     seed: int
-    windows: list[str]  # the keys of those that were calibrated on, in order
+    windows: Annotated[list[str], Spec(min_length=1)]  # the keys of those that were calibrated on, in order
     span: int
     platform: dict[str, str]  # what else the bytes depend on

@@ -97,8 +97,7 @@ class Results:
             raise SurgeryError(
                 f"{self.path} is not the results of a fit, and would be replaced. Give another --folder."
             )
-        validate(document, "fit", self.path)
-        return cast(FitDocument, document)
+        return validate(document, FitDocument, self.path)
 
     def _take_over(self, stored: FitDocument, written: set[str]) -> None:
         """Keep the stored files, but for those that this fit makes again. `written` has the hashes of its own."""

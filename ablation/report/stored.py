@@ -25,12 +25,12 @@ from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
 
 _KINDS = {
-    FIT_VERSION: "fit",
-    COMPARE_VERSION: "compare",
-    SEARCH_VERSION: "search",
-    MAP_VERSION: "map",
-    SCHEMA_VERSION: "envelope",
-    EXPERTS_VERSION: "experts",
+    FIT_VERSION: ("fit", FitDocument),
+    COMPARE_VERSION: ("compare", CompareDocument),
+    SEARCH_VERSION: ("search", SearchDocument),
+    MAP_VERSION: ("map", MapDocument),
+    SCHEMA_VERSION: ("envelope", EnvelopeDocument),
+    EXPERTS_VERSION: ("experts", ExpertsDocument),
 }
 
 
@@ -122,10 +122,10 @@ def best_count(document: ExpertsDocument) -> ExpertsRow | None:
 
 
 def _checked(path: Path, document: Any) -> StoredResults:
-    kind = _KINDS.get(str(version_of(document)))
-    if kind is None:
+    version = str(version_of(document))
+    if version not in _KINDS:
         raise SurgeryError(f"{path} is not a map or other `ablate` result in a format that this release reads.")
+    kind, document_type = _KINDS[version]
     if kind == "envelope" and "measurements" not in document:
         raise SurgeryError(f"{path} holds no measurements, so another program wrote it. Run `ablate score`.")
-    validate(document, kind, path)
-    return StoredResults(kind, path, document)
+    return StoredResults(kind, path, validate(document, document_type, path))

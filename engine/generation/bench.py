@@ -7,24 +7,40 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from typing import Annotated, Any
 
 import numpy as np
 import psutil
+from typing_extensions import TypedDict
 
 import engine
+from surgery.provenance.results import Count
+from surgery.support.validation import CheckedAs, Spec, one_of
+
+
+class _Arithmetic(TypedDict):
+    backend: str
+    kv_type: str
+    activations: str
 
 
 class Speeds(TypedDict):
     name: str
-    runtime: dict[str, str]
-    prompt_tokens: int
-    tokens: int
-    prefill_tokens_per_second: float
-    decode_tokens_per_second: float
-    file_bytes: int
-    memory_bytes: int
-    kv_bytes: int
+    runtime: Annotated[dict[str, str], CheckedAs(_Arithmetic)]
+    prompt_tokens: Count
+    tokens: Count
+    prefill_tokens_per_second: Annotated[float, Spec(gt=0)]
+    decode_tokens_per_second: Annotated[float, Spec(gt=0)]
+    file_bytes: Count
+    memory_bytes: Annotated[Count, Spec("The peak, beyond the mapped file.")]
+    kv_bytes: Count
+
+
+class BenchDocument(TypedDict):
+    """What `gguf-engine bench --json` prints."""
+
+    schema_version: Annotated[str, one_of("gguf-surgery.bench.v1")]
+    models: list[Speeds]
 
 
 def private_memory() -> int:

@@ -1,65 +1,108 @@
-"""A recipe, and a model's record in SURGERY.json. The schemas say what each field means."""
+"""A recipe, and a model's record in SURGERY.json."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict, assert_never
+from typing import Annotated, Any, NotRequired, assert_never
+
+from typing_extensions import TypedDict
 
 from surgery.plan.edits import Edit, Remove, Replace, Requantise, Slice, parse_edits, summarise
 from surgery.plan.pieces import Content
 from surgery.provenance.evidence import Excerpt
-from surgery.provenance.results import Measurement
+from surgery.provenance.results import CacheSize, Count, FormName, Measurement, Positive, Sha256
 from surgery.provenance.runtimes import Runtime
+from surgery.support.validation import CheckedAs, Invariant, NotEmpty, Spec, one_of
 
 RECIPE_VERSION = "gguf-surgery.recipe.v1"
-TYPED_RECIPE_VERSION = "gguf-surgery.recipe.v2"  # a release that would ignore `types` refuses this instead
+TYPED_RECIPE_VERSION = "gguf-surgery.recipe.v2"
 
 
 class FileName(TypedDict):
-    name: str
-    sha256: str  # None after a dry run
-    source: NotRequired[str | None]
+    name: NotEmpty
+    sha256: Annotated[Sha256, Spec("For shards, of their bytes joined in order.")]  # None after a dry run
+    source: NotRequired[Annotated[str | None, Spec("Where it is published, as owner/repo.")]]
     revision: NotRequired[str | None]
 
 
 class FileRecord(FileName):
-    bytes: int
+    bytes: Count
     architecture: str
-    blocks: int
-    tensors: int
+    blocks: Count
+    tensors: Count
+
+
+class EncoderName(TypedDict):
+    """What the named encoder needs to make the requantised tensors' bytes again. Only it reads the other fields."""
+
+    encoder: NotEmpty
 
 
 class Recipe(TypedDict):
-    schema_version: str
+    """A recipe: enough to make one cut model again from its parent.
+
+    It is v2 if it has `types`, so that a release which cannot apply them refuses it.
+    """
+
+    schema_version: Annotated[str, one_of(RECIPE_VERSION, TYPED_RECIPE_VERSION)]
     parent: FileName
-    cuts: list[str]
-    form: str
-    repaired: NotRequired[list[int]]
-    min_build: NotRequired[int]
-    types: NotRequired[dict[str, str]]
-    encoding: NotRequired[dict[str, Any]]
-    child: NotRequired[FileName]
+    cuts: Annotated[list[str], Spec("Such as attn:3 or expert:3.7.")]
+    form: FormName
+    repaired: NotRequired[
+        Annotated[
+            list[Count], Spec("Blocks whose cut attention a fitted matrix replaces. The recipe does not hold it.")
+        ]
+    ]
+    min_build: NotRequired[
+        Annotated[Positive, Spec("The stock form was free to write what earlier builds of llama.cpp run wrongly.")]
+    ]
+    types: NotRequired[
+        Annotated[dict[str, str], Spec("Of each requantised tensor, by its name in the parent.", min_length=1)]
+    ]
+    encoding: NotRequired[Annotated[dict[str, Any], CheckedAs(EncoderName)]]
+    child: NotRequired[Annotated[FileName, Spec("If given, a replay that comes to another hash is refused.")]]
+
+
+def _has_its_version(recipe: Recipe) -> bool:
+    if "types" in recipe:
+        return recipe["schema_version"] == TYPED_RECIPE_VERSION
+    return recipe["schema_version"] == RECIPE_VERSION and bool(recipe["cuts"])
+
+
+_VERSION_RULE = {
+    "if": {"required": ["types"]},
+    "then": {"properties": {"schema_version": {"const": TYPED_RECIPE_VERSION}}},
+    "else": {"properties": {"schema_version": {"const": RECIPE_VERSION}, "cuts": {"minItems": 1}}},
+}
+ValidRecipe = Annotated[Recipe, Invariant(_has_its_version, "must be v2 with types, or v1 with cuts", _VERSION_RULE)]
+
+
+_Origin = Annotated[list[Count], Spec("The parent's blocks of its attention and its MLP.", min_length=2, max_length=2)]
+
+
+class MethodRecord(TypedDict):
+    cut: str
+    method: Annotated[str, one_of("declared", "repaired", "deleted", "merged", "deci", "stub", "zeroed", "sliced")]
+    explanation: str
 
 
 class TensorRecord(TypedDict):
     name: str
     type: str
-    shape: list[int]
-    bytes: int
-    content: NotRequired[str]
-    parent_type: NotRequired[str]
-    sha256: NotRequired[str]
-
-
-class KvRecord(TypedDict):
-    type: str
-    context: int
-    cache: str
-    parent_bytes: int
-    child_bytes: int
+    shape: Annotated[list[Count], Spec("NumPy order: [out, in].")]
+    bytes: Count
+    content: NotRequired[Annotated[str, one_of("zeros", "ones", "slice", "repair", "encoded")]]
+    parent_type: NotRequired[Annotated[str, Spec("Of an encoded tensor, and of zeros in a new type.")]]
+    sha256: NotRequired[Sha256]
 
 
 class StateRecord(TypedDict):
-    parent_bytes: int
-    child_bytes: int
+    parent_bytes: Count
+    child_bytes: Count
+
+
+class KvRecord(StateRecord):
+    type: Annotated[str, one_of("f16")]
+    context: Positive
+    cache: CacheSize
 
 
 class PlanRecord(TypedDict):
@@ -67,32 +110,34 @@ class PlanRecord(TypedDict):
 
     parent: FileRecord
     child: FileRecord
-    recipe: Recipe
-    methods: list[dict[str, str]]
-    declaration: dict[str, Any]
-    block_origins: list[list[int]] | None
-    tensors_removed: list[TensorRecord]
-    tensors_added: list[TensorRecord]
-    tensors_changed: list[TensorRecord]
-    tensors_unchanged: int
-    bytes_removed: int
-    bytes_added: int
-    bytes_freed: int
-    file_bytes_freed: int
+    recipe: ValidRecipe
+    methods: Annotated[list[dict[str, str]], CheckedAs(list[MethodRecord])]
+    declaration: Annotated[dict[str, Any], Spec("The header keys that are new or changed, with their values.")]
+    block_origins: NotRequired[Annotated[list[_Origin] | None, Spec("For each block, after renumbering.")]]
+    tensors_removed: Annotated[list[TensorRecord], Spec("By their names in the parent.")]
+    tensors_added: Annotated[list[TensorRecord], Spec("Stubs and repairs, by their names in the child.")]
+    tensors_changed: Annotated[list[TensorRecord], Spec("Zeroed, set to 1, shortened or encoded.")]
+    tensors_unchanged: Count
+    bytes_removed: Count
+    bytes_added: Count
+    bytes_freed: Annotated[int, Spec("Tensor bytes, net of what was added.")]
+    file_bytes_freed: Annotated[int, Spec("The parent's size less the child's.")]
     kv_bytes_freed: int
     kv: KvRecord
-    state_bytes_freed: NotRequired[int]  # these two, if the parent has recurrent mixers
-    state: NotRequired[StateRecord]
-    runtimes: list[Runtime]
-    llama_cpp_build: NotRequired[int | None]
+    state_bytes_freed: NotRequired[int]
+    state: NotRequired[Annotated[StateRecord, Spec("Any recurrent mixers' float32 state, for one sequence.")]]
+    runtimes: NotRequired[list[Runtime]]
+    llama_cpp_build: NotRequired[Annotated[int | None, Spec("The oldest known to run the child rightly, or null.")]]
 
 
 class Record(PlanRecord):
     evidence: Excerpt | None
-    fit: NotRequired[dict[str, Any]]
-    measurements: list[Measurement]
-    earlier: NotRequired[list["Record"]]
-    tool: str
+    fit: NotRequired[Annotated[dict[str, Any], Spec("How `ablate fit` chose the edits. `surgery` does not read it.")]]
+    measurements: Annotated[list[Measurement], CheckedAs(list[dict[str, Any]])]  # a caller may add one of any shape
+    earlier: NotRequired[
+        Annotated[list["Record"], Spec("The surgeries that made the parent, oldest first, each without an `earlier`.")]
+    ]
+    tool: NotRequired[str]
 
 
 def make_recipe(

@@ -2,52 +2,78 @@
 
 import json
 import os
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, cast, get_args
+from typing import Annotated, Any, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from surgery.model_file import ModelFile
-from surgery.provenance.results import BarRecord, Measurement, RuntimeRecord, Verdict
+from surgery.provenance.results import BarRecord, Count, Measurement, RuntimeRecord, Sha256, Verdict
 from surgery.support.arguments import PathName, checked
 from surgery.support.atomic import to_json
 from surgery.support.console import printable
-from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
-from surgery.support.json_files import validate
+from surgery.support.validation import CheckedAs, InvalidValueError, Spec, Wanted, one_of, parse
 
 __all__ = ["SCHEMA_VERSION", "Envelope", "EnvelopeDocument", "read_envelope", "sidecar_path"]
 
 SCHEMA_VERSION = "xyntetik.runner.envelope.v1"
 MAX_BYTES = 1 << 20
-_VERDICTS = get_args(Verdict)
 
 
 class Artifact(TypedDict):
     path: str
-    sha256: str
-    bytes: int
+    sha256: Sha256
+    bytes: Count
     architecture: str
-    blocks: int
+    blocks: Count
     reference: str
 
 
 class Quality(TypedDict):
     gate: BarRecord
-    checks: dict[str, str]  # by name: pass or fail
+    checks: Annotated[dict[str, Annotated[str, one_of("pass", "fail")]], Spec(min_length=1)]
+
+
+class _Dated(TypedDict):
+    date: str
 
 
 class EnvelopeDocument(TypedDict):
-    """The sidecar as we write it. Another runtime's has other fields."""
+    """MODEL.envelope.json: a model measured against its parent, as we write it. Another runtime's has other fields."""
 
-    schema_version: str
+    schema_version: Annotated[str, one_of(SCHEMA_VERSION)]
     verdict: Verdict
     artifact: Artifact
     runtime: RuntimeRecord
     quality: Quality
-    measured: dict[str, str]
+    measured: Annotated[dict[str, str], CheckedAs(_Dated)]
     limits: str
-    measurements: list[Measurement]  # the latest first
+    measurements: Annotated[
+        list[Measurement],
+        Spec(
+            "One for each reference, corpus and protocol. The first is the latest, and gives the verdict.", min_length=1
+        ),
+    ]
+
+
+class _AnyArtifact(TypedDict, total=False):
+    sha256: Annotated[str, Spec(pattern="^([0-9a-fA-F]{64})?$"), Wanted("a SHA-256")] | None
+
+
+class _AnyQuality(TypedDict, total=False):
+    checks: dict[str, Any] | None
+
+
+class _AnyEnvelope(TypedDict):
+    """The fields that we act on, whichever runtime wrote them."""
+
+    schema_version: Annotated[str, one_of(SCHEMA_VERSION)]
+    verdict: Verdict
+    artifact: NotRequired[_AnyArtifact | None]
+    quality: NotRequired[_AnyQuality | None]
 
 
 @dataclass(frozen=True)
@@ -68,9 +94,9 @@ class Envelope:
     def written_by(self, runtime: str) -> EnvelopeDocument | None:
         """The document, if it is this file's, is whole, and the runtime of that name wrote it."""
         try:
-            validate(self.document, "envelope", "the envelope")
+            parse(EnvelopeDocument, self.document)
             to_json(self.document)
-        except (SurgeryError, ValueError):
+        except (InvalidValueError, ValueError):
             return None
         matches = not self.problem and self.document["runtime"]["name"] == runtime
         return cast(EnvelopeDocument, self.document) if matches else None
@@ -83,7 +109,7 @@ class Envelope:
         if self.failed_checks:
             names = ", ".join(name[:40] for name in self.failed_checks[:8])
             bar += f" (failed: {names}{', ...' if len(self.failed_checks) > 8 else ''})"
-        unbound = "" if _lookup(self.document, "artifact", "sha256") else "; it has no hash to tie it to this file"
+        unbound = "" if _digest(self.document) else "; it has no hash to tie it to this file"
         measured = self.document.get("measured")
         kv_type = measured.get("kv_type") if isinstance(measured, dict) else None
         cache = f" with a {str(kv_type)[:20]} KV cache" if kv_type else ""
@@ -107,9 +133,10 @@ def read_envelope(model_path: PathName, advance: Advance | None = None) -> Envel
         return None
     try:
         document = _load(path)
-        digest, checks = _checked(document)
-    except (OSError, ValueError, RecursionError) as error:
+        parse(_AnyEnvelope, document)
+    except (OSError, ValueError, RecursionError, InvalidValueError) as error:
         return Envelope(problem=f"{path.name} is damaged ({_reason(error)})")
+    digest, checks = _digest(document), (document.get("quality") or {}).get("checks") or {}
     if digest and digest != ModelFile.open(model_path).sha256(advance):
         problem = f"{path.name} is void, since its SHA-256 is that of another file; score this one again"
         return Envelope(problem=problem, document=document)
@@ -129,31 +156,14 @@ def _load(path: Path) -> Any:
     return json.loads(data)
 
 
-def _checked(document: Any) -> tuple[str, dict[str, Any]]:
-    """The hash, which may be empty, and the checks. Raises ValueError where a field that we act on is malformed."""
-    if _lookup(document, "schema_version") != SCHEMA_VERSION:
-        raise ValueError(f"its schema_version is not {SCHEMA_VERSION}")
-    if document.get("verdict") not in _VERDICTS:
-        raise ValueError(f"its verdict is none of {', '.join(_VERDICTS)}")
-    digest, checks = _lookup(document, "artifact", "sha256"), _lookup(document, "quality", "checks")
-    if digest is not None and not (isinstance(digest, str) and re.fullmatch("([0-9a-fA-F]{64})?", digest)):
-        raise ValueError("its artifact.sha256 is not a SHA-256")
-    if checks is not None and not isinstance(checks, dict):
-        raise ValueError("its quality.checks is not an object")
-    return (digest or "").lower(), checks or {}
-
-
-def _lookup(value: Any, *names: str) -> Any:
-    for name in names:
-        if value is None:
-            break
-        if not isinstance(value, dict):
-            raise ValueError(f"what should hold {name} is not an object")
-        value = value.get(name)
-    return value
+def _digest(document: Mapping[str, Any]) -> str:
+    """It is empty if the sidecar names no hash."""
+    return ((document.get("artifact") or {}).get("sha256") or "").lower()
 
 
 def _reason(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError | UnicodeDecodeError | RecursionError):
         return "it is not valid JSON"
+    if isinstance(error, InvalidValueError):
+        return f"its {error.where or 'content'} {error.problem}"
     return str(error.strerror if isinstance(error, OSError) else error)

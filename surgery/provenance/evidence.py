@@ -5,24 +5,54 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NotRequired, cast
+from typing import Annotated, Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from surgery.anatomy.cuts import Cut, parse_cuts
-from surgery.provenance.results import Conditions, ModelRecord, Row
+from surgery.provenance.results import (
+    BarRecord,
+    Conditions,
+    CorpusRecord,
+    ModelRecord,
+    ProtocolRecord,
+    Row,
+    RuntimeRecord,
+    Sha256,
+)
 from surgery.support.atomic import to_json
 from surgery.support.errors import SurgeryError
-from surgery.support.json_files import read_json, version_of
+from surgery.support.json_files import read_json, validate, version_of
+from surgery.support.validation import CheckedAs, Spec
 
 MAP_VERSION = "gguf-surgery.map.v1"
 UNCUT_ROW = "none"  # the model itself, in a map scored against another reference
 
 
-class Excerpt(Conditions):
-    """A record's `evidence`."""
+class _NamesCut(TypedDict):
+    cut: str
 
-    map_sha256: str
-    ranked_by: NotRequired[Literal["experts.json", "imatrix"]]  # an imatrix gives only the name of its corpus
-    rows: list[Row]
+
+class Excerpt(Conditions):
+    """From what justified the cuts: its text, its protocol, and the rows of the cuts made.
+
+    The conditions are copied as they were given. An imatrix gives only the name of its corpus.
+    """
+
+    corpus: Annotated[CorpusRecord, CheckedAs(Any)]
+    protocol: Annotated[ProtocolRecord, CheckedAs(Any)]
+    runtime: Annotated[RuntimeRecord, CheckedAs(Any)]
+    bar: Annotated[BarRecord, CheckedAs(Any)]
+    map_sha256: Annotated[Sha256, Spec("Of the file that was given as evidence.")]
+    ranked_by: NotRequired[Annotated[Literal["experts.json", "imatrix"], Spec("Present if it ranked experts.")]]
+    rows: Annotated[list[Row], CheckedAs(list[_NamesCut])]
+
+
+class _MapAsEvidence(TypedDict):
+    """All that is needed of a map."""
+
+    model: dict[str, Any]
+    rows: list[_NamesCut]
 
 
 @dataclass(frozen=True)
@@ -75,11 +105,9 @@ def _read_map(evidence: str | Path | Mapping[str, Any]) -> Grounds:
         name, document, raw = str(path), read_json(path, "a map.json"), path.read_bytes()
     if version_of(document) != MAP_VERSION:
         raise SurgeryError(f"{name} is not a map ({MAP_VERSION}). Give the map.json that `ablate map` wrote.")
-    model, rows = document.get("model"), document.get("rows")
-    if not isinstance(model, dict) or not isinstance(rows, list) or not all(map(_names_a_cut, rows)):
-        raise SurgeryError(f"{name} is damaged: it lacks its model or its rows. Run `ablate map` again.")
+    validate(document, _MapAsEvidence, name)
     conditions = cast(Conditions, {key: document.get(key) for key in Conditions.__annotations__})
-    return Grounds(name, hashlib.sha256(raw).hexdigest(), cast(ModelRecord, model), conditions, rows)
+    return Grounds(name, hashlib.sha256(raw).hexdigest(), document["model"], conditions, document["rows"])
 
 
 def cautions(evidence: Excerpt, cuts: Sequence[Cut]) -> list[str]:
@@ -98,7 +126,3 @@ def cautions(evidence: Excerpt, cuts: Sequence[Cut]) -> list[str]:
 def _shortfall(row: Row) -> str:
     unfinished = row.get("status") == "partial"
     return f"The map has not finished {row['cut']}." if unfinished else f"{row['cut']} does not pass the map's bar."
-
-
-def _names_a_cut(row: Any) -> bool:
-    return isinstance(row, dict) and isinstance(row.get("cut"), str)

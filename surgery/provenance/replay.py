@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance import surgery_json
-from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, Recipe, edits_of
+from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, Recipe, ValidRecipe, edits_of
 from surgery.provenance.encoders import OtherMethodError, encoder_of
 from surgery.provenance.removal import Provenance, Removal, check_output, default_output, write
 from surgery.sources.locate import locate
@@ -108,8 +108,7 @@ def _chains(path: Path, child: str | None) -> tuple[list[list[Recipe]], dict[str
     """For each model that the file can make, its recipes, oldest first. Then the release that made each, by hash."""
     document = read_json(path, "a recipe or a SURGERY.json")
     if version_of(document) in (RECIPE_VERSION, TYPED_RECIPE_VERSION):
-        validate(document, "recipe", path)
-        return [[document]], {}
+        return [[validate(document, ValidRecipe, path)]], {}
     records = surgery_json.read_records(path)
     if not records:
         raise SurgeryError(f"{path} holds no recipe. Give a recipe or the SURGERY.json beside a cut model.")

@@ -1,6 +1,8 @@
 """Which runtimes load a file, judged from its whole header."""
 
-from typing import TypedDict
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 from surgery.anatomy import Anatomy
 from surgery.loading import builds, engine, llama_cpp, ollama, runner
@@ -16,7 +18,7 @@ _JUDGES = {
 
 class Runtime(TypedDict):
     name: str
-    loads: str  # yes, no or untested
+    loads: Literal["yes", "no", "untested"]
     note: str
 
 

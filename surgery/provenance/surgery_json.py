@@ -4,15 +4,26 @@ import hashlib
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Annotated
+
+from typing_extensions import TypedDict
 
 from surgery.provenance.documents import Record
 from surgery.provenance.results import Measurement
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
+from surgery.support.validation import one_of
 
 FILE_NAME = "SURGERY.json"
 SCHEMA_VERSION = "gguf-surgery.surgery.v1"
+
+
+class SurgeryDocument(TypedDict):
+    """SURGERY.json: how each cut model in a folder was made."""
+
+    schema_version: Annotated[str, one_of(SCHEMA_VERSION)]
+    surgeries: list[Record]
 
 
 def find_record(model_path: str | Path, sha256: str) -> Record | None:
@@ -31,11 +42,7 @@ def read_records(path: Path) -> list[Record] | None:
     document = read_json(path, "a provenance file")
     if version_of(document) != SCHEMA_VERSION:
         return None
-    validate(document, "surgery", path)
-    for record in document["surgeries"]:
-        for step in (record, *record.get("earlier", [])):
-            validate(step["recipe"], "recipe", f"the recipe of {step['child']['name']} in {path}")
-    return document["surgeries"]
+    return validate(document, SurgeryDocument, path)["surgeries"]
 
 
 def records_to_extend(folder: Path) -> list[Record]:
@@ -128,7 +135,7 @@ def _superseded(old: Record, model_path: Path, sha256: str) -> bool:
 
 
 def _write(path: Path, records: list[Record], sync: bool) -> None:
-    write_json(path, {"schema_version": SCHEMA_VERSION, "surgeries": records}, sync=sync)
+    write_json(path, SurgeryDocument(schema_version=SCHEMA_VERSION, surgeries=records), sync=sync)
 
 
 def _lock(folder: Path) -> AbstractContextManager[object]:

@@ -2,12 +2,11 @@
 
 import json
 import math
-from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from surgery.support.errors import SurgeryError
+from surgery.support.validation import InvalidValueError, parse
 
 MAX_DOCUMENT_BYTES = 64 << 20
 
@@ -28,19 +27,15 @@ def version_of(document: Any) -> Any:
     return document.get("schema_version") if isinstance(document, dict) else None
 
 
-def validate(document: Any, schema: str, name: object) -> None:
-    """Refuse a document that breaks one of the schemas in this package."""
-    error = next(_validator(schema).iter_errors(document), None)
-    if error is not None:
-        raise SurgeryError(f"{name} is damaged: at {error.json_path}, {error.message[-200:]}. Restore or remove it.")
-
-
-@cache
-def _validator(schema: str) -> Any:
-    import jsonschema  # slow to import, and most commands read no document
-
-    text = resources.files("surgery").joinpath("schemas", f"{schema}.schema.json").read_bytes()
-    return jsonschema.Draft202012Validator(json.loads(text))
+def validate(document: Any, kind: Any, name: object) -> Any:
+    """The document itself, with any keys that its type `kind` does not know, or a refusal if it breaks that type."""
+    try:
+        parse(kind, document, "$")
+    except InvalidValueError as error:
+        raise SurgeryError(
+            f"{name} is damaged: at {error.where}, the value {error.problem}. Restore or remove it."
+        ) from None
+    return document
 
 
 def _finite(text: str) -> float:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from surgery.support.errors import SurgeryError
 
@@ -136,10 +136,11 @@ class Wanted:
 
 @dataclass(frozen=True, eq=False)
 class Invariant:
-    """What no constraint can say. `schema` says it in JSON Schema."""
+    """A rule that no constraint can state, for a value that has its type."""
 
-    fault: Callable[[Any], str | None]  # of a value that has the type: None, or such words as "lacks its rows"
-    schema: Mapping[str, Any]
+    holds: Callable[[Any], object]
+    problem: str  # such as "must not be empty"
+    schema: Mapping[str, Any]  # the same rule in JSON Schema
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core.core_schema import no_info_after_validator_function
@@ -150,16 +151,29 @@ class Invariant:
         return {**handler(core_schema), **self.schema}
 
     def _check(self, value: Any) -> Any:
-        if fault := self.fault(value):
-            raise ValueError(fault)
+        if not self.holds(value):
+            raise ValueError(self.problem)
         return value
 
 
 @dataclass(frozen=True)
 class CheckedAs:
-    """A looser type, which is all that a stored value is held to."""
+    """The type that a value is held to, where that is not the one that mypy should see."""
 
     kind: Any
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         return handler.generate_schema(self.kind)
+
+
+def one_of(*values: object) -> CheckedAs:
+    return CheckedAs(Literal[values])
+
+
+def with_keys(*keys: str) -> Invariant:
+    """For a TypedDict in which they are optional."""
+    return Invariant(lambda value: value.keys() >= set(keys), f"must have {', '.join(keys)}", {"required": list(keys)})
+
+
+# A constraint on a string's length would refuse the lone surrogates of a file name that is not UTF-8.
+NotEmpty = Annotated[str, Invariant(bool, "must not be empty", {"minLength": 1})]

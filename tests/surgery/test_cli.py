@@ -189,7 +189,7 @@ def test_after_a_kill_no_model_has_the_name_and_the_next_run_tidies_up(here):
 
 def test_help_imports_nothing_heavy_and_the_package_never_imports_numba():
     script = (
-        "import sys, surgery.cli; assert not {'numpy', 'gguf', 'rich', 'jsonschema'} & set(sys.modules); "
+        "import sys, surgery.cli; assert not {'numpy', 'gguf', 'rich', 'jsonschema', 'pydantic'} & set(sys.modules); "
         "import surgery.provenance.replay, surgery.provenance.verify, surgery.views.inspection, surgery.views.display; "
         "assert not {'numba', 'engine', 'huggingface_hub'} & set(sys.modules)"
     )

@@ -40,8 +40,8 @@ def records(folder):
 
 
 def test_a_record_meets_its_schema_and_is_the_same_wherever_it_is_made(tiny, tmp_path):
-    write_json(tmp_path / "map.json", a_map(tiny()))
-    for name, evidence in (("a", tmp_path / "map.json"), ("b", a_map(tiny()))):
+    write_json(tmp_path / "by hand", a_map(tiny()))
+    for name, evidence in (("a", tmp_path / "by hand"), ("b", a_map(tiny()))):
         (tmp_path / name).mkdir()
         surgery.remove(
             tiny(), "attn:1,attn:3", tmp_path / name / "child.gguf", evidence=evidence, parent_source="o/r@v1"
@@ -55,7 +55,7 @@ def test_a_record_meets_its_schema_and_is_the_same_wherever_it_is_made(tiny, tmp
     assert record["declaration"]["llama.attention.head_count"] == [4, 0, 4, 0]
     assert [row["cut"] for row in record["evidence"]["rows"]] == ["attn:1", "attn:3", "attn:1,attn:3"]
     assert record["evidence"]["corpus"]["spans"] == [[0, 90]]
-    assert record["evidence"]["map_sha256"] == hashlib.sha256((tmp_path / "map.json").read_bytes()).hexdigest()
+    assert record["evidence"]["map_sha256"] == hashlib.sha256((tmp_path / "by hand").read_bytes()).hexdigest()
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_recipe_replays_to_its_hash_or_not_at_all(tiny, tmp_path, monkeypatch)
     monkeypatch.chdir(folder)
 
     def run(model=None, **changes):
-        write_json(tmp_path / "recipe.json", recipe | changes)
+        (tmp_path / "recipe.json").write_text(json.dumps(recipe | changes))
         return replay(tmp_path / "recipe.json", model or tiny())
 
     with pytest.raises(SurgeryError, match="is not the parent"):

@@ -14,7 +14,7 @@ class Entry(TypedDict, total=False):
     count: Annotated[Count, Spec("At most a hand's.", le=5)]
     form: Literal["stock", "zeroed"]
     share: Annotated[float, Spec(ge=0, le=1), Wanted("a number from 0 to 1")]
-    even: Annotated[int, Invariant(lambda n: "is odd" if n % 2 else None, {"multipleOf": 2})]
+    even: Annotated[int, Invariant(lambda n: n % 2 == 0, "is odd", {"multipleOf": 2})]
     loose: Annotated[int, CheckedAs(str)]
 
 
