@@ -29,10 +29,10 @@ _WANTED = {
     "greater_than_equal": "at least {ge}",
     "less_than": "under {lt}",
     "less_than_equal": "at most {le}",
-    "too_short": "of length {min_length} or more",
-    "too_long": "of length {max_length} or less",
-    "string_too_short": "of length {min_length} or more",
-    "string_too_long": "of length {max_length} or less",
+    "too_short": "of length at least {min_length}",
+    "too_long": "of length at most {max_length}",
+    "string_too_short": "of length at least {min_length}",
+    "string_too_long": "of length at most {max_length}",
     "string_pattern_mismatch": "of the form {pattern}",
     "wanted": "{wanted}",
 }
@@ -69,7 +69,8 @@ def translate(error: "ErrorDetails", name: str = "", show: Callable[[Any], str] 
     if kind == "missing":
         problem = "is missing"
     elif kind in _WANTED:
-        problem = f"must be {_WANTED[kind].format(**context)}, not {(show or as_json)(error['input'])}"
+        found = context.get("actual_length") or (show or as_json)(error["input"])
+        problem = f"must be {_WANTED[kind].format(**context)}, not {found}"
     elif kind == "value_error":
         problem = str(context["error"])
     else:

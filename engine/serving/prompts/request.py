@@ -1,17 +1,58 @@
 """Checking the parts of a chat request, which come as a client sent them."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from engine.generation.chat.conversation import REASONING_FIELDS, ROLE_SYNONYMS, ROLES, Message
 from engine.serving.schemas.schema import MOST_CHARACTERS, MOST_VALUES, Json, check_size
 from surgery.support.errors import SurgeryError
+from surgery.support.validation import Spec, Wanted, one_of, parse
 
 MOST_TOOLS = 512
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}")
+
+
+class _Function(TypedDict):
+    name: Annotated[
+        str,
+        Spec(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}$"),
+        Wanted("up to 128 letters, digits or marks among _ - . and /"),
+    ]
+
+
+class _NamesFunction(TypedDict):
+    """A call, or a choice of tool."""
+
+    type: NotRequired[Literal["function"]]
+    function: _Function
+
+
+class _DeclaredFunction(_Function, total=False):
+    description: str | None
+    parameters: dict[str, Any] | None
+    strict: Any
+
+
+class _Declaration(TypedDict):
+    type: NotRequired[Literal["function"]]
+    function: _DeclaredFunction
+
+
+class _HasRole(TypedDict):
+    role: Annotated[str, one_of(*ROLES, *ROLE_SYNONYMS), Wanted(f"one of {', '.join(ROLES)} or developer")]
+
+
+class _TemplateOptions(TypedDict, total=False):
+    """Those that we read. A template may take any others."""
+
+    enable_thinking: bool | None
+    reasoning_effort: str | None
+
+
+_Declarations = Annotated[list[_Declaration], Spec(max_length=MOST_TOOLS)]
 
 
 @dataclass(frozen=True)
@@ -32,20 +73,15 @@ def read_messages(given: Any) -> list[Message]:
 def read_tools(given: Any) -> list[Tool]:
     if given is None:
         return []
-    if not isinstance(given, list) or len(given) > MOST_TOOLS:
-        raise SurgeryError(f"tools must be a list of at most {MOST_TOOLS} functions.")
     check_size(given, "the list of tools", 5 * MOST_VALUES)
     tools: dict[str, Tool] = {}
-    for index, item in enumerate(given):
-        function = _function(item, f"tools[{index}]")
-        name, description, parameters = map(function.get, ("name", "description", "parameters"))
+    for declaration in parse(_Declarations, given, "tools"):
+        function = declaration["function"]
+        name, parameters = function["name"], function.get("parameters") or {"type": "object", "properties": {}}
         if name in tools:
             raise SurgeryError(f"two tools are called {name!r}. Give each its own name.")
-        if not isinstance(description, str | None) or not isinstance(parameters, dict | None):
-            raise SurgeryError(f"the tool {name!r} must have text as its description, and an object as its parameters.")
-        parameters = parameters or {"type": "object", "properties": {}}
         check_size(parameters, f"the schema of {name!r}")
-        tools[str(name)] = Tool(str(name), description or "", parameters, function.get("strict") is True)
+        tools[name] = Tool(name, function.get("description") or "", parameters, function.get("strict") is True)
     return list(tools.values())
 
 
@@ -59,7 +95,7 @@ def read_choice(given: Any, tools: list[Tool]) -> tuple[list[str], bool]:
             mode, chosen = allowed.get("mode"), allowed.get("tools")  # type: ignore[assignment]
         if not isinstance(chosen, list):
             raise SurgeryError("tool_choice.allowed_tools must have a list of tools.")
-        wanted = {_function(item, "tool_choice")["name"] for item in chosen}
+        wanted = {parse(_NamesFunction, item, "tool_choice")["function"]["name"] for item in chosen}
         if unknown := sorted(wanted - set(names)):
             raise SurgeryError(f"tool_choice names {unknown[0]!r}, which is not among the tools. Declare it there.")
         names = [name for name in names if name in wanted]
@@ -89,32 +125,15 @@ def read_format(given: Any) -> tuple[dict[str, Json], bool] | None:
 
 
 def read_options(given: Any) -> dict[str, Json]:
-    if not isinstance(given, Mapping | None):
-        raise SurgeryError("chat_template_kwargs must be an object.")
-    check_size(options := dict(given or {}), "chat_template_kwargs")
-    options = {name: value for name, value in options.items() if value is not None}
-    for name, kind, words in (("enable_thinking", bool, "true or false"), ("reasoning_effort", str, "a word")):
-        if name in options and not isinstance(options[name], kind):
-            raise SurgeryError(f"{name} must be {words}.")
-    return options
-
-
-def _function(item: Any, where: str) -> Mapping[str, Any]:
-    is_function = isinstance(item, Mapping) and item.get("type", "function") == "function"
-    if not is_function or not isinstance(function := item.get("function"), Mapping):
-        raise SurgeryError(
-            f'{where} must be an object with the type "function" and a function. No other type is known.'
-        )
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
-        raise SurgeryError(f"{where} must name its function with up to 128 letters, digits or marks among _ - . and /.")
-    return function
+    if given is None:
+        return {}
+    parse(_TemplateOptions, given, "chat_template_kwargs")
+    check_size(given, "chat_template_kwargs")
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _message(given: Any, where: str) -> Message:
-    if not isinstance(given, Mapping) or not isinstance(role := given.get("role"), str):
-        raise SurgeryError(f"{where} must be an object with a role and a content.")
-    if role not in ROLES and role not in ROLE_SYNONYMS:
-        raise SurgeryError(f"{where} has the role {role[:40]!r}. Use one of {', '.join(ROLES)} or developer.")
+    role = parse(_HasRole, given, where)["role"]
     role = ROLE_SYNONYMS.get(role, role)
     content = given.get("content")
     if content is None and role in ("assistant", "tool"):
@@ -142,7 +161,8 @@ def _text(given: Any, where: str) -> str:
 
 
 def _call(given: Any, where: str) -> dict[str, Any]:
-    function = _function(given, where)
+    parse(_NamesFunction, given, where)
+    function = given["function"]
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str) and len(arguments) > 2 * MOST_CHARACTERS:  # parsed, it could take 25 times that
         raise SurgeryError(f"{where} has arguments of over {2 * MOST_CHARACTERS:,} characters. Send less.")

@@ -20,7 +20,7 @@ from engine.serving.server.access import Access, Checked
 from engine.serving.server.chat import chat_completions
 from engine.serving.server.completions import completions
 from engine.serving.server.errors import ApiError, json_response
-from engine.serving.server.fields import Fields
+from engine.serving.server.fields import read_object
 from engine.serving.server.service import Service
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
@@ -33,11 +33,11 @@ _LARGE_BODY_BYTES, _MOST_LARGE_BODIES = 1 << 20, 4  # at a time. Others wait, un
 def application(service: Service, access: Access) -> ASGIApp:
     large_bodies = asyncio.Semaphore(_MOST_LARGE_BODIES)
 
-    def posted(path: str, prepare: Callable[[Service, Fields], ASGIApp], most_ids: int = 0) -> Route:
+    def posted(path: str, prepare: Callable[[Service, dict[str, Any]], ASGIApp], most_ids: int = 0) -> Route:
         async def endpoint(request: Request) -> Any:
             async with AsyncExitStack() as held:
                 body = await _body(request, lambda: held.enter_async_context(large_bodies))
-                return await run_in_threadpool(lambda: prepare(service, Fields.parse(body, most_ids)))
+                return await run_in_threadpool(lambda: prepare(service, read_object(body, most_ids)))
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -2,16 +2,19 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from engine.generation.job import Job, JobSettings, Writer
 from engine.generation.penalties import Penalties
 from engine.sampling import Sampling
 from engine.serving.server.errors import ApiError
-from engine.serving.server.fields import Fields
+from engine.serving.server.fields import Body, number, whole, wrong
 from engine.serving.server.service import Service
+from surgery.support.validation import Spec, Wanted
 
 MOST_TOKENS = 1 << 31
 MOST_TOP_LOGPROBS = 20
@@ -44,6 +47,44 @@ _NEUTRAL = {
 }
 
 
+_TokenLimit = Annotated[int | None, whole(-1, MOST_TOKENS)]  # -1 is llama.cpp's word for no limit
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+    def ignores(self, key: str, value: Any) -> bool:
+        return key == "include_obfuscation"
+
+
+class GenerationBody(Body):
+    model: str = ""
+    n: Annotated[int, whole(1, MOST_TOKENS)] = 1
+    stream: bool = False
+    stream_options: dict[str, Any] = Field(default_factory=dict)
+    stop: Annotated[str | Annotated[list[str], Spec(fail_fast=True)], Wanted("a string or a list of strings")] = ""
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    max_tokens: _TokenLimit = None
+    max_completion_tokens: _TokenLimit = None
+    n_predict: _TokenLimit = None
+    seed: Annotated[int, whole(-_SEEDS // 2, _SEEDS - 1)] = -1
+    temperature: Annotated[float, number(0, 2)] = 1.0
+    top_k: Annotated[int, whole(-1, MOST_TOKENS)] = 0
+    top_p: Annotated[float, number(0, 1)] = 1.0
+    min_p: Annotated[float, number(0, 1)] = 0.0
+    typical_p: Annotated[float, number(0, 1)] = 1.0
+    logit_bias: dict[str, Annotated[float, number(-100, 100)] | None] = Field(default_factory=dict, fail_fast=True)
+    presence_penalty: Annotated[float, number(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
+    repeat_penalty: Annotated[float, number(0.01, 100)] = 1.0
+    repeat_last_n: _TokenLimit = None
+
+    def ignores(self, key: str, value: Any) -> bool:
+        return key in _INERT or value == (self.n if key == "best_of" else _NEUTRAL.get(key))
+
+
 @dataclass(frozen=True)
 class Asked:
     choices: int  # for each prompt
@@ -56,20 +97,13 @@ class Asked:
     penalties: Penalties
 
     @classmethod
-    def take(cls, fields: Fields, service: Service) -> "Asked":
-        """Call it last: it refuses what is left."""
-        service.note_name(fields.text("model", service.name))
-        choices = fields.whole("n", 1, service.most_choices) or 1
-        stream, options = fields.flag("stream"), Fields(fields.mapping("stream_options"), "stream_options.")
-        stream_usage = options.flag("include_usage")
-        options.finish(inert=("include_obfuscation",))
-        ignore_eos = fields.flag("ignore_eos")
-        barred = service.tokenizer.stop_ids if ignore_eos else ()
-        sampling, penalties = _sampling(fields), _penalties(fields, service.vocabulary, barred)
-        caches_prompt = fields.flag("cache_prompt", True)
-        asked = cls(choices, stream, stream_usage, _stop(fields), ignore_eos, caches_prompt, sampling, penalties)
-        fields.finish(_INERT, _NEUTRAL | {"best_of": choices})
-        return asked
+    def of(cls, body: GenerationBody, service: Service) -> "Asked":
+        service.note_name(body.model)
+        if body.n > service.most_choices:
+            raise wrong("n", f"a whole number from 1 to {service.most_choices:,}", body.n)
+        usage = _StreamOptions.read(body.stream_options, "stream_options").include_usage
+        sampling, penalties = _sampling(body), _penalties(body, service)
+        return cls(body.n, body.stream, usage, _stop(body), body.ignore_eos, body.cache_prompt, sampling, penalties)
 
     def jobs(self, service: Service, writers: Sequence[Writer], max_tokens: int, **others: Any) -> list[Job]:
         """A prompt's choices are consecutive, and take consecutive seeds."""
@@ -81,66 +115,61 @@ class Asked:
         return jobs
 
 
-def most_tokens(fields: Fields, least: int) -> int | None:
-    """Under any of its names. -1 is llama.cpp's word for no limit."""
+def most_tokens(body: GenerationBody, least: int) -> int | None:
+    """Under any of its names."""
     given = set()
     for name in ("max_tokens", "max_completion_tokens", "n_predict"):
-        if (value := fields.whole(name, -1, MOST_TOKENS)) is None:
+        if (value := getattr(body, name)) is None:
             continue
         if 0 <= value < least:
-            raise fields.wrong(name, f"at least {least}, or -1 for no limit", value)
+            raise wrong(name, f"at least {least}, or -1 for no limit", value)
         given.add(MOST_TOKENS if value == -1 else value)
     if len(given - {MOST_TOKENS}) > 1:
         raise ApiError("max_tokens, max_completion_tokens and n_predict differ. Give one of them.", "max_tokens")
     return min(given, default=None)
 
 
-def _sampling(fields: Fields) -> Sampling:
-    seed, top_k = fields.whole("seed", -_SEEDS // 2, _SEEDS - 1), fields.whole("top_k", -1, MOST_TOKENS)
-    top_p = fields.number("top_p", 1, 0, 1)
+def _sampling(body: GenerationBody) -> Sampling:
     return Sampling(
-        temperature=fields.number("temperature", 1, 0, 2),
-        top_k=max(0, top_k or 0) if top_p else 1,  # a share of 0 leaves the best token
-        top_p=top_p or 1.0,
-        seed=secrets.randbelow(_SEEDS) if seed is None or seed == -1 else seed % _SEEDS,
-        min_p=fields.number("min_p", 0, 0, 1),
-        typical_p=fields.number("typical_p", 1, 0, 1) or math.ulp(0),  # a share of 0 leaves one token
+        temperature=body.temperature,
+        top_k=max(0, body.top_k) if body.top_p else 1,  # a share of 0 leaves the best token
+        top_p=body.top_p or 1.0,
+        seed=secrets.randbelow(_SEEDS) if body.seed == -1 else body.seed % _SEEDS,
+        min_p=body.min_p,
+        typical_p=body.typical_p or math.ulp(0),  # a share of 0 leaves one token
     )
 
 
-def _penalties(fields: Fields, vocabulary: int, barred: Iterable[int]) -> Penalties:
-    given = fields.mapping("logit_bias")
-    biases, bias = Fields(given, "logit_bias."), {}
-    for key in given:
-        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < vocabulary):
-            raise fields.wrong("logit_bias", f"keyed by token ids from 0 to {vocabulary - 1}", key)
-        bias[int(key)] = biases.number(key, 0, -100, 100)
-    repetition, window = _repetition(fields)
+def _penalties(body: GenerationBody, service: Service) -> Penalties:
+    bias = {}
+    for key, value in body.logit_bias.items():
+        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < service.vocabulary):
+            raise wrong("logit_bias", f"keyed by token ids from 0 to {service.vocabulary - 1}", key)
+        bias[int(key)] = value or 0.0
+    if body.ignore_eos:
+        bias |= dict.fromkeys(service.tokenizer.stop_ids, -math.inf)
+    repetition, window = _repetition(body)
     return Penalties(
-        presence=fields.number("presence_penalty", 0, -2, 2),
-        frequency=fields.number("frequency_penalty", 0, -2, 2),
+        presence=body.presence_penalty,
+        frequency=body.frequency_penalty,
         repetition=repetition,
         repetition_window=window,
-        bias=bias | dict.fromkeys(barred, -math.inf),
+        bias=bias,
     )
 
 
-def _repetition(fields: Fields) -> tuple[float, int | None]:
+def _repetition(body: GenerationBody) -> tuple[float, int | None]:
     """The penalty and its window. llama.cpp's differs from that of `transformers` only in having one."""
-    whole, recent = (fields.number(name, 1, 0.01, 100) for name in ("repetition_penalty", "repeat_penalty"))
-    if 1 not in (whole, recent) and whole != recent:
+    overall, recent, window = body.repetition_penalty, body.repeat_penalty, body.repeat_last_n
+    if 1 not in (overall, recent) and overall != recent:
         raise ApiError("repetition_penalty and repeat_penalty differ. Give one of them.", "repeat_penalty")
-    window = fields.whole("repeat_last_n", -1, MOST_TOKENS)
     if window is None and recent != 1:
         window = _USUAL_REPEAT_WINDOW
-    return whole if recent == 1 else recent, None if window == -1 else window
+    return overall if recent == 1 else recent, None if window == -1 else window
 
 
-def _stop(fields: Fields) -> list[str]:
-    given = fields.take("stop", [])
-    strings = [given] if isinstance(given, str) else given
-    if not isinstance(strings, list) or not all(isinstance(string, str) for string in strings):
-        raise fields.wrong("stop", "a string or a list of strings", given)
+def _stop(body: GenerationBody) -> list[str]:
+    strings = [body.stop] if isinstance(body.stop, str) else body.stop
     if len(strings) > _MOST_STOPS or any(len(string) > _LONGEST_STOP for string in strings):
         raise ApiError(f"stop takes up to {_MOST_STOPS} strings of up to {_LONGEST_STOP:,} characters.", "stop")
     return [string for string in strings if string]

@@ -1,48 +1,67 @@
 """/v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from engine.generation.chat.conversation import REASONING_FIELDS
 from engine.generation.job import Job, Piece, TokenRating
 from engine.serving.replies.reply import Reply
 from engine.serving.server.answering import Answer, Document, Kind
-from engine.serving.server.asking import MOST_TOP_LOGPROBS, Asked, most_tokens
+from engine.serving.server.asking import MOST_TOP_LOGPROBS, Asked, GenerationBody, most_tokens
 from engine.serving.server.errors import ApiError
-from engine.serving.server.fields import Fields
+from engine.serving.server.fields import whole
 from engine.serving.server.service import Service, finite
+from surgery.support.validation import Spec, Wanted
 
 _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 _NOT_LAID_OUT = (*REASONING_FIELDS, "image_url", "input_audio", "file")  # dropped by templates, or refused by name
 _DEEPEST = 32
 
 
-def chat_completions(service: Service, fields: Fields) -> Answer:
-    if not isinstance(messages := fields.take("messages"), list) or not messages:
-        raise fields.wrong("messages", "a list of one or more messages", messages)
-    max_tokens, top_logprobs = most_tokens(fields, 1), _top_logprobs(fields)
-    template_options = fields.mapping("chat_template_kwargs")
-    if effort := fields.text("reasoning_effort", ""):
-        template_options["reasoning_effort"] = effort
-    options = {name: fields.take(name) for name in ("tools", "tool_choice", "parallel_tool_calls", "response_format")}
-    options["continue_final_message"] = fields.take("continue_final_message")
-    options["add_generation_prompt"] = fields.flag("add_generation_prompt", True)
-    withhold = fields.flag("withhold_incomplete", service.withhold_incomplete)
-    asked = Asked.take(fields, service)
-    if asked.ignore_eos and (options["tools"] or options["response_format"]):
+class _ChatBody(GenerationBody):
+    messages: Annotated[list[Any], Spec(min_length=1), Wanted("a list of one or more messages")]
+    tools: Any = None  # `Chat` reads these five
+    tool_choice: Any = None
+    parallel_tool_calls: Any = None
+    response_format: Any = None
+    continue_final_message: Any = None
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str = ""
+    withhold_incomplete: bool | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, whole(0, MOST_TOP_LOGPROBS)] = 0
+
+
+def chat_completions(service: Service, document: Document) -> Answer:
+    body = _ChatBody.read(document)
+    max_tokens, asked = most_tokens(body, 1), Asked.of(body, service)
+    if body.reasoning_effort:
+        body.chat_template_kwargs["reasoning_effort"] = body.reasoning_effort
+    withhold = service.withhold_incomplete if body.withhold_incomplete is None else body.withhold_incomplete
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if body.ignore_eos and (body.tools or body.response_format):
         raise ApiError(
             "ignore_eos cannot go with tools or response_format, which say where a reply ends.", "ignore_eos"
         )
-    service.check_characters(_characters([messages, options["tools"]]), "messages")
+    service.check_characters(_characters([body.messages, body.tools]), "messages")
     service.scheduler.check_room(asked.choices)
 
     replies: list[Reply] = []
     for _ in range(asked.choices):
         reply = service.chat.begin(
-            messages,
-            **options,
+            body.messages,
+            tools=body.tools,
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            response_format=body.response_format,
+            continue_final_message=body.continue_final_message,
+            add_generation_prompt=body.add_generation_prompt,
             stop=asked.stop,
-            template_options=template_options or None,
+            template_options=body.chat_template_kwargs,
             withhold_incomplete=withhold,
             max_tokens=max_tokens,
             context=service.context,
@@ -50,7 +69,7 @@ def chat_completions(service: Service, fields: Fields) -> Answer:
         budget = service.budget(len(reply.prompt), max_tokens, "messages")
         replies.append(reply)
     service.warn_once([*replies[0].notes, *map(_loosening, replies[0].loosened)])
-    jobs = asked.jobs(service, replies, budget, top_logprobs=top_logprobs)
+    jobs = asked.jobs(service, replies, budget, top_logprobs=body.top_logprobs if body.logprobs else None)
     return Answer(service, _KIND, asked, [_ChatChoice(service, *pair) for pair in zip(jobs, replies, strict=True)])
 
 
@@ -60,13 +79,6 @@ def _loosening(loosened: Document) -> str:
         f"the model is not held to {'any' if keywords == ['*'] else 'the ' + ' and '.join(keywords)} of the schema of "
         f"{'response_format' if name is None else repr(name)}. What it writes is checked once it is whole."
     )
-
-
-def _top_logprobs(fields: Fields) -> int | None:
-    wanted, top = fields.flag("logprobs"), fields.whole("top_logprobs", 0, MOST_TOP_LOGPROBS)
-    if top and not wanted:
-        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    return (top or 0) if wanted else None
 
 
 def _characters(value: Any, depth: int = 0) -> int:

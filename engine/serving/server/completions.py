@@ -1,7 +1,7 @@
 """/v1/completions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from engine.generation.job import Delta, Job, Piece, TokenRating
 from engine.generation.reuse import boundaries
 from engine.serving.replies.stops import Stops
 from engine.serving.server.answering import Answer, Document, Kind
-from engine.serving.server.asking import MOST_TOP_LOGPROBS, Asked, most_tokens
+from engine.serving.server.asking import MOST_TOP_LOGPROBS, Asked, GenerationBody, most_tokens
 from engine.serving.server.errors import ApiError
-from engine.serving.server.fields import Fields
+from engine.serving.server.fields import check_token_ids, whole, wrong
 from engine.serving.server.service import Service, finite
 from engine.tokenizer import Tokenizer
 
@@ -19,11 +19,18 @@ _KIND = Kind("cmpl", "text_completion", "text_completion")
 _USUAL_TOKENS = 16  # OpenAI's default
 
 
-def completions(service: Service, fields: Fields) -> Answer:
-    prompts, echo = _prompts(fields), fields.flag("echo")
-    max_tokens, top = most_tokens(fields, 0), fields.whole("logprobs", 0, MOST_TOP_LOGPROBS)
-    add_bos, parse_special = fields.flag("add_special_tokens", True), fields.flag("parse_special", True)
-    asked = Asked.take(fields, service)
+class _CompletionBody(GenerationBody):
+    prompt: Any
+    echo: bool = False
+    logprobs: Annotated[int | None, whole(0, MOST_TOP_LOGPROBS)] = None
+    add_special_tokens: bool = True
+    parse_special: bool = True
+
+
+def completions(service: Service, document: Document) -> Answer:
+    body = _CompletionBody.read(document)
+    prompts, echo, top = _prompts(body.prompt), body.echo, body.logprobs
+    max_tokens, asked = most_tokens(body, 0), Asked.of(body, service)
     if (count := len(prompts) * asked.choices) > service.most_choices:
         raise ApiError(
             f"the request has {count:,} sequences, and the server holds {service.most_choices:,}. Send fewer at once, "
@@ -36,24 +43,23 @@ def completions(service: Service, fields: Fields) -> Answer:
     for prompt in prompts:
         if isinstance(prompt, str):
             service.check_characters(len(prompt), "prompt")
-            ids = service.encode(prompt, add_bos=add_bos, parse_special=parse_special)
+            ids = service.encode(prompt, add_bos=body.add_special_tokens, parse_special=body.parse_special)
         else:
             ids = prompt
         budget = service.budget(len(ids), max_tokens, "prompt")
         budget = min(budget, _USUAL_TOKENS) if max_tokens is None else budget
-        fields.token_ids("prompt", ids, service.vocabulary)
+        check_token_ids("prompt", ids, service.vocabulary)
         writers = [_Text(service.tokenizer, ids, asked.stop) for _ in range(asked.choices)]
         jobs = asked.jobs(service, writers, budget, top_logprobs=top, rates_prompt=echo and top is not None)
         choices += [_TextChoice(service, job, prompt if echo else None) for job in jobs]
     return Answer(service, _KIND, asked, choices)
 
 
-def _prompts(fields: Fields) -> list[Any]:
-    given = fields.take("prompt")
+def _prompts(given: Any) -> list[Any]:
     if isinstance(given, str):
         return [given]
     if not isinstance(given, list) or not given:
-        raise fields.wrong("prompt", "a string, token ids, or a list of either", given)
+        raise wrong("prompt", "a string, token ids, or a list of either", given)
     return given if isinstance(given[0], str | list) and all(isinstance(p, str | list) for p in given) else [given]
 
 

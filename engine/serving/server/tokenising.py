@@ -5,7 +5,7 @@ from typing import Any
 from starlette.responses import Response
 
 from engine.serving.server.errors import ApiError, json_response
-from engine.serving.server.fields import Fields
+from engine.serving.server.fields import Body, check_token_ids
 from engine.serving.server.service import Service
 
 MOST_CHARACTERS = 1 << 22  # lm-eval tokenises whole documents, so the context is no limit
@@ -23,19 +23,29 @@ def tokenizer_info(service: Service) -> dict[str, Any]:
     }
 
 
-def tokenize(service: Service, fields: Fields) -> Response:
-    text = fields.text("prompt")
-    add_bos, parse_special = fields.flag("add_special_tokens", True), fields.flag("parse_special", True)
-    fields.finish(inert=("model",))
-    if len(text) > MOST_CHARACTERS:
-        raise ApiError(f"the text has {len(text):,} characters. Send up to {MOST_CHARACTERS:,} at once.", "prompt")
-    ids = service.encode(text, add_bos=add_bos, parse_special=parse_special)
+class _TokenizeBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    parse_special: bool = True
+    model: Any = None
+
+
+def tokenize(service: Service, document: dict[str, Any]) -> Response:
+    body = _TokenizeBody.read(document)
+    if (count := len(body.prompt)) > MOST_CHARACTERS:
+        raise ApiError(f"the text has {count:,} characters. Send up to {MOST_CHARACTERS:,} at once.", "prompt")
+    ids = service.encode(body.prompt, add_bos=body.add_special_tokens, parse_special=body.parse_special)
     return json_response({"tokens": ids, "count": len(ids), "max_model_len": service.context})
 
 
-def detokenize(service: Service, fields: Fields) -> Response:
-    given = fields.take("tokens")
-    fields.finish(inert=("model",))
-    if isinstance(given, list) and len(given) > MOST_CHARACTERS:
-        raise ApiError(f"there are {len(given):,} tokens. Send up to {MOST_CHARACTERS:,} at once.", "tokens")
-    return json_response({"prompt": service.tokenizer.decode(fields.token_ids("tokens", given, service.vocabulary))})
+class _DetokenizeBody(Body):
+    tokens: Any
+    model: Any = None
+
+
+def detokenize(service: Service, document: dict[str, Any]) -> Response:
+    ids = _DetokenizeBody.read(document).tokens
+    if isinstance(ids, list) and len(ids) > MOST_CHARACTERS:
+        raise ApiError(f"there are {len(ids):,} tokens. Send up to {MOST_CHARACTERS:,} at once.", "tokens")
+    check_token_ids("tokens", ids, service.vocabulary)
+    return json_response({"prompt": service.tokenizer.decode(ids)})

@@ -16,8 +16,9 @@ from click.testing import CliRunner
 from engine.cli import main
 from engine.serving.server.access import Access
 from engine.serving.server.app import MOST_BODY_BYTES
+from engine.serving.server.asking import GenerationBody
 from engine.serving.server.errors import ApiError
-from engine.serving.server.fields import MOST_VALUES, Fields
+from engine.serving.server.fields import MOST_VALUES, read_object
 from surgery.support.errors import SurgeryError
 from testkit.serving import serving, wait_until
 from tests.support.tiny import VOCABULARY
@@ -84,6 +85,12 @@ def test_a_bad_request_is_refused_with_the_field_at_fault(server, path, body, bl
     assert (status, blamed and named) == (400, blamed)
 
 
+def test_whole_numbers_may_be_floats_and_a_seed_takes_64_bits(server):
+    floats = {"max_tokens": 30.0, "logprobs": 1.0, "seed": 2**64 - 2, "logit_bias": {"1": None}, "stop": ["\ud800"]}
+
+    assert server.ask(TEXT, SHORT | floats)[1]["choices"] == server.ask(TEXT, SHORT | {"seed": -2})[1]["choices"]
+
+
 def test_fields_that_change_nothing_are_taken(server):
     idle = {"user": "me", "store": False, "best_of": 1, "suffix": None, "repeat_penalty": 1.0, "model": "gpt-4o"}
     idle |= {"stop": "", "prediction": {"type": "content", "content": "The"}, "mirostat": 0, "mirostat_tau": 5}
@@ -128,8 +135,21 @@ def test_a_body_of_many_small_values_is_refused_before_they_are_made(item):
     tracemalloc.start()
     try:
         with pytest.raises(ApiError, match="JSON values"):
-            Fields.parse(body)
+            read_object(body)
         assert tracemalloc.get_traced_memory()[1] < 3 * len(body)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("field", ["stop", "logit_bias", None])
+def test_a_body_of_many_faults_is_refused_in_little_memory(field):
+    many = dict.fromkeys(map(str, range(100_000)), "a")
+    document = {field: [0] * len(many) if field == "stop" else many} if field else many
+    tracemalloc.start()
+    try:
+        with pytest.raises(ApiError):
+            GenerationBody.read(document)
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(many)
     finally:
         tracemalloc.stop()
 
@@ -137,7 +157,7 @@ def test_a_body_of_many_small_values_is_refused_before_they_are_made(item):
 def test_brackets_in_text_and_token_ids_are_not_held_against_a_body(server):
     text = '[{",\\' * MOST_VALUES
 
-    assert Fields.parse(json.dumps({"prompt": text}).encode()).take("prompt") == text
+    assert read_object(json.dumps({"prompt": text}).encode())["prompt"] == text
     assert refusal(server.ask("/detokenize", {"tokens": [-1] * (MOST_VALUES + 9)})) == (400, "tokens")
 
 
