@@ -4,7 +4,6 @@ from typing import Annotated, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from ablation.settings import RANKINGS
 from surgery.provenance.evidence import MAP_VERSION
 from surgery.provenance.rankings import EXPERTS_VERSION
 from surgery.provenance.results import (
@@ -218,7 +217,7 @@ class ExpertsDocument(_Document):
     partial: Annotated[bool, Spec("Whether counts are left to measure. The rankings are whole.")]
     experts: Annotated[int, Spec("In each block.", ge=2, le=65536)]
     experts_used: Annotated[Count, Spec("By each token.")]
-    rank_by: Annotated[str, one_of(*RANKINGS)]
+    rank_by: Annotated[str, one_of("error", "reap", "frequency")]
     rows: Annotated[list[Annotated[ExpertsRow, KLD_UNLESS_FAILED]], Spec("The largest count first.")]
     unreached: _Unreached
     rankings: list[RankedBlock]

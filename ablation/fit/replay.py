@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from surgery.plan.requantising import requantisable
 from surgery.provenance.encoders import OtherMethodError
 from surgery.support.console import warn
 from surgery.support.errors import SurgeryError
+from surgery.support.json_files import validate
 
 # A release that has each method. Add a line with each new `METHOD`; the old encoder is not kept.
 RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)"}
@@ -98,22 +99,7 @@ def encode(
 def _checked(encoding: Mapping[str, Any]) -> EncodingRecord:
     if encoding.get("method") != METHOD:
         raise OtherMethodError(RELEASES.get(str(encoding.get("method"))))
-    kinds = {
-        "corpus": dict,
-        "default_corpus": bool,
-        "parse_special": bool,
-        "ctx": int,
-        "seed": int,
-        "windows": list,
-        "platform": dict,
-    }
-    if not (
-        all(isinstance(encoding.get(name), kind) for name, kind in kinds.items())
-        and all(
-            isinstance(text, str) for text in [*encoding["windows"], *map(encoding["corpus"].get, ("name", "sha256"))]
-        )
-        and encoding["windows"]
-        and encoding.get("span") in SPANS
-    ):
-        raise SurgeryError("the recipe's `encoding` is damaged. Use the recipe as the fit wrote it.")
-    return cast(EncodingRecord, encoding)
+    record: EncodingRecord = validate(encoding, EncodingRecord, "the recipe's `encoding`")
+    if record["span"] not in SPANS:
+        raise SurgeryError("the recipe's `encoding` is damaged: no fit has its span. Use it as the fit wrote it.")
+    return record
