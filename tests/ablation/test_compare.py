@@ -19,6 +19,7 @@ import surgery
 from ablation.comparing import party
 from ablation.comparing.ranking import mark_frontier
 from ablation.sweep.metrics import paired_difference
+from ablation.walk import Walk
 from engine.network import Network
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
@@ -52,13 +53,18 @@ def here(originals, tmp_path, monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """The positions that each file has been run on, by name."""
-    counts, forward = Counter(), Network.forward
+    counts, forward, finish = Counter(), Network.forward, Walk.finish
 
     def counted(network, batch, *arguments):
         counts[network.file.path.name] += sum(batch.lengths)
         return forward(network, batch, *arguments)
 
+    def walked(walk):
+        counts[walk._network.file.path.name] += sum(sum(streams[0].batch.lengths) for streams in walk._streams)
+        finish(walk)
+
     monkeypatch.setattr(Network, "forward", counted)
+    monkeypatch.setattr(Walk, "finish", walked)
     return counts
 
 

@@ -29,7 +29,7 @@ def test_a_map_is_the_commands_map_and_leads_to_a_held_out_score(options):
     measurement = ablation.run_score(child, "model.gguf", recall_ctx=0, **options)
 
     assert measurement["held_out"]
-    assert surgery.read_envelope(child).document["measurements"] == [measurement]
+    assert surgery.read_envelope(child).document["measurements"] == [measurement | {"passages": []}]
     assert Path("model-map/report.html").exists() and Path(f"{child}.report.html").exists()
     with pytest.raises(surgery.SurgeryError, match="not a map"):
         ablation.read_map(child)
