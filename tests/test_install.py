@@ -46,7 +46,7 @@ def repository(tmp_path_factory):
     """The working tree as a new git repository, so that a build leaves nothing in the checkout."""
     folder = tmp_path_factory.mktemp("repository")
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).split("\0"):
-        if (CHECKOUT / name).is_file():
+        if (CHECKOUT / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
     for command in ("init", "add .", "-c user.name=test -c user.email=test -c commit.gpgsign=false commit -m test"):
@@ -87,6 +87,8 @@ def own_paths(folder):
 
 def test_the_wheel_holds_every_file_of_the_three_packages_and_nothing_else(repository, wheel):
     sources = run("git", "ls-files", "-z", "surgery", "engine", "ablation", cwd=repository).split("\0")[:-1]
+    sources.remove("surgery/schemas")  # a link to the published ones
+    sources += [f"surgery/schemas/{path.name}" for path in (repository / "manifests/schemas").iterdir()]
 
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == set(sources)
     assert {f"{package}/py.typed" for package in ("surgery", "engine", "ablation")} <= set(sources)
