@@ -46,7 +46,7 @@ def repository(tmp_path_factory):
     """The working tree as a new git repository, so that a build leaves nothing in the checkout."""
     folder = tmp_path_factory.mktemp("repository")
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).split("\0"):
-        if (CHECKOUT / name).exists():
+        if (CHECKOUT / name).is_file() or (CHECKOUT / name).is_symlink():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
     for command in ("init", "add .", "-c user.name=test -c user.email=test -c commit.gpgsign=false commit -m test"):
