@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 
 from ablation.experts.parts import divide
-from ablation.experts.worth import Appraisal
+from ablation.experts.worth import ExpertRanker
 from ablation.measuring.options import RANKINGS
 from ablation.settings import Settings
 from ablation.study import Study
@@ -25,13 +25,13 @@ from surgery.support.console import show, show_table
 def compare(study: Study, kept: int, fit_positions: int, positions: int) -> dict[str, np.ndarray]:
     """For each ranking, the mean KLD of each window."""
     parts, anatomy = divide(study.windows, fit_positions, positions), study.network.anatomy
-    with tempfile.TemporaryDirectory() as folder, study.bench(Path(folder)) as bench:
-        appraisal = Appraisal(study.network, [window.ids for window in parts.fit], parts.weights, study.ctx, None)
-        worth = appraisal.run(Path(folder))
+    with tempfile.TemporaryDirectory() as folder, study.evaluator(Path(folder)) as evaluator:
+        ranker = ExpertRanker(study.network, [window.ids for window in parts.fit], parts.weights, study.ctx, None)
+        worth = ranker.run(Path(folder))
         orders = {name: {block["block"]: block["orders"][name] for block in worth} for name in RANKINGS}
         variants = {name: Variant(keeping(anatomy, order, kept)) for name, order in orders.items()}
-        sweep = bench.sweep(variants, parts.measured, None)
-        sweep.run(bench.runner, "Measuring")
+        sweep = evaluator.sweep(variants, parts.measured, None)
+        sweep.run(evaluator.runner, "Measuring")
         return {name: np.array([kld.mean() for kld in sweep.kld_by_position(name)]) for name in RANKINGS}
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 import engine
 from ablation.corpus import read_corpus
-from ablation.sweep.lockstep import Job, run_job
+from ablation.sweep.lockstep import SweepJob, run_job
 from benchmarks.common import SMOLLM2, machine, seconds, spread
 from engine.generation.model import Model
 from engine.network import Variant
@@ -19,7 +19,7 @@ TARGET = 0.15
 
 def our_klds(model: Model, ids: np.ndarray) -> list[float]:
     """By the pass that `ablate score` takes."""
-    job = Job([ids], [{kv_type: Variant(kv_type=kv_type) for kv_type in QUANTISED}], WINDOW, tile_rows=128)
+    job = SweepJob([ids], [{kv_type: Variant(kv_type=kv_type) for kv_type in QUANTISED}], WINDOW, tile_rows=128)
     (outcomes,) = run_job(model.network, None, job)
     return [float(outcome.kld.mean(dtype=np.float64)) for outcome in outcomes]
 

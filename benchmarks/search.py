@@ -53,19 +53,19 @@ def main(model, corpus, out, ctx, positions, rank_positions, compare_positions, 
         raise click.ClickException(f"{folder} holds a search on other text, or one that wrote no model.")
     blocks = [step.block for step in study.network.steps if step.kind == "attn"]
 
-    with study.bench(folder) as bench:
+    with study.evaluator(folder) as evaluator:
         repairs = fit_repairs(study.network, parts.calibration, study.ctx, blocks, folder)
         windows = parts.select.take(rank_positions or parts.select.positions)
-        sets = chosen_sets(found, Trials(bench, windows, repairs, 0), most_alike(study, windows))
+        sets = chosen_sets(found, Trials(evaluator, windows, repairs, 0), most_alike(study, windows))
         windows = parts.held_out.windows.take(compare_positions or parts.held_out.windows.positions)
-        proof = Trials(bench, windows, repairs, 0)
+        proof = Trials(evaluator, windows, repairs, 0)
         proof.measure(list({cuts for ways in sets.values() for cuts in ways.values()}), len(windows), "Comparing")
         show(f"KLD on {windows.positions:,} held-out positions. The lead is the search's, in standard errors.")
         lines = [line(proof, repair, size, way, ways) for (repair, size), ways in sets.items() for way in ways]
         show_table(["repair", "cuts", "chosen by", "KLD", "margin top-1", "lead", "blocks"], lines, right=(3, 4, 5))
 
         windows = parts.held_out.windows.take(llama_positions or parts.held_out.windows.positions)
-        ours, choice = Trials(bench, windows, repairs, 0), as_set(found["choice"])
+        ours, choice = Trials(evaluator, windows, repairs, 0), as_set(found["choice"])
         ours.measure([choice], len(windows), "Scoring")
     parent = study.network.file.path
     theirs = np.concatenate([llama_cpp_kld(parent, out, window.ids, study.ctx) for window in windows]).mean()

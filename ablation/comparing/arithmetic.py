@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ablation.comparing.entrants import Entrant, store_name
-from ablation.comparing.party import Party
+from ablation.comparing.batches import FileBatch
+from ablation.comparing.files import ComparedFile, store_name
 from ablation.comparing.reference import ReferenceStates
-from ablation.study import Bench, Study
-from ablation.study.bench import store_identity
+from ablation.study import Evaluator, Study
+from ablation.study.evaluator import store_identity
 from ablation.sweep import Sweep
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import ROUNDING, Identity, Store
@@ -28,23 +28,23 @@ class Arithmetic:
         self.store = store.with_rounding(self._is_rounded)
         self._states = ReferenceStates(study.network, study.ctx, folder, identity)
 
-    def stored(self, entrants: Sequence[Entrant]) -> Sweep:
+    def stored(self, files: Sequence[ComparedFile]) -> Sweep:
         """To read, never to run."""
-        names = (store_name(row) for entrant in entrants for row in entrant.rows)
+        names = (store_name(row) for file in files for row in file.rows)
         return Sweep(dict.fromkeys(names, UNCUT), self._windows, self._bar, None, self.store, self._sizer)
 
-    def pending(self, entrants: Sequence[Entrant]) -> list[Entrant]:
-        stored = self.stored(entrants)
-        return [e for e in entrants if not all(stored.has_finished(store_name(row)) for row in e.rows)]
+    def pending(self, files: Sequence[ComparedFile]) -> list[ComparedFile]:
+        stored = self.stored(files)
+        return [file for file in files if not all(stored.has_finished(store_name(row)) for row in file.rows)]
 
-    def run_reference(self, entrants: Sequence[Entrant]) -> None:
-        if self.pending(entrants):
+    def run_reference(self, files: Sequence[ComparedFile]) -> None:
+        if self.pending(files):
             self._states.fill([window.ids for window in self._windows], self._sizer)
 
-    def measure(self, entrants: Sequence[Entrant], stage: str) -> None:
+    def measure(self, files: Sequence[ComparedFile], stage: str) -> None:
         """`stage` ends the description of its progress."""
-        if pending := self.pending(entrants):
-            party = Party(pending, self._states)
-            bench = Bench(self._bar, self.store, party, party.sizer(self._sizer))
-            sweep = bench.sweep(party.variants, self._windows, None, is_stage=True)
-            sweep.run(party, f"Comparing {'as llama.cpp rounds' if self._is_rounded else 'exactly'}{stage}")
+        if pending := self.pending(files):
+            batch = FileBatch(pending, self._states)
+            evaluator = Evaluator(self._bar, self.store, batch, batch.sizer(self._sizer))
+            sweep = evaluator.sweep(batch.variants, self._windows, None, is_stage=True)
+            sweep.run(batch, f"Comparing {'as llama.cpp rounds' if self._is_rounded else 'exactly'}{stage}")

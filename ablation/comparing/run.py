@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ablation.comparing.arithmetic import Arithmetic, identity_of
-from ablation.comparing.entrants import Entrant, admit, cache_of, labelled, release_files, store_name
+from ablation.comparing.batches import file_batches
+from ablation.comparing.files import ComparedFile, admit, cache_of, labelled, release_files, store_name
 from ablation.comparing.options import CompareOptions
-from ablation.comparing.party import parties
 from ablation.comparing.ranking import differences, mark_frontier
 from ablation.comparing.text import check_left_out, common_text
 from ablation.documents.records import COMPARE_VERSION, CompareDocument, ComparedRow, FileFacts
@@ -60,30 +60,33 @@ class Comparer:
         check_sheet(self.folder / "compare.csv", _FIRST_COLUMNS)
         check_left_out(self.folder)
         paths = [path for model in cast(tuple[str | Path, ...], options.models) for path in locate_all(model)]
-        entrants, skipped = admit(paths, study, caches, options.skip_unusable)
-        if all(row["is_reference"] and row["kv_type"] == UNROUNDED for e in entrants for row in e.rows):
+        files, skipped = admit(paths, study, caches, options.skip_unusable)
+        if all(row["is_reference"] and row["kv_type"] == UNROUNDED for file in files for row in file.rows):
             raise SurgeryError(
-                f"{entrants[0].path.name} is the reference itself, so there is nothing to compare. Name another file, "
+                f"{files[0].path.name} is the reference itself, so there is nothing to compare. Name another file, "
                 "or give --kv-type f16,q8_0,q4_0 to measure its caches."
             )
-        self._study, self._options, self._entrants = study, options, labelled(entrants)
-        self._warnings = [*skipped, *(warning for e in entrants for warning in [*e.warnings, *self._unexercised(e)])]
+        self._study, self._options, self._files = study, options, labelled(files)
+        self._warnings = [
+            *skipped,
+            *(warning for file in files for warning in [*file.warnings, *self._unexercised(file)]),
+        ]
         warn(self._warnings)
         self._published_warnings = without_file_names(study.warnings, options)  # the card has them
         backend, memory, speed, _ = LocalRunner(study.network).capacity(study.windows[0].ids, study.ctx)
         self._sizer = Sizer(study.network, None, study.ctx, options.memory or memory, speed, backend, 1)
         self._sizer.shape(1)  # refuses too little memory
 
-    def _unexercised(self, entrant: Entrant) -> list[str]:
+    def _unexercised(self, file: ComparedFile) -> list[str]:
         study = self._study
         if not unexercised_blocks(study.network, study.ctx):
             return []
-        has_lost = lost_unexercised_attention(study.of_child(entrant.path))
+        has_lost = lost_unexercised_attention(study.of_child(file.path))
         release_files()
         if not has_lost:
             return []
         return [
-            f"{entrant.path.name} lacks a global attention, whose reach is not exercised by windows of {study.ctx} "
+            f"{file.path.name} lacks a global attention, whose reach is not exercised by windows of {study.ctx} "
             "tokens, so it may look better than it is. Raise --ctx."
         ]
 
@@ -91,8 +94,8 @@ class Comparer:
         """Measure, or resume, and write compare.json and compare.csv."""
         study, settings = self._study, self._study.settings
         with open_store(self.folder, identity_of(study)) as store:
-            windows = common_text(study.windows, settings.positions, self._entrants, self.folder, store.has_results())
-            facts = [row for entrant in self._entrants for row in entrant.facts(windows)]
+            windows = common_text(study.windows, settings.positions, self._files, self.folder, store.has_results())
+            facts = [row for file in self._files for row in file.facts(windows)]
             warn(notes := self._notes_on_text(windows, facts))
             self._warnings += notes
             rounded, exact = (
@@ -103,7 +106,7 @@ class Comparer:
                 pending = self._pending(rounded, exact, windows)
                 rounded.run_reference(pending)
                 exact.run_reference(pending)
-                groups = list(parties(pending, default_memory(study.network)))
+                groups = list(file_batches(pending, default_memory(study.network)))
                 for number, group in enumerate(groups, 1):
                     for arithmetic in (rounded, exact):
                         arithmetic.measure(group, f", stage {number} of {len(groups)}" if len(groups) > 1 else "")
@@ -133,33 +136,33 @@ class Comparer:
             for name, reason in seen.items()
         ]
 
-    def _pending(self, rounded: Arithmetic, exact: Arithmetic, windows: Windows) -> list[Entrant]:
+    def _pending(self, rounded: Arithmetic, exact: Arithmetic, windows: Windows) -> list[ComparedFile]:
         """The files with work left. Copies of one file count once."""
-        distinct = list({entrant.sha256: entrant for entrant in self._entrants}.values())
-        unmeasured = {entrant.sha256 for arithmetic in (rounded, exact) for entrant in arithmetic.pending(distinct)}
+        distinct = list({file.sha256: file for file in self._files}.values())
+        unmeasured = {file.sha256 for arithmetic in (rounded, exact) for file in arithmetic.pending(distinct)}
         pending = [
-            entrant
-            for entrant in distinct
-            if entrant.sha256 in unmeasured or exact.store.note(_overflow_key(entrant.sha256, windows)) is None
+            file
+            for file in distinct
+            if file.sha256 in unmeasured or exact.store.note(_overflow_key(file.sha256, windows)) is None
         ]
         if done := len(distinct) - len(pending):
             say(f"{done:,} of the {len(distinct):,} files were measured before, and are not run again.")
-        if others := {name.partition(":")[0] for name in exact.store.rows()} - {entrant.sha256 for entrant in distinct}:
+        if others := {name.partition(":")[0] for name in exact.store.rows()} - {file.sha256 for file in distinct}:
             say(f"{self.folder} keeps results for {len(others):,} more files. Name them again to have them listed.")
         return pending
 
-    def _look_for_overflow(self, entrants: Sequence[Entrant], store: Store, windows: Windows) -> None:
+    def _look_for_overflow(self, files: Sequence[ComparedFile], store: Store, windows: Windows) -> None:
         study, ids = self._study, [window.ids for window in windows]
-        for entrant in entrants:
-            if store.note(key := _overflow_key(entrant.sha256, windows)) is None:
-                store.save_note(key, overflows(entrant.open(study.network), ids, study.ctx))
+        for file in files:
+            if store.note(key := _overflow_key(file.sha256, windows)) is None:
+                store.save_note(key, overflows(file.open(study.network), ids, study.ctx))
                 release_files()
 
     def _write(
         self, rounded: Arithmetic, exact: Arithmetic, windows: Windows, facts: Sequence[FileFacts]
     ) -> CompareDocument:
         study, options = self._study, self._options
-        sweep, exact_sweep = rounded.stored(self._entrants), exact.stored(self._entrants)
+        sweep, exact_sweep = rounded.stored(self._files), exact.stored(self._files)
         counts_cache = len(set(map(cache_of, facts))) > 1
         rows = []
         for row in facts:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ablation.comparing.entrants import Entrant
+from ablation.comparing.files import ComparedFile
 from ablation.study.ownership import not_ours
 from ablation.sweep import store
 from ablation.windows import Windows
@@ -20,7 +20,7 @@ def check_left_out(folder: Path) -> None:
 
 
 def common_text(
-    windows: Windows, positions: int | None, entrants: Iterable[Entrant], folder: Path, is_settled: bool
+    windows: Windows, positions: int | None, files: Iterable[ComparedFile], folder: Path, is_settled: bool
 ) -> Windows:
     """Without the text that any file's cuts were chosen on, so long as half of the sample is left.
 
@@ -31,7 +31,7 @@ def common_text(
         left_out = path.read_text("ascii", "replace").split() if path.exists() else []
     else:
         left_out, least = [], windows.take(positions).positions / 2
-        for fingerprints in sorted({entrant.exposure.fingerprints for entrant in entrants} - {()}):
+        for fingerprints in sorted({file.exposure.fingerprints for file in files} - {()}):
             if windows.without(*left_out, *fingerprints).positions >= least:
                 left_out += fingerprints
         with whole_or_nothing(path) as partial:

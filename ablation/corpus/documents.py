@@ -32,7 +32,7 @@ OWN_RECORDS = "Give each document a record of its own, as in JSON Lines"
 _LESS = "Give a part of it: a default run scores about 200 KB"
 
 
-class Record(NamedTuple):
+class StoredRecord(NamedTuple):
     start: int  # in bytes of its file
     end: int
     place: str  # for messages

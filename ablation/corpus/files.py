@@ -13,7 +13,7 @@ from ablation.corpus.documents import (
     MAX_VALUES,
     OWN_RECORDS,
     Document,
-    Record,
+    StoredRecord,
     TooLargeError,
     as_text,
     normalise,
@@ -73,13 +73,13 @@ def json_records(path: Path, advice: str) -> Iterator[tuple[str, Any]]:
     return ((record.place, record.value) for record in _whole_json(path, _read_text(path), advice))
 
 
-def _whole_json(path: Path, text: str, advice: str) -> Iterator[Record]:
+def _whole_json(path: Path, text: str, advice: str) -> Iterator[StoredRecord]:
     if text.count("{") + text.count("[") > MAX_VALUES:
         raise TooLargeError(path, f"{MAX_VALUES:,} JSON objects and lists")
     return json_values(path, io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8"), advice)
 
 
-def table_rows(path: Path, file: TextIO, column: str) -> Iterator[Record]:
+def table_rows(path: Path, file: TextIO, column: str) -> Iterator[StoredRecord]:
     """The cells of one column. Blank rows, and the header where it comes again, are passed over."""
     header_row, separator, names = _header(path, file.read(_HEAD_BYTES).removeprefix("\ufeff"), column)
     at = names.index(column.strip().lower())
@@ -99,7 +99,7 @@ def table_rows(path: Path, file: TextIO, column: str) -> Iterator[Record]:
             if number > header_row and any(row) and [cell.strip().lower() for cell in row] != names:
                 if at >= len(row) or any(row[len(names) :]):
                     raise csv.Error(f"{len(row)} cells under {len(names)} headings")
-                yield Record(start, end, f"line {rows.line_num} of {path}", {column: row[at]})
+                yield StoredRecord(start, end, f"line {rows.line_num} of {path}", {column: row[at]})
             start = end
     except csv.Error as error:
         raise SurgeryError(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, OWN_RECORDS, Record, TooLargeError
+from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, OWN_RECORDS, StoredRecord, TooLargeError
 from ablation.corpus.messages import is_message
 from surgery.support.errors import SurgeryError
 
@@ -18,7 +18,7 @@ _END = "No more values"
 _decode = json.JSONDecoder().raw_decode
 
 
-def json_values(path: Path, file: TextIO, advice: str) -> Iterator[Record]:
+def json_values(path: Path, file: TextIO, advice: str) -> Iterator[StoredRecord]:
     """Values are read one after another, so a record may be indented over several lines."""
     text, at, item = "", 0, 0
     byte, line, column = 0, 1, 0  # where `text[at]` is in the file; `column` is that of `text[0]`
@@ -51,7 +51,7 @@ def json_values(path: Path, file: TextIO, advice: str) -> Iterator[Record]:
         first = byte + len(text[at:start].encode())
         byte, line, at = first + len(text[start:end].encode()), line + text.count("\n", start, end), end
         if item or value != []:
-            yield Record(first, byte, place, value)
+            yield StoredRecord(first, byte, place, value)
 
 
 def _next_value(text: str, at: int, item: int) -> tuple[int, Any, int, int]:

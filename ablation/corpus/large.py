@@ -18,7 +18,7 @@ from ablation.corpus.documents import (
     PASSAGE_BYTES,
     SAMPLE_BYTES,
     Document,
-    Record,
+    StoredRecord,
     Stretch,
     TooLargeError,
     as_text,
@@ -103,7 +103,7 @@ class LargeFile:
                 if text:
                     yield index, text
 
-    def _rows(self, is_wanted: Callable[[int, int], object]) -> Iterator[Record]:
+    def _rows(self, is_wanted: Callable[[int, int], object]) -> Iterator[StoredRecord]:
         if self._parquet:
             yield from self._parquet.rows(is_wanted)
             return

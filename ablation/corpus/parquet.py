@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, PASSAGE_BYTES, Record, TooLargeError
+from ablation.corpus.documents import MAX_BYTES, MAX_VALUES, PASSAGE_BYTES, StoredRecord, TooLargeError
 from ablation.corpus.messages import BadRecordError
 from ablation.corpus.records import Records
 from surgery.support.errors import SurgeryError
@@ -48,7 +48,7 @@ class ParquetTable:
         elif self.size > _MAX_STORED or values > MAX_VALUES:
             raise TooLargeError(path)
 
-    def rows(self, is_wanted: Callable[[int, int], object] = lambda _start, _end: True) -> Iterator[Record]:
+    def rows(self, is_wanted: Callable[[int, int], object] = lambda _start, _end: True) -> Iterator[StoredRecord]:
         """At least those in the stretches of bytes that are wanted. A group is unpacked up to the last of them."""
         start = first_row = unpacked = 0
         with _opened(self._path) as file:
@@ -61,7 +61,9 @@ class ParquetTable:
                     self._check_growth(unpacked)
                     edges = [start + at * size // count for at in range(row, row + len(batch) + 1)]
                     for at, value in enumerate(_rows(batch) if is_wanted(edges[0], edges[-1]) else ()):
-                        yield Record(edges[at], edges[at + 1], f"row {first_row + row + at + 1} of {self._path}", value)
+                        yield StoredRecord(
+                            edges[at], edges[at + 1], f"row {first_row + row + at + 1} of {self._path}", value
+                        )
                     row += len(batch)
                 start, first_row = start + size, first_row + count
 

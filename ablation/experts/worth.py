@@ -21,7 +21,7 @@ from surgery.support.json_files import read_json
 _METHOD = "1"  # part of a saved result's name; a change to the mathematics or to an observation needs a new one
 
 
-class Appraisal:
+class ExpertRanker:
     """Making one checks the memory, and writes nothing. `weights` has a value for each window."""
 
     def __init__(

@@ -18,8 +18,8 @@ from ablation.fit.sizes import Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.survey import Survey
 from ablation.fit.work import WorkFolder
-from ablation.study import Bench
-from ablation.study.bench import open_bench
+from ablation.study import Evaluator
+from ablation.study.evaluator import open_evaluator
 from ablation.study.passes import unreached_warning
 from ablation.study.race import Score, race
 from ablation.sweep.metrics import paired_difference
@@ -59,10 +59,12 @@ def choose(
 ) -> list[Chosen]:
     study, allocator = inputs.study, Allocator(prices, encodings)
     with (
-        open_bench(work.path / "prices", inputs.parent, None, study.text, study.settings) as on_parent,
-        study.bench(work.path / "races") as bench,
+        open_evaluator(work.path / "prices", inputs.parent, None, study.text, study.settings) as on_parent,
+        study.evaluator(work.path / "races") as evaluator,
     ):
-        races = _Races(inputs, prices, encodings, allocator, Levers(inputs, prices, allocator, on_parent, work), bench)
+        races = _Races(
+            inputs, prices, encodings, allocator, Levers(inputs, prices, allocator, on_parent, work), evaluator
+        )
         return races.within(goals) if goals[0].limit else [races.under_the_bar(goals[0])]
 
 
@@ -73,7 +75,7 @@ class _Races:
     encodings: EncodingCache
     allocator: Allocator
     levers: Levers
-    bench: Bench  # it rounds as llama.cpp does
+    evaluator: Evaluator  # it rounds as llama.cpp does
 
     def within(self, goals: Sequence[Goal]) -> list[Chosen]:
         """All sizes race side by side, so the parent is computed once. The text doubles as each field is halved."""
@@ -175,7 +177,7 @@ class _Races:
 
     def _excess(self, score: Score) -> float:
         """By what factor the worse end of an interval misses the bar. One window gives none for the margin."""
-        row, bar = score.row, self.bench.bar
+        row, bar = score.row, self.evaluator.bar
         if row["kld_high"] is None or row["margin_top1"] is None:
             return math.inf
         margin = row["margin_top1_low"] if len(self.inputs.text.select) > 1 else row["margin_top1"]
@@ -192,7 +194,7 @@ class _Races:
 
     def _measure(self, candidates: Sequence[Candidate], windows: Sequence[Window], doing: str) -> list[Score]:
         variants = (one.structure.variant(self.encodings.edits(one.types)) for one in candidates)
-        return measure_all(self.bench, variants, windows, doing)
+        return measure_all(self.evaluator, variants, windows, doing)
 
 
 def _gain(ours: Score, theirs: Score, windows: Sequence[Window]) -> tuple[float, float, float]:

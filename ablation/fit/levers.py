@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ablation.documents.fit import Lever
-from ablation.experts.worth import Appraisal
+from ablation.experts.worth import ExpertRanker
 from ablation.fit.allocation import Allocator
 from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import score_at_length
@@ -21,7 +21,7 @@ from ablation.fit.survey import Move, Survey, Weighed
 from ablation.fit.text import probe_windows
 from ablation.fit.work import WorkFolder
 from ablation.repair import fit_repairs
-from ablation.study import Bench
+from ablation.study import Evaluator
 from ablation.study.models import unexercised_cuts
 from ablation.windows import Windows
 from engine.encoding.workers import workers
@@ -50,9 +50,17 @@ def repairs_of(network: Network, windows: Windows, blocks: Iterable[int], work: 
 class Levers:
     """Moves are measured when they are first needed, and serve every size."""
 
-    def __init__(self, inputs: FitInputs, prices: Prices, allocator: Allocator, bench: Bench, work: WorkFolder) -> None:
-        """`bench` measures against the parent."""
-        self._inputs, self._prices, self._allocator, self._bench, self._work = inputs, prices, allocator, bench, work
+    def __init__(
+        self, inputs: FitInputs, prices: Prices, allocator: Allocator, evaluator: Evaluator, work: WorkFolder
+    ) -> None:
+        """`evaluator` measures against the parent."""
+        self._inputs, self._prices, self._allocator, self._evaluator, self._work = (
+            inputs,
+            prices,
+            allocator,
+            evaluator,
+            work,
+        )
         self._network, self._options, self._text = inputs.parent, inputs.options, inputs.text
         self._findings: dict[Lever, str] = {}
 
@@ -104,7 +112,7 @@ class Levers:
         if not changes:
             return []
         variants = (change.variant() for change in changes.values())
-        scores = measure_all(self._bench, variants, probe_windows(self._text), doing)
+        scores = measure_all(self._evaluator, variants, probe_windows(self._text), doing)
         return [Move(lever, *item, score.kld) for item, score in zip(changes.items(), scores, strict=True)]
 
     @cached_property
@@ -128,7 +136,7 @@ class Levers:
         if not (counts := expert_counts(anatomy := self._network.anatomy, self._options)):
             return []
         ids, ctx = [window.ids for window in short_text(self._text.calibration)], self._text.calibration.ctx
-        worth = Appraisal(self._network, ids, [1.0] * len(ids), ctx, self._inputs.memory).run(self._work.path)
+        worth = ExpertRanker(self._network, ids, [1.0] * len(ids), ctx, self._inputs.memory).run(self._work.path)
         orders = {block["block"]: block["orders"]["error"] for block in worth}
         changes = {
             f"keeping {n} of {anatomy.experts} experts": Structure(slices=keeping(anatomy, orders, n)) for n in counts

@@ -9,7 +9,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.sizes import Structure
 from ablation.fit.work import WorkFolder
 from ablation.probes import recall
-from ablation.probes.paired import Prompt, rate
+from ablation.probes.paired import RatedPrompt, rate
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.sizing import Sizer
 
@@ -47,7 +47,7 @@ def score_at_length(inputs: FitInputs, structure: Structure, work: WorkFolder) -
     def measure() -> LongScore:
         places = np.unique(np.linspace(1, length - 1, _SAMPLED_POSITIONS // len(prompts), dtype=int))
         samples = [range(place, place + 1) for place in places]
-        sampled = [Prompt(prompt.ids, [*samples, *prompt.answers]) for prompt in prompts]
+        sampled = [RatedPrompt(prompt.ids, [*samples, *prompt.answers]) for prompt in prompts]
         ratings = iter(rate(parent, parent, sampled, length, f"Trying {length:,} tokens", structure.variant()))
         klds, answers = [], []
         for prompt in prompts:

@@ -3,15 +3,17 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 
-from ablation.study import Bench
+from ablation.study import Evaluator
 from ablation.study.race import Score, scores
 from ablation.windows import Window
 from engine.network import Variant
 
 
-def measure_all(bench: Bench, variants: Iterable[Variant], windows: Sequence[Window], doing: str) -> list[Score]:
+def measure_all(
+    evaluator: Evaluator, variants: Iterable[Variant], windows: Sequence[Window], doing: str
+) -> list[Score]:
     named = [(_name(variant), variant) for variant in variants]
-    found = scores(bench, dict(named), windows, doing)
+    found = scores(evaluator, dict(named), windows, doing)
     return [found[name] for name, _ in named]
 
 

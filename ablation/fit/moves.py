@@ -32,14 +32,14 @@ def stream_moves(
 
     The head moves no stream, so what its roundings get is their KLD.
     """
-    tap = _Moves(network, edits)
+    tap = _MovesTap(network, edits)
     with progress("Weighing tensors", len(windows) * sum(step.flops for step in network.steps)) as advance:
         for window in windows:
             Walk(network, [[window.ids]], ctx, Side(tap), advance=advance).finish()
     return {name: total / len(windows) for name, total in tap.totals.items()}
 
 
-class _Moves(Tap):
+class _MovesTap(Tap):
     def __init__(self, network: Network, edits: Mapping[str, Requantise]) -> None:
         self._network, self._edits = network, edits
         self.totals = defaultdict[str, float](lambda: TINY)

@@ -26,7 +26,7 @@ from ablation.fit.parent import used_tensors
 from ablation.fit.sizes import Sizes, probe_type
 from ablation.fit.text import probe_windows
 from ablation.fit.work import WorkFolder
-from ablation.study.bench import open_bench
+from ablation.study.evaluator import open_evaluator
 from ablation.sweep.store import window_key
 from engine.network import Variant
 from engine.tensor_types import is_quantised
@@ -76,8 +76,8 @@ def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Pric
     groups = _groups(edits)
     variants = [*(Variant(edits[name] for name in members) for members in groups.values()), Variant(edits.values())]
     # Against a reference, the parent's own KLD would drown a probe's.
-    with open_bench(work.path / "prices", parent, None, study.text, study.settings) as bench:
-        scores = measure_all(bench, variants, windows, "Measuring costs")
+    with open_evaluator(work.path / "prices", parent, None, study.text, study.settings) as evaluator:
+        scores = measure_all(evaluator, variants, windows, "Measuring costs")
     *klds, together = np.clip([score.kld for score in scores], TINY, _FAILED_KLD)
     power = _power(np.array(klds), together)
     totals = np.array([sum(moves.get(name, 1.0) for name in members) for members in groups.values()])

@@ -68,9 +68,9 @@ def _warnings(inputs: FitInputs, file: FittedFile, measurement: Measurement) -> 
 def _preset(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder, name: str, size: int) -> Preset:
     used = used_tensors(inputs.parent)
     types = {tensor: kind for tensor, kind in preset_types(inputs.parent.anatomy, name).items() if tensor in used}
-    with inputs.study.bench(work.path / "races") as bench:
+    with inputs.study.evaluator(work.path / "races") as evaluator:
         variant = Variant(encodings.edits(types, f"Encoding {name}, to compare", as_ggml=True))
-        (score,) = measure_all(bench, [variant], inputs.text.held_out.windows, f"Scoring {name}")
+        (score,) = measure_all(evaluator, [variant], inputs.text.held_out.windows, f"Scoring {name}")
     del variant  # and so its maps
     encodings.discard_presets()
     found = overflows_of(types, encodings.calibration.peaks)

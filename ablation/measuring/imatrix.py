@@ -49,7 +49,7 @@ def make_imatrix(options: ImatrixOptions) -> ImatrixDocument:
     conditions = describe_conditions(study.text, windows, study.bar, [network.ops.describe()])
     fingerprint = conditions["corpus"].pop("fingerprint")
     asked = {"model": described, "protocol": conditions["protocol"], "tensors": len(tensors)}
-    saved = _Checkpoint(out, study, windows, tensors, described["sha256"])
+    saved = _SavedSums(out, study, windows, tensors, described["sha256"])
     if may_be_written and (written := _summary_of(out, fingerprint, asked)):
         saved.restore()  # refuses another run's state
         saved.discard()
@@ -131,7 +131,7 @@ def _state_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.state.npz")
 
 
-class _Checkpoint:
+class _SavedSums:
     """The sums of the first windows, beside the output. A run with more --positions starts with the same windows.
 
     It replaces and deletes only the file that it has read or written, and not one that took that name meanwhile.

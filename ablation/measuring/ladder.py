@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ablation.documents.records import BlockWorth, ExpertsDocument, ExpertsRow
 from ablation.experts.parts import divide
-from ablation.experts.worth import Appraisal
+from ablation.experts.worth import ExpertRanker
 from ablation.measuring.options import ExpertsOptions
 from ablation.study import LIMITS, Study, describe_model
 from ablation.study.ownership import earlier_results
@@ -43,22 +43,24 @@ class ExpertLadder:
         study.provide_for(options.fit_positions)
         self._parts = parts = divide(study.windows, options.fit_positions, options.positions)
         ids = [window.ids for window in parts.fit]
-        self._appraisal = Appraisal(study.network, ids, parts.weights, study.ctx, options.memory)
+        self._ranker = ExpertRanker(study.network, ids, parts.weights, study.ctx, options.memory)
         earlier_results(self.folder / "experts.json", EXPERTS_VERSION, study.identity())
 
     def run(self) -> ExpertsDocument:
         """Do what is left of both stages, and write experts.json."""
         study, parts = self._study, self._parts
-        with study.bench(self.folder) as bench:
+        with study.evaluator(self.folder) as evaluator:
             say(f"Ranking on {parts.fit.positions:,} positions, then measuring on {parts.measured.positions:,} others.")
-            worth = self._appraisal.run(self.folder)
+            worth = self._ranker.run(self.folder)
             warn(self._warnings(worth))
             rankings = {block["block"]: block["orders"][self._options.rank_by] for block in worth}
             slices = {kept: keeping(study.network.anatomy, rankings, kept) for kept in self._freed}
             names = {kept: _row_name(edits) for kept, edits in slices.items()}
-            sweep = bench.sweep({names[kept]: Variant(edits) for kept, edits in slices.items()}, parts.measured, None)
+            sweep = evaluator.sweep(
+                {names[kept]: Variant(edits) for kept, edits in slices.items()}, parts.measured, None
+            )
             try:
-                sweep.run(bench.runner, "Measuring counts")
+                sweep.run(evaluator.runner, "Measuring counts")
             except KeyboardInterrupt:
                 self._write(worth, sweep, names)
                 say(f"{self.folder / 'experts.json'} holds a partial ladder. The same command goes on from there.")

@@ -55,11 +55,13 @@ class Mapper:
     def run(self) -> MapDocument:
         """Sweep, or resume, and write map.json and map.csv."""
         warn(self._warnings)
-        with self._study.bench(self.folder) as bench:
-            bench.say_if_text_differs(self._study.windows)
-            sweep = bench.sweep(self._variants, self._windows, self._error_rate, screen=not self._options.exhaustive)
+        with self._study.evaluator(self.folder) as evaluator:
+            evaluator.say_if_text_differs(self._study.windows)
+            sweep = evaluator.sweep(
+                self._variants, self._windows, self._error_rate, screen=not self._options.exhaustive
+            )
             try:
-                sweep.run(bench.runner, "Mapping", lambda: self._write_now_and_then(sweep))
+                sweep.run(evaluator.runner, "Mapping", lambda: self._write_now_and_then(sweep))
             except KeyboardInterrupt:
                 self._write(sweep)
                 say(f"{self.folder / 'map.json'} holds a partial map. The same command goes on from there.")

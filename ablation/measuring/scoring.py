@@ -148,9 +148,9 @@ def measure(
 @contextmanager
 def _swept(study: Study, variants: Mapping[str, Variant], windows: Windows, folder: Path) -> Iterator[Sweep]:
     is_rounded = rounds_as_llama_cpp(study.network.ops.describe())
-    with study.bench(folder / LLAMA_CPP if is_rounded else folder) as bench:
-        sweep = bench.sweep(variants, windows, None)
-        sweep.run(bench.runner, "Scoring as llama.cpp rounds" if is_rounded else "Scoring")
+    with study.evaluator(folder / LLAMA_CPP if is_rounded else folder) as evaluator:
+        sweep = evaluator.sweep(variants, windows, None)
+        sweep.run(evaluator.runner, "Scoring as llama.cpp rounds" if is_rounded else "Scoring")
         yield sweep
 
 

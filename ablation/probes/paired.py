@@ -15,7 +15,7 @@ _TILE_ROWS = 64  # positions whose logits exist at once
 
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class RatedPrompt:
     ids: Sequence[int]
     answers: Sequence[range]  # runs of tokens to rate; none starts at 0
 
@@ -32,7 +32,7 @@ class Rating:
 def rate(
     parent: Network,
     child: Network,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[RatedPrompt],
     ctx: int,
     description: str,
     variant: Variant = UNCUT,
@@ -46,8 +46,8 @@ def rate(
     return ratings
 
 
-def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
-    batch: list[Prompt] = []
+def _batches(prompts: Sequence[RatedPrompt]) -> Iterator[list[RatedPrompt]]:
+    batch: list[RatedPrompt] = []
     rows = 0
     for prompt in prompts:
         if batch and rows + len(prompt.ids) > BATCH_ROWS:
@@ -58,7 +58,9 @@ def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
     yield batch
 
 
-def _rate_batch(parent: Network, child: Network, prompts: list[Prompt], ctx: int, variant: Variant) -> list[Rating]:
+def _rate_batch(
+    parent: Network, child: Network, prompts: list[RatedPrompt], ctx: int, variant: Variant
+) -> list[Rating]:
     ops, sequences = child.ops, [np.asarray(prompt.ids, np.int32) for prompt in prompts]
     starts = np.cumsum([0, *map(len, sequences[:-1])])
     answers = [start + np.array(run) for start, prompt in zip(starts, prompts, strict=True) for run in prompt.answers]

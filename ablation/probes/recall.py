@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from ablation.probes.paired import Prompt, Rating, mcnemar, paired_accuracy, rate
+from ablation.probes.paired import RatedPrompt, Rating, mcnemar, paired_accuracy, rate
 from ablation.windows import Windows
 from engine.network import UNCUT, Network, Variant
 from engine.tokenizer import Tokenizer
@@ -57,7 +57,7 @@ def summarise(ratings: Sequence[Rating], distances: Sequence[int], ctx: int, seq
     return {"ctx": ctx, "sequences": sequences, "by_distance": [at(distance) for distance in sorted(set(distances))]}
 
 
-def generate(tokenizer: Tokenizer, windows: Windows, ctx: int) -> tuple[list[Prompt], list[int]]:
+def generate(tokenizer: Tokenizer, windows: Windows, ctx: int) -> tuple[list[RatedPrompt], list[int]]:
     """The sequences, and for each of their answers how many tokens earlier it was stated."""
     if not ctx:
         return [], []
@@ -68,7 +68,7 @@ def generate(tokenizer: Tokenizer, windows: Windows, ctx: int) -> tuple[list[Pro
     for ids in np.resize(text, (count, ctx)):
         ids[: len(opening)] = opening
         if planted := list(_plant(ids, max(1, len(opening)), _facts(tokenizer, random), random)):
-            prompts.append(Prompt(ids.tolist(), [answer for answer, _ in planted]))
+            prompts.append(RatedPrompt(ids.tolist(), [answer for answer, _ in planted]))
             distances += [distance for _, distance in planted]
     return prompts, distances
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ablation.corpus.documents import MAX_BYTES
 from ablation.corpus.files import json_records
-from ablation.probes.paired import Prompt, paired_accuracy, rate
+from ablation.probes.paired import RatedPrompt, paired_accuracy, rate
 from engine.network import UNCUT, Network, Variant
 from engine.tokenizer import Tokenizer
 from surgery.provenance.results import TaskResult
@@ -45,7 +45,7 @@ class Task:
             raise SurgeryError(f"the task {path} is over the limit of {MAX_BYTES >> 20} MiB. Give fewer questions.")
         self._name = path.name
         self._questions: list[_Question] = []
-        self._prompts: list[Prompt] = []
+        self._prompts: list[RatedPrompt] = []
         for place, record in _records(path):
             question = _question(place, record)
             prompts = _prompts(place, question, tokenizer)
@@ -112,7 +112,7 @@ def _named_choices(answer: Any, choices: list[str]) -> set[int]:
     return {int(answer)} if type(answer) in (int, float) and answer in range(len(choices)) else set()
 
 
-def _prompts(place: str, question: _Question, tokenizer: Tokenizer) -> list[Prompt]:
+def _prompts(place: str, question: _Question, tokenizer: Tokenizer) -> list[RatedPrompt]:
     """Each choice is tokenised with the question, and rated from the first token in which any choice differs."""
     stem = tokenizer.encode(question.text, add_eos=False)
     separator = "" if question.text[-1].isspace() else " "
@@ -121,4 +121,4 @@ def _prompts(place: str, question: _Question, tokenizer: Tokenizer) -> list[Prom
     shared = next((i for i in range(shortest) if any(ids[i] != stem[i] for ids in texts)), shortest)
     if shared < 1:
         raise SurgeryError(f"{place} has too short a question: no token comes before its choices. Make it longer.")
-    return [Prompt(ids, [range(shared, len(ids))]) for ids in texts]
+    return [RatedPrompt(ids, [range(shared, len(ids))]) for ids in texts]

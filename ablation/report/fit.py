@@ -113,7 +113,7 @@ def goal_in_words(goal: GoalRecord) -> str:
 
 
 @dataclass(frozen=True)
-class Strip:
+class TypeStrip:
     blocks: range
     rows: dict[str, list[TensorChoice | None]]  # by kind of tensor, a cell for each block
 
@@ -123,13 +123,13 @@ def kind_of(name: str) -> str:
     return (parts[1] if (parts := split_name(name)) else name).removesuffix(".weight")
 
 
-def strips(tensors: Sequence[TensorChoice], blocks: int) -> list[Strip]:
+def strips(tensors: Sequence[TensorChoice], blocks: int) -> list[TypeStrip]:
     """Equal runs of blocks, so that a deep model wraps."""
     cells = {(kind_of(tensor["name"]), tensor["block"]): tensor for tensor in tensors if tensor["block"] is not None}
     kinds = sorted({kind for kind, _ in cells})
     length = math.ceil(blocks / math.ceil(blocks / _MOST_BLOCKS_IN_A_STRIP))
     runs = (range(first, min(first + length, blocks)) for first in range(0, blocks, length))
-    return [Strip(run, {kind: [cells.get((kind, block)) for block in run] for kind in kinds}) for run in runs]
+    return [TypeStrip(run, {kind: [cells.get((kind, block)) for block in run] for kind in kinds}) for run in runs]
 
 
 def bits(type_name: str) -> float:

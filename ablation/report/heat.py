@@ -18,18 +18,18 @@ _OVER = LinearSegmentedColormap.from_list(
 
 
 @dataclass(frozen=True)
-class Strip:
+class CutStrip:
     blocks: range
     kinds: list[str]
 
 
-def strips(document: MapDocument) -> list[Strip]:
+def strips(document: MapDocument) -> list[CutStrip]:
     """Runs of blocks, with the kinds of cut that the map holds. A run with no cut in the map is left out."""
     cuts = {row["cut"] for row in document["rows"]} | set(document["unmeasured"])
     kinds = [kind for kind in KINDS if any(cut.startswith(f"{kind}:") for cut in cuts)]
     count = document["model"]["blocks"]
     runs = (range(first, min(first + _BLOCKS_IN_A_STRIP, count)) for first in range(0, count, _BLOCKS_IN_A_STRIP))
-    return [Strip(run, kinds) for run in runs if any(f"{kind}:{block}" in cuts for kind in kinds for block in run)]
+    return [CutStrip(run, kinds) for run in runs if any(f"{kind}:{block}" in cuts for kind in kinds for block in run)]
 
 
 def shade(kld: float, max_kld: float) -> str:

@@ -67,8 +67,8 @@ def search(options: SearchOptions) -> SearchDocument:
     if parts.held_out.why_not:
         say(f"The proof will not be held out, since {parts.held_out.why_not}. Give other text with --corpus.")
 
-    with study.bench(folder) as bench:
-        conditions = study.describe(parts.select, bench.store)
+    with study.evaluator(folder) as evaluator:
+        conditions = study.describe(parts.select, evaluator.store)
         if to_repair:
             conditions["corpus"]["fingerprint"] += parts.calibration.fingerprint()
         conditions["protocol"] |= {
@@ -81,16 +81,16 @@ def search(options: SearchOptions) -> SearchDocument:
         }
         if written and not _was_chosen_under(written, conditions, space, results.earlier):
             raise taken(out, "search")
-        bench.say_if_text_differs(selectable)
+        evaluator.say_if_text_differs(selectable)
         repairs = {}
         if to_repair:  # exactly, so that every form can use them
             repairs = fit_repairs(
-                exact, parts.calibration, study.ctx, to_repair, folder, bench.store.with_rounding(False)
+                exact, parts.calibration, study.ctx, to_repair, folder, evaluator.store.with_rounding(False)
             )
-        trials = Trials(bench, parts.select, repairs, options.error_rate, by_intervals=is_for_llama_cpp)
+        trials = Trials(evaluator, parts.select, repairs, options.error_rate, by_intervals=is_for_llama_cpp)
         explorer = Explorer(space, trials, options.shortlist)
         explorer.explore()
-        conditions["runtime"] = study.describe(parts.select, bench.store)["runtime"]
+        conditions["runtime"] = study.describe(parts.select, evaluator.store)["runtime"]
         document = _findings(study, conditions, space, trials, explorer)
         warn(warning for warning in document["warnings"] if warning not in study.warnings)
         document["warnings"] = without_file_names(document["warnings"], options)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ablation.repair import Repair
 from ablation.search.space import CutSet, named_variants
-from ablation.study import Bench
+from ablation.study import Evaluator
 from ablation.study.race import Score, scores
 from ablation.sweep.racing import Race
 from ablation.windows import Windows
@@ -27,17 +27,17 @@ class Trials:
 
     def __init__(
         self,
-        bench: Bench,
+        evaluator: Evaluator,
         windows: Windows,
         repairs: Mapping[int, Repair],
         error_rate: float,
         *,
         by_intervals: bool = False,
     ) -> None:
-        self.bar, self.windows, self._by_intervals = bench.bar, windows, by_intervals
+        self.bar, self.windows, self._by_intervals = evaluator.bar, windows, by_intervals
         self.known: dict[CutSet, Score] = {}
-        self._bench, self._repairs = bench, repairs
-        self._race = Race(bench.bar, len(windows), windows.positions, error_rate)
+        self._evaluator, self._repairs = evaluator, repairs
+        self._race = Race(evaluator.bar, len(windows), windows.positions, error_rate)
         self._difficulty = np.ones(len(windows))
 
     def windows_for(self, positions: int) -> int:
@@ -49,7 +49,7 @@ class Trials:
             return
         variants = named_variants(sets, self._repairs)
         is_glance = self._race.error_rate > 0 and count * _GLANCES <= len(self.windows)
-        found = scores(self._bench, variants, self.windows[:count], description, screen=is_glance)
+        found = scores(self._evaluator, variants, self.windows[:count], description, screen=is_glance)
         for cuts, name in zip(sets, variants, strict=True):
             self.known[cuts], row = found[name], found[name].row
             if row["status"] == "complete" and count < len(self.windows):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ablation.study.bench import NO_MODEL, corpus_identity, known_by_hash
+from ablation.study.evaluator import NO_MODEL, corpus_identity, known_by_hash
 from ablation.sweep.store import Identity, refuse_other_job
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, version_of

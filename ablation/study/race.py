@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ablation.study.bench import Bench
+from ablation.study.evaluator import Evaluator
 from ablation.sweep.metrics import Tally
 from ablation.windows import Window
 from engine.network import Variant
@@ -47,11 +47,16 @@ class Score:
 
 
 def scores(
-    bench: Bench, variants: Mapping[str, Variant], windows: Sequence[Window], doing: str, *, screen: bool = False
+    evaluator: Evaluator,
+    variants: Mapping[str, Variant],
+    windows: Sequence[Window],
+    doing: str,
+    *,
+    screen: bool = False,
 ) -> dict[str, Score]:
     """By the variants' names, which must always mean the same in one store."""
-    sweep = bench.sweep(variants, windows, None, is_stage=True, screen=screen)
-    sweep.run(bench.runner, doing)
+    sweep = evaluator.sweep(variants, windows, None, is_stage=True, screen=screen)
+    sweep.run(evaluator.runner, doing)
     rows = {name: row for name in variants if (row := sweep.row(name))}
     return {name: Score(row, sweep.tallies(name), list(sweep.kld_by_position(name))) for name, row in rows.items()}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ablation.corpus import Corpus
 from ablation.settings import Settings
-from ablation.study.bench import Bench, open_bench, store_identity
+from ablation.study.evaluator import Evaluator, open_evaluator, store_identity
 from ablation.study.models import check_vocabularies, open_networks, open_tokenizer, window_length
 from ablation.study.text import Text, cut_text, open_corpus
 from ablation.study.wording import describe_conditions, worst_passages
@@ -70,8 +70,8 @@ class Study:
         study.network, study.reference = study.networks[0], study.networks[1] if self.reference else None
         return study
 
-    def bench(self, folder: Path) -> AbstractContextManager[Bench]:
-        return open_bench(folder, self.network, self.reference, self.text, self.settings)
+    def evaluator(self, folder: Path) -> AbstractContextManager[Evaluator]:
+        return open_evaluator(folder, self.network, self.reference, self.text, self.settings)
 
     def identity(self) -> Identity:
         return store_identity(self.network, self.reference, self.text, self.settings)

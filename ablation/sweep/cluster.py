@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ablation.settings import Settings
-from ablation.sweep.lockstep import Job, Outcome
+from ablation.sweep.lockstep import Outcome, SweepJob
 from ablation.sweep.runner import Finished, LocalRunner
 from engine.devices import open_backend
 from engine.network import NUMERICS_VERSION, Network
@@ -86,7 +86,7 @@ class ClusterRunner:
         backends, memories, speeds, _ = zip(*(future.result() for future in asked), strict=True)
         return min(backends), min(memories), min(speeds), len(asked)
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Finished]:
+    def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
         """The scheduler gives a lost worker's pieces to another."""
         from distributed import as_completed
 
@@ -116,7 +116,7 @@ def _capacity(assignment: _Assignment, ids: np.ndarray, ctx: int) -> tuple[str, 
         return _open(assignment).capacity(ids, ctx)
 
 
-def _compute(assignment: _Assignment, job: Job) -> tuple[list[Outcome], dict[str, str]]:
+def _compute(assignment: _Assignment, job: SweepJob) -> tuple[list[Outcome], dict[str, str]]:
     with _one_job_at_a_time:
         ((_, outcomes, runtime),) = _open(assignment).run([job])
     return outcomes, runtime

@@ -16,7 +16,7 @@ from surgery.support.errors import SurgeryError
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class SweepJob:
     """Groups go through the model one after another, each with all its streams alive at once."""
 
     windows: Sequence[np.ndarray]  # int32 token ids
@@ -66,7 +66,7 @@ def final_states(
     return [finals[member] for member in range(len(variants))]
 
 
-def run_job(network: Network, reference: Network | None, job: Job) -> Iterator[list[Outcome]]:
+def run_job(network: Network, reference: Network | None, job: SweepJob) -> Iterator[list[Outcome]]:
     """The outcomes of each group, as it finishes. The parent is `reference`, or else the uncut network."""
     groups = _run_groups(network, reference, job)
     for _ in job.groups:
@@ -75,7 +75,7 @@ def run_job(network: Network, reference: Network | None, job: Job) -> Iterator[l
         yield outcomes
 
 
-def _run_groups(network: Network, reference: Network | None, job: Job) -> Iterator[list[Outcome]]:
+def _run_groups(network: Network, reference: Network | None, job: SweepJob) -> Iterator[list[Outcome]]:
     parent_state = None
     if reference:
         parent_state = reference.forward(reference.batch(job.windows, job.ctx), UNCUT, {}).x
@@ -98,7 +98,7 @@ def _run_groups(network: Network, reference: Network | None, job: Job) -> Iterat
 
 
 def compare_states(
-    parent: Network, parent_state: Array, states: Mapping[str, tuple[Network, Array]], job: Job
+    parent: Network, parent_state: Array, states: Mapping[str, tuple[Network, Array]], job: SweepJob
 ) -> list[Outcome]:
     """Each row's final state goes through its own network's head. The parent's logits are made once for all."""
     ops, targets = parent.ops, np.concatenate([np.append(ids[1:], -1) for ids in job.windows])

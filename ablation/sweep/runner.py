@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ablation.sweep.lockstep import Job, Outcome, run_job
+from ablation.sweep.lockstep import Outcome, SweepJob, run_job
 from ablation.sweep.sizing import default_memory, measure_speed
 from engine.network import Network
 
@@ -16,7 +16,7 @@ class Runner(Protocol):
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
         """The back end's name; one worker's free bytes, and its FLOP/s on this window; and the number of workers."""
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Finished]:
+    def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
         """Every group of every job, in any order."""
 
 
@@ -31,7 +31,7 @@ class LocalRunner:
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
         return self._network.ops.name, default_memory(self._network), measure_speed(self._network, ids, ctx), 1
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Finished]:
+    def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
         for index, job in enumerate(jobs):
             for outcomes in run_job(self._network, self._reference, job):
                 yield index, outcomes, self._network.ops.describe()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ablation.sweep.lockstep import Job, branch_point
+from ablation.sweep.lockstep import SweepJob, branch_point
 from ablation.sweep.store import rounds_as_llama_cpp
 from ablation.walk import FASTEST_ROWS
 from engine.host import available_memory
@@ -112,11 +112,13 @@ class Sizer:
         windows, group, tile_rows = self.shape(variants)
         return self.bytes_needed(windows * self.ctx, group, tile_rows)
 
-    def job(self, windows: Sequence[np.ndarray], variants: Mapping[str, Variant], screened: Container[str] = ()) -> Job:
+    def job(
+        self, windows: Sequence[np.ndarray], variants: Mapping[str, Variant], screened: Container[str] = ()
+    ) -> SweepJob:
         _, most, tile_rows = self.shape(len(variants))
         allowance = SECONDS_BETWEEN_SAVES * self.speed / sum(map(len, windows))
         ordered = sorted(variants.items(), key=lambda item: branch_point(self.network, item[1]))
-        return Job(windows, list(self._groups(ordered, most, allowance)), self.ctx, tile_rows, screened)
+        return SweepJob(windows, list(self._groups(ordered, most, allowance)), self.ctx, tile_rows, screened)
 
     def _groups(
         self, variants: Iterable[tuple[str, Variant]], most: int, allowance: float

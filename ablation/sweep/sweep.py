@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from ablation.settings import Bar
-from ablation.sweep.lockstep import Job, Outcome
+from ablation.sweep.lockstep import Outcome, SweepJob
 from ablation.sweep.metrics import Tally, is_at_chance, summarise, summarise_sources
 from ablation.sweep.racing import Race, least_usage, looks
 from ablation.sweep.runner import Runner
@@ -181,7 +181,7 @@ class Sweep:
     def _next_look(self, seen: int) -> int:
         return next((look for look in self._looks if look > seen), seen)
 
-    def _next_round(self) -> Iterator[tuple[list[int], Job]]:
+    def _next_round(self) -> Iterator[tuple[list[int], SweepJob]]:
         """Jobs, with the indices of their windows, that bring the rows which are furthest behind to their next look.
 
         Once all have seen every window, they are the jobs that measure the screened windows again.

@@ -41,7 +41,7 @@ def cut_windows(
         raise SurgeryError(f"--seed must be 0 or a positive whole number, not {seed}.")
     packer = _Packer(corpus, tokenizer, ctx, seed, model_file, parse_special)
     if corpus.large:
-        windows = _Sampler(corpus, corpus.large, packer, ctx, seed).at_least(SAMPLE_FACTOR * DEFAULT_POSITIONS)
+        windows = _PassageSampler(corpus, corpus.large, packer, ctx, seed).at_least(SAMPLE_FACTOR * DEFAULT_POSITIONS)
     else:
         packer.add(corpus)
         windows = packer.windows(f"the {corpus.name}" if corpus.model_written else f"the corpus {corpus.name}")
@@ -123,7 +123,7 @@ class _Packer:
         return windows
 
 
-class _Sampler:
+class _PassageSampler:
     """Draws a large corpus's passages in an order that the seed fixes, so that more of them only add windows."""
 
     def __init__(self, corpus: Corpus, large: LargeCorpus, packer: _Packer, ctx: int, seed: int) -> None:

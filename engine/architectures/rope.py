@@ -43,11 +43,11 @@ def frequencies(spec: RopeSpec, factors: np.ndarray | None) -> np.ndarray:
     if not spec.yarn:
         return plain / spec.stretch
 
-    def pair_turning(turns: float) -> float:
-        """The pair that goes round this many times within the original context."""
-        return size * math.log(spec.original_context / (2 * math.pi * turns)) / (2 * math.log(spec.base))
+    def pair_with(cycles: float) -> float:
+        """The pair that RoPE takes through this many cycles within the original context."""
+        return size * math.log(spec.original_context / (2 * math.pi * cycles)) / (2 * math.log(spec.base))
 
-    fast, slow = map(pair_turning, spec.betas)
+    fast, slow = map(pair_with, spec.betas)
     low, high = max(0, math.floor(fast)), min(size - 1, math.ceil(slow))
     ramp = np.clip((np.arange(size // 2) - low) / max(0.001, high - low), 0, 1)
     return plain * (1 - ramp + ramp / spec.stretch)

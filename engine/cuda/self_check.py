@@ -50,7 +50,7 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
         "rounding to 8 bits": ops.round_activations(x, "Q8_0"),
         "rounding to 16 bits": ops.round_activations(x, "BF16"),
         "norm": ops.norm(x, _WIDTH, 1e-6, weight),
-        "rotation": ops.rope(x, _HEADS.size, rotation, False),
+        "RoPE": ops.rope(x, _HEADS.size, rotation, False),
         "attention": ops.attend(x, k, v, batch, _HEADS, None),
         "convolution": ops.convolve(x, batch, taps, weight, None),
         "delta net": ops.scan(keys, keys, pairs, pairs, pairs, batch, rule, None),

@@ -1,4 +1,4 @@
-"""GPTQ's error feedback (arxiv.org/abs/2210.17323): later columns make up for the rounding of earlier ones.
+"""GPTQ's error feedback (arxiv.org/abs/2210.17323): later columns compensate for the rounding of earlier ones.
 
 With H the Hessian and E the error of the weights, the error of the products is tr(E H E'). With H = R R' and R upper
 triangular, that is a sum with one square for each column, which depends only on the columns before it. So they are
@@ -71,7 +71,7 @@ def factorise(hessian: np.ndarray, shrinkage: float, feedback: Feedback) -> None
 
 
 def _order(energy: np.ndarray) -> np.ndarray:
-    """A column that comes early has more columns left to make up for it. A last panel that is short stays last."""
+    """A column that comes early has more columns left to take its error. A last panel that is short stays last."""
     columns = np.arange(len(energy))
     keys: list[np.ndarray] = [columns >= len(energy) // PANEL * PANEL]
     for size in _GROUPS:

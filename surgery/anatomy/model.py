@@ -146,13 +146,13 @@ class Contents(Protocol):
 
 
 def survey(contents: Contents) -> Anatomy:
-    return _Survey(contents, contents.tensors).anatomy()
+    return _AnatomyReader(contents, contents.tensors).anatomy()
 
 
 def declared_blocks(contents: Contents) -> tuple[BlockSpec, ...]:
     """The blocks as the keys alone describe them, with no tensors: enough to count KV, and much quicker."""
     is_hybrid = FAMILIES.get(contents.architecture, UNKNOWN).recurrence  # its keys do not tell a repair from a mixer
-    return tuple(_Survey(contents, contents.tensors if is_hybrid else {}).blocks())
+    return tuple(_AnatomyReader(contents, contents.tensors if is_hybrid else {}).blocks())
 
 
 def gemma3_slides(pattern: object, count: int, usual: int = 6) -> list[bool]:
@@ -161,7 +161,7 @@ def gemma3_slides(pattern: object, count: int, usual: int = 6) -> list[bool]:
     return [period == 0 or index % period != period - 1 for index in range(count)]
 
 
-class _Survey:
+class _AnatomyReader:
     """Reads one file's keys and tensor names into an Anatomy."""
 
     def __init__(self, file: Contents, tensors: dict[str, TensorInfo]) -> None:

@@ -18,7 +18,7 @@ from surgery.provenance.record import make_record
 from surgery.support import hashing
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
-from surgery.writing.stream import EncodedHashes, Stream
+from surgery.writing.stream import ChildStream, EncodedHashes
 
 # What a record says about runtimes and methods is advice, whose wording may change between versions.
 _ADVICE = ("runtimes", "llama_cpp_build", "methods")
@@ -149,7 +149,7 @@ def _header_differences(child: ModelFile, planned: Plan) -> Iterator[str]:
 
 def _byte_differences(child: ModelFile, planned: Plan, encoded: EncodedHashes, advance: Advance) -> Iterator[str]:
     at = 0
-    with Stream(planned, hash_parent=False) as stream, child.path.open("rb") as file:
+    with ChildStream(planned, hash_parent=False) as stream, child.path.open("rb") as file:
         for piece, expected in stream.chunks():
             found = file.read(len(expected))
             if len(found) < len(expected):

@@ -71,7 +71,7 @@ class EncodedHashes:
         return {name: digest.hexdigest() for name, digest in self._digests.items()}
 
 
-class Stream(ExitStack):
+class ChildStream(ExitStack):
     """The bytes of a planned child. A chunk is valid until the next is asked for, and for `child_hasher`.
 
     Files are read, not mapped: mapped pages would count as this process's memory. A tensor whose edit has no bytes
@@ -202,7 +202,7 @@ def encoded_chunks(piece: Encoded) -> Iterator[Chunk]:
 def stream_to(plan: Plan, target: Path, advance: Advance) -> tuple[str, str, dict[str, str]]:
     """Write the child to `target`. Returns the SHA-256 of the parent, of the child and of each `Encoded` piece."""
     parent_sha256, encoded = plan.parent.known_sha256(), EncodedHashes()
-    with Stream(plan, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
+    with ChildStream(plan, hash_parent=parent_sha256 is None) as stream, target.open("xb", buffering=0) as file:
         writer = DirectWriter(file, lambda: stream.child_hasher.seconds)
         for piece, chunk in stream.chunks():
             stream.child_hasher.update(chunk)

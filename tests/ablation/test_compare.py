@@ -16,7 +16,7 @@ from scipy import stats
 
 import ablation
 import surgery
-from ablation.comparing import party
+from ablation.comparing import batches
 from ablation.comparing.ranking import mark_frontier
 from ablation.sweep.metrics import paired_difference
 from ablation.walk import Walk
@@ -124,7 +124,7 @@ def test_nothing_is_run_twice_and_a_file_is_known_by_its_bytes(passes):
 
 
 def test_an_interrupted_comparison_resumes_to_the_same_numbers_even_with_a_damaged_state(passes, monkeypatch):
-    whole, run = compare("files", *OPTIONS, "-o", "whole"), party.Party.run
+    whole, run = compare("files", *OPTIONS, "-o", "whole"), batches.FileBatch.run
 
     def interrupted(self, jobs):
         if passes["Q4_0.gguf"] == 3 * 512:
@@ -133,8 +133,8 @@ def test_an_interrupted_comparison_resumes_to_the_same_numbers_even_with_a_damag
 
     passes.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(party, "_MOST_FILES", 1)
-        patch.setattr(party.Party, "run", interrupted)
+        patch.setattr(batches, "_MOST_FILES", 1)
+        patch.setattr(batches.FileBatch, "run", interrupted)
         assert ablate("compare", "files", *OPTIONS).exit_code == 130
     partial = json.loads(Path("ref-compare/compare.json").read_bytes())
     assert (partial["partial"], partial["unmeasured"]) == (True, ["Q8_0.gguf", "cut.gguf"])
@@ -150,7 +150,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_numbers_even_with_a_damag
 
 def test_only_the_files_at_work_are_open(monkeypatch):
     opened, most, open_file, forward = weakref.WeakSet(), [], ModelFile.open, Network.forward
-    monkeypatch.setattr(party, "_MOST_FILES", 1)
+    monkeypatch.setattr(batches, "_MOST_FILES", 1)
     monkeypatch.setattr(ModelFile, "open", lambda path: opened.add(file := open_file(path)) or file)
     monkeypatch.setattr(Network, "forward", lambda *arguments: most.append(len(opened)) or forward(*arguments))
 
@@ -163,9 +163,9 @@ def test_files_are_grouped_only_while_they_fit():
     class File:
         bytes = 10
 
-    assert [len(group) for group in party.parties([File] * 20, 10**6)] == [8, 8, 4]
-    assert [len(group) for group in party.parties([File] * 3, 25)] == [2, 1]
-    assert [len(group) for group in party.parties([File] * 2, 5)] == [1, 1]
+    assert [len(group) for group in batches.file_batches([File] * 20, 10**6)] == [8, 8, 4]
+    assert [len(group) for group in batches.file_batches([File] * 3, 25)] == [2, 1]
+    assert [len(group) for group in batches.file_batches([File] * 2, 5)] == [1, 1]
 
 
 def test_text_that_chose_a_cut_is_left_out_for_all_or_the_row_is_marked(passes):

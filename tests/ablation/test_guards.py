@@ -157,7 +157,7 @@ class TestAFileThatChanges:
         file, ids = ModelFile.open("a.gguf"), np.arange(8, dtype=np.int32)
         models = ((str(file.path.absolute()), file.sha256()),)
         assignment = cluster._Assignment(cluster._release(), models, (("device", "cpu"),))
-        job = lockstep.Job([ids], [{"row": UNCUT}], 8, 8)
+        job = lockstep.SweepJob([ids], [{"row": UNCUT}], 8, 8)
         (before,), _ = cluster._compute(assignment, job)
         CHANGES["truncated"]("a.gguf")
         with pytest.raises(SurgeryError, match="changed"):
@@ -218,7 +218,7 @@ def test_a_search_says_when_its_text_is_split_anew(capsys):
 
 def test_a_store_of_other_numerics_is_refused_and_the_advice_works(monkeypatch):
     rows = mapped()["rows"]
-    monkeypatch.setattr("ablation.study.bench.NUMERICS_VERSION", 2)
+    monkeypatch.setattr("ablation.study.evaluator.NUMERICS_VERSION", 2)
     with pytest.raises(SurgeryError, match=r"move map.sweep\.sqlite away"):
         mapped()
     Path("map/sweep.sqlite").unlink()

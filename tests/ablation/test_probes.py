@@ -10,7 +10,7 @@ from scipy.stats import binomtest
 
 import engine
 from ablation.probes import recall
-from ablation.probes.paired import Prompt, paired_accuracy, rate
+from ablation.probes.paired import RatedPrompt, paired_accuracy, rate
 from ablation.probes.task import Task
 from ablation.study import Settings, Study
 from surgery.provenance.removal import remove
@@ -57,7 +57,7 @@ def test_answers_are_rated_as_each_model_alone_rates_them(models):
     for length in (250, 9, 240, 250, 200, 180):  # more than one batch, and more than one tile of logits
         ids = random.integers(0, 300, length).tolist()
         ids[-1] = int(models[0].logits(ids[:-1])[-1].argmax())
-        prompts.append(Prompt(ids, [range(1, length // 4), range(length - 1, length)]))
+        prompts.append(RatedPrompt(ids, [range(1, length // 4), range(length - 1, length)]))
 
     ratings = rate(*(model.network for model in models), prompts, 256, "Rating")
 

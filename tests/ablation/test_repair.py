@@ -73,10 +73,10 @@ def test_a_repair_helps_and_the_written_file_computes_what_was_scored(tiny, corp
     network, repairs = fitted(model, corpus, [1], tmp_path)
     study = Study(model, None, Settings(corpus=corpus, ctx=64, device="cpu"))
     cut, matrix = frozenset([Cut("attn", 1)]), repairs[1].matrix
-    with study.bench(tmp_path) as bench:
+    with study.evaluator(tmp_path) as evaluator:
         variants = {"bare": Variant(cut), "repaired": Variant([Replace(*cut, matrix.data)])}
-        sweep = bench.sweep(variants, study.windows[-8:], None)
-        sweep.run(bench.runner, "Scoring")
+        sweep = evaluator.sweep(variants, study.windows[-8:], None)
+        sweep.run(evaluator.runner, "Scoring")
         assert sweep.row("repaired")["kld"] < 0.95 * sweep.row("bare")["kld"]
 
     child = remove(model, "attn:1", tmp_path / "child.gguf", repairs={1: repairs[1].values()}).path

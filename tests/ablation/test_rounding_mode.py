@@ -11,7 +11,7 @@ import ablation
 from ablation.search.options import SearchOptions
 from ablation.search.run import search
 from ablation.study import Settings, Study
-from ablation.study.bench import open_bench
+from ablation.study.evaluator import open_evaluator
 from engine.cpu import backend
 from engine.network import Network, Variant
 from engine.options import LLAMA_CPP
@@ -35,10 +35,10 @@ def study(corpus, tmp_path_factory):
 
 def swept(study, folder, activations, screen=False, scheduler=None):
     network = Network(study.network.file, study.network.ops.with_activations(activations))
-    with open_bench(folder, network, None, study.text, replace(study.settings, scheduler=scheduler)) as bench:
-        sweep = bench.sweep({"attn:1": Variant([Cut("attn", 1)])}, study.windows[:2], None, screen=screen)
-        sweep.run(bench.runner, "Testing")
-        return sweep.row("attn:1")["kld"], [runtime.get("activations") for runtime in bench.store.runtimes()]
+    with open_evaluator(folder, network, None, study.text, replace(study.settings, scheduler=scheduler)) as evaluator:
+        sweep = evaluator.sweep({"attn:1": Variant([Cut("attn", 1)])}, study.windows[:2], None, screen=screen)
+        sweep.run(evaluator.runner, "Testing")
+        return sweep.row("attn:1")["kld"], [runtime.get("activations") for runtime in evaluator.store.runtimes()]
 
 
 def test_one_store_keeps_rounded_and_exact_results_apart(study, tmp_path):

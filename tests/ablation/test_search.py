@@ -61,9 +61,9 @@ def every_set(model, chosen_settings, objective, folder):
     sets = [cuts for cuts in (sum(parts, ()) for parts in product(*options)) if space.saving(cuts) > 0]
     repairs = fit_repairs(study.network, parts.calibration, study.ctx, range(len(options)), folder)
     variants = named_variants(sets, repairs)
-    with study.bench(folder) as bench:
-        sweep = bench.sweep(variants, parts.select, None)
-        sweep.run(bench.runner, "Brute force")
+    with study.evaluator(folder) as evaluator:
+        sweep = evaluator.sweep(variants, parts.select, None)
+        sweep.run(evaluator.runner, "Brute force")
         return [(cuts, space.saving(cuts), sweep.row(name)) for cuts, name in zip(sets, variants, strict=True)]
 
 

@@ -3,7 +3,7 @@ import pytest
 
 import engine
 import surgery
-from ablation.sweep.lockstep import Job, branch_point, run_job
+from ablation.sweep.lockstep import SweepJob, branch_point, run_job
 from engine.network import UNCUT, Variant
 from surgery.anatomy.cuts import Cut
 from surgery.plan.edits import Replace, Requantise, pack_repair
@@ -92,7 +92,7 @@ def test_a_sweep_scores_each_variant_as_its_own_pass_does(tiny, variant, outer):
     sets |= {"both": [*sets["token_embd"], late], "late": [late], "cut": ["attn:1"]}
     variants = {name: Variant(edits) for name, edits in sets.items()}
 
-    [outcomes] = run_job(network, None, Job([np.array(TOKENS)], [variants], len(TOKENS), 16))
+    [outcomes] = run_job(network, None, SweepJob([np.array(TOKENS)], [variants], len(TOKENS), 16))
 
     def logprobs(edits):
         values = logits(path, edits).astype(np.float64)

@@ -25,9 +25,9 @@ def undeletable(draft: Draft, removable: Collection[int], attending: Collection[
     if draft.family.recurrence:
         return _last_mixers(draft, removable)
     if period := draft.family.nope_period:
-        turns = [draft.family.has_rope(block.index) for block in draft.anatomy.blocks]
-        ways = kind_keeping_deletions(turns, removable, attending)
-        reason = f"llama.cpp leaves the rotation out of every {period}th block, so blocks go only {period} at a time"
+        has_rope = [draft.family.has_rope(block.index) for block in draft.anatomy.blocks]
+        ways = kind_keeping_deletions(has_rope, removable, attending)
+        reason = f"llama.cpp leaves RoPE out of every {period}th block, so blocks go only {period} at a time"
         return dict.fromkeys(set(removable) - ways[max(ways)], reason)
     if draft.family.latent_attention:
         return _for_the_queries(draft, removable)

@@ -36,7 +36,7 @@ class ModelConfig:
     rope_freqs: np.ndarray | None = None
 
 
-class _Settings:
+class _ConfigSection:
     """One object of config.json. Null counts as absent."""
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -88,14 +88,14 @@ def read_config(config: dict[str, Any]) -> ModelConfig:
     if not isinstance(model_type, str) or model_type not in _RULES:
         raise SurgeryError(f"its model_type is {model_type}, and the importer takes {', '.join(_RULES)}.")
     rules = _RULES[model_type]
-    settings = _Settings({**rules.defaults, **_Settings(config).values})
+    settings = _ConfigSection({**rules.defaults, **_ConfigSection(config).values})
     settings.only("quantization_config")
     settings.only("auto_map", {})  # the model's own code could compute anything
     settings.only("is_causal", True)
     return (_gpt2 if rules.style == "gpt2" else _llama_like)(settings, model_type, rules)
 
 
-def _llama_like(settings: _Settings, architecture: str, rules: CheckpointRules) -> ModelConfig:
+def _llama_like(settings: _ConfigSection, architecture: str, rules: CheckpointRules) -> ModelConfig:
     family = FAMILIES[architecture]
     blocks = settings.count("num_hidden_layers", most=_MAX_BLOCKS)
     if period := family.nope_period:
@@ -146,12 +146,12 @@ def _llama_like(settings: _Settings, architecture: str, rules: CheckpointRules) 
     return model
 
 
-def _add_rope(model: ModelConfig, settings: _Settings, head: int) -> None:
+def _add_rope(model: ModelConfig, settings: _ConfigSection, head: int) -> None:
     # transformers 5 gathers in rope_parameters what earlier versions kept in rope_theta and rope_scaling.
     section = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
     if not isinstance(settings.values.get(section), dict):
         settings.only(section)
-    rope = _Settings(settings.values.get(section, {}))
+    rope = _ConfigSection(settings.values.get(section, {}))
     for place in (settings, rope):
         place.only("partial_rotary_factor", 1)
     base = model.keys["rope.freq_base"] = rope.number("rope_theta", settings.number("rope_theta", 10000))
@@ -172,14 +172,14 @@ def _add_rope(model: ModelConfig, settings: _Settings, head: int) -> None:
             rope.only("factor")
         model.keys["rope.scaling.original_context_length"] = original
     if kind == "llama3":
-        # Pairs that turn often within the original length keep their speed, slow ones are slowed by the whole factor.
+        # Pairs with many RoPE cycles in the original length keep their speed, slow ones are slowed by the whole factor.
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        turns = original * base ** (-np.arange(0, head, 2) / head) / (2 * math.pi)
-        kept = np.interp(turns, [low, high], [0, 1])
+        cycles = original * base ** (-np.arange(0, head, 2) / head) / (2 * math.pi)
+        kept = np.interp(cycles, [low, high], [0, 1])
         model.rope_freqs = (1 / (kept + (1 - kept) / rope.number("factor"))).astype(np.float32)
 
 
-def _gpt2(settings: _Settings, architecture: str, rules: CheckpointRules) -> ModelConfig:
+def _gpt2(settings: _ConfigSection, architecture: str, rules: CheckpointRules) -> ModelConfig:
     settings.only("activation_function", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
     settings.only("scale_attn_weights", True)
     settings.only("scale_attn_by_inverse_layer_idx", False)

@@ -42,10 +42,10 @@ def cost(priced, types):
 
 def measured(priced, plans):
     inputs, encodings, _ = priced
-    with inputs.study.bench(encodings.work.path / "held-out") as bench:
+    with inputs.study.evaluator(encodings.work.path / "held-out") as evaluator:
         variants = [Variant(encodings.edits(types)) for types in plans]
         return np.array(
-            [score.kld for score in measure_all(bench, variants, inputs.text.held_out.windows, "Measuring")]
+            [score.kld for score in measure_all(evaluator, variants, inputs.text.held_out.windows, "Measuring")]
         )
 
 

@@ -26,7 +26,7 @@ from surgery.support.errors import SurgeryError
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ComparedFile:
     path: Path
     rows: Sequence[FileFacts]  # one for each type of cache
     exposure: Exposure
@@ -77,8 +77,8 @@ def release_files() -> None:
 
 def admit(
     paths: Iterable[Path], study: Study, caches: Sequence[KvCache], skip_unusable: bool
-) -> tuple[list[Entrant], list[str]]:
-    """The study's model is the reference. Returns the entrants, and a sentence for each file that is left out."""
+) -> tuple[list[ComparedFile], list[str]]:
+    """The study's model is the reference. Returns the files, and a sentence for each file that is left out."""
     usable, skipped = dict[Path, list[str]](), []
     for path in {path.resolve(): path for path in paths}.values():
         try:
@@ -117,7 +117,7 @@ def _tokenizer_of(network: Network) -> object:
     return network.anatomy.vocabulary_size, {key: fields[key] for key in fields if key.startswith("tokenizer.ggml.")}
 
 
-def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[KvCache]) -> Entrant:
+def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[KvCache]) -> ComparedFile:
     file, reference = ModelFile.open(path), study.network.file
     sha256, history = file.sha256(show_progress=True), history_of(file, [reference.path])
     is_reference, anatomy = sha256 == reference.sha256(show_progress=True), Anatomy.of(file)
@@ -141,20 +141,20 @@ def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[Kv
         facts["inferred_history"] = history.inferred
     rows = [facts | {"kv_type": cache.type, "kv_bytes": cache_bytes(anatomy, cache) - state_bytes} for cache in caches]
     exposure = NO_EXPOSURE if is_reference else Exposure.of(file, history)
-    return Entrant(path, rows, exposure, warnings + ([history.note] if history.note else []))
+    return ComparedFile(path, rows, exposure, warnings + ([history.note] if history.note else []))
 
 
-def labelled(entrants: Sequence[Entrant]) -> list[Entrant]:
+def labelled(files: Sequence[ComparedFile]) -> list[ComparedFile]:
     """Files of one name are told apart by their folders, or failing that by their hashes."""
-    names = Counter(entrant.path.name for entrant in entrants)
-    longer = [f"{entrant.path.absolute().parent.name}/{entrant.path.name}" for entrant in entrants]
+    names = Counter(file.path.name for file in files)
+    longer = [f"{file.path.absolute().parent.name}/{file.path.name}" for file in files]
     result = []
-    for number, (entrant, with_folder) in enumerate(zip(entrants, longer, strict=True), 1):
-        name = entrant.path.name
+    for number, (file, with_folder) in enumerate(zip(files, longer, strict=True), 1):
+        name = file.path.name
         if names[name] > 1:
-            name = with_folder if longer.count(with_folder) == 1 else f"{name} ({number}, {entrant.sha256[:8]})"
+            name = with_folder if longer.count(with_folder) == 1 else f"{name} ({number}, {file.sha256[:8]})"
         rows = [
-            row | {"label": name + f" + {row['kv_type']} cache" * (row["kv_type"] != UNROUNDED)} for row in entrant.rows
+            row | {"label": name + f" + {row['kv_type']} cache" * (row["kv_type"] != UNROUNDED)} for row in file.rows
         ]
-        result.append(replace(entrant, rows=rows))
+        result.append(replace(file, rows=rows))
     return result

@@ -34,7 +34,7 @@ _UNCUT_ROWS = ("none", "model")  # what a map and a score call the model itself
 
 
 @dataclass(frozen=True)
-class Bench:
+class Evaluator:
     bar: Bar
     store: Store
     runner: Runner
@@ -76,9 +76,9 @@ class Bench:
 
 
 @contextmanager
-def open_bench(
+def open_evaluator(
     folder: Path, network: Network, reference: Network | None, text: Text, settings: Settings
-) -> Iterator[Bench]:
+) -> Iterator[Evaluator]:
     """Claim the folder's store, and the machines."""
     identity, ctx = store_identity(network, reference, text, settings), text.windows.ctx
     with ExitStack() as stack:
@@ -92,7 +92,7 @@ def open_bench(
             identity = {**identity, PRECISION: ("float32", "float32")}
         store = stack.enter_context(open_store(folder, identity, partial(_reproduces, runner, sizer, text)))
         with guard_files(network, reference):
-            yield Bench(settings.bar, store, runner, sizer)
+            yield Evaluator(settings.bar, store, runner, sizer)
 
 
 def _reproduces(runner: Runner, sizer: Sizer, text: Text, store: Store) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ablation.comparing.entrants import Entrant, store_name
+from ablation.comparing.files import ComparedFile, store_name
 from ablation.comparing.reference import ReferenceStates
 from ablation.study.caches import with_cache
-from ablation.sweep.lockstep import Job, compare_states
+from ablation.sweep.lockstep import SweepJob, compare_states
 from ablation.sweep.runner import Finished, LocalRunner
 from ablation.sweep.sizing import Sizer, flops
 from engine.backend import Array
@@ -15,40 +15,40 @@ from engine.network import UNCUT, Network, Variant, guard_files
 _MOST_FILES = 8
 
 
-def parties(entrants: Iterable[Entrant], room: int) -> Iterator[list[Entrant]]:
+def file_batches(files: Iterable[ComparedFile], room: int) -> Iterator[list[ComparedFile]]:
     """As many files as stay in `room` bytes together. More would be read from the disk again for every batch.
 
     A file too large to have company is one whose output projection is a small part of its pass.
     """
-    party: list[Entrant] = []
-    for entrant in entrants:
-        if party and (len(party) == _MOST_FILES or entrant.bytes + sum(other.bytes for other in party) > room):
-            yield party
-            party = []
-        party.append(entrant)
-    if party:
-        yield party
+    batch: list[ComparedFile] = []
+    for file in files:
+        if batch and (len(batch) == _MOST_FILES or file.bytes + sum(other.bytes for other in batch) > room):
+            yield batch
+            batch = []
+        batch.append(file)
+    if batch:
+        yield batch
 
 
-class Party(LocalRunner):
+class FileBatch(LocalRunner):
     """A sweep's runner, whose rows are files. They are open for as long as it lives."""
 
-    def __init__(self, entrants: Sequence[Entrant], states: ReferenceStates) -> None:
+    def __init__(self, files: Sequence[ComparedFile], states: ReferenceStates) -> None:
         super().__init__(states.network)
         self._states = states
         self.variants: dict[str, Variant] = {}
         self._networks: dict[Variant, Network] = {}
-        for entrant in entrants:
-            network = entrant.open(states.network)
-            for row in entrant.rows:
+        for file in files:
+            network = file.open(states.network)
+            for row in file.rows:
                 self.variants[store_name(row)] = variant = with_cache(network, row["kv_type"])
                 self._networks[variant] = network
 
     def sizer(self, like: Sizer) -> Sizer:
         largest = max(self._networks.values(), key=lambda network: flops(network, UNCUT, like.ctx))
-        return _PartySizer(**vars(replace(like, network=largest, reference=like.network)), networks=self._networks)
+        return _FileBatchSizer(**vars(replace(like, network=largest, reference=like.network)), networks=self._networks)
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Finished]:
+    def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
         reference = self._states.network
         for index, job in enumerate(jobs):
             parent_state = self._states.of(job.windows)
@@ -59,7 +59,7 @@ class Party(LocalRunner):
                 del states
                 yield index, outcomes, reference.ops.describe()
 
-    def _final_state(self, variant: Variant, job: Job, parent_state: Array) -> tuple[Network, Array]:
+    def _final_state(self, variant: Variant, job: SweepJob, parent_state: Array) -> tuple[Network, Array]:
         network = self._networks[variant]
         if network is self._states.network and variant.kv_type == UNCUT.kv_type:
             return network, parent_state
@@ -67,7 +67,7 @@ class Party(LocalRunner):
 
 
 @dataclass(frozen=True)
-class _PartySizer(Sizer):
+class _FileBatchSizer(Sizer):
     """Every row costs a whole pass, and the reference only its output projection."""
 
     networks: Mapping[Variant, Network]
