@@ -154,7 +154,8 @@ def labelled(files: Sequence[ComparedFile]) -> list[ComparedFile]:
         if names[name] > 1:
             name = with_folder if longer.count(with_folder) == 1 else f"{name} ({number}, {file.sha256[:8]})"
         rows = [
-            row | {"label": name + f" + {row['kv_type']} cache" * (row["kv_type"] != UNROUNDED)} for row in file.rows
+            row | {"label": name if row["kv_type"] == UNROUNDED else f"{name} + {row['kv_type']} cache"}
+            for row in file.rows
         ]
         result.append(replace(file, rows=rows))
     return result

@@ -179,7 +179,9 @@ class _Reader:
             *_, error = next(failure for failure, is_meant in zip(failures, meant, strict=False) if is_meant)
             raise SurgeryError(f"{error} If it is no part of the corpus, move it out of the folder.")
         _, name, file, error = failures[0]
-        names = ", ".join(name for _, name, _, _ in failures[:_MOST_LISTED]) + ", ..." * (len(failures) > _MOST_LISTED)
+        names = ", ".join(name for _, name, _, _ in failures[:_MOST_LISTED])
+        if len(failures) > _MOST_LISTED:
+            names += ", ..."
         self.warnings.append(
             f"passed over {len(failures):,} of a folder's files, which cannot be read as text ({names}): "
             f"{str(error).replace(str(file), name)}"

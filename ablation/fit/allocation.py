@@ -33,7 +33,7 @@ class Allocator:
     ) -> Candidate | None:
         """None if nothing fits. `tilts` weigh some tensors' costs in the choice, but not in the estimate."""
         layout = self._sizes.layout(structure)
-        room = limit - layout.fixed - layout.cache * with_cache
+        room = limit - layout.fixed - (layout.cache if with_cache else 0)
         if self._sizes.least(structure, with_cache) > limit:
             return None
         menus, tilt = self._menus(layout, room), defaultdict(lambda: 1.0, tilts or {})

@@ -114,7 +114,7 @@ class _Races:
             tried.append(self._earned(survey.ranked[0].candidate, survey))
             excess = self._excess(tried[-1].score)
             failing, passing = (failing, tried[-1].candidate.bytes) if excess <= 1 else (size, passing)
-            if passing - failing <= max(1, _NEAR_ENOUGH * passing * (passing <= most)):
+            if passing - failing <= max(1, _NEAR_ENOUGH * passing if passing <= most else 0):
                 break
             # A bit for each weight quarters the cost.
             step = math.log(min(max(excess, 1 / 64), 64), 4) / self.prices.power * per_bit
@@ -182,7 +182,7 @@ class _Races:
             return math.inf
         margin = row["margin_top1_low"] if len(self.inputs.text.select) > 1 else row["margin_top1"]
         pairs = ((row["kld_high"], bar.max_kld), (1 - margin, 1 - bar.min_margin_top1))
-        return max(found / allowed if allowed else math.inf * (found > 0) if found else 0.0 for found, allowed in pairs)
+        return max(found / allowed if allowed else math.inf if found else 0.0 for found, allowed in pairs)
 
     def _field(self, survey: Survey, limit: int) -> list[Candidate]:
         """All have one cache, since its price is from a long text, and a race on short windows would undo that."""

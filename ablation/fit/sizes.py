@@ -93,7 +93,8 @@ class Sizes:
 
     def least(self, structure: Structure, with_cache: bool) -> int:
         layout = self.layout(structure)
-        return layout.file_bytes({name: menu[0] for name, menu in self.menus.items()}) + layout.cache * with_cache
+        size = layout.file_bytes({name: menu[0] for name, menu in self.menus.items()})
+        return size + layout.cache if with_cache else size
 
     def most(self, structure: Structure) -> int:
         return self.layout(structure).file_bytes({name: menu[-1] for name, menu in self.menus.items()})

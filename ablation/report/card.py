@@ -180,7 +180,8 @@ def _remake(steps: Sequence[Record], name: str) -> list[list[str]]:
     recipes = [step["recipe"] for step in steps]
     if any("types" in recipe or any(cut.startswith(EXPERT) for cut in recipe["cuts"]) for recipe in recipes):
         parent, child = local(steps[0]["parent"]["name"]), steps[-1]["child"]["sha256"][:12]
-        own_text = ["--corpus", "TEXT"] * any(r.get("encoding", {}).get("default_corpus") is False for r in recipes)
+        needs_text = any(recipe.get("encoding", {}).get("default_corpus") is False for recipe in recipes)
+        own_text = ["--corpus", "TEXT"] if needs_text else []
         return [["surgery", "replay", FILE_NAME, "-m", parent, "--child", child, *own_text, "-o", local(name)]]
     return [
         [
@@ -199,7 +200,7 @@ def _front_matter(licence: str | None, source: str | None, *, is_pruned: bool, i
         "base_model_relation": source and is_requantised and "quantized",
         "library_name": "gguf",
         "pipeline_tag": "text-generation",
-        "tags": ["gguf", *["pruned"] * is_pruned, "gguf-surgery"],
+        "tags": ["gguf", "pruned", "gguf-surgery"] if is_pruned else ["gguf", "gguf-surgery"],
     }
     return Markup(yaml.safe_dump({key: value for key, value in fields.items() if value}))
 
@@ -217,7 +218,7 @@ def _fence(text: str, least: int) -> str:
 
 def _code(value: object) -> Markup:
     text = printable(value)
-    space = " " * ("`" in text)
+    space = " " if "`" in text else ""
     return Markup(f"{_fence(text, 1)}{space}{text}{space}{_fence(text, 1)}")
 
 

@@ -206,7 +206,7 @@ def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
     for is_fit, label, colour, face in ((False, "preset", GREY, "white"), (True, "fitted", BLUE, BLUE)):
         if alike := [(size, metrics) for line, size, metrics in points if bool(line.rung) == is_fit]:
             sizes, rows = zip(*alike, strict=True)
-            axes.plot(sizes, [_on_axis(row["kld"]) for row in rows], color=colour, linewidth=0.6 + 0.6 * is_fit)
+            axes.plot(sizes, [_on_axis(row["kld"]) for row in rows], color=colour, linewidth=1.2 if is_fit else 0.6)
             _estimates(axes, sizes, rows, colour, markerfacecolor=face, label=label)
     least, most = points[0][1], points[-1][1]
     margin = max(0.08 * (most - least), 0.05 * most)  # files of nearly one size must look it

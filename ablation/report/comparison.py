@@ -49,14 +49,15 @@ class Standings:
 def _certainty(pair: Difference) -> str:
     if pair["kld_low"] is None:
         return "one window, so no interval"
-    return f"{nats(pair['kld_low'])} to {nats(pair['kld_high'])}" + "; could be chance" * (not pair["differ"])
+    interval = f"{nats(pair['kld_low'])} to {nats(pair['kld_high'])}"
+    return interval if pair["differ"] else f"{interval}; could be chance"
 
 
 def _notes(row: ComparedRow) -> list[str]:
-    cuts = ", ".join(row["cuts"][:6]) + ", ..." * (len(row["cuts"]) > 6)
+    cuts = ", ".join(row["cuts"][:6]) + (", ..." if len(row["cuts"]) > 6 else "")
     notes = {
         "the reference": row["is_reference"],
-        f"without {cuts}" + " (inferred)" * ("inferred_history" in row): bool(cuts),
+        f"without {cuts}" + (" (inferred)" if "inferred_history" in row else ""): bool(cuts),
         f"{human_bytes(row.get('state_bytes', 0))} of recurrent state": "state_bytes" in row,
         "not held out": row["held_out"] is False,
         "not known to be held out": row["held_out"] is None and bool(cuts),

@@ -46,7 +46,7 @@ class Rung:
             return ""
         kld = _change(measured["kld"] or 0, self.peer["kld"] or 0, ".0%", "lower than", "higher than", "equal to")
         bulk = _change(self.file["bytes"], self.peer["bytes"], ".1%", "smaller", "larger", "of the same size")
-        cache = f" and with a {self.file['kv_type']} cache for its f16" * (self.file["kv_type"] != "f16")
+        cache = f" and with a {self.file['kv_type']} cache for its f16" if self.file["kv_type"] != "f16" else ""
         return f"KLD {kld} {self.peer['name']}'s, in a file {bulk}{cache}"
 
     @property
@@ -155,5 +155,7 @@ def types_by_kind(tensors: Iterable[tuple[str, str]]) -> dict[str, str]:
     table = {}
     for kind, alike in groupby(sorted((kind_of(name), held) for name, held in tensors), lambda pair: pair[0]):
         counts = Counter(type_name for _, type_name in alike)
-        table[kind] = ", ".join(f"{count} " * (counts.total() > 1) + name for name, count in counts.most_common())
+        table[kind] = ", ".join(
+            f"{count} {name}" if counts.total() > 1 else name for name, count in counts.most_common()
+        )
     return table

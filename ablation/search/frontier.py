@@ -116,7 +116,7 @@ class Explorer:
         toggled = ((Remove if move.repaired else Replace)(move.cut) for move in cuts)
         pool += [move for move in toggled if (move,) in singles]
         may_grow = self._meets_goal(cuts) == (self._target is None)
-        for base in [cuts] * may_grow + list(_without_one(cuts)):
+        for base in [cuts, *_without_one(cuts)] if may_grow else _without_one(cuts):
             yield base
             yield from (extended(base, move) for move in pool)
 

@@ -59,7 +59,7 @@ class Evaluator:
                 else f"at most {human_duration(seconds)}, and far less as rows are stopped early"
             )
             say(
-                f"Expected time{' of the next stage' * is_stage}: {expected}. Working memory: up to "
+                f"Expected time{' of the next stage' if is_stage else ''}: {expected}. Working memory: up to "
                 f"{human_bytes(memory)}, beside the mapped weights."
             )
         return sweep
@@ -102,7 +102,7 @@ def _reproduces(runner: Runner, sizer: Sizer, text: Text, store: Store) -> bool:
         for row in rows:
             if (then := store.tally(row, window_key(window.ids))) and not then.failed:
                 ((_, (outcome,), _),) = runner.run([sizer.job([window.ids], {row: UNCUT})])
-                now, names = outcome.tally, ["parent_nll"] + ["nll"] * (row in _UNCUT_ROWS)
+                now, names = outcome.tally, ["parent_nll", "nll"] if row in _UNCUT_ROWS else ["parent_nll"]
                 return now.failed or all(abs(now.sums[n] - then.sums[n]) <= _SAME_NATS * len(window.ids) for n in names)
     return True  # nothing that is stored will be used
 

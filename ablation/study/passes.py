@@ -32,7 +32,9 @@ def unreached_experts(counts: Mapping[int, Sequence[float]]) -> list[str]:
 def unreached_warning(names: Sequence[str], consequence: str) -> list[str]:
     if not names:
         return []
-    listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED:,} more"
     return [
         f"the text never reached {len(names):,} of the experts ({listed}), so {consequence}. Give more varied text "
         "with --corpus, or raise --positions."

@@ -86,7 +86,8 @@ def _run_groups(network: Network, reference: Network | None, job: SweepJob) -> I
         for step in network.steps[reached:first]:
             trunk = network.advance(trunk, step, UNCUT)
         reached = first
-        variants += [UNCUT] * (parent_state is None)
+        if parent_state is None:
+            variants.append(UNCUT)
         screened = {member for member, name in enumerate(group) if name in job.screened}
         states = final_states(network, trunk, network.steps[first:], variants, screened)
         if parent_state is None:

@@ -149,7 +149,7 @@ def _ending(document: str, tokenizer: Tokenizer, parse_special: bool, is_last: b
     """A transcript ends as its turns do, so that it gives the tokens of the same conversation as messages."""
     for spelling in tokenizer.special_in(document[-200:]) if parse_special else ():
         if document.endswith(spelling):
-            return "\n" * (f"{spelling}\n" in document)
+            return "\n" if f"{spelling}\n" in document else ""
     return "" if is_last or tokenizer.adds_eos else _SEPARATOR
 
 

@@ -180,7 +180,8 @@ def cuts_of(edits: Iterable[Edit]) -> tuple[Cut, ...]:
 def summarise(names: Iterable[str]) -> list[str]:
     """A recipe's cuts for people: its sublayers by name, and how many experts."""
     counts = Counter(EXPERT if name.startswith(EXPERT) else name for name in names)
-    return [f"{count:,} expert{'s' * (count > 1)}" if name == EXPERT else name for name, count in counts.items()]
+    experts = "1 expert" if counts[EXPERT] == 1 else f"{counts[EXPERT]:,} experts"
+    return [experts if name == EXPERT else name for name in counts]
 
 
 def digest_of(packed: np.ndarray) -> str:

@@ -135,7 +135,8 @@ def _sliceable(draft: Draft, block: BlockSpec) -> list[TensorInfo]:
     ]
     for tensor in block.expert_tensors:
         shares_groups = len(tensor.shape) == 1 and GGML_QUANT_SIZES[tensor.type][0] > 1
-        doubtful += [tensor] * (tensor.shape[:1] != (draft.anatomy.experts,) or shares_groups)
+        if tensor.shape[:1] != (draft.anatomy.experts,) or shares_groups:
+            doubtful.append(tensor)
     if doubtful:
         raise SurgeryError(
             f"cannot remove experts of {draft.path.name}: it is not certain how {doubtful[0].name} depends on them."

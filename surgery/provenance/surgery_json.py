@@ -116,7 +116,7 @@ def _strip_quotes(records: list[Record]) -> None:
 
 def _files_beside(model_path: Path) -> list[Path]:
     linked = model_path.resolve().parent
-    folders = [model_path.parent] + [linked] * (linked != model_path.parent.resolve())
+    folders = [model_path.parent] if linked == model_path.parent.resolve() else [model_path.parent, linked]
     return [folder / FILE_NAME for folder in folders]
 
 

@@ -98,7 +98,7 @@ class Repository:
         from huggingface_hub import constants
 
         home, total = Path(constants.HF_HUB_CACHE).absolute(), sum(map(self.size, files))
-        what = f"{human_bytes(total)} in {len(files)} file{'s' * (len(files) != 1)} from {self.name}"
+        what = f"{human_bytes(total)} in {len(files)} {'file' if len(files) == 1 else 'files'} from {self.name}"
         free = shutil.disk_usage(next(folder for folder in (home, *home.parents) if folder.exists())).free
         if total > free:
             raise DownloadError(

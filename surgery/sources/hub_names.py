@@ -86,7 +86,7 @@ def matching(models: list[str], tag: str) -> list[str]:
 def choices(repository: str, models: list[str]) -> str:
     """A sentence with a name that works, and a short way to say each of the others."""
     usual, *others = (_ending(model, models) for model in dict.fromkeys([*matching(models, "latest")[:1], *models]))
-    rest = f" The others are {', '.join(others[:40])}{', ...' * (len(others) > 40)}." if others else ""
+    rest = f" The others are {', '.join(others[:40])}{', ...' if len(others) > 40 else ''}." if others else ""
     return f"Name one, such as {PREFIX}{repository}{usual}.{rest}"
 
 

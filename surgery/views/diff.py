@@ -101,10 +101,11 @@ def _kept_experts(a: ModelFile, b: ModelFile) -> dict[str, list[int]]:
     blocks: dict[int, list[str]] = defaultdict(list)
     for name, tensor in b.tensors.items():
         parts, old = split_name(name), a.tensors.get(name)
-        if parts and is_per_expert(parts[1]) and old and old.type == tensor.type and old.shape[1:] == tensor.shape[1:]:
-            blocks[parts[0]] += [name] * (tensor.nbytes and old.shape > tensor.shape)
+        is_shorter = old and old.type == tensor.type and old.shape[1:] == tensor.shape[1:] and old.shape > tensor.shape
+        if parts and is_per_expert(parts[1]) and is_shorter and tensor.nbytes:
+            blocks[parts[0]].append(name)
     kept: dict[str, list[int]] = {}
-    for names in filter(None, blocks.values()):
+    for names in blocks.values():
         candidates = iter(enumerate(_expert_digests(a, names)))  # each search goes on where the last one ended
         found = [next((i for i, old in candidates if old == new), -1) for new in _expert_digests(b, names)]
         kept |= dict.fromkeys(names, found) if -1 not in found else {}

@@ -52,7 +52,7 @@ def show_inspection(report: Inspection) -> None:
     show(f"{report['name']}: {_exact(report['bytes'])}{shards}, GGUF version {report['gguf_version']}")
     show(f"Model       {', '.join(_shape(report))}")
     types = ", ".join(f"{t['tensors']} {t['type']} ({human_bytes(t['bytes'])})" for t in report["types"])
-    show(f"Tensors     {report['tensors']}" + f": {types}" * bool(types))
+    show(f"Tensors     {report['tensors']}: {types}" if types else "Tensors     0")
     if (shape := report["shape"]) and shape["expert_bytes"]:
         show(
             f"Experts     {shape['experts']} in a block, of which a token uses {shape['experts_used']}; one fewer in "
@@ -92,7 +92,7 @@ def show_diff(report: Diff) -> None:
         show()
         show_table(["Key", "A", "B"], map(_key_row, report["keys"]))
     alike = "the same, byte for byte" if report["bytes_compared"] else "of the same type and shape"
-    show(f"\n{'All ' * (not report['tensors'])}{report['same_tensors']} tensors are {alike}.")
+    show(f"\n{'' if report['tensors'] else 'All '}{report['same_tensors']} tensors are {alike}.")
     if not report["keys"]:
         show("The keys are the same.")
 
@@ -100,11 +100,15 @@ def show_diff(report: Diff) -> None:
 def _shape(report: Inspection) -> list[str]:
     parts = [report["architecture"] or "no architecture"]
     if shape := report["shape"]:
-        recurrent = f" ({shape['recurrent_blocks']} recurrent)" if shape["recurrent_blocks"] else ""
-        prediction = f" and {shape['prediction_blocks']} for multi-token prediction" * bool(shape["prediction_blocks"])
-        parts += [f"{shape['blocks']} blocks{recurrent}{prediction}", f"width {shape['width']:,}"]
+        blocks = f"{shape['blocks']} blocks"
+        if shape["recurrent_blocks"]:
+            blocks += f" ({shape['recurrent_blocks']} recurrent)"
+        if shape["prediction_blocks"]:
+            blocks += f" and {shape['prediction_blocks']} for multi-token prediction"
+        parts += [blocks, f"width {shape['width']:,}"]
         parts += [f"vocabulary {shape['vocabulary']:,}", f"context {shape['context_length']:,}"]
-        parts += [f"{shape['experts']} experts"] * bool(shape["experts"])
+        if shape["experts"]:
+            parts.append(f"{shape['experts']} experts")
     return parts
 
 
@@ -133,7 +137,7 @@ def _block_shape(block: BlockRow) -> tuple[str, ...]:
         kind += f", KV of {block['kv_donor']}"
     heads = f"{block['heads']}/{block['kv_heads']} x {block['head_size']}" if block["kv_heads"] else "-"
     width = f"{block['expert_width']:,} (each expert)" if block["experts"] else f"{block['mlp_width']:,}"
-    return kind + ", latent" * block["latent"], heads, width if block["mlp_width"] else "none"
+    return f"{kind}, latent" if block["latent"] else kind, heads, width if block["mlp_width"] else "none"
 
 
 def _explanation(method: dict[str, str]) -> str:
@@ -141,7 +145,9 @@ def _explanation(method: dict[str, str]) -> str:
 
 
 def _cost_row(cost: Cost, with_state: bool) -> tuple[str | None, ...]:
-    sizes = [cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]] + [cost["state_bytes_freed"]] * with_state
+    sizes = [cost["kv_bytes_freed"], cost["kv_window_bytes_freed"]]
+    if with_state:
+        sizes.append(cost["state_bytes_freed"])
     return *(human_bytes(size or 0) for size in sizes), cost["method"]
 
 
@@ -154,7 +160,9 @@ def _show_costs(report: Inspection) -> None:
         for (row, _), alike in _grouped(zip(_coarsened(details), costs, strict=True)).items():
             blocks = ranges(int(cost["cut"].partition(":")[2]) for cost in alike)
             rows.append([kind, _span([cost["bytes_freed"] or 0 for cost in alike]), *row, blocks])
-    sizes = ["Weights", "KV, full", "KV, window"] + ["State"] * with_state
+    sizes = ["Weights", "KV, full", "KV, window"]
+    if with_state:
+        sizes.append("State")
     show_table(["Cut", *sizes, "Method", "Blocks"], rows, right=range(1, len(sizes) + 1))
     for refusal, cuts in _grouped((cost["refusal"], cost["cut"]) for cost in report["cuts"] if cost["refusal"]).items():
         show(f"Refused ({', '.join(cuts)}): {refusal}")

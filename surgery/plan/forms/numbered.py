@@ -137,10 +137,8 @@ def _for_the_windows(draft: Draft, removable: Collection[int], attending: Collec
     could_list = windowed and len(blocks) != scaled_at and len(listed) > len(gone)
     if could_list and _may_list_windows(draft):
         gone = listed
-    reason = (
-        f"llama.cpp takes {draft.architecture}'s windows{' and attention scale' * bool(scaled_at)} from block numbers, "
-        "which deleting would change"
-    )
+    inferred = "windows and attention scale" if scaled_at else "windows"
+    reason = f"llama.cpp takes {draft.architecture}'s {inferred} from block numbers, which deleting would change"
     if could_list and not _may_list_windows(draft):
         reason += f" (--min-build {NEWER_BUILD} lists the windows instead, which older builds silently ignore)"
     return dict.fromkeys(set(removable) - gone, reason)

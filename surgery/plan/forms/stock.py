@@ -175,11 +175,11 @@ class _Stock:
         # A width of 0 would make llama.cpp skip the block's attention too, without a word.
         hidden = min(block.mlp_width or STUB_MLP_WIDTH, STUB_MLP_WIDTH)
         matrices = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-        norms = dict.fromkeys(["ffn_norm"] + ["post_ffw_norm"] * family.sandwich_norms, width)
+        norms = dict.fromkeys(["ffn_norm", "post_ffw_norm"] if family.sandwich_norms else ["ffn_norm"], width)
         draft.drop(block, [name for name in block.named(Role.MLP_NORM) if stem_of(name) not in norms])
         self.stub(block, Role.MLP, matrices, norms)
         draft.counts[MLP_WIDTH][block.index] = hidden
-        label = f" under the {draft.architecture} architecture" * (family.idle_attention == "dropped")
+        label = f" under the {draft.architecture} architecture" if family.idle_attention == "dropped" else ""
         return "stub", f"shrunk to a stub of zeros {hidden} wide{label}"
 
     def stub(
