@@ -152,7 +152,7 @@ def test_a_run_that_is_killed_just_after_writing_is_finished_by_the_same_command
 
     with monkeypatch.context() as patch:
         patch.setattr(imatrix, "SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(imatrix._Checkpoint, "discard", killed)
+        patch.setattr(imatrix._SavedSums, "discard", killed)
         assert ablate("imatrix", "-m", tiny(), *OPTIONS, "--positions", 128).exit_code == 130
     written = (tmp_path / "imatrix.gguf").read_bytes()
     monkeypatch.setattr(imatrix, "add_importance", killed)
