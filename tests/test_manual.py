@@ -7,22 +7,27 @@ from pathlib import Path
 import click
 import pytest
 
+from testkit import llama_cpp
+from testkit.serving import Server, running, wait_until
 from tests.support.commands import PROGRAMS, run
+from tests.support.fitting import size_at
 from tests.support.open_files import as_on_windows
 from tests.support.sweeps import corpus_file, graded_model
 from tests.support.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "manifests/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "manifests/README.md", *MANUAL]
 CHAT = {"tokenizer.chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
 
 
 def code(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"), re.M | re.S)
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"), re.M | re.S)
 
 
-def command_lines(page):
-    lines = "".join(code(page, "sh")).replace("\\\n", " ").splitlines()
+def command_lines(page, language="sh"):
+    """On a page whose examples are run, a `console` block is one that needs a download."""
+    lines = "".join(code(page, language)).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True) for line in lines if line.startswith((*PROGRAMS, "mkdir "))]
 
 
@@ -36,16 +41,44 @@ def downloads(tmp_path, monkeypatch):
         yield tmp_path
 
 
-def test_the_walk_ends_with_the_folder_that_it_describes(downloads):
-    for words in command_lines("walk.md") + command_lines("reports.md"):
-        if words[0] == "mkdir":
-            Path(words[1]).mkdir()
-        else:
-            run(*words)
+def follow(words):
+    if words[0] == "mkdir":
+        return Path(words[1]).mkdir()
+    return run(*words)
 
-    promised = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/walk.md").read_text("utf-8"), re.M)
-    assert sorted(path.name for path in (downloads / "publish").iterdir()) == sorted(promised)
-    assert all(Path(name).exists() for name in ("model-map/report.html", "model-search/report.html", "card.md"))
+
+def test_the_guide_ends_with_a_fitted_file_that_llama_cpp_serves(downloads):
+    size = size_at("model.gguf", 6)
+    stand_ins = {"hf:HuggingFaceTB/SmolLM2-135M-Instruct": "model.gguf", "90M": str(size)}
+    lines = [[stand_ins.get(word, word) for word in words] for words in command_lines("guide.md")]
+    printed = {words[1]: follow(words) for words in lines}
+
+    guide = (ROOT / "docs/guide.md").read_text("utf-8")
+    promised = re.findall(r"^\| `(.+?)` \|", guide, re.M)
+    assert sorted(path.name for path in Path("publish").iterdir()) == sorted(promised)
+    assert 0.9 * size < Path("publish/fitted.gguf").stat().st_size <= size
+    assert Path("results/report.html").exists() and "preset" in printed["fit"]
+
+    command = printed["fit"].splitlines()[-1]
+    assert f"```sh\n{command}\n```" in guide
+    program, *arguments = shlex.split(command)
+    with running([llama_cpp.program(program), *arguments, "--port", 0, "--threads", 1]) as (process, log):
+
+        def announcement():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"listening on http://127\.0\.0\.1:(\d+)", log.read_text())
+
+        server = Server(process, int(wait_until(announcement)[1]), log)
+        status, reply = server.ask("/completion", {"prompt": "Why", "n_predict": 4, "grammar": "root ::= [a-z]{9}"})
+    assert (status, reply["tokens_predicted"]) == (200, 4)
+
+
+def test_the_examples_of_pruning_and_publishing_run(downloads):
+    for words in command_lines("pruning.md") + command_lines("publishing.md"):
+        follow(words)
+
+    written = ("model-map/report.html", "smaller.gguf", "smaller-search/report.html", "card.md", "score.html")
+    assert [name for name in written if not Path(name).exists()] == []
 
 
 def test_the_python_page_runs(downloads, capsys):
@@ -75,7 +108,7 @@ def test_every_help_has_an_example_of_its_own_command_that_runs(downloads):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_a_pages_commands_have_real_options(page):
-    for program, name, *arguments in (words for words in command_lines(page) if words[0] in PROGRAMS):
+    for program, name, *arguments in (words for words in command_lines(page, "sh|console") if words[0] in PROGRAMS):
         if not name.startswith("-") and "--help" not in arguments:
             command = PROGRAMS[program].commands[name]
             assert set(filter(re.compile("--?[a-z]").match, arguments)) <= {
@@ -100,7 +133,7 @@ def test_the_commands_page_lists_every_option_with_its_default_and_choices(progr
     }
 
     assert set(listed) == set(real)
-    assert all(f"| `{program} {name}` |" in page for name in PROGRAMS[program].commands)
+    assert all(f"| [`{program} {name}`](" in page for name in PROGRAMS[program].commands)
     for key, option in real.items():
         default, meaning = listed[key]
         if isinstance(option.default, str | int | float) and not option.is_flag:
@@ -108,20 +141,20 @@ def test_the_commands_page_lists_every_option_with_its_default_and_choices(progr
         assert all(f"`{choice}`" in meaning for choice in getattr(option.type, "choices", ())), key
 
 
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
+def resolves(target, anchor):
+    if not target.exists() or not anchor:
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose(target), re.M)
+    return anchor[1:] in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def broken_links(page):
-    def prose(path):
-        return re.sub(r"^ *```.*?^ *```", "", path.read_text("utf-8"), flags=re.M | re.S)
-
-    def anchors(path):
-        headings = re.findall(r"^#+ (.*)", prose(path), re.M)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    return [
-        name + anchor
-        for name, anchor in re.findall(r"\]\(([^):#]*)(#[^)]*)?\)", prose(page))
-        if not (target := page.parent / name if name else page).exists()
-        or (anchor and anchor[1:] not in anchors(target))
-    ]
+    links = re.findall(r"\]\(([^):#]*)(#[^)]*)?\)", prose(page))
+    return [name + anchor for name, anchor in links if not resolves(page.parent / name if name else page, anchor)]
 
 
 def test_every_relative_link_and_anchor_resolves(tmp_path):
@@ -130,3 +163,28 @@ def test_every_relative_link_and_anchor_resolves(tmp_path):
 
     assert broken_links(sample) == ["#c", "gone.png"]
     assert {page: links for page in PAGES if (links := broken_links(page))} == {}
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("surgery", "engine", "ablation", "benchmarks", "testkit", "tests", "manifests/schemas")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*")]
+    texts = [file.read_text("utf-8") for file in files if file.suffix in (".py", ".toml", ".json", ".html", ".md")]
+    named = set(re.findall(r"(docs/[\w-]+\.md)(#[\w-]+)?", "\n".join(texts)))
+
+    assert named
+    assert [name + anchor for name, anchor in named if not resolves(ROOT / name, anchor)] == []
+
+
+def test_every_file_that_the_page_on_the_code_names_exists():
+    folders = ("surgery", "engine", "ablation", "benchmarks", "testkit", "tests", "manifests")
+    paths = [f"/{path.relative_to(ROOT).as_posix()}" for folder in folders for path in (ROOT / folder).glob("**/*")]
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", prose(ROOT / "docs/code.md"))) - {f"{f}/" for f in folders}
+
+    assert len(named) > 50
+    assert [name for name in named if not any(path.endswith("/" + name.rstrip("/")) for path in paths)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[\w+\]\(docs/(.+?)\)", prose(ROOT / "README.md"), re.M)
+
+    assert sorted(listed) == [page.name for page in MANUAL]
