@@ -135,7 +135,7 @@ def test_a_model_in_a_read_only_folder_is_cut_into_another(here, monkeypatch):
 
 
 def fail_midway(monkeypatch, failure):
-    chunks = rewrite.Stream.chunks
+    chunks = rewrite.ChildStream.chunks
 
     def failing(stream):
         for number, chunk in enumerate(chunks(stream)):
@@ -144,7 +144,7 @@ def fail_midway(monkeypatch, failure):
                 failure()
             yield chunk
 
-    monkeypatch.setattr(rewrite.Stream, "chunks", failing)
+    monkeypatch.setattr(rewrite.ChildStream, "chunks", failing)
 
 
 def full_disk():
