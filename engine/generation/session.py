@@ -34,7 +34,7 @@ class Session:
     @property
     def kv_bytes(self) -> int:
         pasts = (past for past in self.cache.values() if isinstance(past, Past))
-        return sum(past.keys.nbytes + past.values.nbytes * (past.values is not past.keys) for past in pasts)
+        return sum(past.keys.nbytes + (0 if past.values is past.keys else past.values.nbytes) for past in pasts)
 
     @property
     def kv_blocks(self) -> int:

@@ -172,8 +172,10 @@ def edits_of(recipe: Recipe) -> tuple[Edit, ...]:
 def in_words(recipe: Recipe) -> str:
     """Such as `without attn:3, and with 120 tensors requantised`: short, however much it names."""
     cuts, count = ", ".join(summarise(recipe["cuts"])), len(recipe.get("types", ()))
-    clauses = {f"without {cuts}": cuts, f"with {count:,} tensor{'s' * (count > 1)} requantised": count}
-    return ", and ".join(clause for clause, applies in clauses.items() if applies)
+    clauses = [f"without {cuts}"] if cuts else []
+    if count:
+        clauses.append(f"with {count:,} tensor{'s' if count > 1 else ''} requantised")
+    return ", and ".join(clauses)
 
 
 def encoded_tensors(record: PlanRecord) -> list[TensorRecord]:

@@ -42,7 +42,7 @@ class _Instructions:
             is_reply = role == "assistant"
             turn = (role, content.strip(_SPACES) if is_reply and self.trims_replies else content)
             written += [opening, self.inside([turn], False)]
-            opening = self.later * is_reply
+            opening = self.later if is_reply else ""
         return "".join(written)
 
 
