@@ -13,7 +13,7 @@ def test_no_two_classes_share_a_name():
         for path in (ROOT / package).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_bytes())):
                 if isinstance(node, ast.ClassDef):
-                    places[node.name].append(f"{path.relative_to(ROOT)}:{node.lineno}")
+                    places[node.name.lstrip("_")].append(f"{path.relative_to(ROOT)}:{node.lineno}")
 
     assert "Network" in places
     assert {name: found for name, found in places.items() if len(found) > 1} == {}

@@ -18,7 +18,7 @@ from surgery.provenance.results import Count
 from surgery.support.validation import CheckedAs, Spec, one_of
 
 
-class _Arithmetic(TypedDict):
+class _BenchRuntime(TypedDict):
     backend: str
     kv_type: str
     activations: str
@@ -26,7 +26,7 @@ class _Arithmetic(TypedDict):
 
 class Speeds(TypedDict):
     name: str
-    runtime: Annotated[dict[str, str], CheckedAs(_Arithmetic)]
+    runtime: Annotated[dict[str, str], CheckedAs(_BenchRuntime)]
     prompt_tokens: Count
     tokens: Count
     prefill_tokens_per_second: Annotated[float, Spec(gt=0)]

@@ -49,7 +49,7 @@ def completions(service: Service, document: Document) -> Answer:
         budget = service.budget(len(ids), max_tokens, "prompt")
         budget = min(budget, _USUAL_TOKENS) if max_tokens is None else budget
         check_token_ids("prompt", ids, service.vocabulary)
-        writers = [_Text(service.tokenizer, ids, asked.stop) for _ in range(asked.choices)]
+        writers = [_Continuation(service.tokenizer, ids, asked.stop) for _ in range(asked.choices)]
         jobs = asked.jobs(service, writers, budget, top_logprobs=top, rates_prompt=echo and top is not None)
         choices += [_TextChoice(service, job, prompt if echo else None) for job in jobs]
     return Answer(service, _KIND, asked, choices)
@@ -63,7 +63,7 @@ def _prompts(given: Any) -> list[Any]:
     return given if isinstance(given[0], str | list) and all(isinstance(p, str | list) for p in given) else [given]
 
 
-class _Text:
+class _Continuation:
     """The `Writer` of a plain continuation."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ class ReplyPlan:
         return self.must_call or self.document is not None
 
 
-class _Fork(Node):
+class _LazyNode(Node):
     """Its moves are made when it is reached, since there is no limit to the number of calls."""
 
     def __init__(self, moves: Callable[[], Iterable[Edge]]) -> None:
@@ -106,11 +106,11 @@ class Frame:
         self.reasoning = self._prose([closing], may_stop=not plan.is_constrained)
         thought = Edge("", self.reasoning, begins=Part("reasoning_content"))
         if plan.is_reasoning:
-            return _Fork(lambda: [thought])
+            return _LazyNode(lambda: [thought])
         gaps = ("",) if plan.reasoning.aside else _GAPS[:2]
         opening = plan.reasoning.opening
         openings = [thought._replace(symbols=self._lexicon.literal(gap + opening), commits=True) for gap in gaps]
-        return _Fork(lambda: [Edge("", self._body(gaps)), *openings])
+        return _LazyNode(lambda: [Edge("", self._body(gaps)), *openings])
 
     def _body(self, gaps: tuple[str, ...]) -> Node:
         plan, moves = self._plan, []
@@ -118,19 +118,19 @@ class Frame:
         gaps = ("",) if aside else gaps
         calls = self._calls() if plan.tools else []
         if plan.document and not plan.must_call:
-            value = values.document(plan.document, _Fork(lambda: [Edge("", END, begins=MARKUP)]))
-            document = _Fork(lambda: [Edge("", value, begins=self._document)])
+            value = values.document(plan.document, _LazyNode(lambda: [Edge("", END, begins=MARKUP)]))
+            document = _LazyNode(lambda: [Edge("", value, begins=self._document)])
             moves += [self._move(gap + answer, document) for gap in gaps for answer in answers]
         elif not plan.must_call:
             content = self._prose(calls if plan.syntax.follows_text else [], may_stop=True)
             moves += [self._move(answer, content, begins=Part("content")) for answer in answers[:1]]
             if aside and plan.reasoning and calls:
-                closing = self._move(plan.reasoning.closing, _Fork(lambda: calls), commits=True)
+                closing = self._move(plan.reasoning.closing, _LazyNode(lambda: calls), commits=True)
                 moves.append(self._move(aside, self._prose([closing], may_stop=True), begins=Part("content")))
             elif plan.syntax.follows_text:
                 calls = []
         moves += [call._replace(symbols=gap + call.symbols) for gap in gaps for call in calls]
-        return _Fork(lambda: moves)
+        return _LazyNode(lambda: moves)
 
     def _calls(self) -> list[Edge]:
         syntax = self._plan.syntax
@@ -149,12 +149,12 @@ class Frame:
         def numbered(text: str) -> str:
             return syntax.numbered(self._lexicon.literal(text), number)
 
-        rest = _Fork(following)
-        tail = _Fork(lambda: [Edge(numbered(text), rest) for text in syntax.tails])
-        after = _Fork(lambda: [Edge("", tail, begins=MARKUP)])
+        rest = _LazyNode(following)
+        tail = _LazyNode(lambda: [Edge(numbered(text), rest) for text in syntax.tails])
+        after = _LazyNode(lambda: [Edge("", tail, begins=MARKUP)])
 
         def named(ending: str) -> Node:
-            return _Fork(
+            return _LazyNode(
                 lambda: (
                     Edge(
                         as_symbols(name) + ending, values.arguments(matcher, syntax.notation, after), begins=parts[name]
@@ -164,7 +164,7 @@ class Frame:
             )
 
         halves = [head.split("$name") for head in syntax.heads]
-        return _Fork(lambda: (self._move(before, named(numbered(ending))) for before, ending in halves))
+        return _LazyNode(lambda: (self._move(before, named(numbered(ending))) for before, ending in halves))
 
     def _parts(self) -> dict[str, Part]:
         return {name: Part("tool_calls", matcher, name) for name, matcher in self._plan.tools.items()}
@@ -173,7 +173,7 @@ class Frame:
         return _Prose(self._lexicon, exits, self.stop_ids | self.barred_ids, may_stop)
 
     def _either(self, spellings: Iterable[str], node: Node) -> Node:
-        return _Fork(lambda: [self._move(spelling, node) for spelling in spellings])
+        return _LazyNode(lambda: [self._move(spelling, node) for spelling in spellings])
 
     def _move(self, text: str, node: Node, *, commits: bool = False, begins: Part | None = None) -> Edge:
         return Edge(self._lexicon.literal(text), node, commits=commits, begins=begins)

@@ -99,7 +99,7 @@ class _Members(_Inside):
         matcher, notation = self.matcher, self.notation
         closing = notation.braces[1] if self.is_object else "]"
         yield self._move(closing, self.then, "}" if self.is_object else "]", commits=True)
-        member: Node = _Value(matcher, replace(self, is_first=False), notation)
+        member: Node = _Argument(matcher, replace(self, is_first=False), notation)
         if self.is_object:
             member = _Quoted(matcher, _Mark(matcher, member, notation.colons, ": "), notation.keys)
         if self.is_first:
@@ -109,7 +109,7 @@ class _Members(_Inside):
 
 
 @dataclass(frozen=True)
-class _Value(_Inside):
+class _Argument(_Inside):
     """Where a string stands bare, `12` and `null` are strings only if the schema allows nothing else."""
 
     notation: Notation
