@@ -5,7 +5,6 @@ Each matrix is a weighted ridge regression on the uncut model's activations.
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -17,26 +16,17 @@ from ablation.walk import Side, Walk, batched
 from ablation.windows import Window
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Sublayer, Tap
-from engine.backend import Array, Matrix
-from engine.network import NUMERICS_VERSION, Network, repair_matrix
+from engine.backend import Array
+from engine.network import NUMERICS_VERSION, Network
+from surgery.anatomy.cuts import Cut
 from surgery.model_file.mapping import mapped_array
-from surgery.plan.edits import REPAIR_TYPE, digest_of
+from surgery.plan.edits import REPAIR_TYPE, Replace
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
 
 RIDGES = np.geomspace(1e-5, 10, 13)  # each a share of the Gram matrix's own diagonal
 _METHOD = "1"  # part of a saved fit's name; a change to the mathematics needs a new one
-
-
-@dataclass(frozen=True, eq=False)
-class Repair:
-    matrix: Matrix  # Q8_0, mapped from its file
-    digest: str  # of those bytes
-
-    def values(self) -> np.ndarray:
-        """float32 [width, width]. Rounding them to Q8_0 again changes nothing."""
-        return gguf.dequantize(self.matrix.data, REPAIR_TYPE)
 
 
 class Regression:
@@ -86,7 +76,7 @@ def fit_repairs(
     blocks: Collection[int],
     folder: Path,
     store: Store | None = None,
-) -> dict[int, Repair]:
+) -> dict[int, Replace]:
     """A repair for each of these blocks' attention. Each is saved under `folder`, by the model and the text.
 
     The first release named them by the text alone. Those are used only if this model's `store` has measured them.
@@ -107,7 +97,7 @@ def fit_repairs(
 def _were_measured(folder: Path, store: Store, width: int) -> bool:
     names = {name for row in store.rows() for name in row.split(",")}
     paths = (path for path in folder.glob("*.npy") if path.stem.isdecimal())
-    return any(f"attn:{path.stem}~{_load(path, width).digest}" in names for path in paths)
+    return any(str(_load(path, width)) in names for path in paths)
 
 
 def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int, Path]) -> None:
@@ -118,9 +108,9 @@ def _fit(network: Network, windows: Sequence[Window], ctx: int, paths: dict[int,
     with progress("Fitting repairs", flops * len(batches)) as advance:
         walk = Walk(network, batches, ctx, advance=advance)
         for step in steps:
-            matrix = repair_matrix(_regress(network, step, walk, sum(map(len, ids))))
+            packed = gguf.quantize(_regress(network, step, walk, sum(map(len, ids))), REPAIR_TYPE)
             with whole_or_nothing(paths[step.block]) as partial, partial.open("wb") as file:
-                np.save(file, matrix.data)
+                np.save(file, packed)
 
 
 def _regress(network: Network, step: Step, walk: Walk, positions: int) -> np.ndarray:
@@ -156,11 +146,11 @@ class _RegressionTap(Tap):
         self._left -= len(weights)
 
 
-def _load(path: Path, width: int) -> Repair:
+def _load(path: Path, width: int) -> Replace:
     try:
         data = mapped_array(path)
     except (ValueError, EOFError, IsADirectoryError):
         data = None
     if data is None or data.dtype != np.uint8 or data.shape != (width, width // 32 * 34):
         raise SurgeryError(f"{path} is damaged. Delete it, and it will be fitted again.")
-    return Repair(Matrix(REPAIR_TYPE.name, width, data), digest_of(data))
+    return Replace(Cut("attn", int(path.stem)), data)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import gguf
 import numpy as np
 
 from engine.architectures import MATHEMATICS
@@ -14,24 +13,18 @@ from engine.architectures.stream import Stream
 from engine.architectures.sublayer import NO_TAP, Head, Step, Sublayer, Tap
 from engine.architectures.transformer import Branch, identity
 from engine.architectures.weights import Weights
-from engine.backend import Backend, Batch, Matrix
+from engine.backend import Backend, Batch
 from engine.variant import UNCUT, Variant
 from surgery.anatomy import Anatomy, BlockSpec
 from surgery.anatomy.recurrence import Recurrence
 from surgery.loading import Refusal, admit, check_architecture
 from surgery.model_file import ModelFile, TensorSource
-from surgery.plan.edits import REPAIR_TYPE
 from surgery.support.errors import SurgeryError
 
-__all__ = ["UNCUT", "Network", "Variant", "guard_files", "repair_matrix"]
+__all__ = ["UNCUT", "Network", "Variant", "guard_files"]
 
 # Raise it with any change that moves a file's logits by more than rounding. A sweep resumes only under the same one.
 NUMERICS_VERSION = 1
-
-
-def repair_matrix(values: np.ndarray) -> Matrix:
-    """A float32 [width, width] matrix, rounded to Q8_0 as `surgery` stores it."""
-    return Matrix(REPAIR_TYPE.name, values.shape[1], gguf.quantize(values, REPAIR_TYPE))
 
 
 class Network:

@@ -44,7 +44,7 @@ def short_text(windows: Windows) -> Windows:
 def repairs_of(network: Network, windows: Windows, blocks: Iterable[int], work: WorkFolder) -> list[Replace]:
     with workers(1):  # one thread, or a replay's sums would depend on the cores
         fitted = fit_repairs(network, short_text(windows), windows.ctx, list(blocks), work.path)
-    return [Replace(Cut("attn", block), repair.matrix.data) for block, repair in fitted.items()]
+    return list(fitted.values())
 
 
 class Levers:

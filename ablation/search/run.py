@@ -7,7 +7,7 @@ from pathlib import Path
 from ablation.documents.records import SEARCH_VERSION, ChosenRow, ObjectiveRecord, Point, SearchDocument, SetResult
 from ablation.measuring.proving import prove_child, taken, written_record
 from ablation.measuring.scoring import Probes
-from ablation.repair import Repair, fit_repairs
+from ablation.repair import fit_repairs
 from ablation.search.folder import SearchFolder
 from ablation.search.frontier import Explorer
 from ablation.search.options import Objective, SearchOptions
@@ -24,6 +24,7 @@ from ablation.sweep.store import rounds_as_llama_cpp
 from ablation.windows import Windows
 from engine.options import LLAMA_CPP
 from surgery import provenance
+from surgery.plan.edits import Replace
 from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.evidence import Grounds
@@ -243,7 +244,7 @@ def _write(
     source: str | None,
     space: Space,
     choice: CutSet,
-    repairs: Mapping[int, Repair],
+    repairs: Mapping[int, Replace],
     evidence: Grounds,
     out: Path,
     results: SearchFolder,

@@ -3,10 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
-from functools import cache
 from math import ceil, prod
 
-from ablation.repair import Repair
 from ablation.search.options import Objective
 from ablation.study.models import cuts_in
 from ablation.sweep.sizing import flops
@@ -132,12 +130,7 @@ class Space:
         return sum(max(kinds["block"], kinds["attn"] + kinds["mlp"]) for kinds in by_block.values())
 
 
-def named_variants(sets: Iterable[CutSet], repairs: Mapping[int, Repair]) -> dict[str, Variant]:
+def named_variants(sets: Iterable[CutSet], repairs: Mapping[int, Replace]) -> dict[str, Variant]:
     """In order, under the names by which a store knows them."""
-
-    @cache  # each matrix is hashed once
-    def fitted(edit: CutEdit) -> CutEdit:
-        return Replace(edit.cut, repairs[edit.cut.block].matrix.data) if edit.repaired else edit
-
-    variants = (Variant(map(fitted, cuts)) for cuts in sets)
+    variants = (Variant(repairs[edit.cut.block] if edit.repaired else edit for edit in cuts) for cuts in sets)
     return {",".join(map(str, variant.edits)): variant for variant in variants}

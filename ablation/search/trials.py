@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ablation.repair import Repair
 from ablation.search.space import CutSet, named_variants
 from ablation.study import Evaluator
 from ablation.study.race import Score, scores
 from ablation.sweep.racing import Race
 from ablation.windows import Windows
+from surgery.plan.edits import Replace
 
 _GLANCES = 8  # up to this part of the windows is screened: most sets get no further, and the rest repeat little
 
@@ -29,7 +29,7 @@ class Trials:
         self,
         evaluator: Evaluator,
         windows: Windows,
-        repairs: Mapping[int, Repair],
+        repairs: Mapping[int, Replace],
         error_rate: float,
         *,
         by_intervals: bool = False,

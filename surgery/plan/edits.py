@@ -57,6 +57,11 @@ class Replace(SublayerEdit):
         """With the digest, so that a sweep's store never mistakes one fit for another."""
         return f"{self.cut}~{self.digest}"
 
+    def values(self) -> np.ndarray:
+        """float32 [width, width]. Rounding them to Q8_0 again changes nothing."""
+        assert self.packed is not None, f"{self.cut} has no matrix yet"
+        return gguf.dequantize(self.packed, REPAIR_TYPE)
+
 
 @dataclass(frozen=True)
 class Slice:

@@ -7,10 +7,10 @@ from ablation import repair
 from ablation.repair import RIDGES, Regression, fit_repairs
 from ablation.study import Settings, Study
 from engine.generation.model import Model
-from engine.network import Variant, repair_matrix
+from engine.network import Variant
 from surgery.anatomy.cuts import Cut
 from surgery.model_file import ModelFile
-from surgery.plan.edits import Replace
+from surgery.plan.edits import Replace, pack_repair
 from surgery.provenance.removal import remove
 from surgery.provenance.verify import verify
 from surgery.support.errors import SurgeryError
@@ -28,9 +28,9 @@ def fitted(model, corpus, blocks, folder, positions=1536):
     return study.network, fit_repairs(study.network, study.windows.take(positions), 64, blocks, folder)
 
 
-def logits(network, cut=None, matrix=None):
+def logits(network, cut=None, packed=None):
     cuts = [] if cut is None else [Cut("attn", cut)]
-    return Model(network, Variant([Replace(*cuts, matrix.data)] if matrix else cuts)).logits(TOKENS)
+    return Model(network, Variant([Replace(*cuts, packed)] if packed is not None else cuts)).logits(TOKENS)
 
 
 @pytest.mark.parametrize("noise", [0.01, 1, 10])
@@ -72,17 +72,17 @@ def test_a_repair_helps_and_the_written_file_computes_what_was_scored(tiny, corp
     model = tiny(variant)
     network, repairs = fitted(model, corpus, [1], tmp_path)
     study = Study(model, None, Settings(corpus=corpus, ctx=64, device="cpu"))
-    cut, matrix = frozenset([Cut("attn", 1)]), repairs[1].matrix
+    cut, packed = frozenset([Cut("attn", 1)]), repairs[1].packed
     with study.evaluator(tmp_path) as evaluator:
-        variants = {"bare": Variant(cut), "repaired": Variant([Replace(*cut, matrix.data)])}
+        variants = {"bare": Variant(cut), "repaired": Variant([repairs[1]])}
         sweep = evaluator.sweep(variants, study.windows[-8:], None)
         sweep.run(evaluator.runner, "Scoring")
         assert sweep.row("repaired")["kld"] < 0.95 * sweep.row("bare")["kld"]
 
     child = remove(model, "attn:1", tmp_path / "child.gguf", repairs={1: repairs[1].values()}).path
 
-    np.testing.assert_array_equal(engine.load(child, "cpu").logits(TOKENS), logits(network, 1, matrix))
-    np.testing.assert_array_equal(repair_matrix(repairs[1].values()).data, matrix.data)
+    np.testing.assert_array_equal(engine.load(child, "cpu").logits(TOKENS), logits(network, 1, packed))
+    np.testing.assert_array_equal(pack_repair(1, repairs[1].values(), len(packed)), packed)
     assert verify(ModelFile.open(child), ModelFile.open(model)).ok
 
 
