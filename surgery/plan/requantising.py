@@ -34,8 +34,6 @@ _FILE_TYPES = {
     "Q5_K": "MOSTLY_Q5_K_M",
     "MXFP4": "MOSTLY_MXFP4_MOE",
 }
-# llama-quantize ignores the types that it is given unless the base type is a quantised one. No tensor falls to this.
-BASE_TYPE = "Q8_0"
 
 
 def requantisable(anatomy: Anatomy) -> list[TensorInfo]:

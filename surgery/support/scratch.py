@@ -19,18 +19,14 @@ def is_ours(path: Path) -> bool:
     return (path / MARK).is_file()
 
 
-def check(path: Path) -> None:
-    """Refuse what `claim` would, and write nothing. An empty folder will do: a kill can leave ours unmarked."""
+def claim(path: Path) -> None:
+    """Make the folder, with any above it, or go on with the one that an earlier run made."""
+    # An empty folder will do: a kill can leave ours unmarked.
     if os.path.lexists(path) and not is_ours(path) and not (path.is_dir() and not any(path.iterdir())):
         raise SurgeryError(
             f"{path} is needed for work that is deleted afterwards, but gguf-surgery did not mark it as its own. "
             "Move it away, or choose another folder for the results."
         )
-
-
-def claim(path: Path) -> None:
-    """Make the folder, with any above it, or go on with the one that an earlier run made."""
-    check(path)
     path.mkdir(parents=True, exist_ok=True)
     if not is_ours(path):
         (path / MARK).write_bytes(_NOTICE.encode())

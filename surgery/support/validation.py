@@ -49,27 +49,27 @@ class InvalidValueError(SurgeryError):
         return f"{self.where} {self.problem}."
 
 
-def parse(kind: Any, value: Any, name: str = "", show: Callable[[Any], str] | None = None) -> Any:
+def parse(kind: Any, value: Any, name: str = "") -> Any:
     """`value` as pydantic makes it for the type `kind`, strictly: "1" is no number, and 1 is not true.
 
-    A refusal calls the whole value `name`, and quotes what was wrong by `show`, or else as JSON.
+    A refusal calls the whole value `name`, and quotes what was wrong as JSON.
     """
     from pydantic_core import ValidationError
 
     try:
         return _validator(kind).validate_python(value, strict=True)
     except ValidationError as error:
-        raise translate(error.errors()[0], name, show) from None
+        raise translate(error.errors()[0], name) from None
 
 
-def translate(error: "ErrorDetails", name: str = "", show: Callable[[Any], str] | None = None) -> InvalidValueError:
+def translate(error: "ErrorDetails", name: str = "") -> InvalidValueError:
     steps = [f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in error["loc"] if step != "[key]"]
     where = "".join([name, *steps]).removeprefix(".")
     kind, context = error["type"], error.get("ctx", {})
     if kind == "missing":
         problem = "is missing"
     elif kind in _WANTED:
-        found = context.get("actual_length") or (show or as_json)(error["input"])
+        found = context.get("actual_length") or as_json(error["input"])
         problem = f"must be {_WANTED[kind].format(**context)}, not {found}"
     elif kind == "value_error":
         problem = str(context["error"])

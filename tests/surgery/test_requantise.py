@@ -14,7 +14,7 @@ from surgery.model_file import ModelFile
 from surgery.model_file.types import file_type_of
 from surgery.plan import plan
 from surgery.plan.edits import Requantise, Slice
-from surgery.plan.requantising import BASE_TYPE, requantisable
+from surgery.plan.requantising import requantisable
 from surgery.provenance import encoders
 from surgery.provenance.descent import history_of
 from surgery.provenance.removal import Provenance, write
@@ -240,7 +240,8 @@ def test_llama_quantize_gives_each_tensor_its_planned_type(tiny, variant, cuts, 
     (tmp_path / "types.txt").write_text(planned.tensor_type_file())
     source = surgery.remove(parent, cuts, tmp_path / "cut.gguf", form="stock").path if cuts else parent.path
 
-    llama_cpp.quantize(source, tmp_path / "out.gguf", BASE_TYPE, "--tensor-type-file", str(tmp_path / "types.txt"))
+    # llama-quantize ignores the types that it is given unless the base type is a quantised one. No tensor falls to it.
+    llama_cpp.quantize(source, tmp_path / "out.gguf", "Q8_0", "--tensor-type-file", str(tmp_path / "types.txt"))
 
     written = ModelFile.open(tmp_path / "out.gguf").tensors
     assert {name: tensor.type for name, tensor in written.items()} == {p.info.name: p.info.type for p in planned.pieces}
