@@ -7,13 +7,13 @@ writes a cache is done once for each sequence.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from engine.backend import Array, Backend, Batch
 from engine.network import Network, Variant
+from engine.shapes import sequences
 
 Cache = Mapping[int, Any]  # one sequence's `Past` or `State`, by block
 
@@ -45,13 +45,9 @@ class _SideBySide:
 
         results = [
             operation(*(of_sequence(sequence, rows, *pair) for pair in enumerate(arguments)), **named)
-            for sequence, rows in enumerate(rows_of(batch))
+            for sequence, rows in enumerate(sequences(batch))
         ]
         return None if results[0] is None else self._ops.stack(results)
-
-
-def rows_of(batch: Batch) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(batch.lengths, initial=0))]
 
 
 def forward(network: Network, variant: Variant, ops: Backend, batch: Batch, caches: Sequence[Cache]) -> Array:

@@ -8,7 +8,7 @@ from engine.backend import Array, Past, State
 from engine.generation import batching
 from engine.network import Network, Variant
 from engine.options import ACTIVATIONS
-from engine.shapes import empty_past, empty_state
+from engine.shapes import empty_past, empty_state, sequences
 from surgery.anatomy.kv import check_kv_type
 from surgery.support.errors import SurgeryError
 
@@ -88,7 +88,7 @@ def append(parts: Mapping[Session, Sequence[int]], activations: str | None = Non
     hidden = batching.forward(network, first._variant, ops, batch, [session.cache for session in parts])
     for session, ids in parts.items():
         session.length += len(ids)
-    return [hidden[rows] for rows in batching.rows_of(batch)]
+    return [hidden[rows] for rows in sequences(batch)]
 
 
 def decode_step(sessions: Sequence[Session]) -> batching.DecodeStep:
