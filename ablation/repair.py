@@ -3,7 +3,6 @@
 Each matrix is a weighted ridge regression on the uncut model's activations.
 """
 
-import hashlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from surgery.plan.edits import REPAIR_TYPE, Replace
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 
 RIDGES = np.geomspace(1e-5, 10, 13)  # each a share of the Gram matrix's own diagonal
 _METHOD = "1"  # part of a saved fit's name; a change to the mathematics needs a new one
@@ -83,9 +83,7 @@ def fit_repairs(
     """
     text = [_METHOD, *(window_key(window.ids) for window in windows)]
     model = [network.file.sha256(), str(NUMERICS_VERSION), network.ops.describe()["precision"], str(ctx)]
-    unbound, bound = (
-        folder / "repairs" / hashlib.sha256(" ".join(words).encode()).hexdigest()[:16] for words in (text, text + model)
-    )
+    unbound, bound = (folder / "repairs" / hashed_name(" ".join(words)) for words in (text, text + model))
     folder = unbound if store and _were_measured(unbound, store, network.anatomy.width) else bound
     folder.mkdir(parents=True, exist_ok=True)
     paths = {block: folder / f"{block}.npy" for block in sorted(blocks)}

@@ -1,6 +1,5 @@
 """The reference's final hidden states, kept on disk so that it runs once however often files are added."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from engine.network import UNCUT, Network, guard_files
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import human_bytes, progress, say
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 
 FOLDER_NAME = "reference-states"
 
@@ -26,7 +26,7 @@ class ReferenceStates:
     def __init__(self, network: Network, ctx: int, folder: Path, identity: Identity) -> None:
         self.network, self._ctx, self._folder = network, ctx, folder / FOLDER_NAME
         values = {name: value for name, (value, _) in identity.items()}
-        self._prefix = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+        self._prefix = hashed_name(json.dumps(values, sort_keys=True), 12)
 
     def fill(self, windows: Sequence[np.ndarray], sizer: Sizer) -> None:
         """Compute those that are missing, before any other file is read, so that each is read from the disk once."""

@@ -1,6 +1,5 @@
 """Observes a text and ranks every block's experts. Observations go to disk, so memory is flat and a run resumes."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from engine.network import NUMERICS_VERSION, Network
 from surgery.support.atomic import write_json
 from surgery.support.console import human_bytes, progress
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 from surgery.support.json_files import read_json
 
 _METHOD = "1"  # part of a saved result's name; a change to the mathematics or to an observation needs a new one
@@ -39,7 +39,7 @@ class ExpertRanker:
         network = self._network
         parts = [_METHOD, network.file.sha256(show_progress=True), network.ops.describe()["precision"]]
         parts += [str(NUMERICS_VERSION), str(self._ctx), *map(window_key, self._windows), *map(str, self._weights)]
-        key = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+        key = hashed_name(" ".join(parts))
         result, scratch = folder / "rankings" / f"{key}.worth", folder / "observations" / key
         if not result.exists():
             worth = self._rank(self._observe(scratch))

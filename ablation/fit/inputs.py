@@ -1,6 +1,5 @@
 """All that a fit starts from, once it has been checked."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ from surgery.sources.locate import source_of
 from surgery.support.atomic import check_results
 from surgery.support.console import human_bytes, warn
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,7 @@ class FitInputs:
         identity = json.dumps([METHOD, measured, platform_of(self.parent), [window_key(w.ids) for w in windows]])
 
         def with_span(span: int) -> WorkFolder:
-            return WorkFolder(
-                self.folder / (PREFIX + hashlib.sha256(f"{identity}{span}".encode()).hexdigest()[:16]), span
-            )
+            return WorkFolder(self.folder / (PREFIX + hashed_name(f"{identity}{span}")), span)
 
         longest = longest_span(self.parent, windows.positions, windows.ctx, self.memory)
         allowed = (with_span(span) for span in SPANS if span <= longest or not self.study.settings.memory)

@@ -1,6 +1,5 @@
 """What short windows cannot show: a coarse cache or a cut attention may cost little there, and much in a long text."""
 
-import hashlib
 from typing import TypedDict
 
 import numpy as np
@@ -12,6 +11,7 @@ from ablation.probes import recall
 from ablation.probes.paired import RatedPrompt, rate
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.sizing import Sizer
+from surgery.support.hashing import hashed_name
 
 LONGEST = 16_384  # by default, since attention's work grows as the square of the length
 _SAMPLED_POSITIONS, _STRETCHES = 1024, 16  # for the KLD: logits at every position would cost more than the pass
@@ -63,5 +63,5 @@ def score_at_length(inputs: FitInputs, structure: Structure, work: WorkFolder) -
         }
 
     subject = " ".join([str(length), structure.kv_type, *map(str, structure.edits)])
-    score: LongScore = work.once(f"long-{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json", measure)
+    score: LongScore = work.once(f"long-{hashed_name(subject)}.json", measure)
     return score

@@ -1,12 +1,12 @@
 """Measures sets of edits, under names by which a store knows them again."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 
 from ablation.study import Evaluator
 from ablation.study.race import Score, scores
 from ablation.windows import Window
 from engine.network import Variant
+from surgery.support.hashing import hashed_name
 
 
 def measure_all(
@@ -19,4 +19,4 @@ def measure_all(
 
 def _name(variant: Variant) -> str:
     spelling = " ".join([variant.kv_type, *map(str, variant.edits)])
-    return "fit:" + hashlib.sha256(spelling.encode()).hexdigest()[:24]
+    return "fit:" + hashed_name(spelling, 24)

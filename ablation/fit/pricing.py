@@ -8,7 +8,6 @@ A type also decides how llama.cpp rounds the matrix's input. That is priced at t
 stream. The probes themselves round no input: in the parent too, that would be a noise above most of their KLDs.
 """
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,6 +30,7 @@ from ablation.sweep.store import window_key
 from engine.network import Variant
 from engine.tensor_types import is_quantised
 from surgery.anatomy.cuts import Cut
+from surgery.support.hashing import hashed_name
 
 _PROBES = 48
 _POWERS = (0.5, 1.25)
@@ -68,8 +68,8 @@ def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Pric
     check_reachable(sizes, inputs.options, parent, "without types that would overflow in llama.cpp ")
     types = _probe_types(encodings, sizes)
     edits = {edit.tensor: edit for edit in encodings.edits(types, "Encoding probes")}
-    subject = hashlib.sha256(" ".join([*types, *(window_key(window.ids) for window in windows)]).encode())
-    moves = work.once(f"moves-{subject.hexdigest()[:16]}.json", lambda: stream_moves(parent, edits, windows, study.ctx))
+    subject = hashed_name(" ".join([*types, *(window_key(window.ids) for window in windows)]))
+    moves = work.once(f"moves-{subject}.json", lambda: stream_moves(parent, edits, windows, study.ctx))
     if not types:
         guesses = {cut: moves[str(cut)] for cut in parent.anatomy.possible_cuts() if str(cut) in moves}
         return Prices(sizes, menus.warnings, {}, {}, {}, 1.0, guesses)

@@ -1,6 +1,5 @@
 """`ablate experts`: rank every block's experts on one part of the text, and measure a ladder of counts on another."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from surgery.plan.experts import check_count, keeping
 from surgery.provenance.rankings import EXPERTS_VERSION
 from surgery.support.atomic import check_results, write_json
 from surgery.support.console import say, warn
+from surgery.support.hashing import hashed_name
 
 _SIXTEENTHS_KEPT = (15, 14, 12, 10, 8)
 
@@ -125,4 +125,4 @@ def _unreached(worth: Sequence[BlockWorth]) -> list[str]:
 
 def _row_name(slices: Sequence[Slice]) -> str:
     """By the experts themselves, so that every ranking and every --fit-positions can share one store."""
-    return "experts:" + hashlib.sha256(" ".join(map(str, slices)).encode()).hexdigest()[:24]
+    return "experts:" + hashed_name(" ".join(map(str, slices)), 24)

@@ -1,6 +1,5 @@
 """The envelope: one written model measured against its parent, on text that no choice has seen."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping
@@ -32,6 +31,7 @@ from surgery.provenance.surgery_json import record_file
 from surgery.support.atomic import check_results
 from surgery.support.cache import cache_dir
 from surgery.support.console import say, warn
+from surgery.support.hashing import hashed_name
 
 _ROW = "model"
 
@@ -89,7 +89,7 @@ def _cache_folder(study: Study, kv_type: str) -> Path:
     identity = {name: value for name, value in study.identity().items() if name != NUMERICS}  # as it always was
     if kv_type != UNROUNDED:  # a folder of its own, which a score with another cache neither locks nor deletes
         identity["cache"] = (kv_type, kv_type)
-    return cache_dir() / "scores" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    return cache_dir() / "scores" / hashed_name(json.dumps(identity))
 
 
 def measure(

@@ -1,6 +1,5 @@
 """Cut a model: check everything that can be checked, stream the child, and record how it was made."""
 
-import hashlib
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -37,6 +36,7 @@ from surgery.support.arguments import (
 )
 from surgery.support.atomic import check_target, discard_abandoned, whole_or_nothing
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 from surgery.writing.stream import stream_to
 
 SPARE_BYTES = 1 << 20  # for SURGERY.json
@@ -205,7 +205,7 @@ def default_output(parent: ModelFile, cuts: Sequence[Cut], slices: Sequence[Slic
             runs.append(f"{kind}{first}-{rest[-1]}" if rest else f"{kind}{first}")
     label = "-".join(runs)
     if len(label) > MAX_LABEL_CHARACTERS:
-        label = f"{len(cuts)}cuts-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+        label = f"{len(cuts)}cuts-{hashed_name(label, 8)}"
     if slices:
         label = f"{label}-{len(slices[0].experts)}of{Anatomy.of(parent).experts}experts".removeprefix("-")
     return Path(f"{parent.stem}-{label}-removed.gguf" if label else f"{parent.stem}-requantised.gguf")

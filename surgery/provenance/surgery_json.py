@@ -1,6 +1,5 @@
 """SURGERY.json: one record for each cut model in a folder, found by the model's hash."""
 
-import hashlib
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -12,6 +11,7 @@ from surgery.provenance.documents import Record
 from surgery.provenance.results import Measurement
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 from surgery.support.json_files import read_json, validate, version_of
 from surgery.support.validation import one_of
 
@@ -142,5 +142,5 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
     from filelock import FileLock  # slow to import, and only writers need it
 
     # Kept out of the folder, which users publish. The home folder tells one user's lock from another's.
-    name = hashlib.sha256(ascii((str(Path.home()), str(folder.resolve()))).encode()).hexdigest()[:16]
+    name = hashed_name(ascii((str(Path.home()), str(folder.resolve()))))
     return FileLock(Path(tempfile.gettempdir()) / f"gguf-surgery-{name}.lock")

@@ -1,4 +1,4 @@
-"""SHA-256 of model files, remembered so that an unchanged file is read once."""
+"""SHA-256 of model files, remembered so that an unchanged file is read once, and of text that names stored work."""
 
 import hashlib
 import re
@@ -15,6 +15,10 @@ REMEMBER_FROM_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
 
 Advance = Callable[[int], None]
+
+
+def hashed_name(text: str, digits: int = 16) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]
 
 
 def read_sha256(paths: Sequence[Path], advance: Advance | None = None) -> str:
@@ -65,4 +69,4 @@ def remember(files: Fingerprint, digest: str) -> None:
 
 
 def _note(files: Fingerprint) -> Path:
-    return cache_dir() / "hashes" / hashlib.sha256(ascii(files).encode()).hexdigest()
+    return cache_dir() / "hashes" / hashed_name(ascii(files), 64)

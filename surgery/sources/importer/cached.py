@@ -1,7 +1,6 @@
 """Convert a model once, and find the result again without the network."""
 
 import filecmp
-import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from surgery.support.atomic import whole_or_nothing
 from surgery.support.cache import cache_dir
 from surgery.support.console import human_bytes, say
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
 
 # Raise this when the same source would convert to other bytes. Recipes name their parent by its hash, so change those
 # bytes only for a model that ran wrongly.
@@ -72,7 +72,7 @@ def import_folder(folder: Path) -> Path:
         weights = source.weight_files(folder, files, lambda name: files[name].st_size)
         used = [*source.describing_files(files), *weights]
         identity = repr([folder, *((name, files[name].st_size, files[name].st_mtime_ns) for name in used)])
-        home = cache_dir() / "imported" / _VERSION / f"local-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        home = cache_dir() / "imported" / _VERSION / f"local-{hashed_name(identity)}"
         target = home / f"{folder.name}.gguf"
         if target.exists():
             return target
