@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ablation.commands.flags import blocks_option, error_rate_option, recall_option, settings_options, task_option
-from ablation.commands.output import announce, outcome, show_by_source, show_measurement
+from ablation.commands.output import announce, metric_cells, outcome, show_by_source, show_measurement
 from ablation.search.options import SearchOptions
 from surgery.plan.forms import FORMS
 from surgery.support.arguments import takes
@@ -128,9 +128,7 @@ def _show(document: SearchDocument, folder: Path, out: Path) -> None:
         return [
             point["repair"],
             _saving(point, objective),
-            f"{point['kld']:.4f}",
-            f"{point['kld_low']:.4f} - {point['kld_high']:.4f}",
-            f"{point['margin_top1']:.1%}",
+            *metric_cells(point)[:3],
             f"{outcome(point)}, chosen" if chosen else outcome(point),
             _set_name(point),
         ]

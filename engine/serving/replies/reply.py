@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from engine.generation.job import Delta
 from engine.serving.lexicon import Lexicon
 from engine.serving.replies.settling import Settler, reach
-from engine.serving.replies.transcript import Delta, Incomplete, Transcript
+from engine.serving.replies.transcript import Incomplete, Transcript
 from engine.serving.schemas import closing
 from engine.serving.syntax import reading
 from engine.serving.syntax.frame import END, Frame, ReplyPlan

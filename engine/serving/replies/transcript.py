@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
+from engine.generation.job import Delta
 from engine.serving.lexicon import as_symbols, as_text
 from engine.serving.replies.stops import Stops
 from engine.serving.schemas.closing import Closed, How
@@ -13,7 +14,6 @@ from engine.serving.schemas.outline import Outline
 from engine.serving.schemas.validation import is_valid
 from engine.serving.syntax.reading import Part, Written
 
-Delta = dict[str, Any]
 Reason = Literal["unnamed", "incomplete", "unclosed", "invalid"]
 
 
