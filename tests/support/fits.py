@@ -7,6 +7,7 @@ import surgery
 from ablation.documents.fit import FIT_VERSION
 from surgery.anatomy.roles import split_name
 from surgery.provenance.evidence import Grounds
+from surgery.provenance.removal import Provenance, write
 from surgery.provenance.results import Conditions
 from surgery.support.atomic import write_json
 from tests.support.encodings import mixed
@@ -49,8 +50,7 @@ def _file(name, type_name, cuts, evidence):
         "levers": [{"lever": "cache", "state": "does not pay", "note": PAYLOAD}],
         "race": [{"label": PAYLOAD, "bytes": planned.size, "positions": 64, "kld": 0.5, "won": True}],
     }
-    options = {"evidence": evidence, "fit": choice, "encoding": {"encoder": "fit"}, "parent_source": "owner/repo@1"}
-    made = surgery.remove(PARENT, [*cuts, *edits], name, form="stock", **options)
+    made = write(planned, Path(name), Provenance("owner/repo@1", evidence, encoding={"encoder": "fit"}, fit=choice))
     succeed("score", "-m", name, "--reference", PARENT, "--corpus", CORPUS, "--ctx", 64, "--device", "cpu")
     blocks = [(split_name(edit.tensor) or [None])[0] for edit in edits]
     return choice | {
