@@ -37,12 +37,16 @@ class Peaks(Tap):
         self._download = network.ops.download
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
         self.by_tensor: dict[str, Peak] = {}
+        self.of_cache = 0.0  # the largest key or value
 
     def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
         if x is not self._input:
             self._input, self._peak = x, _peak_of(self._download(x))
         name = f"{ref.name}.weight"
         self.by_tensor[name] = Peak(*map(max, self._peak, self.by_tensor.get(name, self._peak)))
+
+    def attention(self, k: Array, v: Array) -> None:
+        self.of_cache = max(self.of_cache, *(_peak_of(self._download(x)).value for x in (k, v)))
 
 
 def _peak_of(x: np.ndarray) -> Peak:
@@ -80,16 +84,15 @@ def overflows_of(types: Mapping[str, str], peaks: Mapping[str, Peak]) -> list[Ov
 
 
 def overflows(network: Network, windows: Sequence[np.ndarray], ctx: int) -> list[Overflow]:
-    """The matrices of a file whose inputs on this text come near a limit of their type. It costs one fast pass."""
+    """The matrices whose inputs on this text come near a limit of their type, and the cache. It costs one fast pass."""
     types = {f"{name}.weight": matrix.type_name for part in network.sublayers for name, matrix in part.matrices.items()}
-    if set(types.values()) <= {"F32", "BF16"}:
-        return []
     ops, peaks = network.ops.with_activations(FASTEST), Peaks(network)
     with progress("Looking for overflow", len(windows)) as advance:
         for batch in batched(windows, ctx):
             Walk(network, [batch], ctx, Side(peaks, ops=ops)).finish()
             advance(len(batch))
-    return overflows_of(types, peaks.by_tensor)
+    in_cache = overflow("the KV cache", "F16", Peak(peaks.of_cache, 0))
+    return [*filter(None, [in_cache]), *overflows_of(types, peaks.by_tensor)]
 
 
 def overflow_sentence(found: Sequence[Overflow]) -> str:

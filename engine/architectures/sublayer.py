@@ -30,6 +30,9 @@ class Tap:
     def vector(self, ref: TensorRef, x: Array) -> None:
         """What a norm is about to be applied to: once for its weight, and once for any bias."""
 
+    def attention(self, k: Array, v: Array) -> None:
+        """The keys and values that a cache would hold."""
+
     def experts(self, outputs: Array, routing: Routing) -> None:
         """Each slot's result, before it is weighted."""
 
@@ -63,6 +66,7 @@ class Scope:
         return self._sublayer.vectors[ref.name]
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
+        self._tap.attention(k, v)
         return self._sublayer.kv_format.attend(self._ops, q, k, v, batch, heads, past)
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:

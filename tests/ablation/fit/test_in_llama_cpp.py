@@ -67,6 +67,16 @@ def test_a_score_reports_what_gives_nan_in_llama_cpp(huge, corpus, tmp_path, typ
     assert surgery.read_envelope(child).failed_checks == ("float16_range",)
 
 
+def test_so_it_does_for_values_that_the_cache_cannot_hold(tiny, corpus, tmp_path):
+    child = scaled(tmp_path / "child.gguf", "llama", {"blk.1.attn_v.weight": 2**16, "blk.1.attn_output.weight": 2**-16})
+    assert not np.isfinite(llama_cpp.logits(child, TOKENS, kv_type="f16")).all()
+
+    scored = ablation.run_score(child, tiny(), corpus=corpus, **LOOSE)
+
+    assert scored["kld"] < 1e-6 and not scored["passes"]
+    assert [found["tensor"] for found in scored["overflows"]] == ["the KV cache"]
+
+
 @pytest.mark.parametrize("types", [[], ["--types", "Q4_1,Q5_1"]])
 def test_a_fit_bars_the_types_that_would_overflow(huge, corpus, tmp_path, types):
     (file,) = fit(huge, tmp_path / "m.gguf", corpus, "--file-size", size_at(huge, 6), *QUICK, *types)["files"]
