@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import engine
-from ablation.sweep.lockstep import Job, run_job
+from ablation.sweep.lockstep import SweepJob, run_job
 from ablation.sweep.sizing import flops
 from engine.network import UNCUT, Network, Variant
 
@@ -84,5 +84,5 @@ def sweep_rate(network: Network, ctx: int = _CTX, windows: int = _WINDOWS) -> fl
     variants = {name: Variant(frozenset(network.anatomy.check(name))) for name in cut}
     work = flops(network, UNCUT, ctx)
     work += sum(flops(network, variants[name], ctx, network.steps.index(step)) for name, step in cut.items())
-    job = Job(list(token_ids(network, windows, ctx)), [variants], ctx, tile_rows=2048)
+    job = SweepJob(list(token_ids(network, windows, ctx)), [variants], ctx, tile_rows=2048)
     return work * windows * ctx / seconds(network.ops, lambda: list(run_job(network, None, job)), repeats=1)
