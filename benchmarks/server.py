@@ -4,13 +4,11 @@ The two take turns on the same file and threads, each with its own defaults, and
 """
 
 import shutil
-import socket
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +20,7 @@ import psutil
 
 from benchmarks.common import machine, model_file, spread
 from surgery.support.console import human_bytes, show, show_table
-from testkit.serving import Server, running, serving, wait_until
+from testkit.serving import Server, llama_serving, serving, wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 FILES = ("smollm2-Q4_K_M", "smollm2-Q8_0", "granite-Q4_K_M")
@@ -60,23 +58,8 @@ def words(rng: Random, count: int | np.integer) -> str:
     return " ".join(rng.choice(WORDS, count))
 
 
-@contextmanager
-def peer_serving(program: str, path: Path) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} -np {SLOTS} -c {SLOTS * CONTEXT} -t {numba.get_num_threads()} --offline"
-    with running([program, "-m", path, *options.split()]) as (process, log):
-        server = Server(process, port, log)
-
-        def is_ready() -> bool:
-            if process.poll() is not None:
-                raise click.ClickException(f"llama-server ended:\n{server.log[-2000:]}")
-            with suppress(ConnectionError):
-                return server.ask("/health")[0] == 200
-            return False
-
-        wait_until(is_ready)
-        yield server
+def peer_serving(program: str, path: Path) -> AbstractContextManager[Server]:
+    return llama_serving([program, "-m", path, "-np", SLOTS, "-c", SLOTS * CONTEXT, "-t", numba.get_num_threads()])
 
 
 def tokens_a_second(server: Server, clients: int, seed: int) -> float:

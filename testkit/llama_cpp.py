@@ -84,6 +84,28 @@ def planned_types(source, preset, *options):
     return {name: type_name.upper() for name, type_name in found}
 
 
+def buffers(path, options):
+    """The bytes of each buffer that llama.cpp would allocate under these options, by its log. No weight is read."""
+    command = [program("llama-fit-params"), "-m", path, *options, "--fit-print", "on", "--verbose"]
+    for _ in range(20):  # it may exit before its logging thread has written the last lines
+        result = subprocess.run(command, capture_output=True, env=os.environ | {"GGML_NO_BACKTRACE": "1"}, check=False)
+        log = result.stderr.decode(errors="replace")
+        if result.returncode != 0:
+            raise LlamaCppError(f"llama-fit-params failed on {path}:\n{log[-3000:]}")
+        if "graph splits" in log:
+            break
+
+    def sizes(pattern):
+        return [float(size) * 2**20 for size in re.findall(pattern.replace("SIZE", r"size = +([\d.]+) MiB"), log)]
+
+    return {
+        "cache": sum(sizes("llama_kv_cache: SIZE")),
+        "state": sum(sizes("llama_memory_recurrent: SIZE")),
+        "compute": max(sizes("compute buffer SIZE")),  # a BLAS build logs the CPU's buffer twice
+        "output": max(sizes("output buffer SIZE")),
+    }
+
+
 def program(name):
     """The path of one of llama.cpp's commands, such as "llama-gguf-split"."""
     if not (found := shutil.which(name, path=PREFIX / "bin")):

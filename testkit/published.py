@@ -47,6 +47,11 @@ def gpt_oss_20b(blocks=24, vocabulary=201_088):
     return Blueprint("gpt-oss", keys, vocabulary, biased=biased)
 
 
+def qwen3_30b_a3b():
+    keys = _keys(48, 262_144, 2048, 6144, 32, 4, 1e7, 1e-6) | _heads(128, 128) | _experts(128, 8, 768)
+    return Blueprint("qwen3moe", keys, 151_936)
+
+
 def deepseek_coder_v2_lite():
     """As converted in 2024, with `attn_kv_b`."""
     keys = _keys(27, 163_840, 2048, 10944, 16, 16, 10_000.0, 1e-6) | _heads(192, 128) | _experts(64, 6, 1408)

@@ -82,6 +82,20 @@ def running(command: list, env: dict | None = None) -> Iterator[tuple[subprocess
 
 
 @contextmanager
+def llama_serving(command: list) -> Iterator[Server]:
+    """llama-server, on a free port, once it has loaded its model."""
+    with running([*command, "--host", "127.0.0.1", "--port", 0, "--offline"]) as (process, log):
+
+        def announcement() -> re.Match | None:
+            if process.poll() is not None:
+                raise RuntimeError(f"llama-server ended with {process.returncode}:\n{log.read_text()[-2000:]}")
+            time.sleep(0.05)
+            return re.search(r"listening on http://127\.0\.0\.1:(\d+)", log.read_text())
+
+        yield Server(process, int(wait_until(announcement)[1]), log)
+
+
+@contextmanager
 def serving(
     model: Path | str, *options: Any, key: str | None = None, env: dict | None = None, program: tuple = ENGINE
 ) -> Iterator[Server]:

@@ -8,7 +8,7 @@ import click
 import pytest
 
 from testkit import llama_cpp
-from testkit.serving import Server, running, wait_until
+from testkit.serving import llama_serving
 from tests.support.commands import PROGRAMS, run
 from tests.support.fitting import size_at
 from tests.support.open_files import as_on_windows
@@ -60,15 +60,9 @@ def test_the_guide_ends_with_a_fitted_file_that_llama_cpp_serves(downloads):
     assert Path("results/report.html").exists() and "preset" in printed["fit"]
 
     command = printed["fit"].splitlines()[-1]
-    assert f"```sh\n{command}\n```" in guide
+    assert f"```sh\n{command.replace('-c 256', '-c 4096')}\n```" in guide  # the tiny model's context is shorter
     program, *arguments = shlex.split(command)
-    with running([llama_cpp.program(program), *arguments, "--port", 0, "--threads", 1]) as (process, log):
-
-        def announcement():
-            assert process.poll() is None, log.read_text()
-            return re.search(r"listening on http://127\.0\.0\.1:(\d+)", log.read_text())
-
-        server = Server(process, int(wait_until(announcement)[1]), log)
+    with llama_serving([llama_cpp.program(program), *arguments, "--threads", 1]) as server:
         status, reply = server.ask("/completion", {"prompt": "Why", "n_predict": 4, "grammar": "root ::= [a-z]{9}"})
     assert (status, reply["tokens_predicted"]) == (200, 4)
 

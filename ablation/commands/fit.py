@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,8 @@ from surgery.support.console import (
 from surgery.support.sizes import ByteSize, TokenCount
 
 if TYPE_CHECKING:
-    from ablation.documents.fit import FitDocument, FittedFile, Preset
+    from ablation.documents.fit import FitDocument, FittedFile
+    from ablation.report.fit import Rung
     from surgery.provenance.results import Metrics
 
 
@@ -33,9 +35,8 @@ if TYPE_CHECKING:
 @click.option(
     "-o",
     "--out",
-    required=True,
     metavar="FILE",
-    help="The model to write. With several sizes, each is added to its name.",
+    help="The model to write. With several sizes, each is added to its name. [default: ./<stem>-fitted.gguf]",
 )
 @click.option(
     "--file-size",
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
     "--budget",
     multiple=True,
     type=ByteSize(bare=True),
-    help="The most memory for the file and its cache at --kv-ctx together, such as 12G.",
+    help="The most memory that llama-server may take with it at --kv-ctx, such as 12G.",
 )
 @click.option("--types", multiple=True, metavar="LIST", help="Use only these, such as Q4_0,Q8_0. [default: all]")
 @click.option(
@@ -85,32 +86,35 @@ if TYPE_CHECKING:
 )
 @click.option("--positions", type=TokenCount(1), metavar="N", help="To prove on. [default: up to 20480]")
 @settings_options(without=["scheduler", "corpus", "positions"])
-@kv_options
+@partial(kv_options, cache=FitOptions.kv_cache)
+@click.option(
+    "-v", "--verbose", is_flag=True, help="Also show the verdict, the types, the levers and each kind of text."
+)
 @json_option
-def fit_command(as_json: bool, **flags: Any) -> None:
+def fit_command(as_json: bool, verbose: bool, **flags: Any) -> None:
     """Write the stock file with the least KLD in a size, or else the smallest under the bar. The same command resumes.
 
     It chooses a type for each tensor, and in a --budget weighs that against a smaller cache.
 
     \b
     Example:
-      ablate fit -m model.gguf -o fitted.gguf --budget 12G --corpus my-text.txt
+      ablate fit -m model.gguf --budget 12G --corpus my-text.txt
     """
-    options = FitOptions(**flags)
-    document = _fit(options)
+    document, folder, beside = _fit(FitOptions(**flags))
     if as_json:
         show_json(document)
     else:
-        _show(document, options.results_folder, Path(options.out).parent)
+        _show(document, folder, beside, verbose)
 
 
 @takes(FitOptions)
 def run_fit(options: FitOptions) -> FitDocument:
     """Write the best file for each `file_size` or `budget`, or resume, and return fit.json."""
-    return _fit(options)
+    return _fit(options)[0]
 
 
-def _fit(options: FitOptions) -> FitDocument:
+def _fit(options: FitOptions) -> tuple[FitDocument, Path, Path]:
+    """With the folders of the results and of the models."""
     from ablation.fit import run
     from ablation.fit.inputs import check_inputs
     from ablation.report.page import check_report, write_report
@@ -119,54 +123,67 @@ def _fit(options: FitOptions) -> FitDocument:
     check_report(inputs.folder / "fit.json")
     document = run.run_fit(inputs)
     announce(write_report(inputs.folder / "fit.json", model=options.model))
-    return document
+    return document, inputs.folder, inputs.goals[0].out.parent
 
 
-def _show(document: FitDocument, folder: Path, beside: Path) -> None:
-    """`beside` is the folder of the models."""
+def _show(document: FitDocument, folder: Path, beside: Path, verbose: bool) -> None:
     from ablation.report.fit import Ladder
 
-    rows: list[tuple[int, str, Metrics, str]] = [
-        (file["bytes"], file["output"]["name"], measured, measured["verdict"])
-        for file in document["files"]
-        if (measured := file["held_out"])
+    ladder = Ladder(document)
+    for rung in ladder.rungs:
+        show(f"{rung.name} takes {human_bytes(rung.file['bytes'])}. {_closeness(rung)}".rstrip())
+    lines = [line for line in ladder.lines if line.metrics]
+    names = [line.label if line.rung else f"{line.label} preset" for line in lines]
+    rows = [line.metrics for line in lines if line.metrics]
+    headings = ["file", "size", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "bar"]
+    table = [
+        [name, human_bytes(line.bytes), *metric_cells(row), _against_the_bar(row)]
+        for name, line, row in zip(names, lines, rows, strict=True)
     ]
-    rows += [(preset["bytes"], f"{preset['name']} preset", preset, _outcome(preset)) for preset in document["presets"]]
-    rows.sort(key=lambda row: row[0])
-    headings = ["file", "size", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "verdict"]
-    lines = [[name, human_bytes(size), *metric_cells(row), verdict] for size, name, row, verdict in rows]
-    show_table(headings, lines, right=range(1, 7))
-    show_by_source("file", [name for _, name, _, _ in rows], [row for _, _, row, _ in rows])
-    protocol, reference = document["protocol"], document["reference"] or document["model"]
+    show()
+    show_table(headings, table, right=range(1, 7))
+    if verbose:
+        show_by_source("file", names, rows)
     show(
-        f"\nMeasured against {reference['name']} on {protocol['held_out_positions']:,} {Ladder(document).positions}, "
-        f"with activations rounded as llama.cpp rounds them. {document['limits']} The results are in {folder}."
+        f"\nKLD is the distance from {ladder.reference['name']} on {document['protocol']['held_out_positions']:,} "
+        f"{ladder.positions}, with activations rounded as llama.cpp rounds them. {document['limits']} The results are "
+        f"in {folder}."
     )
     for file in document["files"]:
-        _show_file(file, document, beside)
+        if verbose:
+            _show_details(file)
+        _show_how_to_run(file, document["protocol"]["kv_ctx"], beside)
 
 
-def _outcome(preset: Preset) -> str:
-    return "may overflow" if preset.get("overflows") else ""
+def _against_the_bar(row: Metrics) -> str:
+    return "may overflow" if row.get("overflows") else "met" if row["passes"] else "not met"
 
 
-def _show_file(file: FittedFile, document: FitDocument, beside: Path) -> None:
+def _closeness(rung: Rung) -> str:
+    if rung.headline:
+        return f"It is {rung.headline}."
+    return f"It has a {rung.against_peer}." if rung.against_peer else ""
+
+
+def _show_details(file: FittedFile) -> None:
     from ablation.report.fit import shares
 
-    name = file["output"]["name"]
     types = ", ".join(f"{kind} {share:.1%}" for kind, share in shares(file["tensors"]).items())
-    show(f"\n{name}: {file['bytes']:,} bytes, {file['bits_per_weight']:.2f} bits a weight ({types}).")
-    if (measured := file["held_out"]) and (exact := measured.get("exact")) and exact["kld"] is not None:
-        show(f"In exact arithmetic its KLD is {exact['kld']:.4f}.")
-    if measured and measured["not_certified_because"]:
-        show(f"Not certified, because {'; '.join(measured['not_certified_because'])}.")
+    show(f"\n{file['output']['name']}: {file['bytes']:,} bytes, {file['bits_per_weight']:.2f} bits a weight ({types}).")
     for lever in file["levers"]:
         show(f"  {lever['lever']}: {lever['state']}. {lever['note']}")
-    show(file["runs_in"])
-    show(
-        f"With its {file['kv_type']} cache at a context of {document['protocol']['kv_ctx']:,} it takes "
-        f"{human_bytes(file['bytes'] + file['cache_bytes'])}. {file['left_out']}"
-    )
+    if measured := file["held_out"]:
+        if (exact := measured.get("exact")) and exact["kld"] is not None:
+            show(f"In exact arithmetic its KLD is {exact['kld']:.4f}.")
+        reasons = "; ".join(measured["not_certified_because"])
+        show(f"Its verdict is {measured['verdict']}{f', because {reasons}' if reasons else ''}.")
+
+
+def _show_how_to_run(file: FittedFile, context: int, beside: Path) -> None:
+    from ablation.documents.llama_server import memory_in_words
+
+    name = file["output"]["name"]
+    show(f"\nAt a context of {context:,}, {name} runs in {memory_in_words(file)}. {file['left_out']} {file['runs_in']}")
     if words := file["command"]:
         place = words.index("-m") + 1
         show_command([*words[:place], beside / name, *words[place + 1 :]])

@@ -63,16 +63,38 @@ class ChoiceOptions(TypedDict):
     recall_ctx: int | None
 
 
+class MemoryRecord(TypedDict):
+    """The most that llama-server takes under the file's command, by part."""
+
+    weights: Count
+    cache: Count
+    state: Count
+    checkpoints: Count
+    compute: Count
+    output: Count
+    program: Count
+    margin: Count
+
+
+class ServerRecord(TypedDict):
+    """What bounds that memory, beside the context and the cache."""
+
+    micro_batch: Positive
+    checkpoints: Count
+
+
 class Choice(TypedDict):
     """What was decided for one goal. It is the `fit` of the file's record in SURGERY.json too."""
 
     goal: GoalRecord
-    options: NotRequired[ChoiceOptions]  # release 0.1 wrote neither these nor `warnings`, `runs_in` and `overflows`
+    options: NotRequired[ChoiceOptions]  # release 0.1 wrote none of the fields that are not required
     warnings: NotRequired[list[str]]
     bytes: Positive
     bits_per_weight: Annotated[float, Spec("Of the matrices that the file has.", ge=0)]
     kv_type: KvTypeName
     cache_bytes: Annotated[Count, Spec("As llama.cpp allocates it at `kv_ctx`, with any recurrent state.")]
+    memory: NotRequired[MemoryRecord]
+    server: NotRequired[ServerRecord]
     experts_kept: Annotated[Positive | None, Spec("In each block.")]
     cuts: list[str]
     repaired: list[Count]

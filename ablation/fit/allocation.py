@@ -28,13 +28,11 @@ class Allocator:
     def __init__(self, prices: Prices, encodings: EncodingCache) -> None:
         self._sizes, self._prices, self._encodings = prices.sizes, prices, encodings
 
-    def best(
-        self, structure: Structure, limit: int, with_cache: bool, tilts: Mapping[str, float] | None = None
-    ) -> Candidate | None:
+    def best(self, structure: Structure, limit: int, tilts: Mapping[str, float] | None = None) -> Candidate | None:
         """None if nothing fits. `tilts` weigh some tensors' costs in the choice, but not in the estimate."""
         layout = self._sizes.layout(structure)
-        room = limit - layout.fixed - (layout.cache if with_cache else 0)
-        if self._sizes.least(structure, with_cache) > limit:
+        room = self._sizes.room(structure, limit) - layout.fixed
+        if self._sizes.least(structure) > limit:
             return None
         menus, tilt = self._menus(layout, room), defaultdict(lambda: 1.0, tilts or {})
         tilted = {name: [o._replace(cost=o.cost * tilt[name]) for o in menu] for name, menu in menus.items()}
@@ -44,12 +42,12 @@ class Allocator:
         cost = sum(option.cost / tilt[name] for name, option in chosen.items())
         return Candidate(structure, types, layout.file_bytes(types), self._prices.kld(cost))
 
-    def exchanges(self, candidate: Candidate, limit: int, with_cache: bool) -> list[Candidate]:
+    def exchanges(self, candidate: Candidate, limit: int) -> list[Candidate]:
         """What would be best had the estimates misjudged one kind of tensor; the closest to `candidate` first."""
         found = []
         for kind, members in self._kinds().items():
             for factor, word in ((_TILT, "more"), (1 / _TILT, "fewer")):
-                other = self.best(candidate.structure, limit, with_cache, dict.fromkeys(members, factor))
+                other = self.best(candidate.structure, limit, dict.fromkeys(members, factor))
                 if other and self._moved(candidate, other) >= _LEAST_EXCHANGE * candidate.bytes:
                     found.append(replace(other, label=f"{word} bits for {kind}"))
         distinct = {tuple(other.types.items()): other for other in found}

@@ -24,6 +24,7 @@ from ablation.study.passes import unreached_warning
 from ablation.study.race import Score, race
 from ablation.sweep.metrics import paired_difference
 from ablation.windows import Window
+from surgery.anatomy.memory import ServerMemory, ServerSettings
 from surgery.provenance.results import Metrics
 from surgery.support.errors import SurgeryError
 
@@ -40,6 +41,8 @@ _NEAR_ENOUGH = 0.01  # of the size
 class Chosen:
     goal: Goal
     candidate: Candidate
+    settings: ServerSettings
+    memory: ServerMemory
     row: Metrics  # on the selection text
     levers: list[LeverRecord]
     race: list[RaceEntry]
@@ -103,7 +106,7 @@ class _Races:
     def under_the_bar(self, goal: Goal) -> Chosen:
         """The smallest whose intervals clear the bar on the selection text, so that held-out text should pass too."""
         sizes = self.prices.sizes
-        least = sizes.least(smallest_structure(self.inputs.parent.anatomy, self.inputs.options), with_cache=False)
+        least = sizes.least(smallest_structure(self.inputs.parent.anatomy, self.inputs.options))
         layout, most = sizes.layout(Structure()), sizes.most(Structure())
         per_bit = sum(layout.weights.values()) / 8
         failing, passing, size = least - 1, most + 1, layout.fixed + int(_FIRST_BITS * per_bit)
@@ -173,7 +176,12 @@ class _Races:
             *unreached_warning([name for name in unreached if name in gone], dropped),
             *unreached_warning([name for name in unreached if name not in gone], "they are rounded uncalibrated"),
         ]
-        return Chosen(goal, winner.candidate, winner.score.row, levers, entries, warnings)
+        sizes = self.prices.sizes
+        settings, memory = (
+            sizes.settings(structure, goal.limit),
+            sizes.memory(structure, goal.limit, winner.candidate.bytes),
+        )
+        return Chosen(goal, winner.candidate, settings, memory, winner.score.row, levers, entries, warnings)
 
     def _excess(self, score: Score) -> float:
         """By what factor the worse end of an interval misses the bar. One window gives none for the margin."""
@@ -189,7 +197,7 @@ class _Races:
         best, *others = survey.ranked
         alike = [other for other in others if other.candidate.structure.kv_type == best.candidate.structure.kv_type]
         structures = [other.candidate for other in alike[:_STRUCTURES] if other.kld < _CLOSE * best.kld]
-        exchanges = self.allocator.exchanges(best.candidate, limit, bool(self.inputs.options.budget))
+        exchanges = self.allocator.exchanges(best.candidate, limit)
         return [best.candidate, *structures, *exchanges[:_EXCHANGES]]
 
     def _measure(self, candidates: Sequence[Candidate], windows: Sequence[Window], doing: str) -> list[Score]:

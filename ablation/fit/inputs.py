@@ -1,8 +1,9 @@
 """All that a fit starts from, once it has been checked."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ablation.documents.fit import ChoiceOptions, GoalRecord
@@ -11,7 +12,7 @@ from ablation.fit.encodings import METHOD, platform_of
 from ablation.fit.menus import menus_of
 from ablation.fit.options import FitOptions
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
-from ablation.fit.sizes import Sizes
+from ablation.fit.sizes import Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
 from ablation.fit.work import PREFIX, WorkFolder
@@ -28,9 +29,11 @@ from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import source_of
 from surgery.support.atomic import check_results
-from surgery.support.console import human_bytes, warn
+from surgery.support.console import human_bytes, say, warn
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import hashed_name
+
+_CONTEXT_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -98,9 +101,13 @@ def check_inputs(options: FitOptions) -> FitInputs:
     study = Study(options.model, options.reference, options, default_corpus)
     file = study.network.file
     parent = Network(file, study.network.ops.with_activations(FASTEST))
+    if options.kv_ctx > (context := parent.anatomy.context_length):
+        say(f"{file.path.name} has a context of {context:,} tokens, so that is counted, not {options.kv_ctx:,}.")
+        options = replace(options, kv_ctx=context)
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
     text = split_for_fit(study, options)
-    folder, goals = options.results_folder, _goals(Path(options.out), options)
+    out = Path(options.out or f"{file.stem}-fitted.gguf")
+    folder, goals = Path(options.folder or out.parent / f"{out.stem}-fit"), _goals(out, options)
     if folder.resolve() in (goal.out.resolve() for goal in goals):
         raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
     if folder.exists() and not folder.is_dir():
@@ -108,9 +115,9 @@ def check_inputs(options: FitOptions) -> FitInputs:
     check_results(*(sidecar_path(goal.out) for goal in goals), folder / "fit.json", folder / "report.html")
     provenance.records_beside(file.path)  # each child's record will need them
     largest = largest_weights(parent)
-    sizes = Sizes(file, options.kv, menus_of(parent, options, largest, {}).by_tensor)
+    sizes = Sizes(file, options.kv, menus_of(parent, options, largest, {}).by_tensor, bool(options.budget))
     _check_types(sizes, options, file.path.name)
-    check_is_stock(file.path.name, sizes.child())
+    check_is_stock(file.path.name, sizes.layout(Structure()).child)
     check_reachable(sizes, options, parent)
     stands_in = not study.reference and is_requantised(parent)
     cautions = _cautions(parent, text, stands_in)
@@ -147,13 +154,16 @@ def _check_types(sizes: Sizes, options: FitOptions, name: str) -> None:
 
 def check_reachable(sizes: Sizes, options: FitOptions, parent: Network, proviso: str = "") -> None:
     """`proviso` says what has narrowed the menus."""
-    least, asked = sizes.least(smallest_structure(parent.anatomy, options), bool(options.budget)), options.goals[0]
+    smallest = smallest_structure(parent.anatomy, options)
+    least, asked = sizes.least(smallest), options.goals[0]
     if not asked["bytes"] or asked["bytes"] >= least:
         return
     ways = ["Ask for more"]
     if options.budget:
-        proviso += f"with its cache at a context of {options.kv_ctx:,} "
-        ways.append("lower --kv-ctx")
+        proviso += f"with its cache and buffers at a context of {options.kv_ctx:,} "
+        contexts = range(_CONTEXT_STEP, options.kv_ctx, _CONTEXT_STEP)
+        if fitting := bisect_right(contexts, asked["bytes"], key=lambda context: sizes.least(smallest, context)):
+            ways.append(f"lower --kv-ctx to {contexts[fitting - 1]}")
     if options.types or options.without:
         ways.append("allow more types or levers")
     if parent.anatomy.experts and "experts" not in options.levers:

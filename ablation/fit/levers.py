@@ -72,7 +72,7 @@ class Levers:
             for move in moves:
                 structure = move.after(structure)
             try:
-                candidate = self._allocator.best(structure, limit, bool(self._options.budget))
+                candidate = self._allocator.best(structure, limit)
             except SurgeryError:  # the stock form cannot hold these together
                 if not structure.cuts:
                     raise

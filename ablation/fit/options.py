@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Literal, cast, get_args
 
 from ablation.settings import KvOptions, Lever, Positions, ProbeLength, Settings, Voucher, Words
 from surgery.support.arguments import PathName, byte_size, choice, several
@@ -22,7 +21,7 @@ _Sizes = int | str | Sequence[int | str]  # kept as a tuple of bytes
 @dataclass(frozen=True)
 class FitOptions(Settings, KvOptions):
     model: PathName | None
-    out: PathName
+    out: PathName | None = None
     _: KW_ONLY
     file_size: Annotated[_Sizes, several(byte_size(decimal=True))] = ()
     budget: Annotated[_Sizes, several(byte_size())] = ()
@@ -36,13 +35,16 @@ class FitOptions(Settings, KvOptions):
     held_out_by: Voucher | None = None
     presets: bool = True
     keep_work: bool = False
+    kv_cache: Literal["full", "window"] = "window"  # as in llama.cpp
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._settle_levers()
         self._settle_types()
         if self.file_size and self.budget:
-            raise SurgeryError("--file-size limits the file, and --budget the file with its cache. Give one of them.")
+            raise SurgeryError(
+                "--file-size limits the file, and --budget all the memory that it runs in. Give one of them."
+            )
         if len(self.goals) > MOST_GOALS:
             raise SurgeryError(f"{len(self.goals)} sizes were given, and one fit makes at most {MOST_GOALS}.")
         if self.scheduler:
@@ -85,8 +87,3 @@ class FitOptions(Settings, KvOptions):
         if not sizes:
             return [{"kind": "bar", "bytes": None}]
         return [{"kind": "file-size" if self.file_size else "budget", "bytes": size} for size in sizes]
-
-    @property
-    def results_folder(self) -> Path:
-        out = Path(self.out)
-        return Path(self.folder or out.parent / f"{out.stem}-fit")

@@ -64,7 +64,7 @@ class Prices:
 def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Prices:
     parent, windows, study = inputs.parent, probe_windows(inputs.text), inputs.study
     menus = menus_of(parent, inputs.options, inputs.largest_weights, encodings.calibration.peaks)
-    sizes = Sizes(parent.file, inputs.options.kv, menus.by_tensor)
+    sizes = inputs.sizes.with_menus(menus.by_tensor)
     check_reachable(sizes, inputs.options, parent, "without types that would overflow in llama.cpp ")
     types = _probe_types(encodings, sizes)
     edits = {edit.tensor: edit for edit in encodings.edits(types, "Encoding probes")}

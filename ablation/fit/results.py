@@ -5,7 +5,6 @@ Several fits may share a folder, and make one ladder, if they have the same mode
 
 import math
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -29,8 +28,6 @@ from surgery.support.atomic import aside, whole_or_nothing, write_json
 from surgery.support.console import as_file, say
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json, validate, version_of
-
-_CONDITIONS = ("corpus", "protocol", "bar")
 
 
 class Results:
@@ -76,12 +73,16 @@ class Results:
             evidence
             and Choice.__required_keys__ <= choice.keys()
             and choice["goal"] == goal.record
-            and all(evidence[key] == self.document[key] for key in _CONDITIONS)  # type: ignore[literal-required]
+            and (evidence["corpus"], evidence["bar"]) == (self.document["corpus"], self.document["bar"])
         ):
             return False
+        then, now = evidence["protocol"] or {}, self.document["protocol"]
         if "options" in choice:
-            return bool(choice["options"] == asked)
-        # Release 0.1 recorded none, so its file is taken if it uses nothing that is now ruled out.
+            return bool(choice["options"] == asked and then == now)
+        # Release 0.1 recorded none, so its file is taken if it uses nothing that is now ruled out. Its budgets counted
+        # too little, and its other files did not depend on the cache.
+        if goal.record["kind"] == "budget" or {**then, "kv_ctx": now["kv_ctx"], "kv_cache": now["kv_cache"]} != now:
+            return False
         levers = {lever["lever"] for lever in choice["levers"] if lever["state"] == "used"}
         types = set(record["recipe"].get("types", {}).values())
         return levers <= set(asked["levers"]) and (not asked["types"] or types <= set(asked["types"]))
@@ -157,13 +158,12 @@ class Results:
             kind = record["recipe"].get("types", {}).get(name, own)
             size, block = math.ceil(count * bits(kind) / 8), block_and_role(name)[0]
             tensors.append({"name": name, "block": block, "type": kind, "bytes": size, "changed": kind != own})
-        kv = replace(inputs.options.kv, type=choice["kv_type"])
         file: FittedFile = {
             **choice,
             "output": {"name": goal.out.name, "sha256": record["child"]["sha256"]},
             "tensors": tensors,
             "tensor_type_file": self._listing(goal).name,
-            "command": server_command(as_file(goal.out.name), planned.child, kv),
+            "command": server_command(as_file(goal.out.name), planned.child, inputs.options.kv, choice),
             "runs_in": runs_in(planned.child),
             "left_out": LEFT_OUT,
             "held_out": None,

@@ -1,8 +1,10 @@
 """Encodes each plan's tensors, and writes its file and its record."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
+from typing import cast
 
-from ablation.documents.fit import Choice
+from ablation.documents.fit import Choice, MemoryRecord
 from ablation.fit.choosing import Chosen
 from ablation.fit.encodings import EncodingCache
 from ablation.fit.inputs import FitInputs
@@ -38,7 +40,9 @@ def _write(inputs: FitInputs, chosen: Chosen, encodings: EncodingCache) -> None:
         bytes=planned.size,
         bits_per_weight=all_bits / sum(layout.weights.values()),
         kv_type=structure.kv_type,
-        cache_bytes=layout.cache,
+        cache_bytes=chosen.memory.cache + chosen.memory.state,
+        memory=cast(MemoryRecord, asdict(chosen.memory) | {"margin": chosen.memory.margin}),
+        server={"micro_batch": chosen.settings.micro_batch, "checkpoints": chosen.settings.checkpoints},
         experts_kept=planned.child.experts if structure.slices else None,
         cuts=[str(cut) for cut in planned.cuts],
         repaired=list(planned.repaired),

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from ablation.documents.fit import Choice, FitDocument
-from ablation.documents.llama_server import LEFT_OUT, server_command
+from ablation.documents.llama_server import server_command
 from ablation.documents.records import CompareDocument
 from ablation.report import fit
 from ablation.report.comparison import Standings
@@ -140,8 +140,8 @@ def _fitting(record: Record, file: ModelFile) -> dict[str, Any]:
     protocol: Any = (record["evidence"] and record["evidence"]["protocol"]) or {}
     kv = record["kv"]
     cache = KvCache(protocol.get("kv_ctx", kv["context"]), protocol.get("kv_cache", kv["cache"]), choice["kv_type"])
-    run = server_command(local(file.path.name), Anatomy.of(file), cache)
-    return {"types": types, "choice": choice, "cache": cache, "view": fit, "run": run, "left_out": LEFT_OUT}
+    run = server_command(local(file.path.name), Anatomy.of(file), cache, cast(Choice, choice))
+    return {"types": types, "choice": choice, "cache": cache, "view": fit, "run": run}
 
 
 def _is_fitted(steps: Sequence[Record]) -> bool:

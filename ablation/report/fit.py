@@ -24,6 +24,7 @@ LEVERS = {
 }
 _MOST_BLOCKS_IN_A_STRIP = 32
 _SIMILAR_SIZE = 1.25  # beyond this ratio, a difference in KLD says more about the sizes than about the files
+_NOTICEABLE = 0.05  # of a KLD
 _BITS = {kind.name: 8 * count / group for kind, (group, count) in GGML_QUANT_SIZES.items()}
 # A shade's lower bound, in bits a weight. The page has a colour for each.
 _SHADES = (0, 2.5, 3, 4, 4.4, 5, 6.25, 8, 16)
@@ -34,10 +35,26 @@ class Rung:
     number: int  # by which the chart and the tables call it
     file: FittedFile
     peer: Preset | None  # the nearest in size, if it is near and both were measured
+    match: Preset | None  # the largest that is no closer to the reference
 
     @property
     def name(self) -> str:
         return self.file["output"]["name"]
+
+    @property
+    def headline(self) -> str:
+        """Such as `as close to the original as Q4_K_M, and 13% smaller`; nothing if no preset was measured."""
+        measured = self.file["held_out"]
+        if not (self.match and measured and self.match["kld"]):
+            return ""
+        reference = "its parent" if measured.get("stands_in_for_original") else "the original"
+        gain, saved = 1 - (measured["kld"] or 0) / self.match["kld"], 1 - self.file["bytes"] / self.match["bytes"]
+        closeness = f"as close to {reference} as {self.match['name']}"
+        if gain >= _NOTICEABLE:
+            closeness = f"{gain:.0%} closer to {reference} than {self.match['name']}"
+        if abs(saved) < 0.005:
+            return f"{closeness}, at the same size"
+        return f"{closeness}, and {saved:.0%} smaller" if saved > 0 else f"{closeness}, but {-saved:.0%} larger"
 
     @property
     def against_peer(self) -> str:
@@ -75,7 +92,9 @@ class Line:
 class Ladder:
     def __init__(self, document: FitDocument) -> None:
         self.presets = document["presets"]
-        self.rungs = [Rung(number, file, self._peer(file)) for number, file in enumerate(document["files"], 1)]
+        self.rungs = [
+            Rung(number, file, self._peer(file), self._match(file)) for number, file in enumerate(document["files"], 1)
+        ]
         lines = [Line(rung.name, rung.file["bytes"], rung.file["held_out"], rung) for rung in self.rungs]
         lines += [Line(preset["name"], preset["bytes"], preset, None) for preset in self.presets]
         self.lines = sorted(lines, key=lambda line: line.bytes)
@@ -84,6 +103,12 @@ class Ladder:
         self.is_rounded = document["runtime"]["kernel_set"].get("activations") == LLAMA_CPP
         self.is_held_out = all(file["held_out"]["held_out"] for file in document["files"] if file["held_out"])
         self.positions = "held-out positions" if self.is_held_out else "positions that are not held out"
+
+    def _match(self, file: FittedFile) -> Preset | None:
+        if not file["held_out"] or (kld := file["held_out"]["kld"]) is None:
+            return None
+        matched = (preset for preset in self.presets if (preset["kld"] or 0) >= kld)
+        return max(matched, key=lambda preset: preset["bytes"], default=None)
 
     def _peer(self, file: FittedFile) -> Preset | None:
         if not file["held_out"] or file["held_out"]["kld"] is None:
@@ -109,7 +134,7 @@ def goal_in_words(goal: GoalRecord) -> str:
     if goal["bytes"] is None:
         return "the smallest file under the bar"
     limit = size(goal["bytes"])
-    return f"weights and cache within {limit}" if goal["kind"] == "budget" else f"a file of at most {limit}"
+    return f"a budget of {limit} of memory" if goal["kind"] == "budget" else f"a file of at most {limit}"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from ablation.documents.llama_server import memory_in_words
 from ablation.probes.recall import recall_warning
 from surgery.plan.edits import summarise
 from surgery.provenance.results import Measurement, ModelRecord
@@ -39,6 +40,7 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
         "command": command,
         "local": local,
         "summarise": summarise,
+        "memory_in_words": memory_in_words,
         "with_cache": with_cache,
         "with_mixer": with_mixer,
         "recall_warning": recall_warning,

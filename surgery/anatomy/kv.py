@@ -13,7 +13,8 @@ from surgery.support.errors import SurgeryError
 
 KV_TYPES = ("f32", "f16", "q8_0", "q4_0")  # as llama.cpp's -ctk and -ctv spell them
 _F16_BYTES = 2
-_CACHE_CELLS, _MICRO_BATCH = 256, 512  # llama.cpp rounds a cache up to the first, and adds the second to a window
+_CACHE_CELLS = 256  # llama.cpp rounds a cache up to a multiple of this
+MICRO_BATCH = 512  # its default
 
 
 def check_kv_type(kv_type: str, blocks: Iterable[BlockSpec] = ()) -> None:
@@ -53,12 +54,13 @@ class KvCache:
         return values // group * group_bytes
 
 
-def cache_bytes(anatomy: Anatomy, kv: KvCache) -> int:
+def cache_cells(window: int | None, kv: KvCache, micro_batch: int = MICRO_BATCH) -> int:
+    """The positions that llama.cpp makes room for, in a block with this sliding window or with none."""
+    wanted = min(kv.context, window + micro_batch) if window and kv.cache == "window" else kv.context
+    return aligned(wanted, _CACHE_CELLS)
+
+
+def cache_bytes(anatomy: Anatomy, kv: KvCache, micro_batch: int = MICRO_BATCH) -> int:
     """What llama.cpp allocates for one sequence: keys and values, and the state of any recurrent mixers."""
-
-    def cells(window: int | None) -> int:
-        wanted = min(kv.context, window + _MICRO_BATCH) if window and kv.cache == "window" else kv.context
-        return aligned(wanted, _CACHE_CELLS)
-
-    growing = sum(KvCache(cells(block.window), "full", kv.type).size([block]) for block in anatomy.blocks)
-    return growing + anatomy.state_bytes
+    caches = ((KvCache(cache_cells(block.window, kv, micro_batch), "full", kv.type), block) for block in anatomy.blocks)
+    return sum(cache.size([block]) for cache, block in caches) + anatomy.state_bytes

@@ -48,18 +48,18 @@ kv_ctx_option = click.option(
     default=4096,
     help="The context at which the f16 KV cache is counted, such as 32k. [default: 4096]",
 )
-_kv_cache_option = click.option(
-    "--kv-cache",
-    type=click.Choice(["full", "window"]),
-    default="full",
-    show_default=True,
-    help="Whether a sliding block caches the full context or only its window.",
-)
 
 
-def kv_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def kv_options(command: Callable[..., Any], cache: str = "full") -> Callable[..., Any]:
     """Add --kv-ctx and --kv-cache, passed as `kv_ctx` and `kv_cache`."""
-    return kv_ctx_option(_kv_cache_option(command))
+    kv_cache_option = click.option(
+        "--kv-cache",
+        type=click.Choice(["full", "window"]),
+        default=cache,
+        show_default=True,
+        help="Whether a sliding block caches the full context or only its window.",
+    )
+    return kv_ctx_option(kv_cache_option(command))
 
 
 class Commands(click.Group):

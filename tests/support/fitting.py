@@ -5,6 +5,9 @@ import json
 import gguf
 import numpy as np
 
+from surgery.anatomy import Anatomy
+from surgery.anatomy.kv import KvCache
+from surgery.anatomy.memory import leanest, server_memory
 from surgery.model_file import ModelFile
 from tests.support.sweeps import ablate
 from tests.support.tiny import tiny_model
@@ -40,6 +43,12 @@ def scaled(path, variant, factors, **options):
 
 def states(file):
     return {lever["lever"]: lever["state"] for lever in file["levers"]}
+
+
+def budget_for(model, file_bytes, context, kv_type="f16"):
+    """The least in which a file of that size runs."""
+    anatomy = Anatomy.of(ModelFile.open(model))
+    return server_memory(anatomy, leanest(KvCache(context, "window", kv_type)), file_bytes).total
 
 
 def size_at(model, bits):

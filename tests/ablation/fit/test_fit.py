@@ -19,7 +19,7 @@ from surgery.model_file import ModelFile
 from surgery.provenance.replay import replay
 from testkit import llama_cpp
 from tests.support.commands import run
-from tests.support.fitting import QUICK, SHORT, fit, refusal, scaled, size_at, states
+from tests.support.fitting import QUICK, SHORT, budget_for, fit, refusal, scaled, size_at, states
 from tests.support.sweeps import ablate, corpus_file
 from tests.support.tiny import TOKENS, tiny_model
 
@@ -167,9 +167,7 @@ def test_a_repair_is_used_where_it_pays_and_replays(tmp_path, corpus):
     parent = tiny_model(tmp_path / "p.gguf", blocks=3, tensors=tensors)
     options = [
         "--budget",
-        size_at(parent, 4.6) + llama_cpp.kv_bytes(parent, 512),
-        "--kv-ctx",
-        512,
+        budget_for(parent, size_at(parent, 4.6), 256),
         "--without",
         "cache",
         "--with",
@@ -199,19 +197,35 @@ def test_experts_that_are_never_used_go_and_those_that_are_stay(tmp_path, corpus
     run("surgery", "verify", str(tmp_path / "b.gguf"), "--parent", str(idle))
 
 
-def test_a_budget_weighs_the_cache_and_holds_llama_cpps_own_figures(tiny, tmp_path, corpus):
-    parent = tiny(width=128, blocks=2)
-    budget = size_at(parent, 4.6) + llama_cpp.kv_bytes(parent, 4096)
-    result = ablate(
-        "fit", "-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, "--budget", budget, "--kv-ctx", 4000, *QUICK
-    )
-    (file,) = json.loads((tmp_path / "m-fit" / "fit.json").read_bytes())["files"]
+def test_a_budget_counts_all_that_its_command_takes(tiny, tmp_path, corpus, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parent = tiny(width=128, blocks=2, keys={"context_length": 4096})
+    budget = budget_for(parent, size_at(parent, 4.6), 4096)
+    options = ["--corpus", corpus, "--budget", budget, "--kv-ctx", 4000, "--recall-ctx", 256, *QUICK]
+
+    *_, memory, command = ablate("fit", "-m", parent, *options).stdout.splitlines()
+
+    (file,) = json.loads((tmp_path / "llama-fitted-fit" / "fit.json").read_bytes())["files"]
     assert (file["kv_type"], file["held_out"]["protocol"]["kv_type"], states(file)["cache"]) == ("q8_0", "q8_0", "used")
-    assert file["cache_bytes"] == llama_cpp.kv_bytes(tmp_path / "m.gguf", 4096, "q8_0")
-    assert (tmp_path / "m.gguf").stat().st_size + file["cache_bytes"] <= budget
-    *_, left_out, command = result.stdout.splitlines()
-    assert "leaves out llama.cpp's compute buffers" in left_out
-    assert command == f"llama-server -m {tmp_path / 'm.gguf'} -c 4000 -np 1 --no-repack -ctk q8_0 -ctv q8_0 -fa on"
+    assert file["memory"]["weights"] == (tmp_path / "llama-fitted.gguf").stat().st_size
+    assert sum(file["memory"].values()) <= budget and "q8_0 cache" in memory and "margin" in memory
+    shared, bounds = "-c 4000 -np 1 -b 64 -ub 64 -fa on", "--no-repack --cache-ram 0 --ctx-checkpoints 4"
+    assert command == f"llama-server -m llama-fitted.gguf {shared} {bounds} -ctk q8_0 -ctv q8_0"
+    theirs = llama_cpp.buffers("llama-fitted.gguf", f"{shared} -ctk q8_0 -ctv q8_0".split())
+    assert file["cache_bytes"] == pytest.approx(theirs["cache"], rel=0.01)
+    assert file["memory"]["compute"] >= theirs["compute"]
+
+
+def test_a_budget_that_is_too_small_names_the_least_and_the_context_that_fits(tiny, tmp_path, corpus):
+    parent, options = tiny(blocks=2, keys={"context_length": 1 << 16}), ["--recall-ctx", 0, *QUICK]
+    said = refusal(parent, tmp_path, corpus, "--budget", "48M", "--kv-ctx", "64k", *options)
+    least, context = map(int, re.search(r"reached is (\d+) bytes.*lower --kv-ctx to (\d+)", said).groups())
+
+    for budget, tokens in ((least - 1, "64k"), ("48M", context + 256)):
+        assert "cannot be fitted" in refusal(parent, tmp_path, corpus, "--budget", budget, "--kv-ctx", tokens, *options)
+    for name, budget, tokens in (("a.gguf", least, "64k"), ("b.gguf", 48 << 20, context)):
+        (file,) = fit(parent, tmp_path / name, corpus, "--budget", budget, "--kv-ctx", tokens, *options)["files"]
+        assert sum(file["memory"].values()) <= budget
 
 
 def test_a_window_cache_counts_the_batch_that_llama_cpp_adds(tiny):
@@ -246,8 +260,8 @@ def test_a_parent_that_fits_is_left_as_it_is(tiny, tmp_path, corpus):
 
 
 def test_without_types_only_the_other_levers_act(tiny, tmp_path, corpus):
-    parent = tiny(width=128, blocks=2)
-    budget = parent.stat().st_size + llama_cpp.kv_bytes(parent, 4096) * 2 // 3
+    parent = tiny(width=128, blocks=2, keys={"context_length": 4096})
+    budget = budget_for(parent, parent.stat().st_size + 1024, 4096, "q8_0")
     (file,) = fit(parent, tmp_path / "m.gguf", corpus, "--budget", budget, "--without", "types", *QUICK)["files"]
     assert (file["kv_type"], states(file)["types"]) == ("q8_0", "switched off")
     assert not any(tensor["changed"] for tensor in file["tensors"])
@@ -273,7 +287,7 @@ def test_other_families_fit(tiny, tmp_path, variant):
     assert [part["name"] for part in file["held_out"]["by_source"]] == ["prose", "code", "chat", "languages", "maths"]
     assert file["bytes"] <= size_at(parent, 8) and file["held_out"]["kld"] < 0.1
     child = Anatomy.of(ModelFile.open(tmp_path / "m.gguf"))
-    assert file["cache_bytes"] == child.kv_bytes(4096) + child.state_bytes
+    assert file["cache_bytes"] == child.kv_bytes(256) + child.state_bytes
 
 
 @pytest.mark.parametrize(
@@ -287,7 +301,7 @@ def test_other_families_fit(tiny, tmp_path, variant):
         (["--without", "heads"], "--without"),
         (["--with", "heads"], "--with"),
         (["--with", "repairs", "--without", "cuts"], "which --without rules out"),
-        (["--budget", "200K", "--kv-ctx", "65536"], "lower --kv-ctx"),
+        (["--budget", "20M"], "with its cache and buffers at a context of 256"),
         (["--fit-positions", "100000"], "lower --fit-positions"),
         (["--positions", "100000"], "lower --positions"),
         (["--memory", "64K"], "Raise --memory"),

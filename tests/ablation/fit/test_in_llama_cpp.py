@@ -164,6 +164,7 @@ def test_a_prediction_head_gets_eight_bits(tiny, tmp_path, corpus):
     last = max(tensor["block"] or 0 for tensor in file["tensors"])
 
     assert {tensor["type"] for tensor in file["tensors"] if tensor["block"] == last} == {"Q8_0"}
+    assert file["bytes"] - file["memory"]["weights"] == sum(t["bytes"] for t in file["tensors"] if t["block"] == last)
     assert any("prediction head" in warning for warning in file["warnings"])
 
 

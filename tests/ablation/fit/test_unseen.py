@@ -12,8 +12,7 @@ from ablation.fit.long_context import score_at_length
 from ablation.probes import recall
 from ablation.report.fit import shares
 from surgery.model_file import ModelFile
-from testkit import llama_cpp
-from tests.support.fitting import QUICK, SHORT, fit, refusal, scaled, size_at, states, tensors_of
+from tests.support.fitting import QUICK, SHORT, budget_for, fit, refusal, scaled, size_at, states, tensors_of
 from tests.support.sweeps import ablate, corpus_file
 from tests.support.tiny import tiny_model
 
@@ -70,7 +69,7 @@ def test_a_gain_that_chance_could_give_is_no_gain():
 def tight_budget(tiny, corpus, tmp_path):
     """It has room for a q8_0 cache of 2,048 tokens, and for better types with q4_0."""
     parent = tiny(width=128, blocks=2, keys={"context_length": 4096})
-    budget = size_at(parent, 4.6) + llama_cpp.kv_bytes(parent, 2048, "q8_0")
+    budget = budget_for(parent, size_at(parent, 4.6), 2048, "q8_0")
     return parent, tmp_path / "m.gguf", corpus, "--budget", budget, "--kv-ctx", "2k", *QUICK
 
 
@@ -147,7 +146,7 @@ def test_a_corpus_that_holds_one_text_three_times_gives_a_proof_that_score_calls
 def test_the_terminal_gives_the_reports_shares(tiny, corpus, tmp_path):
     parent = tiny(blocks=2)
     words = ["-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, "--file-size", size_at(parent, 6), *QUICK]
-    shown = ablate("fit", *words, "--types", "Q4_0,Q8_0").stdout
+    shown = ablate("fit", *words, "--types", "Q4_0,Q8_0", "-v").stdout
 
     matrices = [tensor for tensor in ModelFile.open(tmp_path / "m.gguf").tensors.values() if len(tensor.shape) > 1]
     share = sum(np.prod(t.shape) for t in matrices if t.type.name == "Q8_0") / sum(np.prod(t.shape) for t in matrices)

@@ -99,3 +99,19 @@ def test_an_unfinished_fit_has_a_report_and_no_card(fitted):
     page = Path("the fit/report.html").read_text("utf-8")
     assert [part for part in ("This fit is unfinished", "not measured yet", "No preset") if part not in page] == []
     assert "is unfinished" in ablate("card", "the fit").stderr
+
+
+@pytest.mark.parametrize(
+    ("size", "kld", "words"),
+    [
+        (1740, 0.0195, "as close to the original as B, and 13% smaller"),
+        (2000, 0.01, "50% closer to the original than B, at the same size"),
+        (1100, 0.05, "50% closer to the original than A, but 10% larger"),
+        (900, 0.2, ""),
+    ],
+)
+def test_the_headline_names_the_largest_preset_that_is_no_closer(size, kld, words):
+    files = [{"output": {"name": "x"}, "bytes": size, "held_out": {"held_out": True, "kld": kld}}]
+    presets = [{"name": "A", "bytes": 1000, "kld": 0.1}, {"name": "B", "bytes": 2000, "kld": 0.02}]
+    document = {"files": files, "presets": presets, "reference": None, "model": {}, "runtime": {"kernel_set": {}}}
+    assert Ladder(document).rungs[0].headline == words
