@@ -79,4 +79,5 @@ def test_real_gpt2_matches_transformers(gpt2):
     with torch.no_grad():
         theirs = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")(torch.tensor([ids])).logits
 
-    np.testing.assert_allclose(model.logits(ids), theirs[0].numpy(), rtol=2e-5, atol=1e-4)
+    # Its logits reach 300, and PyTorch's own float32 is 1.6e-3 from its float64, in the small ones too.
+    np.testing.assert_allclose(model.logits(ids), theirs[0].numpy(), rtol=0, atol=4e-3)

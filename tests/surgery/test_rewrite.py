@@ -84,7 +84,7 @@ def test_gguf_and_llama_cpp_read_the_child_of_an_odd_parent(tiny, tmp_path):
     np.testing.assert_array_equal(llama_cpp.logits(child, TOKENS), llama_cpp.logits(plain, TOKENS))
 
 
-def test_tensors_past_4_gb_are_read_from_the_right_place(tiny, tmp_path):
+def test_tensors_past_4_gb_are_read_from_the_right_place(tiny, tmp_path, monkeypatch):
     model, hole = ModelFile.open(tiny()), 5 << 30
     keys = [raw.key(name, field.type, field.raw) for name, field in model.fields.items()]
     start = model.place("token_embd.weight")[1]
@@ -95,7 +95,8 @@ def test_tensors_past_4_gb_are_read_from_the_right_place(tiny, tmp_path):
         file.write(tiny().read_bytes()[start:])
 
     far = plan(ModelFile.open(tmp_path / "far.gguf"), "attn:1")
-    _, digest = rewrite.write(far, tmp_path / "child.gguf", {}, "not needed", lambda _: None)
+    monkeypatch.setattr(far.parent, "known_sha256", lambda: "not needed")
+    _, digest, _ = rewrite.stream_to(far, tmp_path / "child.gguf", lambda _: None)
 
     assert digest == surgery.remove(tiny(), "attn:1", tmp_path / "near.gguf").sha256
 
