@@ -5,7 +5,7 @@ nor `[checkpoint]`, since support there goes by the name alone.
 """
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -147,5 +147,22 @@ def _read(name: str) -> Family:
     return replace(base, **stated)
 
 
-FAMILIES = {path.stem: _read(path.stem) for path in sorted(_FOLDER.glob("*.toml"))}
+class _Families(Mapping[str, Family]):
+    """Each is read when it is first asked for, since a command needs only one."""
+
+    _names = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
+
+    def __getitem__(self, name: str) -> Family:
+        if name not in self._names:
+            raise KeyError(name)
+        return _read(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+FAMILIES = _Families()
 UNKNOWN = Family(alike_blocks=False)  # all that may be assumed of any other architecture
