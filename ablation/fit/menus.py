@@ -10,9 +10,8 @@ from ablation.fit.parent import used_tensors
 from ablation.probes.overflow import FLOAT16_MAX, NEAR, Peak, overflow
 from engine.encoding.tensor import encodable_types
 from engine.network import Network
-from surgery.anatomy.roles import split_name
+from surgery.anatomy.memory import unloaded_tensors
 from surgery.loading.tensors import OLLAMA_PREDICTION
-from surgery.model_file import TensorInfo
 from surgery.plan.requantising import requantisable
 
 _PREDICTION_TYPES = ("Q8_0", "F16")  # the first that holds its rows
@@ -38,7 +37,7 @@ def menus_of(
     network: Network, options: FitOptions, largest_weights: Mapping[str, float], peaks: Mapping[str, Peak]
 ) -> Menus:
     """`peaks` are those of each matrix's inputs, once they are known."""
-    used, menus = used_tensors(network), {}
+    used, unloaded, menus = used_tensors(network), unloaded_tensors(network.anatomy), {}
     heads, idle, barred, unlisted = list[str](), list[str](), list[str](), list[str]()
     for tensor in requantisable(network.anatomy):
         name, own = tensor.name, tensor.type.name
@@ -57,7 +56,7 @@ def menus_of(
                 barred.append(name)
             if options.types and menus[name][0] not in options.types:
                 unlisted.append(name)
-        elif _is_of_a_prediction_head(network, tensor):
+        elif name in unloaded or name.startswith(OLLAMA_PREDICTION):
             smaller = (kind for kind in _PREDICTION_TYPES if kind in holding and bits(kind) < bits(own))
             menus[name] = [next(smaller, own)]
             heads.append(name)
@@ -86,9 +85,3 @@ def _menu(own: str, possible: list[str], asked: Collection[str], *, may_keep: bo
     elif own in asked or not asked:
         menu.add(own)
     return sorted(menu or kinds or {own}, key=lambda kind: (bits(kind), kind))
-
-
-def _is_of_a_prediction_head(network: Network, tensor: TensorInfo) -> bool:
-    parts = split_name(tensor.name)
-    heads = {cut.block for cut in network.anatomy.prediction_cuts}
-    return parts[0] in heads if parts else tensor.name.startswith(OLLAMA_PREDICTION)
