@@ -20,7 +20,7 @@ from ablation.corpus import read_corpus
 from ablation.fit.calibration import calibrate
 from ablation.fit.inputs import FitInputs, check_inputs
 from ablation.fit.options import FitOptions
-from ablation.fit.run import run_fit
+from ablation.fit.run import run_fit, work_folder
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.store import window_key
 from ablation.windows import cut_windows
@@ -45,7 +45,7 @@ def quantized(program: Path, source: Path, target: Path, *options: str | Path) -
 
 def imatrix_of(inputs: FitInputs, path: Path) -> Path:
     if not path.exists():
-        work, text, tensors = inputs.work_folder(), inputs.text.calibration, {}
+        work, text, tensors = work_folder(inputs), inputs.text.calibration, {}
         work.claim()
         for name, file in calibrate(inputs.parent, text, work, inputs.memory).files.items():
             if not name.startswith("blk."):

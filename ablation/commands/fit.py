@@ -50,6 +50,13 @@ if TYPE_CHECKING:
     type=ByteSize(bare=True),
     help="The most memory that llama-server may take with it at --kv-ctx, such as 12G.",
 )
+@click.option(
+    "--effort",
+    type=click.Choice(["quick", "normal", "best"]),
+    default="normal",
+    show_default=True,
+    help="More time gives a closer file.",
+)
 @click.option("--types", multiple=True, metavar="LIST", help="Use only these, such as Q4_0,Q8_0. [default: all]")
 @click.option(
     "--with",

@@ -61,6 +61,7 @@ class ChoiceOptions(TypedDict):
     levers: list[Lever]  # that could be used
     reference: str | None  # its SHA-256
     recall_ctx: int | None
+    effort: NotRequired[str]
 
 
 class MemoryRecord(TypedDict):
@@ -135,19 +136,3 @@ class FitDocument(Conditions):
     limits: str
     files: Annotated[list[FittedFile], Spec("The smallest first.")]
     presets: Annotated[list[Preset], Spec("The smallest first, each with an f16 cache.")]
-
-
-class EncodingRecord(TypedDict):
-    """All that a replay needs, beside the parent and the text."""
-
-    encoder: str
-    method: str
-    corpus: Hashed
-    default_corpus: bool
-    text_field: NotRequired[str]
-    parse_special: bool
-    ctx: int
-    seed: int
-    windows: Annotated[list[str], Spec(min_length=1)]  # the keys of those that were calibrated on, in order
-    span: int
-    platform: dict[str, str]  # what else the bytes depend on

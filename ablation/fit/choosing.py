@@ -13,8 +13,8 @@ from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.levers import Levers
 from ablation.fit.long_context import score_at_length
 from ablation.fit.meter import measure_all
-from ablation.fit.pricing import Prices
-from ablation.fit.sizes import Structure
+from ablation.fit.prices import Prices
+from ablation.fit.sizes import Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.survey import Survey
 from ablation.fit.work import WorkFolder
@@ -24,11 +24,10 @@ from ablation.study.passes import unreached_warning
 from ablation.study.race import Score, race
 from ablation.sweep.metrics import paired_difference
 from ablation.windows import Window
-from surgery.anatomy.memory import ServerMemory, ServerSettings
 from surgery.provenance.results import Metrics
 from surgery.support.errors import SurgeryError
 
-_EXCHANGES, _STRUCTURES = 3, 2  # raced against the estimate's best
+_STRUCTURES = 2  # raced against the estimate's best
 _CLOSE = 1.25  # of its KLD
 _MUST_EARN: tuple[tuple[Lever, ...], ...] = (("cuts", "repairs"), ("experts",))
 _LEAST_GAIN = 1e-4  # nats; less would be printed as none
@@ -41,8 +40,7 @@ _NEAR_ENOUGH = 0.01  # of the size
 class Chosen:
     goal: Goal
     candidate: Candidate
-    settings: ServerSettings
-    memory: ServerMemory
+    sizes: Sizes  # with the types that are safe
     row: Metrics  # on the selection text
     levers: list[LeverRecord]
     race: list[RaceEntry]
@@ -60,7 +58,7 @@ class _Winner:
 def choose(
     inputs: FitInputs, goals: Sequence[Goal], prices: Prices, encodings: EncodingCache, work: WorkFolder
 ) -> list[Chosen]:
-    study, allocator = inputs.study, Allocator(prices, encodings)
+    study, allocator = inputs.study, Allocator(prices)
     with (
         open_evaluator(work.path / "prices", inputs.parent, None, study.text, study.settings) as on_parent,
         study.evaluator(work.path / "races") as evaluator,
@@ -176,12 +174,7 @@ class _Races:
             *unreached_warning([name for name in unreached if name in gone], dropped),
             *unreached_warning([name for name in unreached if name not in gone], "they are rounded uncalibrated"),
         ]
-        sizes = self.prices.sizes
-        settings, memory = (
-            sizes.settings(structure, goal.limit),
-            sizes.memory(structure, goal.limit, winner.candidate.bytes),
-        )
-        return Chosen(goal, winner.candidate, settings, memory, winner.score.row, levers, entries, warnings)
+        return Chosen(goal, winner.candidate, self.prices.sizes, winner.score.row, levers, entries, warnings)
 
     def _excess(self, score: Score) -> float:
         """By what factor the worse end of an interval misses the bar. One window gives none for the margin."""
@@ -197,8 +190,7 @@ class _Races:
         best, *others = survey.ranked
         alike = [other for other in others if other.candidate.structure.kv_type == best.candidate.structure.kv_type]
         structures = [other.candidate for other in alike[:_STRUCTURES] if other.kld < _CLOSE * best.kld]
-        exchanges = self.allocator.exchanges(best.candidate, limit)
-        return [best.candidate, *structures, *exchanges[:_EXCHANGES]]
+        return [best.candidate, *structures]
 
     def _measure(self, candidates: Sequence[Candidate], windows: Sequence[Window], doing: str) -> list[Score]:
         variants = (one.structure.variant(self.encodings.edits(one.types)) for one in candidates)

@@ -1,27 +1,22 @@
 """All that a fit starts from, once it has been checked."""
 
-import json
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ablation.documents.fit import ChoiceOptions, GoalRecord
-from ablation.fit.calibration import SPANS, longest_span
-from ablation.fit.encodings import METHOD, platform_of
 from ablation.fit.menus import menus_of
 from ablation.fit.options import FitOptions
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
 from ablation.fit.sizes import Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
-from ablation.fit.work import PREFIX, WorkFolder
 from ablation.probes.recall import probe_length
 from ablation.study import Study
 from ablation.study.split import Split
 from ablation.study.wording import describe_conditions
 from ablation.sweep.sizing import default_memory
-from ablation.sweep.store import window_key
 from engine.network import Network
 from engine.options import FASTEST, LLAMA_CPP
 from surgery import provenance
@@ -31,7 +26,6 @@ from surgery.sources.locate import source_of
 from surgery.support.atomic import check_results
 from surgery.support.console import human_bytes, say, warn
 from surgery.support.errors import SurgeryError
-from surgery.support.hashing import hashed_name
 
 _CONTEXT_STEP = 256
 
@@ -68,6 +62,7 @@ class FitInputs:
             "levers": options.levers,
             "reference": reference.file.sha256(show_progress=True) if reference else None,
             "recall_ctx": options.recall_ctx,
+            "effort": options.effort,
         }
 
     def conditions(self) -> Conditions:
@@ -81,19 +76,6 @@ class FitInputs:
             "kv_cache": self.options.kv_cache,
         }
         return conditions
-
-    def work_folder(self) -> WorkFolder:
-        """An earlier run's span is kept, though more or less memory be free now."""
-        windows = self.text.calibration
-        measured = [value for value, _ in self.study.identity().values()]
-        identity = json.dumps([METHOD, measured, platform_of(self.parent), [window_key(w.ids) for w in windows]])
-
-        def with_span(span: int) -> WorkFolder:
-            return WorkFolder(self.folder / (PREFIX + hashed_name(f"{identity}{span}")), span)
-
-        longest = longest_span(self.parent, windows.positions, windows.ctx, self.memory)
-        allowed = (with_span(span) for span in SPANS if span <= longest or not self.study.settings.memory)
-        return next((work for work in allowed if work.path.exists()), with_span(longest))
 
 
 def check_inputs(options: FitOptions) -> FitInputs:

@@ -14,7 +14,7 @@ from ablation.fit.allocation import Allocator
 from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import score_at_length
 from ablation.fit.meter import measure_all
-from ablation.fit.pricing import Prices
+from ablation.fit.prices import Prices
 from ablation.fit.sizes import Structure
 from ablation.fit.structures import cache_types, expert_counts
 from ablation.fit.survey import Move, Survey, Weighed

@@ -25,6 +25,7 @@ class FitOptions(Settings, KvOptions):
     _: KW_ONLY
     file_size: Annotated[_Sizes, several(byte_size(decimal=True))] = ()
     budget: Annotated[_Sizes, several(byte_size())] = ()
+    effort: Literal["quick", "normal", "best"] = "normal"
     types: Words = ()  # none: all
     with_: Words = ()  # levers
     without: Words = ()
@@ -47,10 +48,6 @@ class FitOptions(Settings, KvOptions):
             )
         if len(self.goals) > MOST_GOALS:
             raise SurgeryError(f"{len(self.goals)} sizes were given, and one fit makes at most {MOST_GOALS}.")
-        if self.scheduler:
-            raise SurgeryError(
-                "a fit runs on one machine, since its plans hold whole tensors. Leave out the scheduler."
-            )
 
     def _settle_levers(self) -> None:
         on = {choice(*LEVERS)("--with", word) for word in self.with_}

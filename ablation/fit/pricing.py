@@ -8,10 +8,8 @@ A type also decides how llama.cpp rounds the matrix's input. That is priced at t
 stream. The probes themselves round no input: in the parent too, that would be a noise above most of their KLDs.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy.optimize import brentq
@@ -22,6 +20,7 @@ from ablation.fit.menus import menus_of
 from ablation.fit.meter import measure_all
 from ablation.fit.moves import TINY, rounding_key, stream_moves
 from ablation.fit.parent import used_tensors
+from ablation.fit.prices import Prices, block_and_role
 from ablation.fit.sizes import Sizes, probe_type
 from ablation.fit.text import probe_windows
 from ablation.fit.work import WorkFolder
@@ -37,30 +36,6 @@ _POWERS = (0.5, 1.25)
 _FAILED_KLD = 100.0
 
 
-def block_and_role(name: str) -> tuple[int | None, str]:
-    parts = name.split(".")
-    return (int(parts[1]), parts[2]) if parts[0] == "blk" else (None, parts[0])
-
-
-@dataclass(frozen=True)
-class Prices:
-    """A file's KLD is the sum of its costs to the `power`, which is under 1 where errors tip a router's choices."""
-
-    sizes: Sizes  # with the types that are safe
-    warnings: list[str]  # on those menus
-    per_error: Mapping[str, float]  # by tensor, for those that were probed
-    of_rounding: Mapping[str, float]  # of a tensor's input, by `rounding_key`
-    spare_bits: Mapping[str, float]  # about how many fewer than the average weight's each could do with
-    power: float
-    of_removal: Mapping[Cut, float]  # the same reckoning for a whole sublayer, which is only good for ranking them
-
-    def cost(self, tensor: str, type_name: str, error: float) -> float:
-        return self.per_error.get(tensor, 0) * error + self.of_rounding.get(rounding_key(tensor, type_name), 0)
-
-    def kld(self, cost: float) -> float:
-        return float(cost**self.power)
-
-
 def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Prices:
     parent, windows, study = inputs.parent, probe_windows(inputs.text), inputs.study
     menus = menus_of(parent, inputs.options, inputs.largest_weights, encodings.calibration.peaks)
@@ -72,7 +47,7 @@ def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Pric
     moves = work.once(f"moves-{subject}.json", lambda: stream_moves(parent, edits, windows, study.ctx))
     if not types:
         guesses = {cut: moves[str(cut)] for cut in parent.anatomy.possible_cuts() if str(cut) in moves}
-        return Prices(sizes, menus.warnings, {}, {}, {}, 1.0, guesses)
+        return Prices(sizes, menus.warnings, {}, 1.0, guesses)
     groups = _groups(edits)
     variants = [*(Variant(edits[name] for name in members) for members in groups.values()), Variant(edits.values())]
     # Against a reference, the parent's own KLD would drown a probe's.
@@ -92,15 +67,20 @@ def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Pric
         for key in {rounding_key(name, kind) for kind in sizes.menus[name]} & moves.keys():
             is_head = name.removesuffix(".weight") in parent.head.matrices
             of_rounding[key] = moves[key] ** (1 / power) if is_head else rate * moves[key]
-    weights = np.array([math.prod(encodings.tensors[name].shape) for name in probed])
-    needs = np.log(list(probed.values()) / weights) / np.log(4)
-    spare_bits = dict(zip(probed, np.maximum(np.average(needs, weights=weights) - needs, 0).tolist(), strict=True))
+    errors = encodings.errors((name, kind) for name in probed for kind in sizes.menus[name])
+    costs = {
+        name: {
+            kind: per_error[name] * errors[name, kind] + of_rounding.get(rounding_key(name, kind), 0)
+            for kind in sizes.menus[name]
+        }
+        for name in probed
+    }
     of_removal = {}
     for step in parent.steps:
         known = [rate_of[name] for name in (f"{name}.weight" for name in step.matrices) if name in rate_of]
         if step.kind in ("attn", "mlp") and known:
             of_removal[Cut(step.kind, step.block)] = known[-1] * moves[f"{step.kind}:{step.block}"]
-    return Prices(sizes, menus.warnings, per_error, of_rounding, spare_bits, power, of_removal)
+    return Prices(sizes, menus.warnings, costs, power, of_removal)
 
 
 def _probe_types(encodings: EncodingCache, sizes: Sizes) -> dict[str, str]:

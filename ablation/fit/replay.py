@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ablation.documents.fit import EncodingRecord
+from ablation.documents.encoding import EncodingRecord
 from ablation.fit.calibration import SPANS, calibrate
 from ablation.fit.encodings import METHOD, EncodingCache, platform_of
 from ablation.fit.levers import repairs_of

@@ -13,7 +13,7 @@ from ablation.documents.llama_server import LEFT_OUT, runs_in, server_command
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
 from ablation.fit.presets import PRESETS, preset_types
-from ablation.fit.pricing import block_and_role
+from ablation.fit.prices import block_and_role
 from ablation.fit.sizes import Structure
 from ablation.measuring.proving import taken, written_record
 from ablation.probes.overflow import FLOAT16_MAX

@@ -1,6 +1,6 @@
 """GPTQ on some rows of a matrix, a panel of columns at a time. It gives codes and scales, which `pack` then stores."""
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import gguf
@@ -15,7 +15,7 @@ from engine.encoding.grids import GRIDS, Grid, Rounded
 from engine.encoding.rounding import round_panel
 
 LATTICES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")  # several weights share each code
-_TRIES = 48
+TRIES = 48  # of scales, for each group; a multiple of 4
 _HEADROOM = 1.05  # of a block's largest scale: feedback widens the groups that come later
 _INWARD, _OUTWARD = 0.5, 0.9  # how far from the last level a group's extreme weight may land, in steps
 _GOLDEN = (5**0.5 - 1) / 2
@@ -27,13 +27,15 @@ class Prepacked(NamedTuple):
     data: np.ndarray  # uint8 [rows, row bytes]
 
 
-def round_rows(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[Rounded | Prepacked, np.ndarray]:
+def round_rows(
+    values: np.ndarray, type_name: str, feedback: Feedback, tries: int = TRIES
+) -> tuple[Rounded | Prepacked, np.ndarray]:
     """float32 [rows, columns] as that type can hold them, and the squared error of each row's products."""
     count, columns = values.shape
     rows = -(-count // LANES) * LANES
     errors = np.zeros((columns, rows), np.float32)  # the weights, until they are rounded
     errors[:, :count] = values.T[feedback.order]
-    rounder = _round_to_grid if type_name in GRIDS else _round_at_once
+    rounder = partial(_round_to_grid, tries=tries) if type_name in GRIDS else _round_at_once
     by_place, losses = {}, np.zeros(rows, np.float32)
     for panel in feedback.panels():
         part = panel.columns
@@ -60,13 +62,15 @@ def encode_plainly(values: np.ndarray, type_name: str, importance: np.ndarray | 
 
 
 def _round_to_grid(
-    targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
+    targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray, tries: int
 ) -> Rounded:
     grid, (width, rows) = GRIDS[type_name], targets.shape
     codes, factors = np.empty_like(targets), np.empty((2, width // grid.group, rows), np.float32)
     units, (least, most) = _units(targets, grid), grid.multiples or (0, 0)
     within, bounds = np.array(panel.within), (float(least), float(most))
-    round_panel(targets, within, grid.levels, _landings(grid), units, *bounds, grid.has_offset, codes, factors, losses)
+    round_panel(
+        targets, within, grid.levels, _landings(grid, tries), units, *bounds, grid.has_offset, codes, factors, losses
+    )
     factors = factors[:, stored_order[:: grid.group] // grid.group].transpose(0, 2, 1)  # [2, rows, groups]
     scales, minimums = np.rint(factors / np.where(units, units, np.inf)[..., None]).astype(np.int8, order="C")
     d, m = np.ascontiguousarray(np.abs(units)[..., None] if grid.multiples else factors, "<f2")
@@ -92,14 +96,14 @@ def _units(targets: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 @cache
-def _landings(grid: Grid) -> np.ndarray:
+def _landings(grid: Grid, tries: int) -> np.ndarray:
     """For each try, where the least and greatest weights land; with no offset, where the one of most magnitude does."""
     first, last = grid.levels[[0, -1]]
-    spread = np.stack([(np.arange(_TRIES) + 0.5) / _TRIES, np.arange(_TRIES) * _GOLDEN % 1])
+    spread = np.stack([(np.arange(tries) + 0.5) / tries, np.arange(tries) * _GOLDEN % 1])
     beyond = (spread * (_INWARD + _OUTWARD) - _INWARD) * (grid.levels[1] - first)
     if grid.has_offset:
         return np.stack([first - beyond[0], last + beyond[1]], 1).astype(np.float32)
-    either = np.where(np.arange(_TRIES) % 3 == 2, last + beyond[0], first - beyond[0])  # the negative side is longer
+    either = np.where(np.arange(tries) % 3 == 2, last + beyond[0], first - beyond[0])  # the negative side is longer
     return np.stack([either, either], 1).astype(np.float32)
 
 

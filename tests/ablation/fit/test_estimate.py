@@ -13,6 +13,7 @@ from ablation.fit.inputs import check_inputs
 from ablation.fit.meter import measure_all
 from ablation.fit.options import FitOptions
 from ablation.fit.pricing import price
+from ablation.fit.run import work_folder
 from ablation.fit.sizes import Structure
 from engine.network import Variant
 from tests.support.fitting import scaled, size_at
@@ -29,7 +30,7 @@ def priced(request, tmp_path_factory, corpus):
     text = {"corpus": corpus, "positions": 1024, "fit_positions": 1024, "ctx": 64}
     options = FitOptions(parent, folder / "out.gguf", file_size=size_at(parent, 6), types=TYPES, **text)
     inputs = check_inputs(options)
-    work = inputs.work_folder()
+    work = work_folder(inputs)
     work.claim()
     encodings = EncodingCache(inputs.parent, calibrate(inputs.parent, inputs.text.calibration, work, 1 << 30), work)
     return inputs, encodings, price(inputs, encodings, work)
@@ -64,20 +65,20 @@ def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):
 
 
 def test_its_choice_beats_chance_choices_of_no_more_bytes(priced):
-    inputs, encodings, prices = priced
+    inputs, _, prices = priced
     layout, limit, random = prices.sizes.layout(Structure()), inputs.goals[0].limit, np.random.default_rng(1)
     drawn = ({name: str(random.choice(TYPES)) for name in prices.sizes.menus} for _ in range(2000))
     rivals = [types for types in drawn if 0.98 * limit < layout.file_bytes(types) <= limit][:6]
 
-    ours, *theirs = measured(priced, [Allocator(prices, encodings).best(Structure(), limit, False).types, *rivals])
+    ours, *theirs = measured(priced, [Allocator(prices).best(Structure(), limit).types, *rivals])
 
     assert len(theirs) == 6 and ours < min(theirs)
 
 
 def test_no_change_to_any_six_tensors_has_a_lower_estimate(priced):
-    inputs, encodings, prices = priced
+    inputs, _, prices = priced
     layout, limit = prices.sizes.layout(Structure()), inputs.goals[0].limit
-    best = dict(Allocator(prices, encodings).best(Structure(), limit, False).types)
+    best = dict(Allocator(prices).best(Structure(), limit).types)
     costs = {(name, kind): cost(priced, {name: kind}) for name in best for kind in TYPES}
 
     for names in (np.random.default_rng(seed).permutation(list(best))[:6].tolist() for seed in range(4)):
