@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from surgery.model_file import ModelFile
-from surgery.sources import hub
+from surgery.sources import hub, ollama_store
 from surgery.sources.hub_names import PREFIX, is_first_gguf, is_hub_name, models_among, read_name
 from surgery.sources.importer.cached import import_folder, import_repository
 from surgery.sources.importer.source import WEIGHT_INDEX, WEIGHTS
@@ -20,7 +20,8 @@ def locate(spec: str | Path | None) -> Path:
     """The GGUF (or first shard) that `spec` names, downloaded and converted if need be.
 
     `spec` is a file, `hf:owner/repo:Q4_K_M`, `hf:owner/repo/file.gguf`, `hf:owner/repo`, a folder that holds one GGUF
-    or a safetensors model, or None for the current folder. `hf:owner/repo@revision` names a branch, tag or commit.
+    or a safetensors model, a model in Ollama's store, or None for the current folder. `hf:owner/repo@revision` names a
+    branch, tag or commit.
     """
     if spec is None:
         return _only_model(Path())
@@ -38,6 +39,8 @@ def locate(spec: str | Path | None) -> Path:
     if path.is_dir():
         return _only_model(path)
     if not path.exists():
+        if isinstance(spec, str) and (pulled := ollama_store.find(spec)):
+            return pulled
         on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+)?", str(spec)) and not Path(path.parts[0]).exists()
         hint = (
             f"For a model on Hugging Face, write hf:{spec}." if on_hub and path.suffix != ".gguf" else "Check the path."
