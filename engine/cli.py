@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -20,7 +21,6 @@ from surgery.support.console import (
 )
 from surgery.support.sizes import TokenCount
 
-_USUAL_CONTEXT = 4096
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _without_option = click.option(
@@ -30,11 +30,11 @@ _context_option = click.option(
     "-c",
     "--ctx",
     type=TokenCount(2),
-    help=f"The most tokens in one conversation. [default: {_USUAL_CONTEXT}, or the model's context if less]",
+    help="The most tokens in one conversation. [default: a fitted file's own, or 4096, or the model's if less]",
 )
 
 
-def _generation_options(activations: str) -> _Decorator:
+def _generation_options(activations: str, kv_type: str | None = "f32") -> _Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in (
             click.option("--force", is_flag=True, help="Load a model whose envelope says outside-envelope."),
@@ -49,9 +49,9 @@ def _generation_options(activations: str) -> _Decorator:
             click.option(
                 "--kv-type",
                 type=click.Choice(["f32", "f16", "q8_0", "q4_0"]),
-                default="f32",
-                show_default=True,
-                help="The KV cache's type, as llama.cpp's -ctk and -ctv: 32, 16, 8.5 or 4.5 bits a value.",
+                default=kv_type,
+                help="The KV cache's type, as llama.cpp's -ctk and -ctv: 32, 16, 8.5 or 4.5 bits a value. "
+                + (f"[default: {kv_type}]" if kv_type else "[default: a fitted file's own, or f32]"),
             ),
         ):
             command = option(command)
@@ -185,7 +185,9 @@ def _matching(pattern: str, example: str) -> Callable[..., tuple[str, ...]]:
     callback=_matching(r"[a-z][a-z0-9+.-]*://[^/\s*]+", "http://localhost:3000"),
     help="A site whose pages may call the server from a browser.",
 )
-@click.option("--parallel", type=click.IntRange(1, 256), default=4, show_default=True, help="Sequences at a time.")
+@click.option(
+    "--parallel", type=click.IntRange(1, 256), help="Sequences at a time. [default: 4, or 1 if fitted to a budget]"
+)
 @click.option("--queue", type=click.IntRange(0), default=64, show_default=True, help="Sequences that may wait.")
 @_context_option
 @click.option(
@@ -195,7 +197,7 @@ def _matching(pattern: str, example: str) -> Callable[..., tuple[str, ...]]:
     help="Leave out a tool call that was cut short, or complete it with values that the model never wrote.",
 )
 @_without_option
-@_generation_options(FASTEST)
+@_generation_options(FASTEST, kv_type=None)
 def serve(
     model: str | None,
     host: str,
@@ -203,7 +205,9 @@ def serve(
     api_key: str | None,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
+    parallel: int | None,
     ctx: int | None,
+    kv_type: str | None,
     withhold_incomplete: bool,
     without: tuple[str, ...],
     force: bool,
@@ -222,12 +226,14 @@ def serve(
         raise click.BadParameter("a key is one or more ASCII characters, with no space.", param_hint="--api-key")
     with listen(host, port, api_key is not None) as listener:
         from engine.generation.scheduler import Scheduler
+        from engine.serving.fitted import slots_for
         from engine.serving.server import running
         from engine.serving.server.access import Access
         from engine.serving.server.service import Service
 
         loaded = engine.load(model, without=without, force=force, **device)
-        scheduler = Scheduler(loaded, context=ctx or min(_USUAL_CONTEXT, loaded.network.context_length), **scheduling)
+        slots = slots_for(loaded.network.file, loaded.network.context_length, ctx, kv_type, parallel)
+        scheduler = Scheduler(loaded, **asdict(slots), **scheduling)
         access = Access(api_key, (host.lower(), *allow_host), allow_origin)
         running.serve(Service(loaded, scheduler, withhold_incomplete), access, listener)
 
@@ -240,7 +246,7 @@ def serve(
 @_without_option
 @_sampling_options
 @click.option("--seed", type=click.IntRange(0), help="For sampling. [default: a new one for each reply]")
-@_generation_options(FASTEST)
+@_generation_options(FASTEST, kv_type=None)
 def chat(
     model: str | None,
     system: str | None,
@@ -248,7 +254,7 @@ def chat(
     ctx: int | None,
     without: tuple[str, ...],
     seed: int | None,
-    kv_type: str,
+    kv_type: str | None,
     activations: str,
     force: bool,
     device: dict[str, Any],
@@ -261,12 +267,13 @@ def chat(
       gguf-engine chat -m model.gguf --system "Answer briefly."
     """
     from engine.generation.scheduler import Scheduler
+    from engine.serving.fitted import slots_for
     from engine.serving.terminal import TerminalChat
 
     sampling = engine.Sampling(**sampling_settings)
     loaded = engine.load(model, without=without, force=force, **device)
-    context = ctx or min(_USUAL_CONTEXT, loaded.network.context_length)
-    scheduler = Scheduler(loaded, parallel=1, queue=0, context=context, kv_type=kv_type, activations=activations)
+    slots = slots_for(loaded.network.file, loaded.network.context_length, ctx, kv_type, parallel=1)
+    scheduler = Scheduler(loaded, **asdict(slots), queue=0, activations=activations)
     TerminalChat(loaded, scheduler, system, tokens, sampling, seed).hold()
 
 
