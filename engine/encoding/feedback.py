@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 PANEL = 256  # the longest block of any type
-_GROUPS = (PANEL, 32, 16, 1)  # columns are reordered only within these, so that those which share a scale stay together
+_GROUPS = (PANEL, 32, 16, 8, 1)  # columns are reordered only within these: a scale's, or a code's, stay together
 _FLOOR = 0.01  # of the median input's energy, for each input: other text may use what this text left idle
 
 
