@@ -32,8 +32,13 @@ class Matrix:
     bias: Array | None = None
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `data`. A checkpoint may have to make `data` when it is read, so ask this, and keep no view of it."""
+        return self.data.shape
+
+    @property
     def rows(self) -> int:
-        return self.data.shape[-2]
+        return self.shape[-2]
 
     def part(self, start: int, count: int) -> "Matrix":
         """Consecutive rows, of each expert if there are experts."""

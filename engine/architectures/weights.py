@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.architectures.lazy import matrix_of
 from engine.architectures.sublayer import Layer, TensorRef
 from engine.backend import Array, Backend, Matrix
 from surgery.model_file import TensorSource
@@ -29,8 +30,7 @@ class Weights:
     def table(self, name: str, bias: Array | None = None) -> TensorRef:
         *rows, columns = self._shapes[f"{name}.weight"]
         self._taken.add(f"{name}.weight")
-        data = self._source.data(f"{name}.weight").reshape(*rows, -1)
-        self._matrices[name] = Matrix(self._source.tensors[f"{name}.weight"].type.name, columns, data, bias)
+        self._matrices[name] = matrix_of(self._source, f"{name}.weight", rows, columns, bias)
         return TensorRef(name)
 
     def matrix(self, name: str, bias: np.ndarray | None = None) -> TensorRef:

@@ -20,6 +20,14 @@ class TensorSource(Protocol):
     def data(self, name: str) -> NDArray[np.uint8]:
         """A tensor's bytes, flat and read-only. They may be made anew at each call."""
 
+    def is_lazy(self, name: str) -> bool:
+        """Whether `data` should be asked for at each use, since keeping every such tensor would fill the memory."""
+        return False
+
+    def run_at(self, name: str, offset: int) -> tuple[int, NDArray[np.uint8]]:
+        """For streaming: some of a tensor's bytes that include this offset, after the offset at which they start."""
+        return 0, self.data(name)
+
     def check_unchanged(self) -> None:
         """Refuse if what it reads was written, replaced or removed after it was opened. Ask before saving a result."""
 

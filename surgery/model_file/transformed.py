@@ -34,6 +34,9 @@ class Transformed(TensorSource):
         data.flags.writeable = False
         return data
 
+    def is_lazy(self, name: str) -> bool:
+        return name not in self._transforms and self._source.is_lazy(name)
+
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
 
