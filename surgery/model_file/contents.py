@@ -24,9 +24,12 @@ def same_tensors(first: ModelFile, second: ModelFile) -> bool:
     """Whatever their keys and their order. Only files whose tensors all begin alike are read further."""
     if first.tensors != second.tensors:
         return False
-    pairs = [(first.data(name), second.data(name)) for name in first.tensors]
-    return all(np.array_equal(a[:_SAMPLE_BYTES], b[:_SAMPLE_BYTES]) for a, b in pairs) and all(
-        all(map(np.array_equal, _chunks(a), _chunks(b))) for a, b in pairs
+
+    def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((first.data(name), second.data(name)) for name in first.tensors)
+
+    return all(np.array_equal(a[:_SAMPLE_BYTES], b[:_SAMPLE_BYTES]) for a, b in pairs()) and all(
+        all(map(np.array_equal, _chunks(a), _chunks(b))) for a, b in pairs()
     )
 
 

@@ -118,9 +118,16 @@ class Header:
     alignment: int
 
 
-def read_header(file: Buffer, name: str) -> Header:
-    """Parse a whole file's header and check that its tensors lie inside it, apart. `name` is for messages."""
-    return _Parser(file, name).header()
+class MoreHeaderError(Exception):
+    """The header goes on beyond the start of the file that was given."""
+
+
+def read_header(file: Buffer, name: str, size: int | None = None) -> Header:
+    """Parse a file's header and check that its tensors lie inside it, apart. `name` is for messages.
+
+    With the file's `size`, its start is enough.
+    """
+    return _Parser(file, name, len(file) if size is None else size).header()
 
 
 def encode_header(fields: dict[str, Field], tensors: Iterable[TensorInfo], alignment: int) -> bytes:
@@ -182,8 +189,8 @@ def _short_strings() -> re.Pattern[bytes]:
 
 
 class _Parser:
-    def __init__(self, file: Buffer, name: str) -> None:
-        self.file, self.name = file, name
+    def __init__(self, file: Buffer, name: str, size: int) -> None:
+        self.file, self.name, self.size = file, name, size
         self.at = 0
         self.reading = "the header"
         self.budget = {GGUFValueType.STRING: MAX_STRINGS, GGUFValueType.ARRAY: MAX_ENTRIES}
@@ -236,11 +243,13 @@ class _Parser:
         start, self.at = self.at, self.at + count
         if self.at > MAX_HEADER_BYTES:
             self.damaged(f"{self.reading} runs to byte {self.at:,}, past the limit of {MAX_HEADER_BYTES >> 20} MiB")
-        if self.at > len(self.file):
+        if self.at > self.size:
             raise SurgeryError(
-                f"{self.name} is truncated: it ends inside its header after {len(self.file):,} bytes, so at least "
-                f"{self.at - len(self.file):,} bytes are missing, and all the tensors. Download it again."
+                f"{self.name} is truncated: it ends inside its header after {self.size:,} bytes, so at least "
+                f"{self.at - self.size:,} bytes are missing, and all the tensors. Download it again."
             )
+        if self.at > len(self.file):
+            raise MoreHeaderError
         return start
 
     def number(self, form: struct.Struct) -> int:
@@ -325,9 +334,9 @@ class _Parser:
             if start < end:
                 self.damaged(f"tensors {first} and {second} overlap by {end - start:,} bytes")
         needed = max((end for start, end, _ in spans if end > start), default=0)
-        if needed > len(self.file):
+        if needed > self.size:
             raise SurgeryError(
-                f"{self.name} is truncated: {needed - len(self.file):,} bytes are missing ({len(self.file):,} of "
+                f"{self.name} is truncated: {needed - self.size:,} bytes are missing ({self.size:,} of "
                 f"{needed:,} are there). Finish the download or fetch it again."
             )
 

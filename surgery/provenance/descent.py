@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 
 import gguf
@@ -49,9 +50,14 @@ def steps_of(record: Record) -> list[Record]:
     return [*record.get("earlier", []), record]
 
 
-def history_of(file: ModelFile, relatives: Iterable[Path] = ()) -> History:
-    """Records, and the files that they name, are looked for beside the file and beside each of `relatives`."""
-    sha256, places = file.sha256(show_progress=True), [file.path, *relatives]
+def history_of(file: ModelFile, relatives: Sequence[Path | ModelFile] = ()) -> History:
+    """Records, and the files that they name, are looked for beside the file and beside each of `relatives`.
+
+    A relative that is open may itself be such a file, though it be a checkpoint.
+    """
+    opened = [relative for relative in relatives if isinstance(relative, ModelFile)]
+    places = [file.path, *(relative.path if isinstance(relative, ModelFile) else relative for relative in relatives)]
+    sha256 = file.sha256(show_progress=True)
     if record := find_record(file.path, sha256):
         return History(record)
     records = {record["child"]["sha256"]: record for place in places[::-1] for record in records_beside(place)}
@@ -59,7 +65,7 @@ def history_of(file: ModelFile, relatives: Iterable[Path] = ()) -> History:
         return History(records[sha256])
     confirmed, unchecked = list[tuple[Record, Hashed]](), list[Record]()
     for record in (record for record in records.values() if _may_descend_from(file, record)):
-        if not (found := _recorded_tensors(record, places)):
+        if not (found := _recorded_tensors(record, places, opened)):
             unchecked.append(record)
         elif _has_these_weights(file, found[1]):
             confirmed.append((record, found[0]))
@@ -123,13 +129,13 @@ def _sizes(shape: Iterable[int]) -> list[int]:
 
 
 def _recorded_tensors(
-    record: Record, places: Sequence[Path]
+    record: Record, places: Sequence[Path], opened: Sequence[ModelFile]
 ) -> tuple[Hashed, list[tuple[TensorInfo, Reader | None]]] | None:
     """The child's tensors, from the child itself or else from its parent and recipe; and which file that was."""
-    if child := _find(record["child"], places):
+    if child := _find(record["child"], places, opened):
         tensors = child.tensors.values()
-        return _named(child), [(tensor, child.data(tensor.name).__getitem__) for tensor in tensors]
-    if parent := _find(record["parent"], places):
+        return _named(child), [(tensor, partial(_bytes_at, child, tensor.name)) for tensor in tensors]
+    if parent := _find(record["parent"], places, opened):
         with suppress(SurgeryError):  # a recipe that this release would refuse
             recipe = record["recipe"]
             pieces = plan(parent, edits_of(recipe), recipe["form"], min_build=recipe.get("min_build")).pieces
@@ -141,10 +147,10 @@ def _named(file: ModelFile) -> Hashed:
     return {"name": file.path.name, "sha256": file.sha256()}
 
 
-def _find(wanted: FileRecord, places: Sequence[Path]) -> ModelFile | None:
-    for path in _candidates(wanted, places):
+def _find(wanted: FileRecord, places: Sequence[Path], opened: Sequence[ModelFile]) -> ModelFile | None:
+    for candidate in chain(opened, _candidates(wanted, places)):
         with suppress(SurgeryError):
-            file = ModelFile.open(path)
+            file = candidate if isinstance(candidate, ModelFile) else ModelFile.open(candidate)
             if file.size == wanted["bytes"] and file.sha256(show_progress=True) == wanted["sha256"]:
                 return file
     return None
@@ -162,19 +168,23 @@ def _candidates(wanted: FileRecord, places: Sequence[Path]) -> Iterator[Path]:
 def _reader(parent: ModelFile, piece: Piece) -> Reader | None:
     """None for a fitted or requantised matrix, which a recipe does not hold."""
     if isinstance(piece, Copy):
-        return parent.data(piece.source).__getitem__
+        return partial(_bytes_at, parent, piece.source)
     if isinstance(piece, Shares):
-        return partial(_shares_at, parent.data(piece.source), piece)
+        return partial(_shares_at, parent, piece)
     if isinstance(piece, Constant):
         word = np.array([piece.content is Content.ONES], "<f4").view(np.uint8)
         return lambda offsets: word[offsets % 4]
     return None
 
 
-def _shares_at(source: np.ndarray, piece: Shares, offsets: np.ndarray) -> np.ndarray:
+def _bytes_at(file: ModelFile, name: str, offsets: np.ndarray) -> np.ndarray:
+    return file.data(name)[offsets]
+
+
+def _shares_at(parent: ModelFile, piece: Shares, offsets: np.ndarray) -> np.ndarray:
     share, within = np.divmod(offsets, piece.share_bytes)
     cycle, place = np.divmod(share, len(piece.kept))
-    return source[(cycle * piece.count + np.array(piece.kept)[place]) * piece.share_bytes + within]
+    return parent.data(piece.source)[(cycle * piece.count + np.array(piece.kept)[place]) * piece.share_bytes + within]
 
 
 def _has_these_weights(file: ModelFile, tensors: Sequence[tuple[TensorInfo, Reader | None]]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from io import BufferedReader
 from itertools import zip_longest
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from surgery.plan.pieces import Copy, Encoded, Piece, Shares
 from surgery.provenance import surgery_json
 from surgery.provenance.documents import FileName, Record, edits_of, encoded_tensors
 from surgery.provenance.record import make_record
-from surgery.support import hashing
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
 from surgery.writing.stream import ChildStream, EncodedHashes
@@ -48,13 +48,17 @@ def verify(child: ModelFile, parent: ModelFile, advance: Advance = lambda _: Non
         )
     with ThreadPoolExecutor(1) as pool:
         stop: list[bool] = []
-        hashed = pool.submit(hashing.read_sha256, parent.paths, lambda _: _check_not(stop))
+        hashed = pool.submit(parent.read_sha256, lambda _: _check_not(stop))
         try:
-            child_sha256 = hashing.read_sha256(child.paths, advance)
+            child_sha256 = child.read_sha256(advance)
             parent_sha256 = hashed.result()
         finally:
             stop.append(True)  # or Ctrl-C would wait for the whole parent to be read
     record = _record_of(records, child.path, child_sha256, parent_sha256)
+    if parent_sha256 != (recorded := record["parent"]["sha256"]):
+        other = next((file for file in parent.other_imports() if file.read_sha256() == recorded), None)
+        if other:
+            parent, parent_sha256 = other, recorded
     differences = _differences(child, parent, record, child_sha256, parent_sha256, advance)
     difference = next(differences, None)
     child.check_unchanged()
@@ -149,7 +153,7 @@ def _header_differences(child: ModelFile, planned: Plan) -> Iterator[str]:
 
 def _byte_differences(child: ModelFile, planned: Plan, encoded: EncodedHashes, advance: Advance) -> Iterator[str]:
     at = 0
-    with ChildStream(planned, hash_parent=False) as stream, child.path.open("rb") as file:
+    with ChildStream(planned, hash_parent=False) as stream, BufferedReader(child.reader(0)) as file:
         for piece, expected in stream.chunks():
             found = file.read(len(expected))
             if len(found) < len(expected):

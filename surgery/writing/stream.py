@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from io import FileIO
+from io import RawIOBase
 from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, assert_never
@@ -85,8 +85,7 @@ class ChildStream(ExitStack):
         self.callback(self.parent_hasher.close)
         self.callback(self.child_hasher.close)
         parent: ModelFile = plan.parent
-        self._paths = [path.absolute() for path in parent.paths]
-        self._shard, self._file = 0, parent.path.open("rb", buffering=0)
+        self._shard, self._file = 0, parent.reader(0)
         self.callback(lambda: self._file.close())
         self._starts = [0, *accumulate(parent.sizes)]
         self._hashed = 0  # how much of the parent's shards, joined, has gone to its hasher
@@ -155,11 +154,11 @@ class ChildStream(ExitStack):
             self.parent_hasher.update(self._fill(shard, self._hashed - self._starts[shard], size))
             self._hashed += size
 
-    def _open(self, shard: int) -> FileIO:
+    def _open(self, shard: int) -> RawIOBase:
         """One at a time, since a model may have more shards than a process has descriptors."""
         if shard != self._shard:
             self._file.close()
-            self._shard, self._file = shard, self._paths[shard].open("rb", buffering=0)
+            self._shard, self._file = shard, self.plan.parent.reader(shard)
         return self._file
 
     def _fill(self, shard: int, offset: int, size: int) -> memoryview:
@@ -176,7 +175,8 @@ class ChildStream(ExitStack):
         done = 0
         while done < size:
             if not (count := file.readinto(chunk[done:])):
-                raise SurgeryError(f"{file.name} got shorter while it was being read. Try again once it is complete.")
+                path = self.plan.parent.paths[shard]
+                raise SurgeryError(f"{path} got shorter while it was being read. Try again once it is complete.")
             done += count
         return chunk
 
