@@ -39,6 +39,11 @@ class Goal:
     def limit(self) -> int | None:
         return self.record["bytes"]
 
+    @property
+    def most_bytes(self) -> int | None:
+        """No file for this goal is larger. None under the bar."""
+        return self.record["bytes"]
+
 
 @dataclass(frozen=True)
 class FitInputs:
