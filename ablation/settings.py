@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from engine.options import DEVICES, PRECISIONS
+from engine.options import PRECISIONS, device_name
 from surgery.support.arguments import (
     KvContext,
     Memory,
@@ -87,7 +87,7 @@ class Settings:
     passages: Annotated[int, whole(0, 100)] = 5  # quoted from the corpus, for each row that gets any
     memory: Memory | None = None
     scheduler: str | None = None
-    device: Annotated[str, choice(*DEVICES)] = "auto"
+    device: Annotated[str, device_name] = "auto"
     device_options: DeviceOptions = field(default_factory=dict)
     parse_special: bool = False
     allow_zeros: bool = False

@@ -15,7 +15,8 @@ from engine.backend import Backend
 from engine.network import UNCUT, Network, Variant, guard_files
 
 BATCH_ROWS = 1024  # sums are taken batch by batch, so a change here moves the last bits of stored results
-FASTEST_ROWS = {"cpu": BATCH_ROWS, "cuda": 8192}  # more in a batch is no faster
+# By the back end's name. More in a batch is no faster.
+FASTEST_ROWS = {"cpu": BATCH_ROWS, "cuda": 8192, "torch:cpu": 2048, "torch:cuda": 8192, "torch:mps": 4096}
 Ids = Sequence[np.ndarray]  # the token ids of some windows
 
 

@@ -2,7 +2,8 @@
 
 An `Array` lives on the back end's device and is contiguous. Activations are float32 [rows, width], and no operation
 changes its inputs, so streams can branch without copying. A row's result depends on nothing but its own sequence:
-not on the other rows of the batch, and not on the number of threads. `engine.reference` has each one's formula.
+not on the other rows of the batch, and not on the number of threads, though with PyTorch its last bits may.
+`engine.reference` has each one's formula.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from engine.tensor_types import block_shape
 from surgery.loading import limits
+from surgery.support.errors import SurgeryError
 
 Array = Any
 Activation = Literal["scaled", "silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip"]
@@ -20,6 +22,10 @@ NO_MASS_NATS = 80.0  # a token this far below the best has no mass. The CPU's `e
 TOP_TOKENS = 20
 LEAST_WEIGHT = 2.0**-14  # as in llama.cpp
 MAX_HEAD_SIZE, MAX_HEADS_PER_KV, MAX_COLUMNS = limits.MAX_HEAD_SIZE, limits.MAX_HEADS_PER_KV, limits.MAX_COLUMNS
+
+
+class DeviceMemoryError(SurgeryError, MemoryError):
+    """The GPU, or `--device-memory`, is too small for what was asked."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +76,7 @@ class Past:
 
     @property
     def type_name(self) -> str:
-        return self.quantised or ("F16" if self.keys.dtype == np.float16 else "F32")
+        return self.quantised or ("F16" if self.keys.dtype.itemsize == 2 else "F32")
 
     @property
     def head_size(self) -> int:
@@ -153,7 +159,7 @@ class Comparison:
 
 
 class Backend(Protocol):
-    name: str  # "cpu", "cuda" or "reference"
+    name: str  # "reference", or the device that opens it: "cpu", "cuda", "torch:cpu", "torch:cuda" or "torch:mps"
 
     def describe(self) -> dict[str, str]:
         """What bit identity depends on: `backend`, `instruction_set` and `precision`, and any `activations`."""
@@ -161,9 +167,9 @@ class Backend(Protocol):
     def with_activations(self, activations: str) -> "Backend":
         """This back end, with leave to round the inputs of a batch's matrix products to "int16" where that is faster.
 
-        With "float32", or where rounding gains nothing, it is the exact one. With "llama.cpp", every product's input
-        first goes through `round_activations` for its matrix, and the product has that same leave. The choice replaces
-        any earlier one. All share their arrays.
+        PyTorch takes that as leave to use bfloat16. With "float32", or where rounding gains nothing, it is the exact
+        one. With "llama.cpp", every product's input first goes through `round_activations` for its matrix, and on the
+        CPU the product has that same leave. The choice replaces any earlier one. All share their arrays.
         """
 
     def memory_limit(self) -> int | None:
@@ -263,7 +269,7 @@ class Backend(Protocol):
         """Each row's weighted sum of its slots."""
 
     def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
-        """Reduce two [rows, vocabulary] logits; `targets` is int32 [rows]. Sums are float64.
+        """Reduce two [rows, vocabulary] logits; `targets` is int32 [rows]. Sums are float64, or lose as little.
 
         A token with no mass in the parent adds nothing, and one with mass that the variant gives -inf makes the KLD
         infinite. It is NaN where a logit is NaN or +inf, or all are -inf.

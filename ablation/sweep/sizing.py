@@ -16,7 +16,7 @@ from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
 SECONDS_BETWEEN_SAVES = 120.0  # a fifth of the promised ten minutes, in case the machine slows down
-_TILE_ROWS = {"cpu": 512, "cuda": 2048}
+_TILE_ROWS = {"cpu": 512, "cuda": 2048, "torch:cpu": 512, "torch:cuda": 2048, "torch:mps": 1024}
 _FEWEST_TILE_ROWS = 16
 _WHOLE_PRODUCT_ROWS = 512  # a GPU pads each product to a multiple of this
 _LOGITS_AT_ONCE = 3  # the parent's, a variant's, and a copy while a soft cap or a scale is applied

@@ -79,15 +79,15 @@ def check_supported(name: str, capability: tuple[int, int], has_pools: bool, dri
 
 
 class Driver:
-    """The first GPU that CUDA_VISIBLE_DEVICES shows. One is made for the life of the process."""
+    """One of the GPUs that CUDA_VISIBLE_DEVICES shows. It is made for the life of the process."""
 
     product_rows, expert_rows = 512, 128
     precisions: Sequence[str]
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         attribute = cu.CUdevice_attribute
         _checked(cu.cuInit, 0)
-        gpu = _checked(cu.cuDeviceGet, 0)
+        gpu = _checked(cu.cuDeviceGet, index)
         name = _checked(cu.cuDeviceGetName, 256, gpu).partition(b"\0")[0].decode()
         major, minor, processors, has_pools = (
             _checked(cu.cuDeviceGetAttribute, wanted, gpu)

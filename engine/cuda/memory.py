@@ -11,21 +11,16 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 
-from engine.backend import Matrix
+from engine.backend import DeviceMemoryError, Matrix
 from engine.cuda.device import ALIGNMENT, UPLOAD_BYTES, Device, DeviceArray, Event, Launch
 from engine.cuda.kernels import weights as kernels
 from engine.cuda.layout import MAX_BLOCKS, THREADS, TILE, round_up
 from engine.tensor_types import block_shape
 from surgery.support.console import human_bytes
-from surgery.support.errors import SurgeryError
 
 PANEL_WEIGHTS = 1 << 27  # 512 MiB once expanded. It is no share of the budget, because it decides cuBLAS's shapes.
 _PANEL_ROWS_STEP = 128
 _RECENT_MATRICES = 10  # more than a sublayer has, with the first of the next
-
-
-class DeviceMemoryError(SurgeryError, MemoryError):
-    """The GPU, or `--device-memory`, is too small for what was asked."""
 
 
 class RowPanel:

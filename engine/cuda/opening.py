@@ -1,17 +1,21 @@
 """Opens the GPU, or the simulator, once for the process."""
 
+from contextlib import suppress
 from functools import cache
 
+from engine.compiling import cache_key
 from engine.cuda.backend import CudaBackend
 from engine.cuda.device import Device
 from engine.cuda.layout import SIMULATED
 from engine.cuda.memory import Memory
-from engine.cuda.self_check import check_once
+from engine.reference.self_check import check
+from surgery.support.cache import cache_dir
+from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 
 @cache
-def _device() -> Device:
+def _device(index: int) -> Device:
     if SIMULATED:
         from engine.cuda.simulator import Simulator
 
@@ -28,20 +32,33 @@ def _device() -> Device:
     from engine.cuda.driver import Driver
 
     try:
-        return Driver()
+        return Driver(index)
     except MemoryError as error:
         raise SurgeryError("other programs have taken all of the GPU's memory.") from error
 
 
 @cache
-def _memory(budget: int) -> Memory:
-    return Memory(_device(), budget)
+def _memory(device: Device, budget: int) -> Memory:
+    return Memory(device, budget)
 
 
-def open_cuda(device_memory: int | None, precision: str) -> CudaBackend:
-    device = _device()
+def _check_once(ops: CudaBackend) -> None:
+    """For each GPU, precision and version of this code."""
+    passed = cache_dir() / "cuda" / f"checked-{cache_key('cuda', ops.describe())}"
+    if passed.exists():
+        return
+    say("Checking this GPU against the CPU, once.")
+    check(ops)
+    with suppress(OSError):  # then it is checked again next time
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+
+
+def open_cuda(device_memory: int | None, precision: str, index: int = 0) -> CudaBackend:
+    device = _device(index)
     if precision not in device.precisions:
         raise SurgeryError(f"--precision {precision} needs compute capability 8.0, and this is a {device.description}.")
     if not SIMULATED:
-        check_once(CudaBackend(device, Memory(device, device.usable_bytes), precision))
-    return CudaBackend(device, _memory(min(device_memory or device.usable_bytes, device.usable_bytes)), precision)
+        _check_once(CudaBackend(device, Memory(device, device.usable_bytes), precision))
+    budget = min(device_memory or device.usable_bytes, device.usable_bytes)
+    return CudaBackend(device, _memory(device, budget), precision)

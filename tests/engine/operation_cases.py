@@ -16,7 +16,7 @@ import numpy as np
 
 from engine.backend import MAX_HEAD_SIZE, Batch, Gating, Heads, Matrix, Past, ScanRule, State
 from engine.reference.backend import ReferenceBackend
-from engine.shapes import empty_past
+from engine.shapes import empty_past, held_as
 from engine.tensor_types import ACTIVATION_BLOCKS, DECODERS
 from testkit.random_weights import random_blocks
 
@@ -33,7 +33,7 @@ class Case:
 
 def machine(device):
     """What runs the kernels, and so how large a case can be."""
-    if device == "cpu":
+    if device == "cpu" or device.startswith("torch"):
         return "cpu"
     if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
         return "simulator"
@@ -51,6 +51,12 @@ def random_matrix(type_name, *shape, bias=None):
 def batch_of(ops, *lengths, first=0):
     positions = ops.upload(np.concatenate([first + np.arange(length, dtype=np.int32) for length in lengths]))
     return Batch(positions, positions, lengths, 1000)
+
+
+def assert_same(ops, found, expected):
+    """In two batches. PyTorch's sums, and the reference's, may then go in another order."""
+    slack = 1e-5 if ops.name.startswith("torch") else 1e-6 if ops.name == "reference" else 0
+    np.testing.assert_allclose(found, expected, rtol=0, atol=slack)
 
 
 def uploaded(ops, value):
@@ -77,7 +83,7 @@ def in_a_batch(step, rows, constants, ops):
     if ops.name != "reference":
         with one_thread():
             later = step(ops, *(x[first:] for x in rows), *constants)
-        np.testing.assert_array_equal(ops.download(later), whole[first:])
+        assert_same(ops, ops.download(later), whole[first:])
 
 
 def as_a_token(step, rows, constants, ops, activations="float32"):
@@ -154,7 +160,7 @@ def several_tokens(step, x, constants, activations, ops):
     yield (together := captured(slice(None)))
     if ops.name != "reference":
         for rows in (slice(0, 1), slice(-1, None), slice(1, 4)):
-            np.testing.assert_array_equal(captured(rows), together[rows])
+            assert_same(ops, captured(rows), together[rows])
 
 
 def through_experts(ops, x, scores, matrix):
@@ -233,7 +239,7 @@ def separate_sequences(heads, lengths, ops):
     yield mixed
     if ops.name != "reference":
         alone = ops.attend(*(x[last] for x in inputs), batch_of(ops, lengths[-1]), heads, None)
-        np.testing.assert_array_equal(ops.download(alone), mixed[last])
+        assert_same(ops, ops.download(alone), mixed[last])
 
 
 def through_a_cache(heads, cache_type, length, ops):
@@ -241,9 +247,8 @@ def through_a_cache(heads, cache_type, length, ops):
     q, k, v = qkv(ops, heads, length, cache_type)
     past = empty_past(ops, cache_type, heads.kv_count, heads.window or length, heads.size)
     for held in (past.keys, past.values):
-        ops.write(
-            held, np.full((*held.shape[:2], held.shape[2] * held.dtype.itemsize), 255, np.uint8).view(held.dtype)
-        )  # NaN
+        nans = np.full((*held.shape[:2], held.shape[2] * held.dtype.itemsize), 255, np.uint8)
+        ops.write(held, nans.view(held_as(cache_type, heads.size)[1]))
 
     def step(rows, batch, ops):
         mixed = ops.attend(q[rows], k[rows], v[rows], batch, heads, past)
@@ -258,7 +263,7 @@ def through_a_cache(heads, cache_type, length, ops):
     token = ops.capture(partial(step, slice(-1, None), batch_of(ops, 1, first=length - 1)), "float32")()
     yield from (*parts, token, ops.download(past.keys), ops.download(past.values))
     whole = ops.download(ops.attend(q, k, v, batch_of(ops, length), heads, None))
-    np.testing.assert_allclose(np.concatenate(parts), whole[:-1], rtol=0, atol=1e-6 * (ops.name == "reference"))
+    assert_same(ops, np.concatenate(parts), whole[:-1])
     np.testing.assert_allclose(token, whole[-1:], rtol=0, atol=1e-5)
 
 
@@ -313,7 +318,7 @@ def along_sequences(step, rows, shapes, lengths, ops):
     batch = batch_of(ops, 1, first=length - 1)
     parts.append(ops.capture(partial(part, length - 1, length), "float32")())
     yield from (whole, *map(ops.download, vars(state).values()))
-    np.testing.assert_allclose(np.concatenate(parts), whole[:length], rtol=0, atol=1e-6 * (ops.name == "reference"))
+    assert_same(ops, np.concatenate(parts), whole[:length])
 
 
 def recurrences(on):

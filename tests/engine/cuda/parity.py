@@ -11,10 +11,11 @@ import pytest
 from click.testing import CliRunner
 
 import engine
-from engine.cuda import memory, self_check
+from engine.cuda import memory
 from engine.cuda.backend import CudaBackend
 from engine.cuda.layout import SIMULATED
 from engine.devices import open_backend
+from engine.reference import self_check
 from engine.reference.backend import ReferenceBackend
 from surgery.cli import main as surgery
 from testkit import gpu_measurements as benchmark

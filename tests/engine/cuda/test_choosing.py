@@ -97,7 +97,7 @@ def test_falling_back_imports_nothing_of_cuda():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device": "gpu"}, "not a device"),
+        ({"device": "gpu"}, "device must be auto, cpu, cuda, torch"),
         ({"precision": "half"}, "not a precision"),
         ({"device_memory": 0}, "above 0"),
         ({"device": "cpu", "precision": "tf32"}, "is for a GPU"),

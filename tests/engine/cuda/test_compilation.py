@@ -16,10 +16,11 @@ pytest.importorskip("numba_cuda", reason="needs the cuda-check extra")
 
 from gguf import GGMLQuantizationType
 
-from engine.cuda import compiler, self_check
+from engine.cuda import compiler
 from engine.cuda.backend import CudaBackend
 from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
 from engine.cuda.memory import Memory
+from engine.reference import self_check
 from tests.engine.cuda.compiled import ptx_path
 
 USE_FLOAT64 = (rowwise.rotation, ranking.compare)
@@ -57,7 +58,7 @@ def products(ops, type_name):
 
 
 def test_every_operation_compiles():
-    launched = launched_by(lambda ops: list(self_check._results(ops)))
+    launched = launched_by(lambda ops: list(self_check.results(ops)))
 
     defined = {
         function

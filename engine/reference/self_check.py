@@ -1,16 +1,12 @@
-"""Checks a GPU against the reference on a tiny input, once for each GPU, precision and version of this code."""
+"""Checks a GPU against the reference on a tiny input."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import gguf
 import numpy as np
 
 from engine.backend import Array, Backend, Batch, Gating, Heads, Matrix, Past, ScanRule
-from engine.compiling import cache_key
 from engine.reference.backend import ReferenceBackend
-from surgery.support.cache import cache_dir
-from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
 _TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "bfloat16": 1e-1}
@@ -22,7 +18,7 @@ class SelfCheckError(SurgeryError):
     """The GPU's numbers cannot be trusted."""
 
 
-def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
+def results(ops: Backend, same_bits: bool = True) -> Iterator[tuple[str, np.ndarray]]:
     """Every kernel's result. No input is another's output, so the first to differ is the one at fault."""
     rng = np.random.default_rng(0)
 
@@ -64,8 +60,9 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
         "scaling of rows": ops.scale_rows(x, ops.upload(normal(_ROWS, 1))),
     }
     yield from ((name, ops.download(array)) for name, array in arrays.items())
-    alone = ops.download(ops.matmul(x[-1:], dense))
-    yield "product of one row alone", alone != ops.download(arrays["matrix product"])[-1:]
+    if same_bits:
+        alone = ops.download(ops.matmul(x[-1:], dense))
+        yield "product of one row alone", alone != ops.download(arrays["matrix product"])[-1:]
     replay = ops.capture(
         lambda ops: ops.matmul(ops.attend(x[-1:], k[-1:], v[-1:], last, _HEADS, past), dense), "float32"
     )
@@ -74,22 +71,13 @@ def _results(ops: Backend) -> Iterator[tuple[str, np.ndarray]]:
     yield from ((f"comparison ({name})", values) for name, values in vars(comparison).items())
 
 
-def check(ops: Backend) -> None:
+def check(ops: Backend, same_bits: bool = True) -> None:
+    """With `same_bits`, a row must also get the bits in a batch that it gets alone."""
     tolerance = _TOLERANCE[ops.describe()["precision"]]
-    for (name, found), (_, expected) in zip(_results(ops), _results(ReferenceBackend()), strict=True):
+    pairs = zip(results(ops, same_bits), results(ReferenceBackend(), same_bits), strict=True)
+    for (name, found), (_, expected) in pairs:
         error = np.abs(found.astype(np.float64) - expected).max()
         if not error <= tolerance:
             raise SelfCheckError(
                 f"the GPU failed its check against the CPU: its {name} is off by {error:.2g}. Use --device cpu."
             )
-
-
-def check_once(ops: Backend) -> None:
-    passed = cache_dir() / "cuda" / f"checked-{cache_key('cuda', ops.describe())}"
-    if passed.exists():
-        return
-    say("Checking this GPU against the CPU, once.")
-    check(ops)
-    with suppress(OSError):  # then it is checked again next time
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()

@@ -1,0 +1,4 @@
+"""The PyTorch back end: NVIDIA, AMD and Apple GPUs, and gradients. Only this folder imports torch.
+
+Nothing here is float64, which Apple's GPUs lack. Shapes never depend on values, so the host need not wait for any.
+"""

@@ -1,0 +1,163 @@
+"""The gradient of a model's log-likelihood, shown to a watcher one sublayer at a time.
+
+Labels are drawn from the model's own prediction, so the mean square of a gradient is the Fisher information, which is
+the curvature of the KLD. Only the stream before each sublayer is kept, and each sublayer is computed again on the way
+back. No weight gets a gradient.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.architectures.stream import Stream
+from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
+from engine.backend import Backend, Batch, Matrix, Routing
+from engine.network import UNCUT, Network, guard_files
+from engine.torch.backend import TorchBackend
+from engine.torch.device import within_memory
+
+_LEAST_TILE_ROWS = 16
+_Carried = dict[Hashable, Tensor]  # what one sublayer passes to later ones, or its gradient
+
+
+class Watch:
+    """Override what you need. Sublayers come last first. Arrays are on the device, and must not be changed."""
+
+    def product(
+        self, ref: TensorRef, x: Tensor, routing: Routing | None, gradient: Tensor, input_gradient: Tensor
+    ) -> None:
+        """`gradient` is by `x @ matrix.T + bias`, before `ref.scale`. `input_gradient` is by x, through it alone.
+
+        Products that share an input are given the same object. The head's comes once for each tile of rows, in order.
+        """
+
+    def embedding(self, ref: TensorRef, ids: Tensor, gradient: Tensor) -> None:
+        """`gradient` is by the table's rows at `ids`."""
+
+    def sublayer(self, step: Step, result: Tensor, gradient: Tensor) -> None:
+        """What a step added to the stream, and the gradient by that. A donor's "kv" step adds nothing."""
+
+
+@within_memory()
+def backward(network: Network, batch: Batch, seed: int, watch: Watch) -> Tensor:
+    """The loss is the sum over positions of log p(label). Returns the labels, which `seed` decides on any device."""
+    assert isinstance(network.ops, TorchBackend), "gradients need the PyTorch back end"
+    with guard_files(network), torch.no_grad():
+        streams = [network.start(replace(batch, memo={}))]
+        in_memo = list(streams[0].batch.memo)  # the embedding's work. What steps put there comes from positions.
+        for step in network.steps:
+            streams.append(network.advance(streams[-1], step, UNCUT))
+        labels, by_x = _through_head(network, streams.pop().x, np.random.default_rng(seed), watch)
+        gradients: _Carried = {"x": by_x}
+        for step in reversed(network.steps):
+            gradients = _through_step(network, step, streams.pop(), in_memo, gradients, watch)
+        tape = _Tape(network.ops, network.embedding)
+        with torch.enable_grad():
+            start = network.start(replace(batch, memo={}), cast(Backend, tape), tape)
+        tape.unwind(_carried(start, in_memo), gradients, {}, watch)
+    return labels
+
+
+def _carried(stream: Stream, in_memo: list[Any]) -> _Carried:
+    shared = {(block, side): pair[side] for block, pair in stream.shared_kv.items() for side in (0, 1)}
+    return {"x": stream.x, **shared, **{key: stream.batch.memo[key] for key in in_memo}}
+
+
+def _through_step(
+    network: Network, step: Step, before: Stream, in_memo: list[Any], gradients: _Carried, watch: Watch
+) -> _Carried:
+    """The gradients by what the step was given, from those by what it passed on."""
+    inputs = {key: x.detach().requires_grad_() for key, x in _carried(before, in_memo).items()}
+    batch = replace(before.batch, memo=before.batch.memo | {key: inputs[key] for key in in_memo})
+    stream = Stream(inputs["x"], batch, {block: (inputs[block, 0], inputs[block, 1]) for block in before.shared_kv})
+    tape = _Tape(network.ops, step)
+    with torch.enable_grad():
+        after = network.advance(stream, step, UNCUT, cast(Backend, tape), tape)
+    if step.kind != "kv":
+        watch.sublayer(step, after.x - before.x, gradients["x"])
+    return tape.unwind(_carried(after, in_memo), gradients, inputs, watch)
+
+
+def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: Watch) -> tuple[Tensor, Tensor]:
+    """The labels, and the gradient by the last stream."""
+    ops, labels, gradients = cast(TorchBackend, network.ops), [], []
+    for tile in x.split(max(_LEAST_TILE_ROWS, ops.device.panel // network.anatomy.vocabulary_size)):
+        tape, inputs = _Tape(ops, network.head), _Carried(x=tile.detach().requires_grad_())
+        with torch.enable_grad():
+            logits = network.head(cast(Backend, tape), inputs["x"], tap=tape)
+        labels.append(_sampled(logits, rng, ops.upload))
+        by_logits = logits.softmax(1).neg_()
+        by_logits.scatter_add_(1, labels[-1][:, None], torch.ones_like(by_logits[:, :1]))
+        gradients.append(tape.unwind({"logits": logits}, {"logits": by_logits}, inputs, watch)["x"])
+        del tape, logits, by_logits
+    return torch.cat(labels), torch.cat(gradients)
+
+
+def _sampled(logits: Tensor, rng: np.random.Generator, upload: Callable[[np.ndarray], Tensor]) -> Tensor:
+    """By the Gumbel-max trick, a run of tokens and then one of that run, so that the host makes little noise.
+
+    Inverting the cumulative sum would need less, but a device's rounding would then change most labels in the tail.
+    """
+    rows, vocabulary = logits.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    noise = upload(rng.gumbel(size=(rows, 2, side)).astype(np.float32))
+    runs = functional.pad(logits, (0, side * side - vocabulary), value=-math.inf).view(rows, side, side)
+    run = (runs.logsumexp(2) + noise[:, 0]).argmax(1)
+    within = (runs[torch.arange(rows, device=run.device), run] + noise[:, 1]).argmax(1)
+    return (run * side + within).clamp(max=vocabulary - 1)  # logits that are not finite may pick the padding
+
+
+class _Tape(Tap):
+    """A back end that notes one sublayer's products and lookups. As the pass's tap, it knows whose product is next."""
+
+    def __init__(self, ops: Backend, sublayer: Sublayer) -> None:
+        self._ops, self._tables = ops, {matrix: TensorRef(name) for name, matrix in sublayer.matrices.items()}
+        self._products: list[tuple[TensorRef, Tensor, Routing | None]] = []
+        self._lookups: list[tuple[TensorRef, Tensor]] = []
+        self._results: list[Tensor] = []  # of the products
+        self._shares: list[Tensor] = []  # each product's own view of its input
+        self._rows: list[Tensor] = []  # of the lookups
+
+    def __getattr__(self, operation: str) -> Any:
+        return getattr(self._ops, operation)
+
+    def matrix(self, ref: TensorRef, x: Tensor, routing: Routing | None) -> None:
+        self._products.append((ref, x, routing))
+
+    def matmul(self, x: Tensor, matrix: Matrix, routing: Routing | None = None) -> Tensor:
+        self._shares.append(x.view_as(x))
+        self._results.append(self._ops.matmul(self._shares[-1], matrix, routing))
+        return self._results[-1]
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        self._lookups.append((self._tables[table], ids))
+        self._rows.append(self._ops.embed(table, ids).requires_grad_())
+        return self._rows[-1]
+
+    def unwind(
+        self, outputs: Mapping[Hashable, Tensor], gradients: _Carried, inputs: _Carried, watch: Watch
+    ) -> _Carried:
+        """The gradients by the inputs, from those by the outputs. The watcher is shown the ones in between."""
+        groups = [self._results, self._shares, self._rows, list(inputs.values())]
+        found = iter(
+            torch.autograd.grad(
+                [outputs[key] for key in gradients],
+                [x for group in groups for x in group],
+                list(gradients.values()),
+                materialize_grads=True,
+            )
+        )
+        by_result, by_share, by_rows, by_input = ([next(found).detach() for _ in group] for group in groups)
+        plain = {id(x): x.detach() for _, x, _ in self._products}
+        for (ref, x, routing), gradient, share in zip(self._products, by_result, by_share, strict=True):
+            routing = routing and replace(routing, weights=routing.weights.detach())
+            watch.product(ref, plain[id(x)], routing, gradient, share)
+        for (ref, ids), gradient in zip(self._lookups, by_rows, strict=True):
+            watch.embedding(ref, ids, gradient)
+        return dict(zip(inputs, by_input, strict=True))
