@@ -20,7 +20,7 @@ from surgery.support.errors import SurgeryError
 
 _INSTALL = 'pip install ".[cuda]", or ".[cuda13]" beside torch 2.11 or later'
 _NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
-_OLDEST_TORCH = (2, 9)
+_OLDEST_TORCH = (2, 10)
 _AMD_DRIVER = Path("/dev/kfd")
 
 

@@ -23,11 +23,13 @@ from surgery.support.errors import SurgeryError
 DEFAULT_CTX = 512
 
 
-def open_networks(models: Sequence[str | Path | None], settings: Settings) -> list[Network]:
-    """All on one back end."""
+def open_networks(models: Sequence[str | Path | None], settings: Settings, prefer_torch: bool = False) -> list[Network]:
+    """All on one back end. `prefer_torch` is as for `open_backend`."""
     files = [ModelFile.open(locate(model)) for model in models]
-    # With a cluster, the device is the workers'. Here the models are only checked and measured up.
-    ops = open_backend("cpu") if settings.scheduler else open_backend(settings.device, **settings.device_options)
+    if settings.scheduler:  # the device is the workers'. Here the models are only checked and measured up.
+        ops = open_backend("cpu")
+    else:
+        ops = open_backend(settings.device, **settings.device_options, prefer_torch=prefer_torch)
     networks = [Network(file, ops) for file in files]
     for file in files:
         check_whole(file, settings.allow_zeros)

@@ -20,6 +20,7 @@ _TILE_ROWS = {"cpu": 512, "cuda": 2048, "torch:cpu": 512, "torch:cuda": 2048, "t
 _FEWEST_TILE_ROWS = 16
 _WHOLE_PRODUCT_ROWS = 512  # a GPU pads each product to a multiple of this
 _LOGITS_AT_ONCE = 3  # the parent's, a variant's, and a copy while a soft cap or a scale is applied
+_EAGER_COPIES = 3  # PyTorch keeps what a kernel of ours would not: each partial result, and the experts' padding
 _METRIC_BYTES = 256  # of one variant at one position, until its window is summed
 
 
@@ -72,7 +73,10 @@ class Sizer:
 
     @property
     def can_screen(self) -> bool:
-        """Whether there is a faster path. F32 matrices have none, and llama.cpp's rounding takes it already."""
+        """Whether there is a faster path. F32 matrices have none, and llama.cpp's rounding takes it already.
+
+        PyTorch's bfloat16 errs by more than a race allows for.
+        """
         ops, parts = self.network.ops, self.network.sublayers
         if rounds_as_llama_cpp(ops.describe()):
             return False
@@ -86,6 +90,8 @@ class Sizer:
         stream, working = (
             max(sizes) for sizes in zip(*map(_row_bytes, filter(None, (self.network, self.reference))), strict=True)
         )
+        if self.backend.startswith("torch"):
+            working *= _EAGER_COPIES
         logits = _LOGITS_AT_ONCE * tile_rows * self.network.anatomy.vocabulary_size * 4
         return rows * (working + (variants + 2) * (stream + _METRIC_BYTES)) + logits
 

@@ -21,7 +21,7 @@ from engine.torch import ranking, rounding, sequences
 from engine.torch.decoding import decode
 from engine.torch.device import download, take, upload, within_memory
 from engine.torch.products import PackedProduct
-from engine.torch.weights import DeviceWeights
+from engine.torch.weights import DeviceWeights, MatrixPanels
 
 _TURN = 1 << 42  # a whole turn, in the integers that stand in for float64 angles
 _COMPARISON_ARRAYS = 8  # as large as both sides' logits, that are alive at once
@@ -93,7 +93,7 @@ class TorchBackend:
         # F32 matrices stay exact on the fast path, as on the CPU: routers are among them.
         dtype = torch.bfloat16 if self._activations == FASTEST and matrix.type_name != "F32" else torch.float32
         input_type = activation_type(matrix.type_name) if self._activations == LLAMA_CPP else "F32"
-        product = PackedProduct(self.weights, matrix, routing, dtype, input_type)(x)
+        product = PackedProduct(MatrixPanels(self.weights, matrix), routing, dtype, input_type)(x)
         return product if matrix.bias is None else product + matrix.bias
 
     def round_activations(self, x: Tensor, type_name: str) -> Tensor:

@@ -1,18 +1,17 @@
 """Products with packed weights. A gradient decodes the weights again, so autograd never holds any."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.backend import Matrix, Routing
-from engine.torch.decoding import decode
+from engine.backend import Routing
 from engine.torch.rounding import round_activations
 from engine.torch.tiles import ExpertTiles
-from engine.torch.weights import DeviceWeights
+from engine.torch.weights import MatrixPanels
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
@@ -21,12 +20,25 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return product(a, b) if a.dtype == torch.float32 else product(a, b, out_dtype=torch.float32)
 
 
+def _forward(x: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
+    if len(panels.runs) == 1:
+        return multiply(x, panels.floats(panels.runs[0], x.dtype, experts).mT)
+    out = x.new_empty((*x.shape[:-1], panels.matrix.rows), dtype=torch.float32)
+    for rows in panels.runs:
+        out[..., rows] = multiply(x, panels.floats(rows, x.dtype, experts).mT)
+    return out
+
+
+def _backward(gradient: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
+    parts = (multiply(gradient[..., rows], panels.floats(rows, gradient.dtype, experts)) for rows in panels.runs)
+    return reduce(Tensor.add_, parts)
+
+
 @dataclass(frozen=True)
 class PackedProduct:
     """`x @ matrix.T`, with x first rounded to `input_type`, which the gradient passes straight through."""
 
-    weights: DeviceWeights
-    matrix: Matrix
+    panels: MatrixPanels
     routing: Routing | None
     dtype: torch.dtype  # of the two inputs
     input_type: str
@@ -35,47 +47,19 @@ class PackedProduct:
         return _Differentiable.apply(x, self) if x.requires_grad else self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._apply(round_activations(x, self.input_type).to(self.dtype), PackedProduct._by_rows)
+        return self._routed(_forward, round_activations(x, self.input_type).to(self.dtype))
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._apply(gradient.to(self.dtype), PackedProduct._by_columns)
+        return self._routed(_backward, gradient.to(self.dtype))
 
-    def _apply(self, x: Tensor, times: Callable[["PackedProduct", Tensor, Tensor | None], Tensor]) -> Tensor:
+    def _routed(self, times: Callable[[Tensor, MatrixPanels, Tensor | None], Tensor], x: Tensor) -> Tensor:
         if self.routing is None:
-            return times(self, x, None)
-        if self.weights.device.is_host:  # where padding would cost more than a product for each expert
-            used = [(e, rows) for e, rows in enumerate(pairwise(self.routing.starts.tolist())) if rows[0] < rows[1]]
-            return torch.cat([times(self._of_expert(expert), x[first:end], None) for expert, (first, end) in used])
+            return times(x, self.panels, None)
+        if self.panels.weights.device.is_host:  # where padding would cost more than a product for each expert
+            by_expert = enumerate(x.split(self.routing.starts.diff().tolist()))
+            return torch.cat([times(own, self.panels.of_expert(e), None) for e, own in by_expert if len(own)])
         tiles = ExpertTiles(self.routing)
-        return tiles.gather(times(self, tiles.spread(x), tiles.experts))
-
-    def _of_expert(self, expert: int) -> "PackedProduct":
-        return replace(self, matrix=replace(self.matrix, data=self.matrix.data[expert]))
-
-    def _panel(self, rows: slice, experts: Tensor | None) -> Tensor:
-        """Decoded, and if there are `experts`, that of each in turn."""
-        if experts is None:
-            return self.weights.decoded(self.matrix, rows, self.dtype)
-        if len(experts) < len(self.matrix.data):
-            packed = self.weights.packed(self.matrix, rows)
-            return decode(packed.index_select(0, experts), self.matrix.type_name, self.dtype)
-        return self.weights.decoded(self.matrix, rows, self.dtype).index_select(0, experts)
-
-    def _by_rows(self, x: Tensor, experts: Tensor | None) -> Tensor:
-        panels = self.weights.panels(self.matrix)
-        if len(panels) == 1:
-            return multiply(x, self._panel(panels[0], experts).mT)
-        out = x.new_empty((*x.shape[:-1], self.matrix.rows), dtype=torch.float32)
-        for rows in panels:
-            out[..., rows] = multiply(x, self._panel(rows, experts).mT)
-        return out
-
-    def _by_columns(self, x: Tensor, experts: Tensor | None) -> Tensor:
-        first, *others = self.weights.panels(self.matrix)
-        out = multiply(x[..., first], self._panel(first, experts))
-        for rows in others:
-            out += multiply(x[..., rows], self._panel(rows, experts))
-        return out
+        return tiles.gather(times(tiles.spread(x), self.panels, tiles.experts))
 
 
 class _Differentiable(torch.autograd.Function):

@@ -3,8 +3,10 @@
 import math
 import threading
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,23 +48,41 @@ class DeviceWeights:
     def __init__(self, device: TorchDevice) -> None:
         self.device = device
         # Where the host's memory is the device's, the file's map holds the packed weights already.
-        self._packed = _Recent(0 if device.place.type in ("cpu", "mps") else device.budget // 4)
-        self._decoded = _Recent(device.budget // 8, _DECODED_MATRICES)
+        self.packed = _Recent(0 if device.place.type in ("cpu", "mps") else device.budget // 4)
+        self.decoded = _Recent(device.budget // 8, _DECODED_MATRICES)
 
     @property
     def nbytes(self) -> int:
-        return self._packed.nbytes + self._decoded.nbytes
+        return self.packed.nbytes + self.decoded.nbytes
 
-    def panels(self, matrix: Matrix) -> list[slice]:
-        """Runs of rows, of every expert if there are experts. Those are copied up to three times for a product."""
-        each_row = matrix.columns * (1 if matrix.data.ndim == 2 else 2 * len(matrix.data))
-        step = max(1, self.device.panel // each_row // _ALIGNED_ROWS) * _ALIGNED_ROWS
-        return [slice(first, first + step) for first in range(0, matrix.rows, step)]
 
-    def packed(self, matrix: Matrix, rows: slice) -> Tensor:
-        return self._packed.get(matrix, rows.start, lambda: upload(matrix.data[..., rows, :], self.device.place))
+class MatrixPanels:
+    """A matrix for the length of one product, in runs of rows: of every expert, if there are experts."""
 
-    def decoded(self, matrix: Matrix, rows: slice, dtype: torch.dtype) -> Tensor:
-        return self._decoded.get(
-            matrix, (rows.start, dtype), lambda: decode(self.packed(matrix, rows), matrix.type_name, dtype)
-        )
+    def __init__(self, weights: DeviceWeights, matrix: Matrix) -> None:
+        self.weights, self.matrix = weights, matrix
+        # Experts are copied up to three times for a product, so their panels are smaller.
+        each_row = matrix.columns * (1 if len(matrix.shape) == 2 else 2 * matrix.shape[0])
+        step = max(1, weights.device.panel // each_row // _ALIGNED_ROWS) * _ALIGNED_ROWS
+        self.runs = [slice(first, first + step) for first in range(0, matrix.rows, step)]
+
+    @cached_property
+    def _data(self) -> np.ndarray:
+        """A checkpoint makes it anew at each read."""
+        return self.matrix.data
+
+    def of_expert(self, expert: int) -> "MatrixPanels":
+        return MatrixPanels(self.weights, Matrix(self.matrix.type_name, self.matrix.columns, self._data[expert]))
+
+    def floats(self, rows: slice, dtype: torch.dtype, experts: Tensor | None = None) -> Tensor:
+        """With `experts`, the panel of each of them in turn."""
+        type_name = self.matrix.type_name
+        if experts is not None and len(experts) < self.matrix.shape[0]:
+            return decode(self._packed(rows).index_select(0, experts), type_name, dtype)
+        key = rows.start, dtype
+        panel = self.weights.decoded.get(self.matrix, key, lambda: decode(self._packed(rows), type_name, dtype))
+        return panel if experts is None else panel.index_select(0, experts)
+
+    def _packed(self, rows: slice) -> Tensor:
+        place = self.weights.device.place
+        return self.weights.packed.get(self.matrix, rows.start, lambda: upload(self._data[..., rows, :], place))

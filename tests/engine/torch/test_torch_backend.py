@@ -1,6 +1,7 @@
 """Holds the PyTorch back end to the reference: on the CPU, on the CPU by a GPU's paths, and on any GPU at hand."""
 
 import gc
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ pytest.importorskip("torch", reason="needs the torch extra")
 
 import torch
 
+from engine.architectures.lazy import matrix_of
 from engine.backend import Heads, ScanRule
 from engine.devices import open_backend
 from engine.generation.model import Model
@@ -20,7 +22,7 @@ from engine.torch import sequences
 from engine.torch.opening import find_gpu
 from surgery import SurgeryError
 from surgery.model_file import ModelFile
-from tests.engine.operation_cases import batch_of, cases, normal, qkv, random_matrix, through_experts
+from tests.engine.operation_cases import Type, batch_of, cases, normal, qkv, random_matrix, through_experts
 from tests.support.tiny import EVERY_VARIANT, TOKENS
 from tests.support.torch_devices import WideProducts, like_a_gpu
 
@@ -142,7 +144,7 @@ def test_opening_forbids_tf32():
     assert torch.backends.cuda.matmul.fp32_precision == "ieee"
 
 
-def test_a_sublayers_weights_are_decoded_once_and_never_the_whole_model(tiny):
+def test_a_sublayers_weights_are_decoded_once_and_never_the_whole_model(tiny, monkeypatch):
     ops = like_a_gpu()
     network = network_on(ops, tiny(tensor_type="Q8_0", blocks=12))
     floats = [4 * matrix.rows * matrix.columns for step in network.steps for matrix in step.matrices.values()]
@@ -151,12 +153,22 @@ def test_a_sublayers_weights_are_decoded_once_and_never_the_whole_model(tiny):
     Model(network, UNCUT).logits(TOKENS)
 
     assert 0 < ops.weights.nbytes < sum(floats) / 4
-    assert ops.weights.decoded(matrix, slice(0, 320), torch.float32) is ops.weights.decoded(
-        matrix, slice(0, 320), torch.float32
-    )
+    with monkeypatch.context() as patched:
+        patched.delattr("engine.torch.weights.decode")
+        ops.matmul(ops.upload(normal(2, 64)), matrix)
     del network, matrix
     gc.collect()
     assert ops.weights.nbytes == 0
+
+
+@pytest.mark.parametrize("is_host", [True, False])
+def test_a_checkpoint_is_asked_for_a_matrix_once_a_product(is_host):
+    ops, stack = open_backend("torch:cpu", 1 << 14) if is_host else like_a_gpu(budget=1 << 14), normal(3, 40, 32)
+    source = Mock(tensors={"up": Mock(nbytes=stack.nbytes, type=Type.F32)}, data=Mock(return_value=stack.view("u1")))
+
+    through_experts(ops, *map(ops.upload, (normal(9, 32), normal(9, 3))), matrix_of(source, "up", (3, 40), 32))
+
+    assert source.data.call_count == 1
 
 
 def test_weights_stay_within_their_share_of_the_budget():
