@@ -1,4 +1,4 @@
-"""ggml's own encoders, from the `xllamacpp` wheel. They weigh each column's error, but never one against another."""
+"""ggml's own encoders, from the `xllamacpp` wheel. Only the presets need them, to have llama-quantize's bytes."""
 
 import ctypes
 from functools import cache

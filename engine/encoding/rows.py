@@ -1,28 +1,27 @@
 """GPTQ on some rows of a matrix, a panel of columns at a time. It gives codes and scales, which `pack` then stores."""
 
-from functools import cache, partial
+from collections.abc import Callable
 from typing import NamedTuple
 
-import gguf
 import numpy as np
-from scipy.linalg import lapack
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from engine.cpu.simd.target import LANES
 from engine.encoding import ggml
-from engine.encoding.feedback import Feedback, Panel
+from engine.encoding.feedback import Feedback
 from engine.encoding.floats import FLOATS, encode_floats
 from engine.encoding.grids import GRIDS, Grid, Rounded
-from engine.encoding.rounding import round_panel
+from engine.encoding.lanes import RUN, PanelWork, account, read_only
+from engine.encoding.lattice_rounding import round_to_lattice
+from engine.encoding.lattices import LATTICES, Lattice
+from engine.encoding.rounding import round_to_grid
 
-LATTICES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")  # several weights share each code
-TRIES = 48  # of scales, for each group; a multiple of 4
-_HEADROOM = 1.05  # of a block's largest scale: feedback widens the groups that come later
-_INWARD, _OUTWARD = 0.5, 0.9  # how far from the last level a group's extreme weight may land, in steps
-_GOLDEN = (5**0.5 - 1) / 2
+TRIES = 48  # of scales, for each group of a grid. A lattice's tries cost more, so it makes fewer in proportion.
+_QUANTISED: dict[str, Grid | Lattice] = {**GRIDS, **LATTICES}
 
 
 class Prepacked(NamedTuple):
-    """Rows of floats, or of a lattice, whose codes ggml chooses and packs at once."""
+    """Rows of floats, which have no codes or scales."""
 
     data: np.ndarray  # uint8 [rows, row bytes]
 
@@ -31,21 +30,24 @@ def round_rows(
     values: np.ndarray, type_name: str, feedback: Feedback, tries: int = TRIES
 ) -> tuple[Rounded | Prepacked, np.ndarray]:
     """float32 [rows, columns] as that type can hold them, and the squared error of each row's products."""
-    count, columns = values.shape
-    rows = -(-count // LANES) * LANES
-    errors = np.zeros((columns, rows), np.float32)  # the weights, until they are rounded
-    errors[:, :count] = values.T[feedback.order]
-    rounder = partial(_round_to_grid, tries=tries) if type_name in GRIDS else _round_at_once
-    by_place, losses = {}, np.zeros(rows, np.float32)
-    for panel in feedback.panels():
-        part = panel.columns
-        targets = errors[part] + panel.earlier.T @ errors[: part.start]
-        places = feedback.order[part]
-        by_place[places.min()] = rounder(targets, type_name, panel, np.argsort(places), losses)
-        errors[part] -= targets
-    panels = [by_place[place] for place in sorted(by_place)]
-    fields = (np.hstack(parts)[:count] for parts in zip(*panels, strict=True))
-    return type(panels[0])(*fields), losses[:count]
+    if type_name in FLOATS:
+        return _round_to_floats(values, type_name, feedback)
+    kind, (rows, columns) = _QUANTISED[type_name], values.shape
+    block = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][0]
+    assert columns % block == 0
+    assert (feedback.order.reshape(-1, RUN) // RUN == feedback.order[::RUN, None] // RUN).all(), "a run was parted"
+    scales, minimums = np.zeros((2, rows, columns // kind.group), np.int8)
+    d, m = np.zeros((2, rows, columns // block), np.float32)  # numba has no float16
+    out = Rounded(np.empty((rows, columns), np.uint8), scales, minimums, d, m)
+
+    def round_panel(work: PanelWork) -> None:
+        if isinstance(kind, Lattice):
+            round_to_lattice(work, kind, tries, out)
+        else:
+            round_to_grid(work, kind, tries, out)
+
+    losses = _by_panels(values, feedback, round_panel)
+    return out._replace(d=d.astype("<f2"), m=m.astype("<f2")), losses
 
 
 def pack(rounded: Rounded | Prepacked, type_name: str) -> np.ndarray:
@@ -53,7 +55,7 @@ def pack(rounded: Rounded | Prepacked, type_name: str) -> np.ndarray:
     if isinstance(rounded, Prepacked):
         return rounded.data
     by_block = Rounded(*(np.ascontiguousarray(field).view(np.uint8).reshape(rounded.d.size, -1) for field in rounded))
-    return np.hstack(GRIDS[type_name].pack(by_block)).reshape(len(rounded.d), -1)
+    return np.hstack(_QUANTISED[type_name].pack(by_block)).reshape(len(rounded.d), -1)
 
 
 def encode_plainly(values: np.ndarray, type_name: str, importance: np.ndarray | None) -> np.ndarray:
@@ -61,63 +63,30 @@ def encode_plainly(values: np.ndarray, type_name: str, importance: np.ndarray | 
     return encode_floats(values, type_name) if type_name in FLOATS else ggml.encode(values, type_name, importance)
 
 
-def _round_to_grid(
-    targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray, tries: int
-) -> Rounded:
-    grid, (width, rows) = GRIDS[type_name], targets.shape
-    codes, factors = np.empty_like(targets), np.empty((2, width // grid.group, rows), np.float32)
-    units, (least, most) = _units(targets, grid), grid.multiples or (0, 0)
-    within, bounds = np.array(panel.within), (float(least), float(most))
-    round_panel(
-        targets, within, grid.levels, _landings(grid, tries), units, *bounds, grid.has_offset, codes, factors, losses
-    )
-    factors = factors[:, stored_order[:: grid.group] // grid.group].transpose(0, 2, 1)  # [2, rows, groups]
-    scales, minimums = np.rint(factors / np.where(units, units, np.inf)[..., None]).astype(np.int8, order="C")
-    d, m = np.ascontiguousarray(np.abs(units)[..., None] if grid.multiples else factors, "<f2")
-    return Rounded(np.ascontiguousarray(codes.astype(np.uint8)[stored_order].T), scales, minimums, d, m)
+def _by_panels(values: np.ndarray, feedback: Feedback, round_panel: Callable[[PanelWork], None]) -> np.ndarray:
+    """Returns the squared error of each row's products."""
+    (count, columns), values = values.shape, read_only(values, np.float32)
+    assert len(feedback.order) == columns
+    rows = -(-count // LANES) * LANES
+    errors, losses = np.zeros((columns, rows), np.float32), np.zeros(rows, np.float32)
+    for panel in feedback.panels():
+        part = panel.columns
+        np.matmul(panel.earlier.T, errors[: part.start], out=errors[part])
+        places, within = read_only(feedback.order[part], np.int32), read_only(panel.within, np.float32)
+        round_panel(PanelWork(values, places, within, errors[part], losses))
+    return losses[:count]
 
 
-def _units(targets: np.ndarray, grid: Grid) -> np.ndarray:
-    """Each row's `d`, and minus its `m`, rounded up to float16 so that small weights do not vanish."""
-    units = np.zeros((2, targets.shape[1]), np.float32)
-    if not grid.multiples:
-        return units
-    groups = targets.reshape(-1, grid.group, targets.shape[1])
-    low, high = np.minimum(groups.min(1), 0), groups.max(1)
-    if grid.has_offset:
-        units[:] = (high - low).max(0) / grid.levels[-1], -low.min(0)
-    else:
-        units[0] = np.maximum(high, -low).max(0) / -grid.levels[0]
-    wanted = np.minimum(units * (_HEADROOM / grid.multiples[1]), np.finfo(np.float16).max)
-    halves = wanted.astype(np.float16)
-    return np.where(halves < wanted, np.nextafter(halves, np.float16(np.inf)), halves) * np.array(
-        [[1], [-1]], np.float32
-    )
-
-
-@cache
-def _landings(grid: Grid, tries: int) -> np.ndarray:
-    """For each try, where the least and greatest weights land; with no offset, where the one of most magnitude does."""
-    first, last = grid.levels[[0, -1]]
-    spread = np.stack([(np.arange(tries) + 0.5) / tries, np.arange(tries) * _GOLDEN % 1])
-    beyond = (spread * (_INWARD + _OUTWARD) - _INWARD) * (grid.levels[1] - first)
-    if grid.has_offset:
-        return np.stack([first - beyond[0], last + beyond[1]], 1).astype(np.float32)
-    either = np.where(np.arange(tries) % 3 == 2, last + beyond[0], first - beyond[0])  # the negative side is longer
-    return np.stack([either, either], 1).astype(np.float32)
-
-
-def _round_at_once(
-    targets: np.ndarray, type_name: str, panel: Panel, stored_order: np.ndarray, losses: np.ndarray
-) -> Prepacked:
+def _round_to_floats(values: np.ndarray, type_name: str, feedback: Feedback) -> tuple[Prepacked, np.ndarray]:
     """Errors are fed back between panels only."""
-    root = lapack.strtri(panel.within.T, unitdiag=1)[0]
-    np.fill_diagonal(root, 1)
-    root *= np.sqrt(panel.within.diagonal())
-    importance = np.square(root).sum(1)
-    packed = encode_plainly(targets[stored_order].T, type_name, (importance / importance.mean())[stored_order])
-    decoded = np.empty_like(targets)
-    decoded[stored_order] = gguf.dequantize(packed, gguf.GGMLQuantizationType[type_name]).T
-    losses += np.square(root.T @ (targets - decoded)).sum(0)
-    targets[:] = decoded
-    return Prepacked(packed)
+    floats = np.empty(values.shape, FLOATS[type_name])
+
+    def round_panel(work: PanelWork) -> None:
+        targets = work.errors.copy()
+        targets[:, : len(values)] += values[:, work.places].T
+        rounded = encode_floats(targets, type_name).view(floats.dtype)
+        floats[:, work.places] = rounded[:, : len(values)].T
+        account(work, rounded.astype(np.float32))
+
+    losses = _by_panels(values, feedback, round_panel)
+    return Prepacked(floats.view(np.uint8)), losses

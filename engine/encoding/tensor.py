@@ -7,11 +7,11 @@ import gguf
 import numpy as np
 
 from engine.backend import Matrix
-from engine.encoding import ggml
 from engine.encoding.floats import FLOATS, nearest
 from engine.encoding.grids import GRIDS
 from engine.encoding.hessians import HessianFactors
-from engine.encoding.rows import LATTICES, encode_plainly, pack, round_rows
+from engine.encoding.lattices import LATTICES
+from engine.encoding.rows import encode_plainly, pack, round_rows
 from engine.encoding.workers import Each
 
 TILE_ROWS = 512
@@ -19,7 +19,7 @@ _SAMPLE_ROWS, _SAMPLE_EXPERTS = 16, 4
 
 
 def encodable_types() -> list[str]:
-    return [*GRIDS, *LATTICES, *FLOATS] if ggml.is_available() else [*GRIDS, *FLOATS]
+    return [*GRIDS, *LATTICES, *FLOATS]
 
 
 def packed_shape(matrix: Matrix, type_name: str) -> tuple[int, ...]:
