@@ -1,10 +1,10 @@
-"""Takes text through a network a sublayer at a time, as one stream or as several side by side.
+"""Takes text through a network a sublayer at a time.
 
 All the text goes through one sublayer before the next, so each weight is read once, and what a tap sums for a sublayer
 can be used and dropped before the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,18 +28,20 @@ def batched(windows: Ids, ctx: int, rows: int = BATCH_ROWS) -> list[Ids]:
 
 @dataclass(frozen=True)
 class Side:
-    """How one stream takes a sublayer."""
+    """How a stream takes a sublayer."""
 
     tap: Tap = NO_TAP
     variant: Variant = UNCUT
     ops: Backend | None = None  # in place of the network's
 
 
+_PLAIN = Side()
+
+
 class Walk:
     """Through each step and then the head, which shows a tap its input and makes no logits.
 
-    There is a stream for each of `sides`, or else one. A batch goes through a sublayer on every side before the next
-    batch does, so taps can pair their rows. `advance` is then given the step's FLOPs.
+    `advance` is given a step's FLOPs after each batch.
     """
 
     def __init__(
@@ -47,47 +49,40 @@ class Walk:
         network: Network,
         batches: Sequence[Ids],
         ctx: int,
-        *sides: Side,
+        side: Side = _PLAIN,
         advance: Callable[[float], None] = lambda flops: None,
     ) -> None:
-        self._network, self._sides, self._advance = network, sides or (Side(),), advance
-        self._streams = [
-            [network.start(batch, side.ops, variant=side.variant) for side in self._sides]
-            for batch in (network.batch(ids, ctx) for ids in batches)
-        ]
-        self._ahead = network.sublayers
+        self._network, self._side, self._advance = network, side, advance
+        self.streams = [network.start(network.batch(ids, ctx), side.ops, variant=side.variant) for ids in batches]
+        self.taken = 0  # sublayers
 
-    def take(self, sublayer: Sublayer, *sides: Side) -> None:
-        """Move the streams past a sublayer: by `sides` if any are given, and by the walk's own on the way to it."""
-        self._reach(sublayer)
-        with guard_files(self._network):
-            for index, streams in enumerate(self._streams):
-                self._streams[index] = self._past(sublayer, streams, sides or self._sides)
+    def take(self, sublayer: Sublayer, side: Side | None = None) -> None:
+        """Move the streams past a sublayer: by `side` if it is given, and by the walk's own on the way to it."""
+        for _ in self.taking(sublayer, side):
+            pass
+
+    def taking(self, sublayer: Sublayer, side: Side | None = None) -> Iterator[None]:
+        """The same, with a pause after each batch."""
+        for index, after in enumerate(self.preview(sublayer, side)):
+            self.streams[index] = after
+            yield
+        self.taken += 1
+
+    def preview(self, sublayer: Sublayer, side: Side | None = None) -> Iterator[Stream]:
+        """Each stream as it would be after the sublayer, one at a time. They stay before it."""
+        network, side = self._network, side or self._side
+        for earlier in network.sublayers[self.taken : network.sublayers.index(sublayer)]:
+            self.take(earlier)
+        with guard_files(network):
+            for before in self.streams:
+                if isinstance(sublayer, Step):
+                    after = network.advance(before, sublayer, side.variant, side.ops, side.tap)
+                else:
+                    network.head_of(side.variant).show_input(side.ops or network.ops, before.x, side.tap)
+                    after = before
+                side.tap.advanced(sublayer, before, after)
                 self._advance(sublayer.flops if isinstance(sublayer, Step) else 0)
-        del self._ahead[0]
-
-    def preview(self, sublayer: Sublayer, *sides: Side) -> None:
-        """The same, but the streams stay before the sublayer, so that they can then take it with other matrices."""
-        self._reach(sublayer)
-        with guard_files(self._network):
-            for streams in self._streams:
-                self._past(sublayer, streams, sides or self._sides)
+                yield after
 
     def finish(self) -> None:
         self.take(self._network.head)
-
-    def _reach(self, sublayer: Sublayer) -> None:
-        for earlier in self._ahead[: self._ahead.index(sublayer)]:
-            self.take(earlier)
-
-    def _past(self, sublayer: Sublayer, streams: Sequence[Stream], sides: Sequence[Side]) -> list[Stream]:
-        network, advanced = self._network, []
-        for before, side in zip(streams, sides, strict=True):
-            if isinstance(sublayer, Step):
-                after = network.advance(before, sublayer, side.variant, side.ops, side.tap)
-            else:
-                network.head_of(side.variant).show_input(side.ops or network.ops, before.x, side.tap)
-                after = before
-            side.tap.advanced(sublayer, before, after)
-            advanced.append(after)
-        return advanced

@@ -17,10 +17,12 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ablation.corpus import read_corpus
-from ablation.fit.calibration import calibrate
+from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs, check_inputs
 from ablation.fit.options import FitOptions
-from ablation.fit.run import run_fit, work_folder
+from ablation.fit.run import run_fit
+from ablation.fit.workplace import bench_of, work_folder
+from ablation.fit.writing import calibration_of
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.store import window_key
 from ablation.windows import cut_windows
@@ -45,13 +47,10 @@ def quantized(program: Path, source: Path, target: Path, *options: str | Path) -
 
 def imatrix_of(inputs: FitInputs, path: Path) -> Path:
     if not path.exists():
-        work, text, tensors = work_folder(inputs), inputs.text.calibration, {}
+        work, text = work_folder(inputs), inputs.text.calibration
         work.claim()
-        for name, file in calibrate(inputs.parent, text, work, inputs.memory).files.items():
-            if not name.startswith("blk."):
-                continue
-            means = np.array(work.array(file)["energy"])
-            tensors[name] = Importance(means, np.ones(len(means)))
+        totals = calibration_of(inputs, Farm(bench_of(inputs, work)), work).totals
+        tensors = {name: Importance(one.squares, one.counts) for name, one in totals.items() if name.startswith("blk.")}
         write_imatrix(path, tensors, [inputs.study.corpus.name], len(text), text.ctx)
     return path
 

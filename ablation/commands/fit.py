@@ -92,7 +92,7 @@ if TYPE_CHECKING:
     help="Text, JSON Lines or Parquet files, or folders. [default: a mix of prose, code, chat, languages and maths]",
 )
 @click.option("--positions", type=TokenCount(1), metavar="N", help="To prove on. [default: up to 20480]")
-@settings_options(without=["scheduler", "corpus", "positions"])
+@settings_options(without=["corpus", "positions"])
 @partial(kv_options, cache=FitOptions.kv_cache)
 @click.option(
     "-v", "--verbose", is_flag=True, help="Also show the verdict, the types, the levers and each kind of text."

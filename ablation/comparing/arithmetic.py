@@ -5,11 +5,13 @@ from pathlib import Path
 
 from ablation.comparing.batches import FileBatch
 from ablation.comparing.files import ComparedFile, store_name
-from ablation.comparing.reference import ReferenceStates
 from ablation.study import Evaluator, Study
+from ablation.study.caches import with_cache
 from ablation.study.evaluator import store_identity
 from ablation.sweep import Sweep
+from ablation.sweep.cluster import connect
 from ablation.sweep.sizing import Sizer
+from ablation.sweep.states import ReferenceStates, WithStates
 from ablation.sweep.store import ROUNDING, Identity, Store
 from ablation.windows import Windows
 from engine.network import UNCUT
@@ -25,6 +27,7 @@ class Arithmetic:
     def __init__(self, study: Study, windows: Windows, folder: Path, store: Store, sizer: Sizer) -> None:
         identity = identity_of(study)
         self._bar, self._windows, self._sizer, self._is_rounded = study.bar, windows, sizer, ROUNDING in identity
+        self._settings = study.settings
         self.store = store.with_rounding(self._is_rounded)
         self._states = ReferenceStates(study.network, study.ctx, folder, identity)
 
@@ -43,8 +46,24 @@ class Arithmetic:
 
     def measure(self, files: Sequence[ComparedFile], stage: str) -> None:
         """`stage` ends the description of its progress."""
-        if pending := self.pending(files):
+        doing = f"Comparing {'as llama.cpp rounds' if self._is_rounded else 'exactly'}{stage}"
+        if self._settings.scheduler:
+            for file in self.pending(files):
+                self._measure_on_cluster(file, doing)
+        elif pending := self.pending(files):
             batch = FileBatch(pending, self._states)
             evaluator = Evaluator(self._bar, self.store, batch, batch.sizer(self._sizer))
             sweep = evaluator.sweep(batch.variants, self._windows, None, is_stage=True)
-            sweep.run(batch, f"Comparing {'as llama.cpp rounds' if self._is_rounded else 'exactly'}{stage}")
+            sweep.run(batch, doing)
+
+    def _measure_on_cluster(self, file: ComparedFile, doing: str) -> None:
+        """The workers share its windows, and are sent the reference's states."""
+        reference, ctx = self._states.network, self._sizer.ctx
+        network = file.open(reference)
+        variants = {store_name(row): with_cache(network, row["kv_type"]) for row in file.rows}
+        with connect(self._settings, [network, reference]) as cluster:
+            backend, memory, speed, workers = cluster.capacity(self._windows[0].ids, ctx)
+            sizer = Sizer(network, reference, ctx, self._settings.memory or memory, speed, backend, workers)
+            runner = WithStates(cluster, self._states)
+            evaluator = Evaluator(self._bar, self.store, runner, sizer)
+            evaluator.sweep(variants, self._windows, None, is_stage=True).run(runner, doing)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ablation.comparing.files import ComparedFile, store_name
-from ablation.comparing.reference import ReferenceStates
 from ablation.study.caches import with_cache
 from ablation.sweep.lockstep import SweepJob, compare_states
 from ablation.sweep.runner import Finished, LocalRunner
 from ablation.sweep.sizing import Sizer, flops
+from ablation.sweep.states import ReferenceStates
 from engine.backend import Array
 from engine.network import UNCUT, Network, Variant, guard_files
 
@@ -51,7 +51,7 @@ class FileBatch(LocalRunner):
     def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
         reference = self._states.network
         for index, job in enumerate(jobs):
-            parent_state = self._states.of(job.windows)
+            parent_state = reference.ops.upload(self._states.of(job.windows))
             for group in job.groups:
                 with guard_files(reference, *(self._networks[variant] for variant in group.values())):
                     states = {name: self._final_state(variant, job, parent_state) for name, variant in group.items()}

@@ -17,7 +17,7 @@ from ablation.comparing.text import check_left_out, common_text
 from ablation.documents.records import COMPARE_VERSION, CompareDocument, ComparedRow, FileFacts
 from ablation.measuring.mapping import flattened
 from ablation.measuring.verdict import lost_unexercised_attention
-from ablation.probes.overflow import overflow_sentence, overflows
+from ablation.probes.overflow import overflow_sentence, peaks_on
 from ablation.study import Study, describe_model, unexercised_blocks
 from ablation.study.caches import UNROUNDED, kv_type_named
 from ablation.study.ownership import check_sheet, earlier_results
@@ -44,8 +44,6 @@ class Comparer:
     """Making one checks all the input, and writes nothing."""
 
     def __init__(self, options: CompareOptions) -> None:
-        if options.scheduler:
-            raise SurgeryError("a comparison keeps the reference's states on this machine. Leave out --scheduler.")
         if not options.models:
             raise SurgeryError("there is nothing to compare. Name some GGUF files, a folder or an hf: repository.")
         kv_types = dict.fromkeys(map(kv_type_named, options.kv_type or [UNROUNDED]))
@@ -155,7 +153,9 @@ class Comparer:
         study, ids = self._study, [window.ids for window in windows]
         for file in files:
             if store.note(key := _overflow_key(file.sha256, windows)) is None:
-                store.save_note(key, overflows(file.open(study.network), ids, study.ctx))
+                network = file.open(study.network)
+                store.save_note(key, peaks_on(network, ids, study.ctx, study.settings).overflows(network))
+                del network
                 release_files()
 
     def _write(

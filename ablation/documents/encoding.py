@@ -4,8 +4,13 @@ from typing import Annotated, NotRequired
 
 from typing_extensions import TypedDict
 
-from surgery.provenance.results import Hashed
+from surgery.provenance.results import Hashed, Positive
 from surgery.support.validation import Spec
+
+
+class GradientsRecord(TypedDict):
+    rows: Positive  # of a batch, whose labels are drawn together
+    platform: dict[str, str]
 
 
 class EncodingRecord(TypedDict):
@@ -21,4 +26,7 @@ class EncodingRecord(TypedDict):
     seed: int
     windows: Annotated[list[str], Spec(min_length=1)]  # the keys of those that were calibrated on, in order
     span: int
+    tries: Annotated[int, Spec(ge=4, le=1024)]
+    follows_child: bool
+    gradients: Annotated[GradientsRecord | None, Spec("Null unless tokens were weighed by them.")]
     platform: dict[str, str]  # what else the bytes depend on

@@ -1,23 +1,29 @@
 """A whole fit. Each stage has a module of its own, and does not do again what the work folder holds."""
 
 from ablation.documents.fit import FitDocument
-from ablation.fit.calibration import calibrate
 from ablation.fit.choosing import choose
-from ablation.fit.encodings import EncodingCache
+from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs
 from ablation.fit.pricing import price
 from ablation.fit.proof import prove
+from ablation.fit.replay import describe_encoding
 from ablation.fit.results import Results
+from ablation.fit.settling import Setbacks
+from ablation.fit.weighing import weigh
 from ablation.fit.work import WorkFolder
-from ablation.fit.writing import encode
+from ablation.fit.writing import calibration_of, encode, finish
 
 
-def fit(inputs: FitInputs, work: WorkFolder, results: Results) -> FitDocument:
-    """The closest stock file for each goal, with its proof."""
-    calibration = calibrate(inputs.parent, inputs.text.calibration, work, inputs.memory)
-    encodings = EncodingCache(inputs.parent, calibration, work)
-    if goals := results.unwritten:
-        prices = price(inputs, encodings, work)
-        plans = choose(inputs, goals, prices, encodings, work)
-        encode(inputs, plans, encodings)
-    return prove(inputs, encodings, work, results)
+def fit(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> FitDocument:
+    """The closest stock file for each goal, with its proof. Nearly every goal is met in the first round."""
+    goals, setbacks = list(results.unwritten), Setbacks(inputs, work)
+    while goals:
+        weighed = weigh(inputs, work)
+        prices = price(inputs, weighed.curvature, setbacks.peaks, farm, work)
+        plans = choose(inputs, goals, prices, setbacks.attempts, farm, work)
+        drafts = encode(inputs, plans, weighed.token_weights, farm, work)
+        calibration = calibration_of(inputs, farm, work)
+        for drafted in setbacks.kept(drafts, prices, calibration):
+            finish(inputs, drafted, calibration, describe_encoding(inputs, work, weighed))
+            goals.remove(drafted.chosen.goal)
+    return prove(inputs, results, farm, work)

@@ -1,45 +1,33 @@
 """How far each change to one matrix moves the stream, by which a probe's KLD is shared among its tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
 
-from ablation.walk import Side, Walk
-from ablation.windows import Window
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
 from engine.backend import Array, Backend, Matrix, Routing
 from engine.network import UNCUT, Network, Variant
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
 from surgery.plan.edits import Requantise
-from surgery.support.console import progress
 
 TINY = 1e-12
-_ROUNDINGS = ("Q8_0", "Q8_K")  # 16-bit floats cost too little to count
+ROUNDINGS = ("Q8_0", "Q8_K")  # 16-bit floats cost too little to count
 
 
 def rounding_key(tensor: str, type_name: str) -> str:
-    """The name of the move that llama.cpp's rounding of the input makes, where the tensor has this type."""
+    """The name for llama.cpp's rounding of the input, where the tensor has this type."""
     return f"{tensor}@{activation_type(type_name).replace('Q8_1', 'Q8_0')}"  # those two have the same codes
 
 
-def stream_moves(
-    network: Network, edits: Mapping[str, Requantise], windows: Sequence[Window], ctx: int
-) -> dict[str, float]:
+class Moves(Tap):
     """The mean squared change in the stream, over its own square, by tensor, by `rounding_key` and by sublayer.
 
-    The head moves no stream, so what its roundings get is their KLD.
+    The head moves no stream, so what its roundings get is their KLD. It watches one batch.
     """
-    tap = _MovesTap(network, edits)
-    with progress("Weighing tensors", len(windows) * sum(step.flops for step in network.steps)) as advance:
-        for window in windows:
-            Walk(network, [[window.ids]], ctx, Side(tap), advance=advance).finish()
-    return {name: total / len(windows) for name, total in tap.totals.items()}
 
-
-class _MovesTap(Tap):
     def __init__(self, network: Network, edits: Mapping[str, Requantise]) -> None:
         self._network, self._edits = network, edits
         self.totals = defaultdict[str, float](lambda: TINY)
@@ -80,7 +68,7 @@ def _roundings(
     ops: Backend, sublayer: Sublayer, edits: Mapping[str, Requantise]
 ) -> Iterator[tuple[str, "_InputRounding"]]:
     for name, matrix in sublayer.matrices.items():
-        for rounded_to in _ROUNDINGS:
+        for rounded_to in ROUNDINGS:
             if f"{name}.weight" in edits and matrix.columns % ACTIVATION_BLOCKS[rounded_to] == 0:
                 yield f"{name}.weight@{rounded_to}", _InputRounding(ops, name, rounded_to)
 

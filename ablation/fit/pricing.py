@@ -1,124 +1,214 @@
-"""What each tensor would add to the KLD in each type.
+"""What each tensor would add to the KLD in each type, from one pass over a sample of the text that keeps no tensor.
 
-A tensor's cost is in proportion to the error of its products, which a few rows show for every type. The factor is
-measured: tensors of one role in neighbouring blocks are encoded in one coarse type, and their KLD is shared among them
-by how far each moves the stream. The number of such probes is bounded, so the work grows only as the model does.
-
-A type also decides how llama.cpp rounds the matrix's input. That is priced at the same rate, by how far it moves the
-stream. The probes themselves round no input: in the parent too, that would be a noise above most of their KLDs.
+A tensor's cost is in proportion to the error of its products, which a few rows show for every type. The factor comes
+from the loss's curvature where there are gradients, and otherwise from probes.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
 
-from ablation.fit.encodings import EncodingCache
+from ablation.fit.calibration import Calibrator, tensors_of
+from ablation.fit.checkpoints import steps_left
+from ablation.fit.curvature import Curvature
+from ablation.fit.effort import EFFORTS, ROUGH_SPAN, ROUGH_TRIES
+from ablation.fit.encoding import encoded
+from ablation.fit.farm import Bench, Farm
 from ablation.fit.inputs import FitInputs, check_reachable
 from ablation.fit.menus import menus_of
-from ablation.fit.meter import measure_all
-from ablation.fit.moves import TINY, rounding_key, stream_moves
+from ablation.fit.moves import Moves, rounding_key
+from ablation.fit.options import FitOptions
 from ablation.fit.parent import used_tensors
-from ablation.fit.prices import Prices, block_and_role
-from ablation.fit.sizes import Sizes, probe_type
-from ablation.fit.text import probe_windows
+from ablation.fit.prices import Prices
+from ablation.fit.probing import Groups, Rates, groups_of, rates_of
+from ablation.fit.resources import Needs
+from ablation.fit.sampling import sample_errors
+from ablation.fit.sizes import Structure, probe_type
+from ablation.fit.text import probe_windows, sample_of
+from ablation.fit.trials import Edits, Entrant, Trial, in_groups, rough_rows
 from ablation.fit.work import WorkFolder
-from ablation.study.evaluator import open_evaluator
-from ablation.sweep.store import window_key
-from engine.network import Variant
+from ablation.probes.overflow import FLOAT16_MAX
+from ablation.settings import Bar
+from ablation.walk import Ids, Side, Walk
+from ablation.windows import Window
+from engine.architectures.sublayer import Sublayer
+from engine.encoding.encoder import Encoder, Factors
+from engine.encoding.peaks import Peak, highest
+from engine.network import Network
 from engine.tensor_types import is_quantised
-from surgery.anatomy.cuts import Cut
+from surgery.support.console import progress
 from surgery.support.hashing import hashed_name
 
-_PROBES = 48
-_POWERS = (0.5, 1.25)
-_FAILED_KLD = 100.0
+_MOVED_WINDOWS, _MOVED_TOKENS = 4, 64
+_LOUD = FLOAT16_MAX / 8  # no quieter input bars any type
 
 
-def price(inputs: FitInputs, encodings: EncodingCache, work: WorkFolder) -> Prices:
-    parent, windows, study = inputs.parent, probe_windows(inputs.text), inputs.study
-    menus = menus_of(parent, inputs.options, inputs.largest_weights, encodings.calibration.peaks)
-    sizes = inputs.sizes.with_menus(menus.by_tensor)
-    check_reachable(sizes, inputs.options, parent, "without types that would overflow in llama.cpp ")
-    types = _probe_types(encodings, sizes)
-    edits = {edit.tensor: edit for edit in encodings.edits(types, "Encoding probes")}
-    subject = hashed_name(" ".join([*types, *(window_key(window.ids) for window in windows)]))
-    moves = work.once(f"moves-{subject}.json", lambda: stream_moves(parent, edits, windows, study.ctx))
-    if not types:
-        guesses = {cut: moves[str(cut)] for cut in parent.anatomy.possible_cuts() if str(cut) in moves}
-        return Prices(sizes, menus.warnings, {}, 1.0, guesses)
-    groups = _groups(edits)
-    variants = [*(Variant(edits[name] for name in members) for members in groups.values()), Variant(edits.values())]
-    # Against a reference, the parent's own KLD would drown a probe's.
-    with open_evaluator(work.path / "prices", parent, None, study.text, study.settings) as evaluator:
-        scores = measure_all(evaluator, variants, windows, "Measuring costs")
-    *klds, together = np.clip([score.kld for score in scores], TINY, _FAILED_KLD)
-    power = _power(np.array(klds), together)
-    totals = np.array([sum(moves.get(name, 1.0) for name in members) for members in groups.values()])
-    rates = _smoothed(list(groups), np.array(klds) ** (1 / power) / totals)
-    rates *= together ** (1 / power) / (rates @ totals)
-    rate_of = {name: rate for members, rate in zip(groups.values(), rates, strict=True) for name in members}
-    probed = {name: rate * moves.get(name, 1.0) for name, rate in rate_of.items()}  # each one's cost in its probe
-    errors = encodings.errors(types.items())
-    per_error = {name: cost / max(errors[name, types[name]], TINY) for name, cost in probed.items()}
-    of_rounding = {}
-    for name, rate in rate_of.items():
-        for key in {rounding_key(name, kind) for kind in sizes.menus[name]} & moves.keys():
-            is_head = name.removesuffix(".weight") in parent.head.matrices
-            of_rounding[key] = moves[key] ** (1 / power) if is_head else rate * moves[key]
-    errors = encodings.errors((name, kind) for name in probed for kind in sizes.menus[name])
-    costs = {
-        name: {
-            kind: per_error[name] * errors[name, kind] + of_rounding.get(rounding_key(name, kind), 0)
-            for kind in sizes.menus[name]
-        }
-        for name in probed
+def price(
+    inputs: FitInputs, curvature: Curvature | None, peaks: Mapping[str, Peak], farm: Farm, work: WorkFolder
+) -> Prices:
+    """`peaks` are those of any text that is known to be louder than the sample."""
+    parent, options, effort = inputs.parent, inputs.options, EFFORTS[inputs.options.effort]
+    types = {} if curvature else _probe_types(parent, inputs.sizes.menus)
+    groups = groups_of(types, effort.probes)
+    menus = _Menus(options, inputs.largest_weights, inputs.sizes.menus, peaks)
+    subject = hashed_name(json.dumps([inputs.sizes.menus, peaks, bool(curvature)]))
+    windows = [] if curvature else probe_windows(inputs.text, effort.probed)
+    survey = _Survey(subject, sample_of(inputs.text, effort), inputs.study.ctx, windows, [], menus, types, curvature)
+    found = work.once(f"prices-{subject}.json", lambda: _surveyed(survey, groups, farm))
+    safe = menus.given(parent, {name: Peak(*peak) for name, peak in found["peaks"].items()})
+    sizes = inputs.sizes.with_menus(safe.by_tensor)
+    check_reachable(sizes, options, parent, "without types that would overflow in llama.cpp ")
+    errors, looked_up = found["errors"], found["looked_up"]
+    if curvature:
+        rates = Rates(curvature.per_error, curvature.of_rounding, curvature.of_removal)
+    else:
+        probed = {name: {**looked_up, **errors}[name][kind] for name, kind in types.items()}
+        rates = rates_of(parent, groups, found["klds"], found["moves"], probed)
+
+    def cost(name: str, kind: str) -> float:
+        total = rates.of_rounding.get(rounding_key(name, kind), 0.0)
+        if name in errors:
+            total += rates.per_error[name] * errors[name][kind]
+        if name in looked_up and (curvature or name not in errors):  # a probe of a tied table covers both its uses
+            total += (curvature.per_table_error if curvature else rates.per_error)[name] * looked_up[name][kind]
+        return float(total)
+
+    priced = [name for name in _priced(parent, inputs.sizes.menus) if curvature or name in types]
+    costs = {name: {kind: cost(name, kind) for kind in sizes.menus[name]} for name in priced}
+    of_removal = {
+        cut: rates.of_removal[str(cut)] for cut in parent.anatomy.possible_cuts() if str(cut) in rates.of_removal
     }
-    of_removal = {}
-    for step in parent.steps:
-        known = [rate_of[name] for name in (f"{name}.weight" for name in step.matrices) if name in rate_of]
-        if step.kind in ("attn", "mlp") and known:
-            of_removal[Cut(step.kind, step.block)] = known[-1] * moves[f"{step.kind}:{step.block}"]
-    return Prices(sizes, menus.warnings, costs, power, of_removal)
+    return Prices(sizes, safe.warnings, costs, rates.power, of_removal)
 
 
-def _probe_types(encodings: EncodingCache, sizes: Sizes) -> dict[str, str]:
-    """For the tensors that the text runs through, and that could be quantised anew."""
-    used, types = used_tensors(encodings.parent), {}
-    for name, tensor in encodings.tensors.items():
-        may_change = any(is_quantised(kind) and kind != tensor.type.name for kind in sizes.menus[name])
-        if name in used and may_change and (kind := probe_type(tensor)):
-            types[name] = kind
-    return types
+def _priced(network: Network, menus: Mapping[str, list[str]]) -> list[str]:
+    """The tensors that the text runs through, and that could be quantised anew."""
+    used, tensors = used_tensors(network), network.source.tensors
+    return [
+        name
+        for name, menu in menus.items()
+        if name in used and any(is_quantised(kind) and kind != tensors[name].type.name for kind in menu)
+    ]
 
 
-def _groups(names: Iterable[str]) -> dict[tuple[str, int], list[str]]:
-    """By role and band of blocks. The first and last blocks are unlike the others, so each has its own band."""
-    places = {name: block_and_role(name) for name in names}
-    blocks = sorted({block for block, _ in places.values() if block is not None})
-    roles = {role for block, role in places.values() if block is not None}
-    inner = np.array_split(blocks[1:-1], max(2, _PROBES // max(1, len(roles)) - 2))
-    bands = [blocks[:1], *(band.tolist() for band in inner), blocks[-1:]]
-    band_of = {block: number for number, band in enumerate(bands) for block in band}
-    groups = defaultdict(list)
-    for name, (block, role) in places.items():
-        groups[role, -1 if block is None else band_of[block]].append(name)
-    return groups
+def _probe_types(network: Network, menus: Mapping[str, list[str]]) -> dict[str, str]:
+    return {name: kind for name in _priced(network, menus) if (kind := probe_type(network.source.tensors[name]))}
 
 
-def _power(alone: np.ndarray, together: float) -> float:
-    def excess(power: float) -> float:
-        return float(power * np.log(np.sum(alone ** (1 / power))) - np.log(together))
+@dataclass(frozen=True)
+class _Menus:
+    """Loud inputs bar some types, and may bring in others."""
 
-    least, most = _POWERS
-    return least if excess(least) >= 0 else most if excess(most) <= 0 else float(brentq(excess, least, most))
+    options: FitOptions
+    largest_weights: Mapping[str, float]
+    usual: Mapping[str, list[str]]
+    peaks: Mapping[str, Peak]
+
+    def given(self, network: Network, peaks: Mapping[str, Peak]) -> Any:
+        both = {name: highest([peak, self.peaks.get(name, peak)]) for name, peak in {**self.peaks, **peaks}.items()}
+        return menus_of(network, self.options, self.largest_weights, both)
+
+    def of(self, network: Network, peaks: Mapping[str, Peak]) -> Mapping[str, list[str]]:
+        is_loud = any(max(peak) > _LOUD for peak in (*peaks.values(), *self.peaks.values()))
+        return self.given(network, peaks).by_tensor if is_loud else self.usual
 
 
-def _smoothed(groups: Sequence[tuple[str, int]], rates: np.ndarray) -> np.ndarray:
-    """A short text measures each group roughly, so each moves a third of the way to what its role and band suggest."""
-    design = np.hstack(
-        [np.equal.outer(labels, np.unique(labels)) for labels in map(np.array, zip(*groups, strict=True))]
+def _surveyed(survey: "_Survey", groups: Groups, farm: Farm) -> dict[str, Any]:
+    """The first task finds the errors and the moves too. It encodes every tensor, so the other workers probe."""
+    probes = [survey.types, *({name: survey.types[name] for name in members} for members in groups.values())]
+    if not groups:
+        return next(farm.run([survey]))
+    stream = Needs(farm.here.parent, sum(len(window.ids) for window in survey.windows), survey.ctx, False).stream
+    most = farm.here.memory // 3 // stream
+    shares = (
+        [*in_groups(probes, most)]
+        if farm.workers == 1
+        else [probes[:1], *in_groups(probes[1:], most, farm.workers - 1)]
     )
-    logs = np.log(rates)
-    return np.exp(logs + (design @ np.linalg.lstsq(design.astype(float), logs)[0] - logs) / 3)
+    tasks = [
+        replace(
+            survey, name=f"{survey.name}-{len(shares)}-{number}", probes=share, menus=None if number else survey.menus
+        )
+        for number, share in enumerate(shares)
+    ]
+    first, *others = farm.run(tasks)
+    return first | {"klds": [kld for found in (first, *others) for kld in found["klds"]]}
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """A task. With `menus` it finds each tensor's errors and peak, and with `windows` the moves and probes' KLD."""
+
+    name: str
+    sample: Ids
+    ctx: int
+    windows: Sequence[Window]
+    probes: Sequence[Mapping[str, str]]
+    menus: _Menus | None
+    types: Mapping[str, str]  # of all the probes
+    curvature: Curvature | None = field(repr=False)
+
+    def __call__(self, bench: Bench) -> dict[str, Any]:
+        flops = sum(step.flops for step in bench.parent.steps)
+        with bench.encoder() as encoder, progress("Pricing types", flops) as advance:
+            return self._run(bench, encoder, advance)
+
+    def _run(self, bench: Bench, encoder: Encoder, advance: Callable[[float], None]) -> dict[str, Any]:
+        parent, weights = bench.parent, self.curvature.token_weights if self.curvature else None
+        notes: dict[str, Any] = {"errors": {}, "looked_up": {}, "peaks": {}, "moves": {}, "klds": []}
+        calibrator = Calibrator(parent, encoder, self.sample, self.ctx, ROUGH_SPAN, weights)
+        entrants = [Entrant(Structure(), types) for types in ({}, *self.probes)]
+        trial = Trial(parent, entrants, self.windows, self.ctx, rough_rows(parent, encoder)) if self.probes else None
+        short = [window.ids[:_MOVED_TOKENS] for window in self.windows[:_MOVED_WINDOWS]]
+        moving = Walk(parent, [short] if short and self.menus else [], self.ctx)
+        priced = set(_priced(parent, self.menus.usual) if self.menus else ())
+
+        def take(sublayer: Sublayer) -> Edits:
+            pairs = trial.pairs(sublayer) if trial else []
+            factors, totals = calibrator.take(sublayer, priced.union(name for name, _ in pairs))
+            peaks = {name: found.peak for name, found in totals.items()}
+            notes["peaks"] |= peaks
+            notes["errors"] |= self._errors(parent, encoder, priced.intersection(tensors_of(sublayer)), factors, peaks)
+            edits = encoded(parent, encoder, pairs, factors, ROUGH_TRIES)
+            moves = Moves(parent, {name: edit for (name, _), edit in edits.items()})
+            moving.take(sublayer, Side(moves))
+            notes["moves"] |= moves.totals
+            return edits
+
+        for step in steps_left(
+            parent, bench.work, self.name, [calibrator.walk, moving], trial.streams if trial else (), notes
+        ):
+            edits = take(step)
+            if trial:
+                trial.take(step, edits)
+            advance(step.flops)
+        edits = take(parent.head)
+        if trial:
+            notes["klds"] = [tried["row"]["kld"] for tried in trial.finish(edits, bench, Bar(), None)[1:]]
+        peaks = {name: Peak(*peak) for name, peak in notes["peaks"].items()}
+        notes["looked_up"] = self._errors(
+            parent, encoder, priced.intersection(tensors_of(parent.embedding)), None, peaks
+        )
+        return notes
+
+    def _errors(
+        self,
+        network: Network,
+        encoder: Encoder,
+        names: set[str],
+        factors: Mapping[str, Factors] | None,
+        peaks: Mapping[str, Peak],
+    ) -> dict[str, dict[str, float]]:
+        """With no factors, they are tables."""
+        if not (self.menus and names):
+            return {}
+        menus, shares = self.menus.of(network, peaks), dict[str, np.ndarray]()
+        if self.curvature:
+            shares = self.curvature.of_table_rows if factors is None else self.curvature.of_rows
+        kinds = {
+            name: list(dict.fromkeys([*menus[name], self.types.get(name, menus[name][0])])) for name in sorted(names)
+        }
+        return sample_errors(network, encoder, kinds, factors or {}, shares)

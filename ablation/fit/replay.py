@@ -7,26 +7,32 @@ from typing import Any
 import numpy as np
 
 from ablation.documents.encoding import EncodingRecord
-from ablation.fit.calibration import SPANS, calibrate
-from ablation.fit.encodings import METHOD, EncodingCache, platform_of
+from ablation.fit.calibration import Calibrator, TokenWeights
+from ablation.fit.curvature import curvature_of, gradients_platform
+from ablation.fit.effort import EFFORTS
+from ablation.fit.encoding import METHOD, EncodePass, Types, changed, fresh_edit, matrix_of, platform_of
+from ablation.fit.inputs import FitInputs
 from ablation.fit.levers import repairs_of
+from ablation.fit.resources import SPANS
+from ablation.fit.sizes import Structure
 from ablation.fit.text import default_corpus
+from ablation.fit.weighing import Weighing, with_gradients
 from ablation.fit.work import WorkFolder
 from ablation.settings import Settings
-from ablation.study import Study
 from ablation.study.text import cut_text, open_corpus
-from ablation.sweep.sizing import default_memory
 from ablation.sweep.store import window_key
 from ablation.windows import SAMPLE_FACTOR, Windows
-from engine.devices import open_backend
+from engine.devices import has_gradients, open_backend
+from engine.encoding.opening import open_encoder
 from engine.network import Network
 from engine.options import FASTEST
 from engine.tokenizer import Tokenizer
 from surgery.model_file import ModelFile
-from surgery.plan.edits import Edit, Replace, Requantise
+from surgery.model_file.mapping import mapped_array
+from surgery.plan.edits import CutEdit, Edit, Remove, Replace, Requantise, Slice
 from surgery.plan.requantising import requantisable
 from surgery.provenance.encoders import OtherMethodError
-from surgery.support.console import warn
+from surgery.support.console import progress, warn
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import validate
 
@@ -34,22 +40,25 @@ from surgery.support.json_files import validate
 RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)"}
 
 
-def describe_encoding(study: Study, fit: Windows, encodings: EncodingCache) -> EncodingRecord:
-    settings = study.settings
+def describe_encoding(inputs: FitInputs, work: WorkFolder, weighing: Weighing) -> EncodingRecord:
+    study, fit, effort = inputs.study, inputs.text.calibration, EFFORTS[inputs.options.effort]
     record = EncodingRecord(
         encoder="fit",
         method=METHOD,
         corpus={"name": study.corpus.name, "sha256": study.corpus.sha256},
-        default_corpus=not settings.corpus,
-        parse_special=settings.parse_special,
+        default_corpus=not study.settings.corpus,
+        parse_special=study.settings.parse_special,
         ctx=fit.ctx,
         seed=fit.seed,
         windows=[window_key(window.ids) for window in fit],
-        span=encodings.work.span,
-        platform=platform_of(encodings.parent),
+        span=work.span,
+        tries=effort.tries,
+        follows_child=effort.follows_child,
+        gradients=weighing.record,
+        platform=platform_of(inputs.parent),
     )
-    if settings.text_field:
-        record["text_field"] = settings.text_field
+    if study.settings.text_field:
+        record["text_field"] = study.settings.text_field
     return record
 
 
@@ -62,15 +71,51 @@ def encode(
     show_progress: bool,
 ) -> dict[str, np.ndarray]:
     record = _checked(encoding)
+    windows, then = _windows(parent, record, corpus), record["platform"]
+    backend = then.get("backend", "cpu")
+    precision = then.get("precision", "float32") if backend == "cuda" else "float32"
+    network = Network(parent, open_backend(backend, precision=precision, activations=FASTEST))
+    _warn_of_changes(platform_of(network), then)
+    types = {edit.tensor: edit.type_name for edit in edits if isinstance(edit, Requantise)}
+    if unknown := types.keys() - {tensor.name for tensor in requantisable(network.anatomy)}:
+        raise SurgeryError(f"the recipe gives {min(unknown)} a type, which no fit does.")
+    work, ids = WorkFolder(scratch, record["span"]), [window.ids for window in windows]
+    blocks = [edit.cut.block for edit in edits if isinstance(edit, Replace)]
+    repairs = repairs_of(network, windows, blocks, work) if blocks else []
+    cuts: tuple[CutEdit, ...] = (*(edit for edit in edits if isinstance(edit, Remove)), *repairs)
+    file = _Tensors(scratch, Structure(cuts, tuple(e for e in edits if isinstance(e, Slice))), changed(network, types))
+    weights = _token_weights(network, windows, record, work)
+    with open_encoder(network.ops) as encoder, progress("Encoding", sum(s.flops for s in network.steps)) as advance:
+        calibrator = Calibrator(network, encoder, ids, windows.ctx, work.span, weights)
+        EncodePass(calibrator, [file], record["tries"], record["follows_child"], work, advance).run("replay")
+    made = {name: file.edit(name).packed if name in file.types else matrix_of(network, name).data for name in types}
+    made |= {str(edit.cut): edit.packed for edit in repairs}
+    return {name: packed for name, packed in made.items() if packed is not None}
+
+
+class _Tensors:
+    """Where a replay's pass puts them."""
+
+    def __init__(self, folder: Path, structure: Structure, types: Types) -> None:
+        self.structure, self.types, self.stages = structure, types, 0
+        self._paths = {name: folder / f"{number}.npy" for number, name in enumerate(types)}
+
+    def put(self, edit: Requantise) -> None:
+        np.save(self._paths[edit.tensor], np.asarray(edit.packed))
+
+    def edit(self, tensor: str) -> Requantise:
+        return fresh_edit(tensor, self.types[tensor], mapped_array(self._paths[tensor]))
+
+    def finish_stage(self, stages: int) -> None:
+        self.stages = stages
+
+
+def _windows(parent: ModelFile, record: EncodingRecord, corpus: Sequence[Path]) -> Windows:
     if not (corpus or record["default_corpus"]):
         raise SurgeryError(f"this fit was calibrated on {record['corpus']['name']}. Give that text with --corpus.")
     settings = Settings(
         corpus=corpus, text_field=record.get("text_field"), seed=record["seed"], parse_special=record["parse_special"]
     )
-    then = record["platform"]
-    on_gpu = then.get("backend") == "cuda"
-    ops = open_backend("cuda", precision=then.get("precision", "float32")) if on_gpu else open_backend("cpu")
-    network = Network(parent, ops.with_activations(FASTEST))
     text = open_corpus(settings) if corpus else default_corpus(parent)
     cut = cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
     cut = cut.at_least(SAMPLE_FACTOR * record["ctx"] * len(record["windows"]))
@@ -80,26 +125,33 @@ def encode(
             f"{text.name} is not the text that this fit was calibrated on, which is {record['corpus']['name']} "
             f"(SHA-256 {record['corpus']['sha256'][:12]}). Give the same paths with --corpus, in the same order."
         )
-    if changed := [
-        f"{name} {now} (then {then.get(name)})" for name, now in platform_of(network).items() if then.get(name) != now
-    ]:
-        warn([f"the bytes may differ from the fit's, since this is {', '.join(changed)}."])
-    windows = cut.only([known[key] for key in record["windows"]], "the calibration part")
-    types = {edit.tensor: edit.type_name for edit in edits if isinstance(edit, Requantise)}
-    if unknown := types.keys() - {tensor.name for tensor in requantisable(network.anatomy)}:
-        raise SurgeryError(f"the recipe gives {min(unknown)} a type, which no fit does.")
-    work = WorkFolder(scratch, record["span"])
-    encodings = EncodingCache(network, calibrate(network, windows, work, default_memory(network)), work)
-    made = {edit.tensor: edit.packed for edit in (*map(encodings.as_stored, types), *encodings.edits(types))}
-    if blocks := [edit.cut.block for edit in edits if isinstance(edit, Replace)]:
-        made |= {str(edit.cut): edit.packed for edit in repairs_of(network, windows, blocks, work)}
-    return {name: packed for name, packed in made.items() if packed is not None}
+    return cut.only([known[key] for key in record["windows"]], "the calibration part")
+
+
+def _token_weights(network: Network, windows: Windows, record: EncodingRecord, work: WorkFolder) -> TokenWeights | None:
+    if not (gradients := record["gradients"]):
+        return None
+    if not has_gradients():
+        raise SurgeryError(
+            'this fit weighed its tokens by their gradients. Install the torch extra: pip install ".[torch]"'
+        )
+    network = with_gradients(network)
+    _warn_of_changes(gradients_platform(network), gradients["platform"])
+    curvature = curvature_of(network, [window.ids for window in windows], windows.ctx, gradients["rows"], work)
+    return curvature.token_weights if curvature else None
+
+
+def _warn_of_changes(now: Mapping[str, str], then: Mapping[str, str]) -> None:
+    if changes := [f"{name} {value} (then {then.get(name)})" for name, value in now.items() if then.get(name) != value]:
+        warn([f"the bytes may differ from the fit's, since this is {', '.join(changes)}."])
 
 
 def _checked(encoding: Mapping[str, Any]) -> EncodingRecord:
     if encoding.get("method") != METHOD:
         raise OtherMethodError(RELEASES.get(str(encoding.get("method"))))
     record: EncodingRecord = validate(encoding, EncodingRecord, "the recipe's `encoding`")
-    if record["span"] not in SPANS:
-        raise SurgeryError("the recipe's `encoding` is damaged: no fit has its span. Use it as the fit wrote it.")
+    if record["span"] not in SPANS or record["tries"] % 4:
+        raise SurgeryError(
+            "the recipe's `encoding` is damaged: no fit has its span and tries. Use it as it was written."
+        )
     return record

@@ -3,7 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ablation.corpus import Corpus, read_corpus
+from ablation.fit.effort import EFFORTS, Effort
 from ablation.fit.options import FitOptions
 from ablation.study import Study
 from ablation.study.exposure import NO_EXPOSURE, Exposure
@@ -14,8 +17,8 @@ from surgery.provenance.descent import history_of
 from surgery.support.errors import SurgeryError
 
 KINDS = ("prose", "code", "chat", "languages", "maths")
-FIT_POSITIONS, SELECT_POSITIONS, HELD_OUT_POSITIONS = 32_768, 4_096, 20_480  # the last is enough to certify
-_PROBE_POSITIONS, _PROBE_WINDOW = 1024, 256
+FIT_POSITIONS, SELECT_POSITIONS = EFFORTS["normal"].calibration, 4_096
+_PROBE_WINDOW = 256
 _LEAST_FIT_POSITIONS = 256
 
 
@@ -33,21 +36,22 @@ def default_corpus(model: ModelFile) -> Corpus:
 
 def split_for_fit(study: Study, options: FitOptions) -> Split:
     """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
-    study.provide_for(options.fit_positions)
+    effort = EFFORTS[options.effort]
+    study.provide_for(options.fit_positions or (None if study.settings.positions else effort.calibration))
     positions, parent, inherited = study.settings.positions, study.network.file, NO_EXPOSURE
     if study.reference:  # against that, the text that chose the parent's own cuts would flatter the child too
         inherited = Exposure.of(parent, history_of(parent, [study.reference.file.path]), as_parent=True)
     thirds = Split.in_thirds(study, inherited, positions, options.held_out_by)
     held_out = thirds.held_out.windows
     if not positions:
-        held_out = held_out.take(min(HELD_OUT_POSITIONS, held_out.positions))
+        held_out = held_out.take(min(effort.held_out, held_out.positions))
     select = thirds.select.take(min(SELECT_POSITIONS, positions or SELECT_POSITIONS, thirds.select.positions))
     unseen = {*thirds.calibration, *thirds.select[len(select) :]}
     spare = study.windows.only([window for window in study.windows if window in unseen], "the calibration part")
     if options.fit_positions:
         calibration = spare.take(options.fit_positions, "--fit-positions")
     else:
-        calibration = spare.take(min(max(positions or FIT_POSITIONS, _LEAST_FIT_POSITIONS), spare.positions))
+        calibration = spare.take(min(max(positions or effort.calibration, _LEAST_FIT_POSITIONS), spare.positions))
         if calibration.positions < _LEAST_FIT_POSITIONS:
             raise SurgeryError(
                 f"the corpus leaves {calibration.positions:,} positions to calibrate on, and a fit needs at least "
@@ -57,7 +61,12 @@ def split_for_fit(study: Study, options: FitOptions) -> Split:
     return Split(calibration, select, replace(thirds.held_out, windows=held_out))
 
 
-def probe_windows(text: Split) -> list[Window]:
+def probe_windows(text: Split, positions: int = 1024) -> list[Window]:
     """Dozens of variants are measured on these, so they are few and short, from as many documents as can be."""
-    count = -(-_PROBE_POSITIONS // min(_PROBE_WINDOW, text.select.ctx))
+    count = -(-positions // min(_PROBE_WINDOW, text.select.ctx))
     return [replace(window, ids=window.ids[:_PROBE_WINDOW], borders=()) for window in text.select[:count]]
+
+
+def sample_of(text: Split, effort: Effort) -> list[np.ndarray]:
+    """The first of the calibration windows, on which types are priced."""
+    return [window.ids for window in text.calibration[: -(-effort.sample // text.calibration.ctx)]]

@@ -1,21 +1,20 @@
 """The one folder in which a fit keeps what it has computed, so that nothing is computed twice."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
-from surgery.model_file.mapping import mapped_array
 from surgery.support import scratch
 from surgery.support.atomic import whole_or_nothing, write_json
 from surgery.support.errors import SurgeryError
 from surgery.support.json_files import read_json
 
 PREFIX = "work-"
+SHARE_OF_PARENT = 0.25  # the most disk that it takes
 
 
 @dataclass(frozen=True)
@@ -24,17 +23,20 @@ class WorkFolder:
 
     path: Path
     span: int  # the most columns that share a Hessian
+    room: int = 0  # bytes, for what only saves time
 
     def claim(self) -> None:
         scratch.claim(self.path)
 
     def discard(self) -> None:
-        gc.collect()  # Windows deletes no file that is mapped
         scratch.discard(self.path)
 
     def others(self) -> list[Path]:
         """What other fits left in the same place."""
         return [path for path in self.path.parent.glob(f"{PREFIX}*") if path != self.path and scratch.is_ours(path)]
+
+    def bytes_used(self) -> int:
+        return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -51,23 +53,13 @@ class WorkFolder:
             self.write(name, compute())
         return self.read(name)
 
-    @contextmanager
-    def new_array(self, name: str, dtype: np.dtype | type, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-        """A map of an .npy file that appears whole or not at all."""
-        with whole_or_nothing(self.path / name) as partial:
-            array = np.lib.format.open_memmap(partial, "w+", dtype, shape)
-            with partial.open("r+b") as file:  # writing to a map of a sparse file on a full disk would kill the process
-                file.seek(array.offset)
-                while left := array.offset + array.nbytes - file.tell():
-                    file.write(bytes(min(left, 1 << 22)))
-            yield array
-            array.flush()
-            array._mmap.close()  # type: ignore[attr-defined]  # Windows renames no file that is mapped
+    def write_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        with whole_or_nothing(self.path / name) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
 
-    def array(self, name: str) -> np.ndarray:
-        """A read-only map that holds no descriptor, since a fit maps thousands."""
-        path = self.path / name
+    def read_arrays(self, name: str) -> dict[str, np.ndarray]:
         try:
-            return mapped_array(path)
-        except (ValueError, EOFError) as error:
-            raise SurgeryError(f"{path} is damaged. Delete {self.path}, and that work is done again.") from error
+            with np.load(self.path / name) as arrays:
+                return dict(arrays)
+        except (ValueError, EOFError, BadZipFile) as error:
+            raise SurgeryError(f"{self.path / name} is damaged. Delete it, and that work is done again.") from error

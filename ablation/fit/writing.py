@@ -1,34 +1,117 @@
-"""Encodes each plan's tensors, and writes its file and its record."""
+"""Encodes each plan straight into its file, tries that on a little text, and gives it its name and its record."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ablation.fit.choosing import Chosen
+from ablation.documents.encoding import EncodingRecord
+from ablation.fit.calibration import Calibration, Calibrator, TokenWeights, tensors_of
+from ablation.fit.choosing import Chosen, race_entry
 from ablation.fit.describing import choice_of, plan_of
-from ablation.fit.encodings import EncodingCache
+from ablation.fit.drafts import FileInProgress, folder_of
+from ablation.fit.effort import EFFORTS
+from ablation.fit.encoding import EncodePass, changed, matrix_of, read_totals
+from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs
-from ablation.fit.replay import describe_encoding
+from ablation.fit.text import probe_windows
+from ablation.fit.trials import Edits, Entrant, Trial, in_groups
+from ablation.fit.work import WorkFolder
+from ablation.fit.workplace import needs_of
 from ablation.study import describe_model
+from ablation.study.passes import unreached_warning
+from engine.architectures.sublayer import Sublayer
+from surgery.plan.edits import Requantise
 from surgery.provenance.evidence import Grounds
 from surgery.provenance.removal import Provenance, write
-from surgery.provenance.results import Row, Savings
+from surgery.provenance.results import Metrics, Row, Savings
+from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
+from surgery.support.hashing import hashed_name
+
+_TRIED_POSITIONS = 512
 
 
-def encode(inputs: FitInputs, plans: Iterable[Chosen], encodings: EncodingCache) -> None:
-    for chosen in plans:
-        _write(inputs, chosen, encodings)
+@dataclass(frozen=True)
+class Drafted:
+    chosen: Chosen
+    file: FileInProgress
+    row: Metrics  # on selection text, as llama.cpp rounds
 
 
-def _write(inputs: FitInputs, chosen: Chosen, encodings: EncodingCache) -> None:
-    out, types = chosen.goal.out, chosen.candidate.types
-    if chosen.row["kld"] is None:
-        raise SurgeryError(f"the best plan for {out.name} does not run: {chosen.row['failure']}. Ask for more bytes.")
-    # A file that needs no change is still written, so that every goal has one, with its record.
-    smallest = min(types, key=lambda name: encodings.tensors[name].nbytes)
-    planned = plan_of(inputs, chosen, encodings.edits(types) or [encodings.as_stored(smallest)])
-    choice = choice_of(inputs, chosen, planned)
+def encode(
+    inputs: FitInputs, plans: Sequence[Chosen], weights: TokenWeights | None, farm: Farm, work: WorkFolder
+) -> list[Drafted]:
+    files = [_begin(inputs, chosen, f"{work.path.name} {bool(weights)}") for chosen in plans]
+    at_once = needs_of(inputs).files_at_once(work.span, farm.here.memory, len(files))
+    for group in in_groups(files, at_once):
+        _run_pass(inputs, group, weights, farm, work)
+    return [Drafted(chosen, file, _try(inputs, chosen, file, farm)) for chosen, file in zip(plans, files, strict=True)]
+
+
+def calibration_of(inputs: FitInputs, farm: Farm, work: WorkFolder) -> Calibration:
+    """The encode pass leaves it. Where the files are from an earlier fit, it takes a pass of its own."""
+    _run_pass(inputs, [], None, farm, work)
+    return Calibration(read_totals(inputs.parent, work))
+
+
+def _begin(inputs: FitInputs, chosen: Chosen, identity: str) -> FileInProgress:
+    parent, candidate = inputs.parent, chosen.candidate
+    edits = [Requantise(*pair) for pair in changed(parent, candidate.types).items()]
+    if not edits:  # a file that needs no change is still written, so that every goal has one, with its record
+        name = min(candidate.types, key=lambda name: parent.file.tensors[name].nbytes)
+        edits = [Requantise(name, candidate.types[name], matrix_of(parent, name).data)]
+    planned = plan_of(inputs, chosen, edits)
+    return FileInProgress(parent, folder_of(chosen.goal.out), planned, candidate.structure, candidate.types, identity)
+
+
+def _run_pass(
+    inputs: FitInputs, files: Sequence[FileInProgress], weights: TokenWeights | None, farm: Farm, work: WorkFolder
+) -> None:
+    parent, text, effort = inputs.parent, inputs.text.calibration, EFFORTS[inputs.options.effort]
+    flops = sum(step.flops for step in parent.steps)
+    with farm.encoder() as encoder, progress("Encoding" if files else "Calibrating", flops) as advance:
+        calibrator = Calibrator(parent, encoder, [window.ids for window in text], text.ctx, work.span, weights)
+        name = hashed_name(" ".join(file.name for file in files))
+        EncodePass(calibrator, files, effort.tries, effort.follows_child, work, advance).run(name)
+
+
+def _try(inputs: FitInputs, chosen: Chosen, file: FileInProgress, farm: Farm) -> Metrics:
+    """Only the bar needs all of the selection text."""
+    windows = probe_windows(inputs.text, _TRIED_POSITIONS) if chosen.goal.limit else inputs.text.select
+    bench, network = farm.here, farm.here.rounding
+
+    def edits(sublayer: Sublayer) -> Edits:
+        return {(name, file.types[name]): file.edit(name) for name in tensors_of(sublayer) if name in file.types}
+
+    entrant = Entrant(file.structure, file.types)
+    trial = Trial(
+        network, [entrant], windows, inputs.study.ctx, lambda name, kind, ids: file.draft.packed(name, kind)[ids]
+    )
+    with progress(f"Trying {chosen.goal.out.name}", len(network.steps)) as advance:
+        for step in network.steps:
+            trial.take(step, edits(step))
+            advance(1)
+    return trial.finish(edits(network.head), bench, inputs.study.bar, bench.reference)[0]["row"]
+
+
+def finish(inputs: FitInputs, drafted: Drafted, calibration: Calibration, encoding: EncodingRecord) -> None:
+    chosen, planned, out = drafted.chosen, drafted.file.draft.plan, drafted.chosen.goal.out
+    if drafted.row["kld"] is None:
+        drafted.file.discard()
+        raise SurgeryError(f"the best plan for {out.name} does not run: {drafted.row['failure']}. Ask for more bytes.")
+    gone, unreached = {name for edit in planned.slices for name in edit.names}, calibration.unreached
+    dropped = f"{out.name} lacks them, and nothing shows what other text loses by that"
+    warnings = [
+        *chosen.warnings,
+        *unreached_warning([name for name in unreached if name in gone], dropped),
+        *unreached_warning(
+            [name for name in unreached if name not in gone], "they are rounded for other experts' text"
+        ),
+    ]
+    race = [*chosen.race, race_entry(chosen.candidate, drafted.row, True)]
+    choice = choice_of(inputs, replace(chosen, race=race, warnings=warnings), planned)
     freed = Savings(bytes_freed=planned.bytes_freed, kv_bytes_freed=planned.kv_bytes_freed)
-    row: Row = {"cut": "fit", **chosen.row, **freed}
+    row: Row = {"cut": "fit", **drafted.row, **freed}
     evidence = Grounds.of_choice(describe_model(inputs.parent), inputs.conditions(), row)
-    encoding = describe_encoding(inputs.study, inputs.text.calibration, encodings)
-    write(planned, out, Provenance(inputs.source, evidence, encoding, choice), sync=True, show_progress=True)
+    provenance = Provenance(inputs.source, evidence, encoding, choice)
+    write(planned, out, provenance, sync=True, show_progress=True, draft=drafted.file.draft)
+    drafted.file.discard()

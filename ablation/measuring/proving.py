@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ablation.measuring.envelopes import store_measurement
-from ablation.measuring.scoring import Probes, measure
+from ablation.measuring.scoring import NOTHING_SHARED, Probes, Shared, measure
 from ablation.study import Study
 from ablation.study.caches import UNROUNDED
 from ablation.study.exposure import HeldOut
@@ -44,12 +44,15 @@ def prove_child(
     kv_type: str = UNROUNDED,
     *,
     stands_in_for_original: bool = False,
+    shared: Shared = NOTHING_SHARED,
 ) -> Measurement:
     """Measure it once, and store that in its envelope and its record. The work is kept under `folder`."""
     proof = study.of_child(out)
     if proof.network.file.sha256(show_progress=True) != sha256:
         raise SurgeryError(f"{out} changed after it was written. Delete it, and run the same command again.")
     place = folder / "proofs" / sha256[:16]
-    measurement = measure(proof, held_out, probes, place, kv_type, stands_in_for_original=stands_in_for_original)
+    measurement = measure(
+        proof, held_out, probes, place, kv_type, stands_in_for_original=stands_in_for_original, shared=shared
+    )
     store_measurement(proof, measurement)
     return measurement

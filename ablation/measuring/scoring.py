@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from ablation.measuring.envelopes import check_room, store_measurement
 from ablation.measuring.options import ScoreOptions
 from ablation.measuring.verdict import checks_of, verdict_of
 from ablation.probes import recall
-from ablation.probes.overflow import overflows
+from ablation.probes.overflow import Peaks, peaks_on
 from ablation.probes.task import Task
 from ablation.study import Study, describe_model
 from ablation.study.caches import UNROUNDED, kv_type_named, with_cache
@@ -20,6 +21,7 @@ from ablation.study.exposure import NO_EXPOSURE, Exposure, HeldOut
 from ablation.study.models import is_stock
 from ablation.study.privacy import without_file_names
 from ablation.sweep import Sweep
+from ablation.sweep.states import WithStates
 from ablation.sweep.store import NUMERICS, rounds_as_llama_cpp
 from ablation.windows import Windows
 from engine.network import UNCUT, Variant
@@ -34,6 +36,17 @@ from surgery.support.console import say, warn
 from surgery.support.hashing import hashed_name
 
 _ROW = "model"
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What saves passes where several children of one model are measured on the same windows."""
+
+    states_in: Path | None = None  # the folder for the reference's final states
+    peaks: Peaks | None = None  # of a model that is much like the child
+
+
+NOTHING_SHARED = Shared()
 
 
 class Probes:
@@ -100,6 +113,7 @@ def measure(
     kv_type: str = UNROUNDED,
     *,
     stands_in_for_original: bool = False,
+    shared: Shared = NOTHING_SHARED,
 ) -> Measurement:
     """One entry of an envelope's `measurements`. It resumes from `folder`, and leaves that.
 
@@ -108,7 +122,7 @@ def measure(
     assert study.reference
     windows, variant = held_out.windows, with_cache(study.network, kv_type)
     name = _ROW if kv_type == UNROUNDED else f"{_ROW}:{kv_type}"
-    with _swept(study, {name: variant}, windows, folder) as sweep:
+    with _swept(study, {name: variant}, windows, folder, shared) as sweep:
         row, described = sweep.row(name), study.describe(windows, sweep.store)
         assert row
         del described["corpus"]["fingerprint"]  # a score chooses nothing, so its text stays unused
@@ -132,10 +146,11 @@ def measure(
         is_rounded, other = rounds_as_llama_cpp(described["runtime"]["kernel_set"]), row
         if any(tensor.type.name != "F32" for network in study.networks for tensor in network.file.tensors.values()):
             otherwise = study.with_activations("float32" if is_rounded else LLAMA_CPP)
-            with _swept(otherwise, {name: variant}, windows, folder) as sweep:
+            with _swept(otherwise, {name: variant}, windows, folder, shared) as sweep:
                 other = sweep.row(name) or row
         measurement["exact"], measurement["llama_cpp"] = (other, row) if is_rounded else (row, other)
-        measurement["overflows"] = overflows(study.network, [window.ids for window in windows], study.ctx)
+        peaks = shared.peaks or peaks_on(study.network, [window.ids for window in windows], study.ctx, study.settings)
+        measurement["overflows"] = peaks.overflows(study.network)
     if held_out.vouched_by:
         measurement["held_out_by"] = held_out.vouched_by
     if stands_in_for_original:
@@ -146,11 +161,17 @@ def measure(
 
 
 @contextmanager
-def _swept(study: Study, variants: Mapping[str, Variant], windows: Windows, folder: Path) -> Iterator[Sweep]:
+def _swept(
+    study: Study, variants: Mapping[str, Variant], windows: Windows, folder: Path, shared: Shared
+) -> Iterator[Sweep]:
     is_rounded = rounds_as_llama_cpp(study.network.ops.describe())
     with study.evaluator(folder / LLAMA_CPP if is_rounded else folder) as evaluator:
-        sweep = evaluator.sweep(variants, windows, None)
-        sweep.run(evaluator.runner, "Scoring as llama.cpp rounds" if is_rounded else "Scoring")
+        sweep, runner = evaluator.sweep(variants, windows, None), evaluator.runner
+        if shared.states_in:
+            states = study.reference_states(shared.states_in)
+            states.fill([window.ids for window in windows], evaluator.sizer)
+            runner = WithStates(runner, states)
+        sweep.run(runner, "Scoring as llama.cpp rounds" if is_rounded else "Scoring")
         yield sweep
 
 

@@ -3,14 +3,22 @@
 What it keeps so depends on the matrix's type and the back end. The engine never overflows, so a KLD cannot show this.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from ablation.walk import Side, Walk, batched
+from ablation.settings import Settings
+from ablation.sweep.cluster import connect
+from ablation.sweep.runner import LocalRunner
+from ablation.walk import Ids, Side, Walk, batched
 from engine.architectures.sublayer import Tap, TensorRef
 from engine.backend import Array, Routing
+from engine.encoding.encoder import Encoder
+from engine.encoding.opening import open_encoder
+from engine.encoding.peaks import Peak, highest
 from engine.network import Network
 from engine.options import FASTEST
 from engine.tensor_types import activation_type, is_quantised
@@ -19,44 +27,45 @@ from surgery.support.console import progress
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 NEAR = 0.5  # of a limit: other text may well pass it
-_GROUP = 32
 _LARGEST_CODE = 127  # a group's float16 scale is its largest value over this
 _CUDA_READS_SUMS = ("Q4_0", "Q5_0", "Q2_K", "Q4_K", "Q5_K", "IQ1_S")  # beside the two whose sums a CPU reads
 _MOST_NAMED = 3
 
 
-class Peak(NamedTuple):
-    """The largest magnitudes in a matrix's inputs."""
+@dataclass
+class Peaks:
+    by_tensor: dict[str, Peak] = field(default_factory=dict)
+    of_cache: float = 0.0  # the largest key or value
 
-    value: float
-    group_sum: float  # of 32 neighbours, or of either half of them, which Q2_K takes
+    def add(self, other: "Peaks") -> None:
+        for name, peak in other.by_tensor.items():
+            self.by_tensor[name] = highest([peak, self.by_tensor.get(name, peak)])
+        self.of_cache = max(self.of_cache, other.of_cache)
+
+    def overflows(self, network: Network) -> list[Overflow]:
+        """The matrices whose inputs came near a limit of their type in that network, and the cache."""
+        types = {f"{name}.weight": m.type_name for part in network.sublayers for name, m in part.matrices.items()}
+        in_cache = overflow("the KV cache", "F16", Peak(self.of_cache))
+        return [*filter(None, [in_cache]), *overflows_of(types, self.by_tensor)]
 
 
-class Peaks(Tap):
-    def __init__(self, network: Network) -> None:
-        self._download = network.ops.download
+class PeakTap(Tap):
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self.peaks = encoder, Peaks()
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
-        self.by_tensor: dict[str, Peak] = {}
-        self.of_cache = 0.0  # the largest key or value
 
     def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
         if x is not self._input:
-            self._input, self._peak = x, _peak_of(self._download(x))
-        name = f"{ref.name}.weight"
-        self.by_tensor[name] = Peak(*map(max, self._peak, self.by_tensor.get(name, self._peak)))
+            self._input, self._peak = x, self._peak_of(x)
+        self.peaks.add(Peaks({f"{ref.name}.weight": self._peak}))
 
     def attention(self, k: Array, v: Array) -> None:
-        self.of_cache = max(self.of_cache, *(_peak_of(self._download(x)).value for x in (k, v)))
+        self.peaks.add(Peaks(of_cache=max(self._peak_of(x).value for x in (k, v))))
 
-
-def _peak_of(x: np.ndarray) -> Peak:
-    """A value that is not finite is the measurement's to report, so it counts for nothing here."""
-    whole = x.shape[1] // _GROUP * _GROUP
-    with np.errstate(invalid="ignore", over="ignore"):
-        halves = np.einsum("ijkl->ijk", x[:, :whole].reshape(len(x), -1, 2, _GROUP // 2))
-        sums = np.concatenate([halves, halves.sum(2, keepdims=True)], 2)
-    value, group_sum = (float(np.abs(part).max(initial=0, where=np.isfinite(part))) for part in (x, sums))
-    return Peak(value, group_sum)
+    def _peak_of(self, x: Array) -> Peak:
+        meter = self._encoder.meter(1, x.shape[1])
+        meter.add(x, None)
+        return meter.totals().peak
 
 
 def overflow(tensor: str, type_name: str, peak: Peak, near: float = NEAR) -> Overflow | None:
@@ -83,16 +92,29 @@ def overflows_of(types: Mapping[str, str], peaks: Mapping[str, Peak]) -> list[Ov
     return sorted(filter(None, found), key=lambda one: -one["peak"] / one["limit"])
 
 
-def overflows(network: Network, windows: Sequence[np.ndarray], ctx: int) -> list[Overflow]:
-    """The matrices whose inputs on this text come near a limit of their type, and the cache. It costs one fast pass."""
-    types = {f"{name}.weight": matrix.type_name for part in network.sublayers for name, matrix in part.matrices.items()}
-    ops, peaks = network.ops.with_activations(FASTEST), Peaks(network)
-    with progress("Looking for overflow", len(windows)) as advance:
-        for batch in batched(windows, ctx):
-            Walk(network, [batch], ctx, Side(peaks, ops=ops)).finish()
-            advance(len(batch))
-    in_cache = overflow("the KV cache", "F16", Peak(peaks.of_cache, 0))
-    return [*filter(None, [in_cache]), *overflows_of(types, peaks.by_tensor)]
+def peaks_on(network: Network, windows: Sequence[np.ndarray], ctx: int, settings: Settings) -> Peaks:
+    """It costs one fast pass, on the cluster if there is one."""
+    batches, peaks = batched(windows, ctx), Peaks()
+    with ExitStack() as stack:
+        advance = stack.enter_context(progress("Looking for overflow", len(batches)))
+        find = partial(_peaks_of_batch, ctx=ctx)
+        found: Iterable[Peaks]
+        if settings.scheduler:
+            found = stack.enter_context(connect(settings, [network])).map(find, batches)
+        else:
+            found = (find(LocalRunner(network), batch) for batch in batches)
+        for more in found:
+            peaks.add(more)
+            advance(1)
+    return peaks
+
+
+def _peaks_of_batch(runner: LocalRunner, batch: Ids, ctx: int) -> Peaks:
+    ops = runner.network.ops.with_activations(FASTEST)
+    with open_encoder(ops) as encoder:
+        tap = PeakTap(encoder)
+        Walk(runner.network, [batch], ctx, Side(tap, ops=ops)).finish()
+    return tap.peaks
 
 
 def overflow_sentence(found: Sequence[Overflow]) -> str:

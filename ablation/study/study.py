@@ -12,6 +12,7 @@ from ablation.study.models import check_vocabularies, open_networks, open_tokeni
 from ablation.study.text import Text, cut_text, open_corpus
 from ablation.study.wording import describe_conditions, worst_passages
 from ablation.sweep import Sweep
+from ablation.sweep.states import ReferenceStates
 from ablation.sweep.store import Identity, Store
 from ablation.windows import SAMPLE_FACTOR, Windows
 from engine.network import Network
@@ -72,6 +73,11 @@ class Study:
 
     def evaluator(self, folder: Path) -> AbstractContextManager[Evaluator]:
         return open_evaluator(folder, self.network, self.reference, self.text, self.settings)
+
+    def reference_states(self, folder: Path) -> ReferenceStates:
+        """In this arithmetic. Every child of the study shares them."""
+        reference = self.reference or self.network
+        return ReferenceStates(reference, self.ctx, folder, store_identity(reference, None, self.text, self.settings))
 
     def identity(self) -> Identity:
         return store_identity(self.network, self.reference, self.text, self.settings)

@@ -1,8 +1,8 @@
-"""Spreads a sweep's jobs over a Dask cluster. Only token ids and per-window results travel; weights never do."""
+"""Spreads a sweep's jobs, or a fit's tasks, over a Dask cluster. Each worker has its own copy of the models."""
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -71,12 +71,30 @@ class ClusterRunner:
     def __init__(self, client: Any, assignment: _Assignment) -> None:
         self._client, self._assignment = client, assignment
 
-    def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
-        """That of the weakest worker, so that any job can go anywhere. Every worker checks its copy of the model."""
+    def count_workers(self) -> int:
         if not self._client.nthreads():
             # Dask counts mapped weights as memory in use, and would pause or kill a worker for them.
             say("Waiting for a worker: start one with `dask worker ADDRESS --nthreads 1 --memory-limit 0`.")
             self._client.wait_for_workers(1)
+        return len(self._client.nthreads())
+
+    def all_have(self, path: Path) -> bool:
+        return all(self._client.run(lambda wanted: _own_path(wanted).exists(), path.absolute()).values())
+
+    def map(self, function: Callable[[LocalRunner, Any], Any], tasks: Iterable[Any]) -> list[Any]:
+        """The function is given a worker's own models. The scheduler gives a lost worker's tasks to another."""
+        from distributed import as_completed
+
+        pending = {
+            self._client.submit(_call, self._assignment, function, t, pure=False): i for i, t in enumerate(tasks)
+        }
+        # Each is fetched at once, or it would be lost with its worker too.
+        found = {pending[future]: future.result() for future in as_completed(list(pending), loop=self._client.loop)}
+        return [found[index] for index in sorted(found)]
+
+    def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
+        """That of the weakest worker, so that any job can go anywhere. Every worker checks its copy of the model."""
+        self.count_workers()
         asked = [
             self._client.submit(
                 _capacity, self._assignment, ids, ctx, workers=[worker], allow_other_workers=True, pure=False
@@ -122,6 +140,11 @@ def _compute(assignment: _Assignment, job: SweepJob) -> tuple[list[Outcome], dic
     return outcomes, runtime
 
 
+def _call(assignment: _Assignment, function: Callable[[LocalRunner, Any], Any], task: Any) -> Any:
+    with _one_job_at_a_time:
+        return function(_open(assignment), task)
+
+
 @lru_cache(maxsize=1)
 def _open(assignment: _Assignment) -> LocalRunner:
     if (version := _release()) != assignment.version:
@@ -132,9 +155,12 @@ def _open(assignment: _Assignment) -> LocalRunner:
     return LocalRunner(*(Network(_own_copy(Path(path), sha256), ops) for path, sha256 in assignment.models))
 
 
+def _own_path(path: Path) -> Path:
+    return Path(folder, path.name) if (folder := os.environ.get(MODELS_VARIABLE)) else path
+
+
 def _own_copy(path: Path, sha256: str) -> ModelFile:
-    if folder := os.environ.get(MODELS_VARIABLE):
-        path = Path(folder, path.name)
+    path = _own_path(path)
     advice = f"Copy the model there, or set {MODELS_VARIABLE} on that worker to the folder that holds it."
     if not path.exists():
         raise SurgeryError(f"a worker has no {path}. {advice}")

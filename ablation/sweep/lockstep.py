@@ -24,6 +24,7 @@ class SweepJob:
     ctx: int
     tile_rows: int  # positions whose logits exist at once
     screened: Container[str] = ()  # the rows that take the fast path, from where they leave the uncut model
+    reference_state: np.ndarray | None = None  # the final x, if it is known
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +78,9 @@ def run_job(network: Network, reference: Network | None, job: SweepJob) -> Itera
 
 def _run_groups(network: Network, reference: Network | None, job: SweepJob) -> Iterator[list[Outcome]]:
     parent_state = None
-    if reference:
+    if job.reference_state is not None:
+        parent_state = network.ops.upload(job.reference_state)
+    elif reference:
         parent_state = reference.forward(reference.batch(job.windows, job.ctx), UNCUT, {}).x
     trunk, reached = network.start(network.batch(job.windows, job.ctx)), 0
     for group in job.groups:

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import logsumexp, ndtri, stdtrit
 
 from ablation.settings import Bar
-from ablation.windows import Window
+from ablation.windows import Window, Windows
 from engine.backend import Comparison
-from surgery.provenance.results import Estimates, SourceKld
+from surgery.provenance.results import Estimates, Metrics, SourceKld
 
 MARGIN_NATS = 0.5
 INFINITE_KLD = "it rules out a token that the parent does not, so its KLD is infinite"
@@ -86,6 +86,17 @@ def tally(values: dict[str, np.ndarray], screened: bool = False) -> Tally:
     parent_token, variant_token = values["best"][worst].tolist()
     sums = {name: math.fsum(values[name].tolist()) for name in SUMS}
     return Tally(sums, (worst, float(kld[worst]), parent_token, variant_token), screened)
+
+
+def row_of(tallies: Sequence[Tally], klds: Sequence[np.ndarray], windows: Sequence[Window], bar: Bar) -> Metrics:
+    """From the tallies of the first windows, and their KLD by position."""
+    metrics = summarise(tallies, [window.document for window in windows[: len(tallies)]], klds[0], bar)
+    if any(tally.failed for tally in tallies):
+        return {**metrics, "status": "failed"}
+    row: Metrics = {**metrics, "status": "complete"}
+    if isinstance(windows, Windows) and len(windows.sources) > 1:
+        row["by_source"] = summarise_sources(windows.sources, windows, klds)
+    return row
 
 
 def summarise(tallies: Sequence[Tally], documents: Sequence[int], first_kld: np.ndarray, bar: Bar) -> Estimates:

@@ -22,16 +22,16 @@ class Runner(Protocol):
 
 class LocalRunner:
     def __init__(self, network: Network, reference: Network | None = None) -> None:
-        self._network, self._reference = network, reference
+        self.network, self.reference = network, reference
 
     def check_unchanged(self) -> None:
-        for network in filter(None, (self._network, self._reference)):
+        for network in filter(None, (self.network, self.reference)):
             network.file.check_unchanged()
 
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
-        return self._network.ops.name, default_memory(self._network), measure_speed(self._network, ids, ctx), 1
+        return self.network.ops.name, default_memory(self.network), measure_speed(self.network, ids, ctx), 1
 
     def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
         for index, job in enumerate(jobs):
-            for outcomes in run_job(self._network, self._reference, job):
-                yield index, outcomes, self._network.ops.describe()
+            for outcomes in run_job(self.network, self.reference, job):
+                yield index, outcomes, self.network.ops.describe()

@@ -8,12 +8,12 @@ import numpy as np
 
 from ablation.settings import Bar
 from ablation.sweep.lockstep import Outcome, SweepJob
-from ablation.sweep.metrics import Tally, is_at_chance, summarise, summarise_sources
+from ablation.sweep.metrics import Tally, is_at_chance, row_of
 from ablation.sweep.racing import Race, least_usage, looks
 from ablation.sweep.runner import Runner
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import Store, window_key
-from ablation.windows import Window, Windows
+from ablation.windows import Window
 from engine.network import Variant
 from surgery.provenance.results import Metrics
 from surgery.support.console import human_bytes, progress, say
@@ -124,17 +124,13 @@ class Sweep:
         """The row's metrics and `status`: complete, stopped (early), failed or partial. None if it has no results."""
         if not (tallies := self.tallies(name)):
             return None
-        documents = [window.document for window in self.windows[: len(tallies)]]
-        metrics = summarise(tallies, documents, next(self.kld_by_position(name)), self.bar)
-        if any(tally.failed for tally in tallies):
-            return {**metrics, "status": "failed"}
-        row: Metrics = {**metrics, "status": "complete"}
+        row = row_of(tallies, list(self.kld_by_position(name)), self.windows, self.bar)
+        if row["status"] == "failed":
+            return row
         if len(tallies) < len(self.windows) or name in self._unfinished:
             row |= {"status": "partial" if name in self._unfinished else "stopped", "passes": False}
         if self._screened[name]:
             row |= {"screened": True, "passes": False}
-        if isinstance(self.windows, Windows) and len(self.windows.sources) > 1:
-            row["by_source"] = summarise_sources(self.windows.sources, self.windows, self.kld_by_position(name))
         return row
 
     def _stored(self, name: str, index: int) -> Tally | None:

@@ -6,15 +6,18 @@ rounded in turn, each aiming at the value that cancels most of the error so far.
 is one product.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import lapack
 
+from engine.encoding.workers import Each, runs
+
 PANEL = 256  # the longest block of any type
 _GROUPS = (PANEL, 32, 16, 8, 1)  # columns are reordered only within these: a scale's, or a code's, stay together
-_FLOOR = 0.01  # of the median input's energy, for each input: other text may use what this text left idle
+_STRIPE = PANEL // 2  # the rows of one task
+FLOOR = 0.01  # of the median input's energy, for each input: other text may use what this text left idle
 
 
 @dataclass(frozen=True)
@@ -36,41 +39,95 @@ class Feedback:
             both = self.factors[used : (used := used + part.stop * width)].reshape(part.stop, width)
             yield Panel(part, both[: part.start], both[part.start :])
 
+    def solve(self, rows: np.ndarray) -> np.ndarray:
+        """Those rows times the inverse of the Hessian that was factorised."""
+        found, ordered = rows.T[self.order], list(self.panels())
+        for panel in reversed(ordered):
+            found[: panel.columns.start] -= panel.earlier @ found[panel.columns]
+        for panel in ordered:
+            part, unit = panel.columns, panel.within.copy()
+            np.fill_diagonal(unit, 1)
+            found[part] = unit @ (unit.T @ found[part] / panel.within.diagonal()[:, None])
+            found[part] -= panel.earlier.T @ found[: part.start]
+        return found[np.argsort(self.order)].T
+
 
 def panels(columns: int) -> list[slice]:
-    return [slice(start, min(start + PANEL, columns)) for start in range(0, columns, PANEL)]
+    return runs(columns, PANEL)
 
 
-def factor_count(columns: int) -> int:
-    return sum(part.stop * (part.stop - part.start) for part in panels(columns))
+def even_feedback(columns: int, energy: float) -> Feedback:
+    """For one panel whose inputs are unrelated, and all have that energy."""
+    return Feedback(np.arange(columns, dtype=np.int32), energy * np.eye(columns, dtype=np.float32).ravel())
 
 
-def factorise(hessian: np.ndarray, shrinkage: float, feedback: Feedback) -> None:
-    """Fill `feedback` from a symmetric `hessian`, whose entries off the diagonal are lessened by the share `shrinkage`.
+def factorise(
+    hessians: Sequence[np.ndarray], scales: Sequence[float], shrinkages: Sequence[float], each: Each
+) -> list[Feedback]:
+    """Of each Hessian times its scale, with the entries off the diagonal lessened by the share `shrinkage`.
 
-    Correlations seen in a short text are partly chance, and rounding that relies on them does worse on other text.
+    They need only their upper panels, and are overwritten. All go in step, so that few large ones fill the cores as
+    well as many small ones.
     """
-    energy = hessian.diagonal().astype(np.float64)
-    energy += _FLOOR * (np.median(energy) or energy.mean()) or 1
-    feedback.order[:] = order = _order(energy)
-    energy, columns = energy[order], len(order)
-    root = np.empty((columns, columns), np.float32)
-    for part in panels(columns):  # by panels, so that there is no third copy
-        np.take(hessian[order[part]], order, 1, root[part])
-    root *= (1 - shrinkage) / energy.mean()
-    np.fill_diagonal(root, energy / energy.mean())
-    for panel in reversed(list(feedback.panels())):
-        part = panel.columns
-        left = root[: part.stop, part] - root[: part.stop, part.stop :] @ root[part, part.stop :].T
-        corner = np.linalg.cholesky(left[part][::-1, ::-1])[::-1, ::-1]
-        inverse = lapack.strtri(corner)[0]
-        root[: part.start, part] = left[: part.start] @ inverse.T
-        panel.earlier[:] = root[: part.start, part] @ inverse
-        panel.within[:] = (corner.diagonal()[:, None] * inverse).T
-        np.fill_diagonal(panel.within, corner.diagonal() ** 2 * energy.mean())
+    roots = list(map(_Root, hessians, scales, shrinkages))
+    for prepare in (_Root.mirror, _Root.reorder):
+        each(lambda task: task[0](*task[1:]), ((prepare, root, rows) for root in roots for rows in root.stripes))
+    while pending := [root for root in roots if root.panels]:
+        each(lambda task: task[0].update(task[1]), ((root, rows) for root in pending for rows in root.through_panel()))
+        each(_Root.invert_corner, pending)
+        each(lambda task: task[0].finish(task[1]), ((root, rows) for root in pending for rows in root.above_panel()))
+        for root in pending:
+            root.panels.pop()
+    return [root.feedback for root in roots]
 
 
-def _order(energy: np.ndarray) -> np.ndarray:
+class _Root:
+    """R while it is worked out, a panel at a time from the last."""
+
+    def __init__(self, hessian: np.ndarray, scale: float, shrinkage: float) -> None:
+        energy, columns = hessian.diagonal().astype(np.float64), len(hessian)
+        energy += FLOOR * (np.median(energy) or energy.mean()) or 1 / columns
+        size = sum(part.stop * (part.stop - part.start) for part in panels(columns))
+        self.feedback = Feedback(order_of(energy), np.empty(size, np.float32))
+        self.panels, self.stripes = list(self.feedback.panels()), runs(columns, _STRIPE)
+        self._hessian, self._root = hessian, np.empty_like(hessian)
+        self._diagonal, self._off_diagonal = energy / energy.mean(), (1 - shrinkage) / energy.mean()
+        self._unit = energy.mean() * scale
+
+    def mirror(self, rows: slice) -> None:
+        start = rows.start // PANEL * PANEL
+        self._hessian[rows, :start] = self._hessian[:start, rows].T
+
+    def reorder(self, rows: slice) -> None:
+        order, stripe = self.feedback.order, self._root[rows]
+        np.take(self._hessian[order[rows]], order, 1, stripe, "clip")
+        stripe *= np.float32(self._off_diagonal)
+        np.fill_diagonal(stripe[:, rows], self._diagonal[order[rows]])
+
+    def through_panel(self) -> list[slice]:
+        return runs(self.panels[-1].columns.stop, _STRIPE)
+
+    def above_panel(self) -> list[slice]:
+        return runs(self.panels[-1].columns.start, _STRIPE)
+
+    def update(self, rows: slice) -> None:
+        root, part = self._root, self.panels[-1].columns
+        root[rows, part] -= root[rows, part.stop :] @ root[part, part.stop :].T
+
+    def invert_corner(self) -> None:
+        panel = self.panels[-1]
+        corner = np.linalg.cholesky(self._root[panel.columns, panel.columns][::-1, ::-1])[::-1, ::-1]
+        self._inverse = lapack.strtri(corner)[0]
+        panel.within[:] = (corner.diagonal()[:, None] * self._inverse).T
+        np.fill_diagonal(panel.within, corner.diagonal() ** 2 * self._unit)
+
+    def finish(self, rows: slice) -> None:
+        panel = self.panels[-1]
+        self._root[rows, panel.columns] = found = self._root[rows, panel.columns] @ self._inverse.T
+        np.matmul(found, self._inverse, panel.earlier[rows])
+
+
+def order_of(energy: np.ndarray) -> np.ndarray:
     """A column that comes early has more columns left to take its error. A last panel that is short stays last."""
     columns = np.arange(len(energy))
     keys: list[np.ndarray] = [columns >= len(energy) // PANEL * PANEL]

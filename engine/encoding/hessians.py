@@ -1,15 +1,20 @@
 """The Hessian of a matrix's squared error (the sum of x x' over its inputs), and the factors that GPTQ needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 
 import numpy as np
 
-from engine.encoding.feedback import PANEL, Feedback, factor_count, factorise, panels
-from engine.encoding.workers import Each
+from engine.encoding.encoder import HessianShape
+from engine.encoding.feedback import PANEL, Feedback, even_feedback, factorise, panels
+from engine.encoding.workers import Each, runs
 
-_LEAST_SHRINKAGE = 0.2
+LEAST_SHRINKAGE = 0.2
+ABSORBED = 0.75  # of the misses that the inputs can explain; the rest of that is chance, on other text
+FACTORISED_AT_ONCE = 1 << 26  # entries; each is copied meanwhile
+_TILE = 4 * PANEL  # the most rows of a sum in one task
+_SCALED_ROWS = 64
 
 
 def spans(columns: int, longest: int) -> list[slice]:
@@ -18,67 +23,103 @@ def spans(columns: int, longest: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(min(columns, whole * i // count * PANEL) for i in range(count + 1))]
 
 
-def factors_type(columns: int, span: int) -> np.dtype:
-    """The factorised Hessian of one matrix, or of one expert."""
-    factors = sum(factor_count(part.stop - part.start) for part in spans(columns, span))
-    return np.dtype([("energy", "<f4", (columns,)), ("order", "<i4", (columns,)), ("factors", "<f4", (factors,))])
+def shrinkage(columns: int, samples: float) -> float:
+    """Correlations seen in a short text are partly chance, and rounding that trusts them does worse on other text."""
+    return LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * columns / (columns + samples)
 
 
 @dataclass(frozen=True)
-class HessianFactors:
-    records: np.ndarray  # of `factors_type`, one for each expert or one for all; it may be a map of a file
-    span: int
+class SpanFactors:
+    """Of one expert's Hessian over one span, scaled so that the traces of all its spans add up to 1."""
 
-    def feedback(self, expert: int) -> Iterator[tuple[slice, Feedback]]:
-        order, factors = (np.asarray(self.records[name][expert % len(self.records)]) for name in ("order", "factors"))
-        used = 0
-        for part in spans(len(order), self.span):
-            yield part, Feedback(order[part], factors[used : (used := used + factor_count(part.stop - part.start))])
-
-    def importance(self, expert: int) -> np.ndarray:
-        """Each input's mean square, as llama.cpp's importance matrix has it."""
-        return self.records["energy"][expert % len(self.records)]
+    columns: slice
+    feedback: Feedback
+    pull: np.ndarray | None = None  # [rows, columns]: times the inverse Hessian, it is what the weights should grow by
 
 
-class Hessians:
-    """One for each expert and span: sums of the products of each pair of inputs."""
-
-    def __init__(self, experts: int, columns: int, span: int) -> None:
-        self._columns, self._span, self._spans = columns, span, spans(columns, span)
-        self._sums = [np.zeros((experts, *[part.stop - part.start] * 2), np.float32) for part in self._spans]
-        self.counts = np.zeros(experts, np.int64)
-
-    def add(self, x: np.ndarray, starts: np.ndarray, each: Each) -> None:
-        """Rows `starts[e]` to `starts[e + 1]` of x go to expert e. Only the upper triangle is summed."""
-
-        def add(task: tuple[int, int, slice]) -> None:
-            expert, index, panel = task
-            rows = x[starts[expert] : starts[expert + 1], self._spans[index]]
-            self._sums[index][expert, : panel.stop, panel] += rows[:, : panel.stop].T @ rows[:, panel]
-
-        stripes = [(index, panel) for index, sums in enumerate(self._sums) for panel in panels(sums.shape[1])[::-1]]
-        each(add, ((expert, *stripe) for expert in np.flatnonzero(np.diff(starts)) for stripe in stripes))
-        self.counts += np.diff(starts)
-
-    def are_finite(self) -> bool:
-        return all(np.isfinite(sums.diagonal(0, 1, 2)).all() for sums in self._sums)
-
-    def factorise(self, records: np.ndarray, each: Each, evenness: float = 0.0) -> None:
-        """`evenness` adds that share of the median input's energy to every input, for a matrix that is a table too."""
-        factors = HessianFactors(records, self._span)
-
-        def write(task: tuple[int, int]) -> None:
-            expert, index = task
-            hessian, count = self._sums[index][expert], int(self.counts[expert])
-            for panel in panels(len(hessian)):
-                hessian[panel, : panel.start] = hessian[: panel.start, panel].T
-            part, target = list(factors.feedback(expert))[index]
-            records["energy"][expert, part] = hessian.diagonal() / count if count else 1
-            np.fill_diagonal(hessian, hessian.diagonal() + evenness * np.median(hessian.diagonal()))
-            factorise(hessian, shrinkage(len(hessian), count), target)
-
-        each(write, product(range(len(self.counts)), range(len(self._spans))))
+HostFactors = Sequence[Sequence[SpanFactors]]  # by expert, or one for all, and by span
 
 
-def shrinkage(columns: int, samples: int) -> float:
-    return _LEAST_SHRINKAGE + (1 - _LEAST_SHRINKAGE) * columns / (columns + samples)
+def even_factors(columns: int) -> HostFactors:
+    return [[SpanFactors(part, even_feedback(part.stop - part.start, 1 / columns)) for part in panels(columns)]]
+
+
+class HostHessians:
+    def __init__(self, shape: HessianShape, each: Each) -> None:
+        self._shape, self._each, self._spans = shape, each, spans(shape.columns, shape.span)
+        widths, experts = [part.stop - part.start for part in self._spans], range(shape.experts)
+        self._sums = {(e, i): np.zeros((n, n), np.float32) for e in experts for i, n in enumerate(widths)}
+        self._pulls = np.zeros((shape.experts, shape.rows, shape.columns), np.float32)
+        self._weights = np.zeros((2, shape.experts))  # the sums of the rows' weights, and of their squares
+
+    def add(self, x: np.ndarray, starts: np.ndarray, weights: np.ndarray | None, misses: np.ndarray | None) -> None:
+        """Rows `starts[e]` to `starts[e + 1]` go to expert e. Each has a weight and a miss."""
+        if weights is None:
+            weights = np.ones(len(x), np.float32)
+        else:
+            x, misses = self._scaled(x, weights), None if misses is None else self._scaled(misses, weights)
+        owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        self._weights += [np.bincount(owners, values, len(starts) - 1) for values in (weights, np.square(weights))]
+
+        def add(task: tuple[np.ndarray, np.ndarray, np.ndarray]) -> None:
+            total, left, right = task
+            total += left.T @ right
+
+        def tasks(expert: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+            own = slice(starts[expert], starts[expert + 1])
+            for index, part in enumerate(self._spans):
+                rows, sums = x[own, part], self._sums[expert, index]
+                for panel in panels(len(sums))[::-1]:  # only the upper triangle
+                    yield from ((sums[t, panel], rows[:, t], rows[:, panel]) for t in runs(panel.stop, _TILE))
+            if misses is not None:
+                for tile, panel in product(runs(self._shape.rows, _TILE), panels(self._shape.columns)):
+                    yield self._pulls[expert, tile, panel], misses[own, tile], x[own, panel]
+
+        self._each(add, (task for expert in np.flatnonzero(np.diff(starts)).tolist() for task in tasks(expert)))
+
+    def _scaled(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        out, roots = np.empty_like(x), np.sqrt(weights)[:, None]
+        self._each(lambda rows: np.multiply(x[rows], roots[rows], out[rows]), runs(len(x), _SCALED_ROWS))
+        return out
+
+    def factorise(self) -> HostFactors:
+        """Each sum is dropped as soon as it is factorised."""
+        shape, (total, squares) = self._shape, self._weights
+        samples = total * total / np.where(squares, squares, 1)  # as many equal rows would be as good
+        if shape.pooled and total.any():
+            self._borrow(total / np.maximum(samples, 1))
+            samples += shape.columns
+        traces = np.zeros(shape.experts)
+        for (expert, _), sums in self._sums.items():
+            np.fill_diagonal(sums, sums.diagonal() + shape.evenness * np.median(sums.diagonal()))
+            traces[expert] += sums.trace(dtype=np.float64)
+        scales, found = 1 / np.where(traces, traces, 1), dict[tuple[int, int], Feedback]()
+        at_once = max(1, FACTORISED_AT_ONCE // max(sums.size for sums in self._sums.values()))
+        while keys := list(self._sums)[:at_once]:
+            hessians = [self._sums.pop(key) for key in keys]
+            shrinkages = [shrinkage(len(sums), samples[e]) for sums, (e, _) in zip(hessians, keys, strict=True)]
+            made = factorise(hessians, [scales[expert] for expert, _ in keys], shrinkages, self._each)
+            found.update(zip(keys, made, strict=True))
+        # Spans cannot see what the others make up for, so each takes only its share.
+        self._pulls *= (scales * ABSORBED / len(self._spans)).astype(np.float32)[:, None, None]
+        return [
+            [
+                SpanFactors(part, found[expert, index], self._pulls[expert, :, part] if shape.rows else None)
+                for index, part in enumerate(self._spans)
+            ]
+            for expert in range(shape.experts)
+        ]
+
+    def _borrow(self, row_weights: np.ndarray) -> None:
+        """Each expert gets as many more rows as there are columns, of its own usual weight, from all experts' mean."""
+        experts, usual = range(self._shape.experts), self._weights[1].sum() / self._weights[0].sum()
+        shares = self._shape.columns * np.where(row_weights, row_weights, usual) / self._weights[0].sum()
+
+        def borrow(task: tuple[int, slice]) -> None:
+            parts = [self._sums[expert, task[0]][task[1]] for expert in experts]
+            pool = sum(parts[1:], parts[0].copy())
+            for part, share in zip(parts, shares.tolist(), strict=True):
+                part += share * pool
+
+        stripes = (runs(part.stop - part.start, _SCALED_ROWS) for part in self._spans)
+        self._each(borrow, ((index, rows) for index, stripe in enumerate(stripes) for rows in stripe))

@@ -12,10 +12,14 @@ Each = Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]  # a parallel 
 
 
 @contextmanager
-def workers(most: int) -> Iterator[Each]:
-    pool = ThreadPoolExecutor(max(1, min(most, numba.get_num_threads())))
+def workers(most: int | None = None) -> Iterator[Each]:
+    pool = ThreadPoolExecutor(min(filter(None, (most, numba.get_num_threads()))))
     try:
         with threadpool_limits(1, "blas"):
             yield lambda function, tasks: list(pool.map(function, tasks))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def runs(count: int, longest: int) -> list[slice]:
+    return [slice(start, min(start + longest, count)) for start in range(0, count, longest)]

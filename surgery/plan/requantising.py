@@ -5,7 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFValueType, LlamaFileType
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGML_QUANT_VERSION,
+    GGMLQuantizationType,
+    GGUFValueType,
+    LlamaFileType,
+    quant_shape_to_byte_shape,
+)
 
 from surgery.anatomy import Anatomy
 from surgery.model_file.header import Field, TensorInfo
@@ -50,6 +57,10 @@ def _is_matrix(tensor: TensorInfo) -> bool:
     return has_rows and tensor.name.endswith(".weight") and not any(part in tensor.name for part in _NOT_MULTIPLIED)
 
 
+def packed_shape(tensor: TensorInfo, type_name: str) -> tuple[int, ...]:
+    return tuple(quant_shape_to_byte_shape(tensor.shape, GGMLQuantizationType[type_name]))
+
+
 def check_requantise(anatomy: Anatomy, edit: Requantise) -> TensorInfo:
     """Refuse a type that a tensor cannot have even in memory. Returns the tensor as it will be."""
     if (old := anatomy.tensors.get(edit.tensor)) is None:
@@ -62,13 +73,13 @@ def check_requantise(anatomy: Anatomy, edit: Requantise) -> TensorInfo:
             f"cannot requantise {old.name}: it is not a matrix that the model multiplies by. Vectors, norms and "
             "convolution kernels keep their type."
         )
-    group, group_bytes = GGML_QUANT_SIZES[edit.type]
+    group = GGML_QUANT_SIZES[edit.type][0]
     if old.shape[-1] % group:
         raise SurgeryError(
             f"cannot requantise {old.name}: {edit.type_name} stores groups of {group} weights, and its rows hold "
             f"{old.shape[-1]:,}. Choose a type whose groups divide that."
         )
-    wanted = (*old.shape[:-1], old.shape[-1] // group * group_bytes)
+    wanted = packed_shape(old, edit.type_name)
     if edit.packed is not None and edit.packed.shape != wanted:
         raise SurgeryError(
             f"the new bytes of {old.name} have the shape {list(edit.packed.shape)}; as {edit.type_name} it must be "

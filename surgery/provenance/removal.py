@@ -37,6 +37,7 @@ from surgery.support.arguments import (
 from surgery.support.atomic import check_target, discard_abandoned, whole_or_nothing
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import hashed_name
+from surgery.writing.draft_file import DraftFile
 from surgery.writing.stream import stream_to
 
 SPARE_BYTES = 1 << 20  # for SURGERY.json
@@ -142,16 +143,19 @@ def write(
     sync: bool = False,
     show_progress: bool = False,
     expected_sha256: str | None = None,
+    draft: DraftFile | None = None,
 ) -> Removal:
     """Write a plan's child and its record, or neither. A child whose hash is not `expected_sha256` is discarded.
 
-    With `sync`, it returns only when the file is on the disk. A dry run does not look at the output's folder.
+    With `sync`, it returns only when the file is on the disk. A dry run does not look at the output's folder. A
+    `draft` of the plan, on the same disk, has the new tensors in their places, and becomes the child.
     """
     parent = planned.parent
     if not dry_run:
-        planned.check_has_bytes()
+        if not draft:
+            planned.check_has_bytes()
         discard_abandoned(out)
-        check_output(parent, out, planned.size)
+        check_output(parent, out, 0 if draft else planned.size)
     history = surgery_json.records_beside(parent.path)
     source, revision = _origin(provenance.parent_source or source_of(parent.path))
     justification = _justification(planned, provenance.evidence, show_progress)
@@ -172,7 +176,9 @@ def write(
     with whole_or_nothing(out, overwrite=False, sync=sync) as partial:
         bar = console.progress(f"Writing {out.name}", planned.size) if show_progress else nullcontext(lambda _: None)
         with bar as advance:
-            parent_sha256, child_sha256, encoded = stream_to(planned, partial, advance)
+            parent_sha256, child_sha256, encoded = (
+                draft.finish(advance) if draft else stream_to(planned, partial, advance)
+            )
         parent.check_unchanged()
         hashing.remember(parent.fingerprint, parent_sha256)
         if expected_sha256 not in (None, child_sha256):
@@ -183,6 +189,8 @@ def write(
         # The record goes first: one without a model is harmless, but a model without one has lost its history.
         check_target(out, overwrite=False)
         stored = surgery_json.store(out, record(parent_sha256, child_sha256, encoded), sync=sync)
+        if draft:  # last of all, so that no refusal costs its hours of work
+            draft.path.replace(partial)
     hashing.remember(hashing.fingerprint([out]), child_sha256)
     return Removal(out, planned, stored)
 

@@ -251,7 +251,6 @@ def test_a_file_that_does_not_run_is_a_failed_row_off_the_frontier():
         (["files", "vocabulary.gguf"], "different vocabularies"),
         (["narrow.gguf", "--kv-type", "q8_0"], "groups of 32"),
         (["files", "--kv-type", "q5_1"], "f16, q8_0 or q4_0"),
-        (["files", "--scheduler", "nowhere"], "Leave out --scheduler"),
         (["files", "--memory", "1K"], "--memory"),
         (["files", "--positions", 10**6], "were asked for"),
     ],

@@ -11,8 +11,6 @@ BATCHES = batched(np.array_split(np.array(TOKENS, np.int32), 3), 16, 32)
 
 
 class Log(Tap):
-    """Two can share `events`, which then shows their order."""
-
     def __init__(self, name, events):
         self.name, self.events, self.inputs, self.streams = name, events, {}, {}
 
@@ -29,33 +27,29 @@ def final(network, variant):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4-e", "granitemoe", "qwen35"])
-def test_parent_and_child_go_side_by_side_and_each_ends_as_its_own_forward_pass(tiny, name):
+def test_all_the_text_takes_a_sublayer_before_the_next_and_ends_as_a_forward_pass(tiny, name):
     network, variant, events = engine.load(tiny(name), "cpu").network, Variant("mlp:1"), []
-    parent, child = Log("parent", events), Log("child", events)
+    tap = Log("child", events)
 
-    Walk(network, BATCHES, 16, Side(parent), Side(child, variant)).finish()
+    Walk(network, BATCHES, 16, Side(tap, variant)).finish()
 
-    sides = "parent", "child"
-    assert events == [(part, side, windows) for part in network.sublayers for windows in (2, 1) for side in sides]
-    for tap, edits in (parent, UNCUT), (child, variant):
-        np.testing.assert_array_equal(np.vstack(tap.streams[network.head]), final(network, edits))
+    assert events == [(part, "child", windows) for part in network.sublayers for windows in (2, 1)]
+    np.testing.assert_array_equal(np.vstack(tap.streams[network.head]), final(network, variant))
     assert not np.allclose(final(network, UNCUT), final(network, variant), atol=0.01)
 
 
-def test_a_child_can_look_at_a_sublayer_and_then_take_it_changed(tiny):
-    network, parent, child = engine.load(tiny(), "cpu").network, Log("parent", []), Log("child", [])
+def test_it_can_look_at_a_sublayer_and_then_take_it_changed(tiny):
+    network = engine.load(tiny(), "cpu").network
     first, second = (step for step in network.steps if step.kind == "mlp" and step.block in (1, 2))
-    walk = Walk(network, BATCHES, 16, Side(parent), Side(child))
+    walk = Walk(network, BATCHES, 16)
 
-    walk.take(first, Side(), Side(variant=Variant("mlp:1")))
-    walk.preview(second)
-    seen = (np.vstack(tap.inputs["blk.2.ffn_up"]) for tap in (parent, child))
-    assert not np.allclose(*seen, atol=0.01)
-    walk.take(second, Side(), Side(variant=Variant("mlp:2")))
+    walk.take(first, Side(variant=Variant("mlp:1")))
+    seen = np.vstack([after.x for after in walk.preview(second)])
+    walk.take(second, Side(variant=Variant("mlp:2")))
+
+    assert not np.allclose(seen, np.vstack([stream.x for stream in walk.streams]), atol=0.01)
     walk.finish()
-
-    np.testing.assert_array_equal(np.vstack(parent.streams[network.head]), final(network, UNCUT))
-    np.testing.assert_array_equal(np.vstack(child.streams[network.head]), final(network, Variant("mlp:1,mlp:2")))
+    np.testing.assert_array_equal(np.vstack([s.x for s in walk.streams]), final(network, Variant("mlp:1,mlp:2")))
 
 
 @pytest.mark.parametrize("name", ["llama", "granite", "gemma4", "gpt2"])

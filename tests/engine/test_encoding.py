@@ -4,10 +4,11 @@ import pytest
 
 from engine.backend import Matrix
 from engine.encoding import ggml
+from engine.encoding.encoder import Encoding, HessianShape
 from engine.encoding.grids import GRIDS
-from engine.encoding.hessians import HessianFactors, Hessians, factors_type, spans
-from engine.encoding.rows import pack, round_rows
-from engine.encoding.tensor import encodable_types, encode, encode_as_ggml, packed_shape, sample_error
+from engine.encoding.hessians import ABSORBED, HostHessians, spans
+from engine.encoding.rows import TRIES, pack, round_rows
+from engine.encoding.tensor import encode, encode_as_ggml, sample_error
 from engine.encoding.workers import workers
 from surgery.support.errors import SurgeryError
 
@@ -22,22 +23,27 @@ def inputs(count, columns=512):
     return np.ascontiguousarray((x * SCALES)[:, :columns], np.float32)
 
 
-def factors_of(x, span=8192, starts=None):
+def factors_of(x, span=8192, starts=None, weights=None, misses=None, pooled=False, threads=2):
     starts = np.array([0, len(x)] if starts is None else starts)
-    hessians = Hessians(len(starts) - 1, x.shape[1], span)
-    records = np.empty(len(starts) - 1, factors_type(x.shape[1], span))
-    with workers(2) as each:
-        hessians.add(x, starts, each)
-        hessians.factorise(records, each)
-    return HessianFactors(records, span)
-
-
-def encoded(weights, type_name, factors, threads=2, encode=encode):
-    matrix = Matrix("F32", weights.shape[-1], weights.view(np.uint8))
-    out = np.empty(packed_shape(matrix, type_name), np.uint8)
+    shape = HessianShape(len(starts) - 1, x.shape[1], span, 0 if misses is None else misses.shape[1], pooled)
     with workers(threads) as each:
-        encode(matrix, type_name, factors, out, each)
-    return out
+        hessians = HostHessians(shape, each)
+        hessians.add(x, starts, weights, misses)
+        return hessians.factorise()
+
+
+def matrix_of(weights):
+    return Matrix("F32", weights.shape[-1], weights.view(np.uint8))
+
+
+def encoded(weights, type_name, factors, threads=2):
+    with workers(threads) as each:
+        return encode([Encoding(matrix_of(weights), type_name, factors)], TRIES, each)[0]
+
+
+def as_ggml(weights, type_name):
+    with workers(2) as each:
+        return encode_as_ggml(matrix_of(weights), type_name, None, each)
 
 
 def decoded(packed, type_name):
@@ -55,7 +61,7 @@ FACTORS = factors_of(CALIBRATION)
 
 @pytest.mark.parametrize("type_name", [*GRIDS, "IQ3_S", "IQ2_XS"])
 def test_products_on_unseen_inputs_are_closer_than_with_ggmls_encoder(type_name):
-    theirs = ggml.encode(WEIGHTS, type_name, FACTORS.importance(0))
+    theirs = ggml.encode(WEIGHTS, type_name, np.square(CALIBRATION).mean(0))
     ratio = error(encoded(WEIGHTS, type_name, FACTORS), type_name, WEIGHTS, UNSEEN) / error(
         theirs, type_name, WEIGHTS, UNSEEN
     )
@@ -65,16 +71,16 @@ def test_products_on_unseen_inputs_are_closer_than_with_ggmls_encoder(type_name)
 @pytest.mark.parametrize("type_name", [*GRIDS, "IQ3_S", "F16"])
 def test_the_error_that_is_reported_is_that_of_the_bytes_as_gguf_reads_them(type_name):
     energy = np.square(SCALES[:512]).astype(np.float32)
-    ((_, feedback),) = factors_of(np.diag(np.sqrt(energy))).feedback(0)
+    feedback = factors_of(np.diag(np.sqrt(energy)))[0][0].feedback
     rounded, reported = round_rows(WEIGHTS, type_name, feedback)
     packed = pack(rounded, type_name)
     actual = np.square(decoded(packed, type_name) - WEIGHTS) @ (energy + 0.01 * np.median(energy))
-    np.testing.assert_allclose(reported, actual, rtol=2e-3)
+    np.testing.assert_allclose(reported, actual / energy.sum(), rtol=2e-3)
 
 
 @pytest.mark.parametrize("type_name", GRIDS)
 def test_codes_and_scales_are_the_weights_and_can_change_before_they_are_packed(type_name):
-    ((_, feedback),), grid = FACTORS.feedback(0), GRIDS[type_name]
+    feedback, grid = FACTORS[0][0].feedback, GRIDS[type_name]
     rounded, _ = round_rows(WEIGHTS, type_name, feedback)
     rounded = rounded._replace(d=rounded.d * np.float16(1.25))
     codes, scales, minimums, d, m = (np.repeat(field, 512 // field.shape[1], 1) for field in rounded)
@@ -121,24 +127,55 @@ def test_floats_take_rows_of_any_length(type_name, step, columns):
     weights, factors = WEIGHTS[:, :columns].copy(), factors_of(inputs(512, columns))
 
     np.testing.assert_allclose(decoded(encoded(weights, type_name, factors), type_name), weights, step, step / 10)
-    np.testing.assert_array_equal(
-        encoded(weights, type_name, factors, encode=encode_as_ggml), ggml.encode(weights, type_name, None)
-    )
-    assert 0 < sample_error(Matrix("F32", columns, weights.view(np.uint8)), type_name, factors) < np.inf
+    np.testing.assert_array_equal(as_ggml(weights, type_name), ggml.encode(weights, type_name, None))
+    assert 0 < sample_error(Encoding(matrix_of(weights), type_name, factors), np.array([[0, 3]]), TRIES) < np.inf
 
 
 def test_one_weight_beyond_f16_is_never_stored_as_infinity():
     weights = np.tile(WEIGHTS, (40, 1))
-    weights[-1, 7] = -7e4  # in a row that is not sampled
-    matrix = Matrix("F32", 512, weights.view(np.uint8))
+    weights[-1, 7] = -7e4
 
-    assert sample_error(matrix, "BF16", FACTORS) < sample_error(matrix, "F16", FACTORS) == np.inf
-    for way in (encode, encode_as_ggml):
+    for way in (lambda: encoded(weights, "F16", FACTORS), lambda: as_ggml(weights, "F16")):
         with pytest.raises(SurgeryError, match="F16 cannot hold a weight of -70000"):
-            encoded(weights, "F16", FACTORS, encode=way)
+            way()
 
 
-def test_without_ggml_only_its_types_are_missing(monkeypatch):
-    assert "IQ2_XS" in encodable_types()
-    monkeypatch.setattr(ggml, "_quantize_chunk", lambda: None)
-    assert encodable_types() == [*GRIDS, "F16", "BF16"]
+def test_the_factors_solve_with_the_shrunk_hessian_whatever_the_threads():
+    x, rows = inputs(2048, 576), RANDOM.standard_normal((5, 576)).astype(np.float32)
+    hessian = x.T.astype(np.float64) @ x
+    energy = hessian.diagonal() + 0.01 * np.median(hessian.diagonal())
+    shrunk = hessian * (1 - (0.2 + 0.8 * 576 / (576 + 2048)))
+    np.fill_diagonal(shrunk, energy)
+
+    two, one = (factors_of(x, threads=threads)[0][0].feedback for threads in (2, 1))
+
+    np.testing.assert_array_equal(two.factors, one.factors)
+    np.testing.assert_allclose(two.solve(rows) @ (shrunk / hessian.trace()), rows, atol=2e-4)
+
+
+def test_a_matrix_makes_up_for_the_misses_that_its_inputs_explain():
+    drift = (RANDOM.standard_normal(WEIGHTS.shape) * 0.01).astype(np.float32)
+    misses = CALIBRATION @ drift.T + RANDOM.standard_normal((4096, 19), np.float32) * 0.1
+
+    plain, absorbing = (encoded(WEIGHTS, "Q8_0", factors_of(CALIBRATION, misses=m)) for m in (None, misses))
+
+    left = error(absorbing, "Q8_0", WEIGHTS + drift, UNSEEN) / error(plain, "Q8_0", WEIGHTS + drift, UNSEEN)
+    assert (1 - ABSORBED) ** 2 < left < 0.3
+
+
+def test_tokens_that_weigh_more_get_closer_products():
+    other = np.ascontiguousarray(CALIBRATION[:, ::-1])
+    both, weights = np.vstack([CALIBRATION, other]), np.repeat(np.float32([1, 0.01]), 4096)
+
+    even, weighed = (encoded(WEIGHTS, "Q4_K", factors_of(both, weights=w)) for w in (None, weights))
+
+    assert error(weighed, "Q4_K", WEIGHTS, UNSEEN) < 0.85 * error(even, "Q4_K", WEIGHTS, UNSEEN)
+
+
+def test_a_rarely_used_expert_borrows_the_others_inputs():
+    weights, starts = np.stack([WEIGHTS] * 3), [0, 4090, 4096, 4096]
+
+    alone, pooled = (encoded(weights, "Q4_K", factors_of(CALIBRATION, starts=starts, pooled=p)) for p in (False, True))
+
+    for expert in (1, 2):
+        assert error(pooled[expert], "Q4_K", WEIGHTS, UNSEEN) < 0.7 * error(alone[expert], "Q4_K", WEIGHTS, UNSEEN)

@@ -7,11 +7,7 @@ from pathlib import Path
 import pytest
 
 from ablation.fit import method, replay
-from ablation.fit.encodings import platform_of
-from engine.devices import open_backend
-from engine.network import Network
 from surgery import SurgeryError
-from surgery.model_file import ModelFile
 from surgery.provenance.replay import replay as replay_recipe
 from tests.support.commands import run
 
@@ -51,16 +47,6 @@ def test_they_get_cards(subject):
     assert "small.gguf" in Path("card.md").read_text("utf-8")
 
 
-def test_a_fit_verifies_and_on_its_own_platform_replays():
-    command("surgery verify fitted/small.gguf --parent parent.gguf")
-
-    (record,) = read("fitted/SURGERY.json")["surgeries"]
-    network = Network(ModelFile.open("parent.gguf"), open_backend("cpu").with_activations("int16"))
-    if platform_of(network) == record["recipe"]["encoding"]["platform"]:
-        command("surgery replay fitted/SURGERY.json -m parent.gguf --corpus text.txt -o again.gguf")
-        assert Path("again.gguf").read_bytes() == Path("fitted/small.gguf").read_bytes()
-
-
 @pytest.mark.parametrize(
     ("recorded", "is_bare", "release"),
     [
@@ -85,7 +71,7 @@ def test_a_fit_by_another_method_verifies_and_its_replay_names_the_release(monke
 
 
 def test_its_command_keeps_the_file_and_proves_it_as_llama_cpp_rounds(monkeypatch):
-    monkeypatch.delattr(method, "choose")
+    monkeypatch.delattr(method, "encode")
     (before,) = read("fitted/small-fit/fit.json")["files"]
 
     command(FIT)

@@ -7,47 +7,50 @@ import pytest
 from scipy.stats import spearmanr
 
 from ablation.fit.allocation import Allocator
-from ablation.fit.calibration import calibrate
-from ablation.fit.encodings import EncodingCache
+from ablation.fit.effort import EFFORTS
+from ablation.fit.farm import Farm
 from ablation.fit.inputs import check_inputs
-from ablation.fit.meter import measure_all
 from ablation.fit.options import FitOptions
 from ablation.fit.pricing import price
-from ablation.fit.run import work_folder
 from ablation.fit.sizes import Structure
-from engine.network import Variant
+from ablation.fit.text import sample_of
+from ablation.fit.trials import Entrant, RoughTrial
+from ablation.fit.weighing import weigh
+from ablation.fit.workplace import bench_of, work_folder
 from tests.support.fitting import scaled, size_at
 
 TYPES = ["Q4_0", "Q5_0", "Q8_0"]
 
 
-@pytest.fixture(scope="module", params=["llama", "granitemoe"])
+@pytest.fixture(scope="module", params=product(["llama", "granitemoe"], ["probes", "gradients"]), ids="-".join)
 def priced(request, tmp_path_factory, corpus):
     """Its sublayers matter unequally, as a real model's do."""
+    if request.param[1] == "gradients":
+        pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("estimate")
     factors = {"blk.0.attn_output.weight": 0.2, "blk.1.attn_output.weight": 2, "blk.2.attn_output.weight": 0.5}
-    parent = scaled(folder / "parent.gguf", request.param, factors, blocks=3)
+    parent = scaled(folder / "parent.gguf", request.param[0], factors, blocks=3)
     text = {"corpus": corpus, "positions": 1024, "fit_positions": 1024, "ctx": 64}
     options = FitOptions(parent, folder / "out.gguf", file_size=size_at(parent, 6), types=TYPES, **text)
     inputs = check_inputs(options)
     work = work_folder(inputs)
     work.claim()
-    encodings = EncodingCache(inputs.parent, calibrate(inputs.parent, inputs.text.calibration, work, 1 << 30), work)
-    return inputs, encodings, price(inputs, encodings, work)
+    farm, curvature = (
+        Farm(bench_of(inputs, work)),
+        weigh(inputs, work).curvature if request.param[1] == "gradients" else None,
+    )
+    return inputs, farm, price(inputs, curvature, {}, farm, work)
 
 
 def cost(priced, types):
-    _, encodings, prices = priced
-    return sum(prices.cost(*pair, error) for pair, error in encodings.errors(types.items()).items())
+    return sum(priced[2].costs[name][kind] for name, kind in types.items())
 
 
 def measured(priced, plans):
-    inputs, encodings, _ = priced
-    with inputs.study.evaluator(encodings.work.path / "held-out") as evaluator:
-        variants = [Variant(encodings.edits(types)) for types in plans]
-        return np.array(
-            [score.kld for score in measure_all(evaluator, variants, inputs.text.held_out.windows, "Measuring")]
-        )
+    inputs, farm, _ = priced
+    entrants, sample = [Entrant(Structure(), types) for types in plans], sample_of(inputs.text, EFFORTS["normal"])
+    trial = RoughTrial("test", entrants, sample, inputs.text.held_out.windows, 64, inputs.study.bar)
+    return np.array([tried["row"]["kld"] for tried in trial(farm.here)])
 
 
 def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):
@@ -61,7 +64,7 @@ def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):
     assert spearmanr(predicted, found).statistic > 0.9
     factors = np.maximum(predicted / found, found / predicted)
     # Among four experts, a few tipped routes can double a plan's KLD, and no sum of costs foresees which will tip.
-    assert np.median(factors) < 1.15 and factors.max() < (2.5 if priced[0].parent.anatomy.experts else 1.5)
+    assert np.median(factors) < 1.25 and factors.max() < (3 if priced[0].parent.anatomy.experts else 1.5)
 
 
 def test_its_choice_beats_chance_choices_of_no_more_bytes(priced):

@@ -12,7 +12,6 @@ import pytest
 import ablation
 import engine
 import surgery
-from ablation.fit import calibration, encodings, proof
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache, cache_bytes
 from surgery.model_file import ModelFile
@@ -116,31 +115,6 @@ def test_the_plan_gives_llama_quantize_the_same_types(ladder, tmp_path):
     }.items()
 
 
-@pytest.mark.parametrize("stage", ["factorise", "encode", "prove_child"])
-def test_a_stopped_fit_goes_on_to_the_same_file_without_redoing_its_work(tiny, tmp_path, corpus, monkeypatch, stage):
-    parent = tiny(blocks=2)
-    options = ["--file-size", size_at(parent, 6), *QUICK, "--without", "cuts", "--types", "Q4_0,Q8_0"]
-    owner = {"factorise": calibration.Hessians, "encode": encodings, "prove_child": proof}[stage]
-    original, calls, stop_at = getattr(owner, stage), [], None
-
-    def counted(*arguments, **keywords):
-        calls.append(None)
-        if len(calls) == stop_at:
-            raise KeyboardInterrupt
-        return original(*arguments, **keywords)
-
-    monkeypatch.setattr(owner, stage, counted)
-    whole = fit(parent, tmp_path / "whole.gguf", corpus, *options)
-    needed, stop_at = len(calls), len(calls) * 2
-    assert ablate("fit", "-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, *options).exit_code == 130
-    resumed = fit(parent, tmp_path / "m.gguf", corpus, *options)
-    assert resumed["files"][0]["output"]["sha256"] == whole["files"][0]["output"]["sha256"]
-    assert len(calls) == 2 * needed + 1
-    assert fit(parent, tmp_path / "m.gguf", corpus, *options) == resumed and len(calls) == 2 * needed + 1
-    other = ablate("fit", "-m", parent, "-o", tmp_path / "m.gguf", "--corpus", corpus, *options, "--seed", 1)
-    assert "from a fit with other options" in other.stderr
-
-
 def test_a_sublayer_that_does_nothing_is_cut_only_if_cuts_are_named(tmp_path, corpus):
     parent = scaled(tmp_path / "p.gguf", "llama", {"blk.2.ffn_down.weight": 1e-3, "blk.2.attn_output.weight": 1e-3})
     options = ["--file-size", size_at(parent, 5), *QUICK]
@@ -239,8 +213,7 @@ def test_with_no_size_it_is_the_smallest_under_the_bar(tiny, tmp_path, corpus):
     (file,) = fit(parent, tmp_path / "a.gguf", corpus, "--max-kld", 0.01, *loose)["files"]
     (stricter,) = fit(parent, tmp_path / "b.gguf", corpus, "--max-kld", 0.001, *loose)["files"]
     assert file["bytes"] < stricter["bytes"] and file["held_out"]["passes"]
-    failed = [entry["bytes"] for entry in file["race"] if entry["bytes"] < file["bytes"]]
-    assert max(failed) > 0.97 * file["bytes"]
+    assert file["race"][-1]["won"] and file["race"][-1]["kld"] > 0.4 * 0.01, "it is far larger than the bar needs"
 
 
 def test_the_least_size_is_named_and_can_be_reached(tiny, tmp_path, corpus):
@@ -314,7 +287,7 @@ def test_bad_input_is_refused_before_any_work(tiny, tmp_path, corpus, options, m
 def test_too_little_text_a_full_disk_and_a_taken_name_are_refused(tiny, tmp_path, corpus, monkeypatch):
     assert "Give more text" in refusal(tiny(), tmp_path, corpus_file(tmp_path / "short.txt", 300), "--ctx", 64)
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1 << 30, 0, 1 << 20))
+        patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1 << 30, 0, 1 << 16))
         assert "not enough free space" in refusal(tiny(), tmp_path, corpus, "--ctx", 64)
     (tmp_path / "out.gguf").write_text("mine")
     assert "already exists" in refusal(tiny(), tmp_path, corpus, "--ctx", 64)

@@ -59,7 +59,7 @@ def test_a_gain_that_chance_could_give_is_no_gain():
     windows = [SimpleNamespace(ids=range(10))] * 4
 
     def low(ours, theirs):
-        scores = (SimpleNamespace(kld=sum(klds) / 40, by_window=np.array(klds)) for klds in (ours, theirs))
+        scores = ({"row": {"kld": sum(klds) / 40}, "by_window": klds} for klds in (ours, theirs))
         return choosing._gain(*scores, windows)[1]
 
     assert low([1, 2, 3, 4], [3, 1, 5, 3]) < 0 < low([1, 2, 3, 4], [1.5, 2.4, 3.6, 4.5])

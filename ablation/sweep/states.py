@@ -2,15 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
+from ablation.sweep.lockstep import SweepJob
+from ablation.sweep.runner import Finished, Runner
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.store import Identity, rounds_as_llama_cpp, window_key
-from engine.backend import Array
+from engine.architectures.sublayer import NO_TAP, Tap
 from engine.network import UNCUT, Network, guard_files
 from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import human_bytes, progress, say
@@ -28,9 +31,12 @@ class ReferenceStates:
         values = {name: value for name, (value, _) in identity.items()}
         self._prefix = hashed_name(json.dumps(values, sort_keys=True), 12)
 
-    def fill(self, windows: Sequence[np.ndarray], sizer: Sizer) -> None:
-        """Compute those that are missing, before any other file is read, so that each is read from the disk once."""
-        if not (missing := [ids for ids in windows if not self._path(ids).exists()]):
+    def fill(self, windows: Sequence[np.ndarray], sizer: Sizer, tap: Tap = NO_TAP) -> None:
+        """Compute those that are missing, before any other file is read, so that each is read from the disk once.
+
+        A tap is shown all of them.
+        """
+        if not (missing := [ids for ids in windows if tap is not NO_TAP or not self._path(ids).exists()]):
             return
         self._folder.mkdir(exist_ok=True)
         positions = sum(map(len, missing))
@@ -46,16 +52,16 @@ class ReferenceStates:
             while missing:
                 batch = missing[: sizer.shape(1)[0]]
                 try:
-                    self._compute(batch)
+                    self._compute(batch, tap)
                 except MemoryError:
                     sizer = sizer.halved()
                     continue
                 del missing[: len(batch)]
                 advance(sum(map(len, batch)))
 
-    def of(self, windows: Sequence[np.ndarray]) -> Array:
-        """The windows' states, one after another, on the device."""
-        return self.network.ops.upload(np.concatenate([self._read(ids) for ids in windows]))
+    def of(self, windows: Sequence[np.ndarray]) -> np.ndarray:
+        """The windows' states, one after another."""
+        return np.concatenate([self._read(ids) for ids in windows])
 
     def _read(self, ids: np.ndarray) -> np.ndarray:
         try:
@@ -65,10 +71,12 @@ class ReferenceStates:
             say(f"{self._path(ids)} is lost or damaged, so the reference runs on that window again.")
             return self._compute([ids])
 
-    def _compute(self, windows: Sequence[np.ndarray]) -> np.ndarray:
+    def _compute(self, windows: Sequence[np.ndarray], tap: Tap = NO_TAP) -> np.ndarray:
         network = self.network
         with guard_files(network):
-            states = network.ops.download(network.forward(network.batch(windows, self._ctx), UNCUT, {}).x)
+            x = network.forward(network.batch(windows, self._ctx), UNCUT, {}, tap=tap).x
+            network.head.show_input(network.ops, x, tap)
+            states = network.ops.download(x)
         if not np.isfinite(states).all():
             raise SurgeryError(
                 f"{network.file.path.name} gives logits that are not finite, so nothing can be measured against it."
@@ -81,3 +89,17 @@ class ReferenceStates:
 
     def _path(self, ids: np.ndarray) -> Path:
         return self._folder / f"{self._prefix}-{window_key(ids)}.npz"
+
+
+@dataclass(frozen=True)
+class WithStates:
+    """A runner that need not run the reference."""
+
+    runner: Runner
+    states: ReferenceStates
+
+    def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
+        return self.runner.capacity(ids, ctx)
+
+    def run(self, jobs: Sequence[SweepJob]) -> Iterator[Finished]:
+        return self.runner.run([replace(job, reference_state=self.states.of(job.windows)) for job in jobs])

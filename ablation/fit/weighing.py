@@ -1,0 +1,52 @@
+"""The stage that needs gradients, and so PyTorch. A fit without them does all the rest."""
+
+from dataclasses import dataclass
+
+from ablation.documents.encoding import GradientsRecord
+from ablation.fit.calibration import TokenWeights
+from ablation.fit.curvature import Curvature, curvature_of, gradients_platform
+from ablation.fit.effort import EFFORTS
+from ablation.fit.inputs import FitInputs
+from ablation.fit.resources import gradient_rows
+from ablation.fit.text import sample_of
+from ablation.fit.work import WorkFolder
+from ablation.fit.workplace import memory_of, uses_gradients
+from engine.devices import open_backend
+from engine.network import Network
+from engine.options import FASTEST
+from surgery.support.console import say, warn
+
+
+@dataclass(frozen=True)
+class Weighing:
+    curvature: Curvature | None = None
+    record: GradientsRecord | None = None  # if the bytes depend on it
+
+    @property
+    def token_weights(self) -> TokenWeights | None:
+        return self.curvature.token_weights if self.curvature and self.record else None
+
+
+def with_gradients(network: Network) -> Network:
+    if network.ops.name.startswith("torch"):
+        return network
+    device = "torch:cpu" if network.ops.name == "cpu" else "torch"
+    return Network(network.source, open_backend(device, activations=FASTEST))
+
+
+def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:
+    effort, text = EFFORTS[inputs.options.effort], inputs.text.calibration
+    if not uses_gradients(inputs):
+        return Weighing()
+    if not (rows := work.once("gradients.json", lambda: gradient_rows(inputs.parent, text.ctx, memory_of(inputs)))):
+        say(
+            "There is too little memory for gradients, so the fit goes without. More --memory would give a closer file."
+        )
+        return Weighing()
+    network = with_gradients(inputs.parent)
+    windows = [window.ids for window in text] if effort.weighs_tokens else sample_of(inputs.text, effort)
+    if not (curvature := curvature_of(network, windows, text.ctx, rows, work)):
+        warn([f"{inputs.parent.file.path.name} has gradients that are not finite, so the fit goes without them."])
+        return Weighing()
+    record = GradientsRecord(rows=rows, platform=gradients_platform(network))
+    return Weighing(curvature, record if effort.weighs_tokens else None)
