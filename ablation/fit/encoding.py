@@ -19,6 +19,7 @@ from engine.architectures.sublayer import Step, Sublayer
 from engine.backend import Matrix
 from engine.encoding.encoder import Encoder, Encoding, Factors, InputTotals
 from engine.encoding.peaks import Peak
+from engine.encoding.tensor import as_trained
 from engine.network import NUMERICS_VERSION, Network, Variant, guard_files
 from surgery.plan.edits import Requantise
 
@@ -54,8 +55,10 @@ def encoded(
 ) -> dict[tuple[str, str], Requantise]:
     """By tensor and type."""
     with guard_files(network):
-        found = encoder.encode([Encoding(matrix_of(network, n), kind, factors.get(n)) for n, kind in pairs], tries)
-    return {pair: fresh_edit(*pair, packed) for pair, packed in zip(pairs, found, strict=True)}
+        wanted = {(name, kind): Encoding(matrix_of(network, name), kind, factors.get(name)) for name, kind in pairs}
+        trained = {pair: as_trained(one.matrix, one.type_name) for pair, one in wanted.items()}
+        rounded = iter(encoder.encode([one for pair, one in wanted.items() if trained[pair] is None], tries))
+    return {pair: fresh_edit(*pair, next(rounded) if packed is None else packed) for pair, packed in trained.items()}
 
 
 class Destination(Protocol):

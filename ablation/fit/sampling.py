@@ -8,6 +8,7 @@ from ablation.fit.calibration import experts_of
 from ablation.fit.effort import ROUGH_TRIES
 from ablation.fit.encoding import matrix_of
 from engine.encoding.encoder import Encoder, Encoding, Factors
+from engine.encoding.tensor import as_trained
 from engine.network import Network, guard_files
 
 _ROWS, _EXPERTS = 32, 4  # those experts share twice as many rows
@@ -21,10 +22,11 @@ def sample_errors(
     factors: Mapping[str, Factors],
     shares: Mapping[str, np.ndarray],
 ) -> Errors:
-    """The mean over rows, each counting by its share, of [experts, rows], or else all alike. Its own type has none."""
+    """The mean over rows, each by its share of [experts, rows], or else all alike. A type that holds it has none."""
     tensors, found = network.source.tensors, {name: dict.fromkeys(menu, 0.0) for name, menu in menus.items()}
     pairs = [(name, kind) for name, menu in menus.items() for kind in menu if kind != tensors[name].type.name]
     matrices = {name: matrix_of(network, name) for name in menus}
+    pairs = [(name, kind) for name, kind in pairs if as_trained(matrices[name], kind) is None]
     samples = {
         name: _sample(shares.get(name, np.ones((experts_of(network, name), matrix.rows))))
         for name, matrix in matrices.items()
