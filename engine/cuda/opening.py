@@ -38,8 +38,8 @@ def _device(index: int) -> Device:
 
 
 @cache
-def _memory(device: Device, budget: int) -> Memory:
-    return Memory(device, budget)
+def _memory(index: int, budget: int) -> Memory:
+    return Memory(_device(index), budget)
 
 
 def _check_once(ops: CudaBackend) -> None:
@@ -61,4 +61,4 @@ def open_cuda(device_memory: int | None, precision: str, index: int = 0) -> Cuda
     if not SIMULATED:
         _check_once(CudaBackend(device, Memory(device, device.usable_bytes), precision))
     budget = min(device_memory or device.usable_bytes, device.usable_bytes)
-    return CudaBackend(device, _memory(device, budget), precision)
+    return CudaBackend(device, _memory(index, budget), precision)

@@ -15,7 +15,7 @@ from scipy.linalg import lapack
 from engine.encoding.workers import Each, runs
 
 PANEL = 256  # the longest block of any type
-_GROUPS = (PANEL, 32, 16, 8, 1)  # columns are reordered only within these: a scale's, or a code's, stay together
+GROUPS = (PANEL, 32, 16, 8, 1)  # columns are reordered only within these: a scale's, or a code's, stay together
 _STRIPE = PANEL // 2  # the rows of one task
 FLOOR = 0.01  # of the median input's energy, for each input: other text may use what this text left idle
 
@@ -131,6 +131,6 @@ def order_of(energy: np.ndarray) -> np.ndarray:
     """A column that comes early has more columns left to take its error. A last panel that is short stays last."""
     columns = np.arange(len(energy))
     keys: list[np.ndarray] = [columns >= len(energy) // PANEL * PANEL]
-    for size in _GROUPS:
+    for size in GROUPS:
         keys += [-np.bincount(columns // size, energy)[columns // size], columns // size]
     return np.lexsort(keys[::-1]).astype(np.int32)

@@ -32,7 +32,7 @@ from engine.encoding.lanes import (
 
 TRIES_AT_ONCE = 4  # each is a chain of dependent operations, and four fill the processor
 _MOST_IN_GROUP, _MOST_GROUPS = 32, PANEL // 16
-_HEADROOM = 1.05  # of a block's largest scale: feedback widens the groups that come later
+HEADROOM = 1.05  # of a block's largest scale: feedback widens the groups that come later
 _INWARD, _OUTWARD = 0.5, 0.9  # how far from the last level a group's extreme weight may land, in steps
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -40,12 +40,12 @@ _GOLDEN = (5**0.5 - 1) / 2
 def round_to_grid(work: PanelWork, grid: Grid, tries: int, out: Rounded) -> None:
     """Fill the panel's part of `out`, whose `d` and `m` are float32 here."""
     least, most = grid.multiples or (0, 0)
-    landings = _landings(grid, -(-tries // TRIES_AT_ONCE) * TRIES_AT_ONCE)
+    landings = landings_of(grid, -(-tries // TRIES_AT_ONCE) * TRIES_AT_ONCE)
     _round_panel(work, grid.levels, landings, grid.group, float(least), float(most), grid.has_offset, out)
 
 
 @cache
-def _landings(grid: Grid, tries: int) -> np.ndarray:
+def landings_of(grid: Grid, tries: int) -> np.ndarray:
     """For each try, where the least and greatest weights land; with no offset, where the one of most magnitude does."""
     first, last = grid.levels[[0, -1]]
     spread = np.stack([(np.arange(tries) + 0.5) / tries, np.arange(tries) * _GOLDEN % 1])
@@ -135,7 +135,7 @@ def _units(targets: Pointer, width: int, group: int, grid: Any, most: float, has
         scale = maximum(scale, (high + below) / last if has_offset else maximum(high, below) / -first)
         if has_offset:
             depth = maximum(depth, below)
-    return half_above(scale * (_HEADROOM / most)), 0.0 - half_above(depth * (_HEADROOM / most))
+    return half_above(scale * (HEADROOM / most)), 0.0 - half_above(depth * (HEADROOM / most))
 
 
 @kernel()

@@ -49,13 +49,13 @@ def encode(encodings: Sequence[Encoding], tries: int, each: Each) -> list[np.nda
     def fill(task: tuple[int, int, slice, SpanFactors]) -> None:
         number, expert, rows, span = task
         own, kind = encodings[number].matrix.type_name, encodings[number].type_name
-        values = decoded(stored[number][expert, rows, _bytes_of(span.columns, own)], own)
+        values = decoded(stored[number][expert, rows, bytes_of(span.columns, own)], own)
         if kind in FLOATS:  # too fine for feedback to matter
             packed = encode_floats(values, kind)
         else:
             aims = values if span.pull is None else values + span.feedback.solve(span.pull[rows])
             packed = pack(round_rows(aims, kind, span.feedback, tries)[0], kind)
-        by_expert(found[number])[expert, rows, _bytes_of(span.columns, kind)] = packed
+        by_expert(found[number])[expert, rows, bytes_of(span.columns, kind)] = packed
 
     tasks = [
         (number, expert, rows, span)
@@ -104,5 +104,5 @@ def _factors_of(encoding: Encoding) -> HostFactors:
     return encoding.factors or even_factors(encoding.matrix.columns)
 
 
-def _bytes_of(columns: slice, type_name: str) -> slice:
+def bytes_of(columns: slice, type_name: str) -> slice:
     return slice(row_bytes(columns.start, type_name), row_bytes(columns.stop, type_name))

@@ -15,11 +15,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backend import Activation, Backend, Comparison, Gating, Matrix, Routing
+from engine.encoding.encoder import Encoder
+from engine.encoding.workers import Each
 from engine.options import FASTEST, LLAMA_CPP
 from engine.tensor_types import activation_type
 from engine.torch import ranking, rounding, sequences
 from engine.torch.decoding import decode
 from engine.torch.device import download, take, upload, within_memory
+from engine.torch.encoding.encoder import DeviceEncoder
+from engine.torch.encoding.self_check import can_encode
 from engine.torch.products import PackedProduct
 from engine.torch.weights import DeviceWeights, MatrixPanels
 
@@ -71,6 +75,12 @@ class TorchBackend:
 
     def memory_limit(self) -> int | None:
         return None if self.device.is_host else self.device.budget // 2
+
+    def encoder(self, host: Encoder, each: Each) -> Encoder:
+        """On a CPU the host's kernels are far faster than eager code."""
+        if self.device.is_host or not can_encode(self.device):
+            return host
+        return DeviceEncoder(self.device, host, each)
 
     def upload(self, values: np.ndarray) -> Any:
         """What is float64, as only RoPE's frequencies are, stays on the host."""

@@ -26,9 +26,14 @@ class TorchDevice:
     has_bfloat16: bool = False  # in hardware, with float32 results
 
     @property
+    def scratch(self) -> int:
+        """The floats in up to a sixteenth of the budget. A power of two, so that a little less memory moves no bit."""
+        return 1 << max(1, self.budget.bit_length() - 7)
+
+    @property
     def panel(self) -> int:
         """The most values in a working array. Several such take the last eighth of the budget."""
-        return max(1, min(_MOST_IN_PANEL, self.budget // 128))
+        return min(_MOST_IN_PANEL, self.scratch // 2)
 
 
 def upload(values: np.ndarray, place: torch.device) -> Tensor:

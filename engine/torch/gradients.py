@@ -6,7 +6,7 @@ back. No weight gets a gradient.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -94,7 +94,7 @@ def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: 
         labels.append(_sampled(logits, rng, ops.upload))
         by_logits = logits.softmax(1).neg_()
         by_logits.scatter_add_(1, labels[-1][:, None], torch.ones_like(by_logits[:, :1]))
-        gradients.append(tape.unwind({"logits": logits}, {"logits": by_logits}, inputs, watch)["x"])
+        gradients.append(tape.unwind(_Carried(x=logits), _Carried(x=by_logits), inputs, watch)["x"])
         del tape, logits, by_logits
     return torch.cat(labels), torch.cat(gradients)
 
@@ -140,9 +140,7 @@ class _Tape(Tap):
         self._rows.append(self._ops.embed(table, ids).requires_grad_())
         return self._rows[-1]
 
-    def unwind(
-        self, outputs: Mapping[Hashable, Tensor], gradients: _Carried, inputs: _Carried, watch: Watch
-    ) -> _Carried:
+    def unwind(self, outputs: _Carried, gradients: _Carried, inputs: _Carried, watch: Watch) -> _Carried:
         """The gradients by the inputs, from those by the outputs. The watcher is shown the ones in between."""
         groups = [self._results, self._shares, self._rows, list(inputs.values())]
         found = iter(

@@ -69,7 +69,8 @@ def _reduced(parent: Tensor, variant: Tensor, targets: Tensor) -> tuple[Tensor, 
     wanted = torch.cat([ids.flatten(1), targets.long()[:, None]], 1)
     shifted = logits - peaks
     totals = shifted.exp().sum(2, keepdim=True)
-    kld = _kld(*(shifted - totals.log()).unbind(1), shifted[:, 0] < -NO_MASS_NATS)
+    log_p, log_q = (shifted - totals.log()).unbind(1)
+    kld = _kld(log_p, log_q, shifted[:, 0] < -NO_MASS_NATS)
     return kld, ids, logits.gather(2, wanted[:, None].expand(-1, 2, -1)), peaks, totals
 
 

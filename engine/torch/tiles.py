@@ -21,7 +21,8 @@ class ExpertTiles:
         ends = needed.cumsum(0)
         self.experts = torch.searchsorted(ends, torch.arange(self.count, device=place), right=True)
         self.experts.clamp_(max=experts - 1)  # the tiles left over hold zeros
-        self._places = ((ends - needed) * rows - starts[:-1])[owners] + torch.arange(slots, device=place)
+        self.firsts = ends - needed  # each expert's first tile
+        self._places = (self.firsts * rows - starts[:-1])[owners] + torch.arange(slots, device=place)
 
     def spread(self, x: Tensor) -> Tensor:
         """[slots, width] as [tiles, rows, width], padded with zeros."""

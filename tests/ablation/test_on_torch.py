@@ -10,7 +10,11 @@ import pytest
 
 pytest.importorskip("torch", reason="needs the torch extra")
 
+from engine.encoding.rows import pack
+from engine.torch.encoding import encoder
 from tests.support.commands import run
+from tests.support.fitting import QUICK, size_at
+from tests.support.torch_devices import like_a_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +68,22 @@ def test_the_importance_matrix_is_the_same():
     assert len(ours) > 20
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found.data, expected.data, rtol=1e-3, atol=1e-6)
+
+
+def test_a_fit_comes_within_3_percent_on_the_cpu_and_by_a_gpus_encoder(tiny, monkeypatch):
+    parent, encoded = tiny("qwen3moe", blocks=2), []
+
+    def kld_on(device, out):
+        options = "--file-size", size_at(parent, 5.4), "--types", "Q4_0,Q5_1,IQ4_NL", "--device", device, *QUICK
+        printed = run("ablate", "fit", *map(str, ("-m", parent, "-o", out, *options, "--json")))
+        return json.loads(printed)["files"][0]["held_out"]["kld"]
+
+    expected, on_the_cpu = kld_on("cpu", "numba.gguf"), kld_on("torch:cpu", "torch.gguf")
+    monkeypatch.setattr("engine.torch.opening._weights", lambda *options: like_a_gpu().weights)
+    monkeypatch.setattr(encoder, "pack", lambda *arguments: encoded.append(1) or pack(*arguments))
+
+    assert [on_the_cpu, kld_on("torch:cpu", "gpu.gguf")] == pytest.approx([expected] * 2, rel=0.03)
+    assert len(encoded) > 6  # which the encoder's own check takes
 
 
 def test_the_same_text_is_generated():

@@ -1,0 +1,93 @@
+"""The `Encoder` of a GPU. Only codes come back, to be packed; the types that have no `Grid` are left to the host."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.encoding.encoder import Encoder, Encoding, HessianShape
+from engine.encoding.feedback import panels
+from engine.encoding.grids import GRIDS, Rounded
+from engine.encoding.rows import pack
+from engine.encoding.tensor import TILE_ROWS, by_expert, bytes_of, empty_packed
+from engine.encoding.workers import Each, runs
+from engine.torch.decoding import decode
+from engine.torch.device import TorchDevice, download, upload, within_memory
+from engine.torch.encoding.feedback import DeviceFeedback
+from engine.torch.encoding.hessians import DeviceHessians, DeviceMeter, DeviceSpan
+from engine.torch.encoding.rows import round_rows
+
+
+class RoundedPiece(NamedTuple):
+    experts: slice
+    rows: slice
+    columns: slice
+    rounded: Rounded  # on the device
+
+
+class DeviceEncoder:
+    def __init__(self, device: TorchDevice, host: Encoder, each: Each) -> None:
+        self._device, self._host, self._each = device, host, each
+
+    def meter(self, experts: int, columns: int) -> DeviceMeter:
+        return DeviceMeter(self._device, experts, columns)
+
+    def hessians(self, shape: HessianShape) -> DeviceHessians:
+        return DeviceHessians(self._device, shape)
+
+    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[float]:
+        """On the host: a few rows would take as many launches as all of them."""
+        return self._host.errors(encodings, samples, tries)
+
+    def encode(self, encodings: Sequence[Encoding], tries: int) -> list[np.ndarray]:
+        others = iter(self._host.encode([one for one in encodings if one.type_name not in GRIDS], tries))
+        return [
+            encode_on(self._device, one, tries, self._each) if one.type_name in GRIDS else next(others)
+            for one in encodings
+        ]
+
+
+@within_memory()
+def encode_on(device: TorchDevice, encoding: Encoding, tries: int, each: Each) -> np.ndarray:
+    out, kind = empty_packed(encoding.matrix, encoding.type_name), encoding.type_name
+    for experts, rows, columns, rounded in pieces_of(device, encoding, tries):
+        _pack(Rounded(*map(download, rounded)), kind, by_expert(out)[experts, rows, bytes_of(columns, kind)], each)
+    return out
+
+
+def _pack(rounded: Rounded, type_name: str, out: np.ndarray, each: Each) -> None:
+    def fill(tile: tuple[int, slice]) -> None:
+        out[tile] = pack(Rounded(*(field[tile] for field in rounded)), type_name)
+
+    each(fill, product(range(len(out)), runs(out.shape[1], TILE_ROWS)))
+
+
+def pieces_of(device: TorchDevice, encoding: Encoding, tries: int) -> Iterator[RoundedPiece]:
+    """Each is as large as memory allows, since the launches do not grow with it."""
+    matrix, grid, place = encoding.matrix, GRIDS[encoding.type_name], device.place
+    stored = by_expert(matrix.data)
+    spans = encoding.factors.spans if encoding.factors else _even_spans(matrix.columns, place)
+    at_once = max(1, device.scratch // (4 * matrix.columns + 2 * grid.group * tries))
+    for experts, rows in product(runs(len(stored), max(1, at_once // matrix.rows)), runs(matrix.rows, at_once)):
+        packed = upload(stored[experts, rows], place)
+        for span in spans:
+            values = decode(packed[..., bytes_of(span.columns, matrix.type_name)].contiguous(), matrix.type_name)
+            feedback = DeviceFeedback(*(_of(x, len(stored), experts) for x in vars(span.feedback).values()))
+            if span.pull is not None:
+                values = values + feedback.solve(_of(span.pull, len(stored), experts)[:, rows])
+            yield RoundedPiece(experts, rows, span.columns, round_rows(values, grid, feedback, tries))
+
+
+def _of(x: Tensor, count: int, experts: slice) -> Tensor:
+    """x has a part for each of `count` experts, or one for all."""
+    return x.expand(count, *x.shape[1:])[experts]
+
+
+def _even_spans(columns: int, place: torch.device) -> list[DeviceSpan]:
+    def even(width: int) -> DeviceFeedback:
+        return DeviceFeedback(torch.arange(width, device=place)[None], torch.eye(width, device=place)[None])
+
+    return [DeviceSpan(part, even(part.stop - part.start)) for part in panels(columns)]
