@@ -149,6 +149,8 @@ class Blueprint:
             shapes["attn_sinks"] = (heads,)
         if self.family.qk_norm or "attn_q_norm" in self.optional:
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (head,)
+        if self.family.whole_qk_norm:
+            shapes["attn_q_norm"], shapes["attn_k_norm"] = (heads * head,), (kv_heads * head,)
         if self.family.sandwich_norms:
             shapes["post_attention_norm"] = (width,)
 

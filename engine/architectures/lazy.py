@@ -26,7 +26,7 @@ class LazyMatrix(Matrix):
         vars(self).update(type_name=type_name, columns=columns, _data=data, bias=bias)
 
     @property
-    def data(self) -> np.ndarray:  # type: ignore[override]
+    def data(self) -> np.ndarray:
         return self._data.read() if isinstance(self._data, _Deferred) else self._data
 
     @property

@@ -38,6 +38,7 @@ def frequencies(spec: RopeSpec, factors: np.ndarray | None) -> np.ndarray:
     """Each pair's, after its factor and linear or YaRN scaling."""
     size = spec.size
     plain = spec.base ** (-np.arange(0, size, 2) / size)
+    plain[list(spec.still)] = 0
     if factors is not None:
         plain = plain / factors[: size // 2]
     if not spec.yarn:

@@ -102,7 +102,8 @@ class Transformer:
     def positioned(self, block: BlockSpec, part: str) -> Callable[[Scope, Array, Batch], Array]:
         """What happens to q or k after its projection."""
         name = f"blk.{block.index}.attn_{part}_norm"
-        norm = self.norm(name, block.head_size) if self.weights.has(name) else identity
+        heads = (block.heads if part == "q" else block.kv_heads) if self.family.whole_qk_norm else 1
+        norm = self.norm(name, heads * block.head_size) if self.weights.has(name) else identity
         rotate = (
             self.rope_of_kind(block.head_size, bool(block.window)) if self.family.has_rope(block.index) else identity
         )

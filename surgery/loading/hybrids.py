@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from surgery.anatomy import Anatomy, BlockSpec
-from surgery.anatomy.recurrence import LISTED, PERIOD, DeltaNet, GroupedDeltaNet, Mamba2
+from surgery.anatomy.recurrence import LISTED, PERIOD, GroupedDeltaNet, Mamba2
 from surgery.anatomy.roles import Role
 from surgery.loading.keys import Keys, Refusal
-from surgery.loading.rope import RopeSpec
 
 PREDICTORS = "nextn_predict_layers"
-_SECTIONS, _TILED = "rope.dimension_sections", "ssm.v_head_reordered"
+_TILED = "ssm.v_head_reordered"
 # Ollama's converter adds these, which concern images alone.
 _FOR_IMAGES = ("image_token_id", "vision_start_token_id", "vision_end_token_id", "mrope_sections", "rope.mrope_")
 _NEWEST_FUSED = ("attn_qkv_gate.weight", "ssm_beta_alpha.weight")
@@ -44,7 +43,7 @@ def read_prediction(keys: Keys) -> None:
             raise Refusal(f"{keys.prefix}{PREDICTORS} counts block {block.index}, which has no nextn tensors")
 
 
-def llama_cpp_objections(anatomy: Anatomy, rope: RopeSpec | None, mended: bool) -> Iterator[str]:
+def llama_cpp_objections(anatomy: Anatomy, mended: bool) -> Iterator[str]:
     """If `mended`, Ollama has put what its own converter wrote into llama.cpp's layout."""
     family, architecture = anatomy.family, anatomy.architecture
     if not family.recurrence:
@@ -74,19 +73,7 @@ def llama_cpp_objections(anatomy: Anatomy, rope: RopeSpec | None, mended: bool) 
     kv_heads = anatomy.get(f"{architecture}.attention.head_count_kv")
     if family.recurs_by_number and isinstance(kv_heads, list) and len(set(kv_heads)) > 1:
         yield f"it wants one head_count_kv for every block of {architecture}"
-    if family.recurrence is DeltaNet and rope:
-        yield from _to_the_sections(anatomy, rope.size // 2)
 
 
 def _scales(block: BlockSpec) -> list[str]:
     return [block.tensors[name].name for name in block.named(Role.ATTENTION) if name.endswith(".scale")]
-
-
-def _to_the_sections(anatomy: Anatomy, pairs: int) -> Iterator[str]:
-    """Pairs are dealt to three sections in turn. One that is left over goes to a fourth, which text does not rotate."""
-    name = f"{anatomy.architecture}.{_SECTIONS}"
-    sections = anatomy.get(name)
-    if not (isinstance(sections, list) and len(sections) == 4 and all(type(n) is int for n in sections)):
-        yield f"it wants four whole numbers in {name}"
-    elif sum(sections) <= 0 or any(j >= 3 * sections[j % 3] for j in range(min(pairs, sum(sections)))):
-        yield f"it leaves part of each head without its RoPE, since {name} is uneven"

@@ -12,6 +12,7 @@ from surgery.loading.constants import XIELU
 from surgery.loading.keys import Refusal
 from surgery.loading.limits import TENSOR_TYPES
 from surgery.loading.reading import Reading, read
+from surgery.loading.rope import SECTIONS, left_over_pairs
 from surgery.loading.tensors import OLLAMA_EXPERT_SCALES, OLLAMA_PREDICTION, OTHER_MODALITIES, ROPE_FACTORS
 from surgery.loading.verdict import YES, Verdict, no
 
@@ -91,7 +92,9 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
     mended = in_ollama and anatomy.family.ollama.mends
     if anatomy.family.latent_attention:
         yield from latent.llama_cpp_objections(anatomy)
-    yield from hybrids.llama_cpp_objections(anatomy, next(iter(reading.constants.ropes.values()), None), mended)
+    yield from hybrids.llama_cpp_objections(anatomy, mended)
+    if anatomy.family.sectioned_rope and not mended:
+        yield from _to_the_sections(anatomy, reading)
     if anatomy.prediction_cuts and not anatomy.family.llama_cpp.skips_prediction_from:
         yield f"it has no multi-token-prediction head in {anatomy.architecture}; --drop-prediction removes it"
     yield from _to_the_tensors(anatomy, reading, mended)
@@ -107,6 +110,15 @@ def _objections(anatomy: Anatomy, in_ollama: bool) -> Iterator[str]:
         yield defect
     if not in_ollama:  # which follows later builds
         yield from (f"{difference}; later builds apply it" for difference in _ignored_scales(anatomy))
+
+
+def _to_the_sections(anatomy: Anatomy, reading: Reading) -> Iterator[str]:
+    name = f"{anatomy.architecture}.{SECTIONS}"
+    for rope in reading.constants.ropes.values():
+        if (left_over := left_over_pairs(anatomy, rope.size // 2)) is None:
+            yield f"it wants four whole numbers in {name}"
+        elif left_over != rope.still:
+            yield f"it leaves part of each head without its RoPE, since {name} is uneven"
 
 
 def _to_the_cuts(anatomy: Anatomy) -> Iterator[str]:

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from surgery.anatomy import Anatomy
 from surgery.loading.keys import Keys, Refusal
 
 PLAIN_FACTORS, SHORT_FACTORS, LONG_FACTORS = "rope_freqs", "rope_factors_short", "rope_factors_long"
 LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+SECTIONS = "rope.dimension_sections"
 _ORIGINAL = "rope.scaling.original_context_length"
 _LONGEST_TEMPERED = 1 << 24  # the engine holds a factor for each position
 _LONG_GEMMA3 = 131072  # the context of the sizes that stretch their global blocks' RoPE
@@ -22,10 +24,9 @@ class RopeSpec:
     original_context: int = 0
     # The tensors that divide the frequencies, in a context up to the original one and in a longer one.
     factors: tuple[str | None, str | None] = (None, None)
-    betas: tuple[float, float] = (
-        32,
-        1,
-    )  # cycles in the original context, between which YaRN goes from no stretch to all
+    # Cycles in the original context, between which YaRN goes from no stretch to all.
+    betas: tuple[float, float] = (32, 1)
+    still: tuple[int, ...] = ()  # the pairs that are not rotated
 
 
 def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> RopeSpec:
@@ -42,6 +43,8 @@ def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> R
     default = 1_000_000 if from_ollama else 10000
     base = _base(keys, "rope.freq_base", "rope.global.freq_base", default, True, by_ollama=from_ollama)
     spec = RopeSpec(size, base, magnitude)
+    if family.sectioned_rope and not family.recurrence:
+        spec = _with_sections(keys, spec)
     kind = keys.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise Refusal(f"its rope.scaling.type, {kind!r:.40}, is none of none, linear, yarn and longrope")
@@ -51,6 +54,27 @@ def read_rope(keys: Keys, head_size: int, sliding: bool, from_ollama: bool) -> R
         return _with_yarn(keys, spec)
     keys.pass_over("rope.scaling.yarn_", "rope.scaling.beta_", "rope.scaling.extrapolation_")
     return spec
+
+
+def left_over_pairs(anatomy: Anatomy, pairs: int) -> tuple[int, ...] | None:
+    """llama.cpp deals pairs to three sections in turn. One that is left over goes to a fourth, which text does not
+    rotate. None if the file does not state four sections.
+    """
+    sections = anatomy.get(f"{anatomy.architecture}.{SECTIONS}")
+    if not (isinstance(sections, list) and len(sections) == 4 and all(type(n) is int for n in sections)):
+        return None
+    if (total := sum(sections)) <= 0:
+        return None
+    return tuple(pair for pair in range(pairs) if pair % total >= 3 * sections[pair % total % 3])
+
+
+def _with_sections(keys: Keys, spec: RopeSpec) -> RopeSpec:
+    """Qwen3-VL's leave two pairs over, which would turn by a tenth of a radian in its whole context."""
+    keys.read.add("n_deepstack_layers")  # where an image's features are added
+    still = left_over_pairs(keys.anatomy, spec.size // 2) or ()
+    if still and keys.anatomy.context_length * spec.base ** (-2 * still[0] / spec.size) > 1:
+        keys.assume(f"has uneven {keys.prefix}{SECTIONS}, so part of each head gets no RoPE, as in llama.cpp")
+    return replace(spec, still=still)
 
 
 def _rope_size(keys: Keys, head_size: int, sliding: bool) -> int:

@@ -148,7 +148,8 @@ def _named(file: ModelFile) -> Hashed:
 
 
 def _find(wanted: FileRecord, places: Sequence[Path], opened: Sequence[ModelFile]) -> ModelFile | None:
-    for candidate in chain(opened, _candidates(wanted, places)):
+    candidates: Iterable[ModelFile | Path] = chain(opened, _candidates(wanted, places))
+    for candidate in candidates:
         with suppress(SurgeryError):
             file = candidate if isinstance(candidate, ModelFile) else ModelFile.open(candidate)
             if file.size == wanted["bytes"] and file.sha256(show_progress=True) == wanted["sha256"]:

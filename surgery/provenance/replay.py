@@ -15,7 +15,7 @@ from surgery.provenance import surgery_json
 from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, Recipe, ValidRecipe, edits_of
 from surgery.provenance.encoders import OtherMethodError, encoder_of
 from surgery.provenance.removal import Provenance, Removal, check_output, default_output, write
-from surgery.sources.locate import locate
+from surgery.sources.locate import open_model
 from surgery.support import scratch
 from surgery.support.arguments import PathName, Paths, by_block, checked
 from surgery.support.errors import SurgeryError
@@ -39,8 +39,9 @@ def replay(
     hold requantised tensors: their encoder makes them again, from `corpus` if they were fitted on the user's own text.
     """
     chains, tools = _chains(Path(recipe_path), child)
-    parent = ModelFile.open(locate(model))
-    steps = _steps_from(chains, parent, parent.sha256(show_progress=show_progress), Path(recipe_path))
+    parents = {step["parent"]["sha256"] for chain in chains for step in chain}
+    parent = open_model(model).known_as(parents, show_progress=show_progress)
+    steps = _steps_from(chains, parent, parent.sha256(), Path(recipe_path))
     texts = [Path(text) for text in cast(Iterable[str | Path], corpus)]
     if texts and not any("types" in step for step in steps):
         raise SurgeryError("this recipe requantises nothing, so it needs no text. Leave out --corpus.")

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +14,7 @@ from urllib.parse import quote
 
 from surgery.model_file import SHARD_NAME
 from surgery.sources.hub_names import PREFIX, choices, matching, models_among, read_name
+from surgery.sources.transfer import DownloadError, RemoteFile
 from surgery.support.atomic import write_json
 from surgery.support.cache import cache_dir
 from surgery.support.console import human_bytes, say
@@ -21,11 +24,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _UPDATE = "If it has changed since its first use here, give the same name to `surgery inspect --update`."
 # Read once, so that a name keeps its meaning for the whole of a run, even if another command moves it.
 _notes: dict[Path, object] = {}
-_say_once = cache(say)
-
-
-class DownloadError(SurgeryError):
-    """The Hub could not be reached, or would not give a file."""
+say_once = cache(say)
+PARALLEL_REQUESTS = 16
 
 
 @dataclass(frozen=True)
@@ -87,25 +87,34 @@ class Repository:
 
     def download_models(self, models: list[str]) -> list[Path]:
         """Each model's first shard, with the others beside it. Nothing is fetched unless all of it fits."""
-        wanted = [file for model in models for file in _shards(model)]
+        wanted = [file for model in models for file in shards_of(model)]
         if missing := [file for file in wanted if not self.cached(file)]:
             self.announce(missing)
-        paths = {file: self.download(file) for file in wanted}
-        return [paths[_shards(model)[0]] for model in models]
+        paths = {file: self.download_resuming(file) for file in wanted}
+        return [paths[shards_of(model)[0]] for model in models]
 
-    def announce(self, files: list[str]) -> None:
-        """Say how much is about to be downloaded, and refuse what the disk cannot hold."""
-        from huggingface_hub import constants
+    def bytes_to_download(self, files: list[str]) -> int:
+        """Of files that are not cached, less what an unfinished download left."""
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            return sum(remote.bytes_to_download() for remote in pool.map(self._described, files))
 
-        home, total = Path(constants.HF_HUB_CACHE).absolute(), sum(map(self.size, files))
-        what = f"{human_bytes(total)} in {len(files)} {'file' if len(files) == 1 else 'files'} from {self.name}"
-        free = shutil.disk_usage(next(folder for folder in (home, *home.parents) if folder.exists())).free
-        if total > free:
-            raise DownloadError(
-                f"cannot download {what}: {home} has {human_bytes(free)} free. "
-                "Make room, or set HF_HUB_CACHE to a folder on another disk."
-            )
-        say(f"Downloading {what}, at commit {self.revision[:7]}.")
+    def announce(self, files: list[str], written: tuple[Path, int] | None = None) -> None:
+        """Say how much is about to be downloaded, if the disk can hold it and any file that is then `written`."""
+        total = self.bytes_to_download(files)
+        check_room(self.name, total, written)
+        count = f"{len(files)} {'file' if len(files) == 1 else 'files'}"
+        say(f"Downloading {human_bytes(total)} in {count} from {self.name}, at commit {self.revision[:7]}.")
+
+    def download_resuming(self, file: str) -> Path:
+        """As `download`, but what arrives is kept for the next try if this one breaks off."""
+        if self.cached(file) or not (remote := self._described(file)).is_resumable:
+            return self.download(file)
+        with self._refusals(file):
+            remote.download()
+        path = self.download(file)  # which only links to the blob
+        if not path.is_symlink():  # or copies it, where links are not allowed
+            remote.blob.unlink(missing_ok=True)
+        return path
 
     def download(self, file: str) -> Path:
         """The file's place in the Hub's cache. A cached file is used as it is, without asking the network."""
@@ -117,13 +126,20 @@ class Repository:
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
 
     def size(self, file: str) -> int:
-        import huggingface_hub
+        cached = self.cached(file)
+        return cached.stat().st_size if cached else self._described(file).size
 
+    def first_bytes(self, file: str, count: int) -> bytes:
+        """No more of the file is downloaded."""
         if cached := self.cached(file):
-            return cached.stat().st_size
+            with cached.open("rb") as opened:
+                return opened.read(count)
         with self._refusals(file):
-            url = huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
-            return huggingface_hub.get_hf_file_metadata(url).size or 0
+            return self._described(file).first_bytes(count)
+
+    def _described(self, file: str) -> RemoteFile:
+        with self._refusals(file):
+            return _remote(self, file)
 
     def listing(self) -> tuple[str, list[str]]:
         """The commit that the revision names, and its files."""
@@ -144,6 +160,8 @@ class Repository:
 
         try:
             yield
+        except DownloadError:
+            raise
         except errors.GatedRepoError as error:
             raise DownloadError(
                 f"{self.name} is gated. Accept its terms on Hugging Face, then set HF_TOKEN or run `hf auth login`."
@@ -168,6 +186,34 @@ class Repository:
             ) from error
 
 
+@cache
+def _remote(repository: Repository, file: str) -> RemoteFile:
+    import huggingface_hub
+
+    url = huggingface_hub.hf_hub_url(repository.name, file, revision=repository.revision)
+    metadata = huggingface_hub.get_hf_file_metadata(url)
+    return RemoteFile(repository.name, file, url, metadata.size or 0, metadata.etag or "")
+
+
+def check_room(what: str, downloaded: int = 0, written: tuple[Path, int] | None = None) -> None:
+    """Refuse a download, or the GGUF that is written of a checkpoint, that the disks cannot hold."""
+    needs = [(*written, "its GGUF", "GGUF_SURGERY_CACHE")] if written else []
+    if downloaded:
+        from huggingface_hub import constants
+
+        needs.insert(0, (Path(constants.HF_HUB_CACHE), downloaded, "the download", "HF_HUB_CACHE"))
+    taken = Counter[int]()  # by disk
+    for path, size, part, variable in needs:
+        folder = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+        free = max(0, shutil.disk_usage(folder).free - taken[folder.stat().st_dev])
+        if size > free:
+            raise DownloadError(
+                f"there is no room for {what}: {part} takes {human_bytes(size)}, and {folder} would have "
+                f"{human_bytes(free)} free. Make room, or set {variable} to a folder on another disk."
+            )
+        taken[folder.stat().st_dev] += size
+
+
 def parse(spec: str) -> tuple[Repository, str | None]:
     """The repository that a name gives and its GGUF, if it gives one. A tag is looked up in the repository."""
     name = read_name(spec)
@@ -180,11 +226,11 @@ def parse(spec: str) -> tuple[Repository, str | None]:
     if not (found := matching(models, name.tag)):
         raise SurgeryError(f"{repository.name} has no {name.tag} model. {choices(repository.spelt, models)} {_UPDATE}")
     if len(found) > 1 or name.tag.lower() == "latest":
-        _say_once(f"Taking {found[0]} as {name.tag}{f', rather than {found[1]}' if found[1:] else ''}.")
+        say_once(f"Taking {found[0]} as {name.tag}{f', rather than {found[1]}' if found[1:] else ''}.")
     return repository, found[0]
 
 
-def _shards(file: str) -> list[str]:
+def shards_of(file: str) -> list[str]:
     if not (shard := SHARD_NAME.fullmatch(file)):
         return [file]
     numbers = range(1, max(1, int(shard["count"])) + 1)

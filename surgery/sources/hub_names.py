@@ -10,6 +10,7 @@ from surgery.model_file import SHARD_NAME
 from surgery.support.errors import SurgeryError
 
 PREFIX = "hf:"
+IN_HUB_CACHE = re.compile(r".*/models--(?P<repo>[^/]+--[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(?P<within>/.*)?")
 _SITE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.I)
 _REVISION = r"refs/pr/\d+|\w[\w.%-]*"
 _PAGE = re.compile(rf"(?P<repo>[^/]+/[^/]+)/(?:blob|resolve|raw|tree)/(?P<revision>{_REVISION})(?P<file>/.*)?")

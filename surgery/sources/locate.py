@@ -2,18 +2,61 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from surgery.model_file import ModelFile
 from surgery.sources import hub, ollama_store
-from surgery.sources.hub_names import PREFIX, is_first_gguf, is_hub_name, models_among, read_name
-from surgery.sources.importer.cached import import_folder, import_repository
+from surgery.sources.hub_gguf import HubGguf
+from surgery.sources.hub_names import IN_HUB_CACHE, PREFIX, is_first_gguf, is_hub_name, models_among, read_name
+from surgery.sources.importer.cached import HubCheckpoint, LocalCheckpoint
 from surgery.sources.importer.source import WEIGHT_INDEX, WEIGHTS
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
-_IN_HUB_CACHE = re.compile(r".*/models--(?P<repo>[^/]+--[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(/.*)?")
 _OTHER_TYPES, _OTHER_ARCHITECTURES = ("adapter", "imatrix", "mmproj"), ("clip", "controlvector")
+
+
+class Found(Protocol):
+    """A model that a name means. Finding it downloads none of it."""
+
+    def path(self) -> Path: ...
+
+    def open(self) -> ModelFile: ...
+
+    def preview(self) -> tuple[ModelFile, int]: ...
+
+
+@dataclass(frozen=True)
+class LocalGguf:
+    file: Path
+
+    def path(self) -> Path:
+        return self.file
+
+    def open(self) -> ModelFile:
+        return ModelFile.open(self.file)
+
+    def preview(self) -> tuple[ModelFile, int]:
+        return self.open(), 0
+
+
+def open_model(spec: str | Path | None) -> ModelFile:
+    """The model that `spec` names, as for `locate`, downloaded if need be. A checkpoint is not converted.
+
+    It opens as the GGUF that `locate` would write, with the same name and hash. The result's `location` is a `spec`
+    that opens it again on the same disk.
+    """
+    return _find(spec).open()
+
+
+def open_header(spec: str | Path | None) -> tuple[ModelFile, int]:
+    """The same without downloading any weights, and the bytes that `open_model` would still download.
+
+    Weights that are not here read as zeros, and such a model cannot be hashed or copied.
+    """
+    return _find(spec).preview()
 
 
 def locate(spec: str | Path | None) -> Path:
@@ -23,14 +66,14 @@ def locate(spec: str | Path | None) -> Path:
     or a safetensors model, a model in Ollama's store, or None for the current folder. `hf:owner/repo@revision` names a
     branch, tag or commit.
     """
+    return _find(spec).path()
+
+
+def _find(spec: str | Path | None) -> Found:
     if spec is None:
         return _only_model(Path())
     if is_hub_name(spec):
-        repository, file = hub.parse(str(spec))
-        if file is None:
-            return import_repository(repository)
-        earlier = repository.cached(file)  # by another program, perhaps, and then no network is needed
-        return repository.pinned(earlier.parents[file.count("/")].name if earlier else None).download_models([file])[0]
+        return _on_the_hub(str(spec))
     if spec == "":
         raise SurgeryError("the model's name is empty. Give a GGUF file or hf:owner/repo.")
     if "://" in str(spec):
@@ -40,7 +83,7 @@ def locate(spec: str | Path | None) -> Path:
         return _only_model(path)
     if not path.exists():
         if isinstance(spec, str) and (pulled := ollama_store.find(spec)):
-            return pulled
+            return LocalGguf(pulled)
         on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(:[\w.-]+)?", str(spec)) and not Path(path.parts[0]).exists()
         hint = (
             f"For a model on Hugging Face, write hf:{spec}." if on_hub and path.suffix != ".gguf" else "Check the path."
@@ -48,7 +91,12 @@ def locate(spec: str | Path | None) -> Path:
         raise SurgeryError(f"{path} does not exist. {hint}")
     if path.suffix == ".safetensors":
         raise SurgeryError(f"{path} is not a GGUF. Name its folder, {path.absolute().parent}, to have it converted.")
-    return path
+    return LocalGguf(path)
+
+
+def _on_the_hub(spec: str) -> HubCheckpoint | HubGguf:
+    repository, file = hub.parse(spec)
+    return HubCheckpoint(repository) if file is None else HubGguf(repository, file)
 
 
 def locate_all(spec: str | Path | None) -> list[Path]:
@@ -71,10 +119,10 @@ def locate_all(spec: str | Path | None) -> list[Path]:
 
 def source_of(spec: str | Path | None) -> str | None:
     """`owner/repo@commit` for a model that came from Hugging Face, by name or by a path into its cache; else None."""
-    path = locate(spec)
     if is_hub_name(spec):
-        return f"{(repository := hub.parse(str(spec))[0]).name}@{repository.pinned().revision}"
-    cached = _IN_HUB_CACHE.fullmatch(path.absolute().as_posix())
+        repository = _on_the_hub(str(spec)).repository
+        return f"{repository.name}@{repository.revision}"
+    cached = IN_HUB_CACHE.fullmatch(Path(spec or ".").absolute().as_posix())
     return f"{cached['repo'].replace('--', '/')}@{cached['commit']}" if cached else None
 
 
@@ -99,17 +147,17 @@ def _local(spec: str | Path) -> Path:
     return path.expanduser() if not path.exists() and path.parts[0] == "~" else path  # a shell leaves --model=~/file
 
 
-def _only_model(folder: Path) -> Path:
+def _only_model(folder: Path) -> Found:
     place = "this folder" if folder == Path() else str(folder)
     found = sorted(path for path in folder.iterdir() if _is_model(path))
     outputs = _our_outputs(folder)
     models = [path for path in found if path.name not in outputs]
     if len(models) == 1:
-        return models[0]
+        return LocalGguf(models[0])
     if models:
         raise SurgeryError(f"{place} holds {len(models)} models: {_some(models)}. Choose one with --model.")
     if (folder / WEIGHTS).exists() or (folder / WEIGHT_INDEX).exists():
-        return import_folder(folder)
+        return LocalCheckpoint(folder)
     if found:
         raise SurgeryError(f"{place} holds only models that were cut here: {_some(found)}. Choose one with --model.")
     raise SurgeryError(f"{place} holds no GGUF model. Name one with --model: a file, or hf:owner/repo.")

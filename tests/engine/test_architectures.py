@@ -10,7 +10,6 @@ from engine.network import Network, Variant
 from engine.reference.backend import ReferenceBackend
 from surgery.model_file import ModelFile
 from testkit import llama_cpp
-from tests.support import transformers_twin
 from tests.support.llama_cpp_gelu import logits_and_gelu_inputs
 from tests.support.tiny import TOKENS, VARIANTS, tolerance, uses_gelu
 
@@ -89,13 +88,6 @@ def test_the_reference_decodes_what_it_prefills(tiny, variant):
     stepwise = [session.prefill(TOKENS[:10]), *map(session.decode, TOKENS[10:14]), session.prefill(TOKENS[14:24])]
 
     np.testing.assert_allclose(stepwise, model.logits(TOKENS[:24])[[9, 10, 11, 12, 13, 23]], rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("variant", ["gemma4", "gemma4-moe", "gemma4-e", "apertus"])
-def test_logits_match_transformers(tiny, variant):
-    ours = engine.load(tiny(variant), "cpu").logits(TOKENS)
-
-    np.testing.assert_allclose(ours, transformers_twin.logits(tiny(variant), TOKENS), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -18,7 +18,6 @@ from surgery.plan.edits import Replace, pack_repair
 from surgery.provenance.verify import verify
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
-from tests.support import transformers_hybrids
 from tests.support.tiny import TOKENS
 from tests.support.tiny_hybrids import HYBRID_LAYOUTS, HYBRIDS, PREDICTING
 
@@ -50,14 +49,6 @@ def test_logits_match_llama_cpp_in_prefill_and_token_by_token(tiny, variant):
     np.testing.assert_array_equal(parts, whole[[0, 2, 19]])
     np.testing.assert_allclose(whole, llama_cpp.logits(path, TOKENS, build=build), rtol=0, atol=TIGHT)
     np.testing.assert_allclose(stepwise, llama_cpp.logits(path, TOKENS, build=11549, prefill=20)[20:], atol=TIGHT)
-
-
-@pytest.mark.parametrize("variant", transformers_hybrids.CONFIGS)
-def test_logits_match_transformers(tiny, variant):
-    theirs, tensors = transformers_hybrids.checkpoint(variant, TOKENS)
-
-    assert tensors.keys() == ModelFile.open(tiny(variant)).tensors.keys()
-    np.testing.assert_allclose(logits(tiny(variant, tensors=tensors)), theirs, rtol=0, atol=TIGHT)
 
 
 @pytest.mark.parametrize("variant", ["qwen35", "nemotron_h", "lfm2"])

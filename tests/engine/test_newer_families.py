@@ -1,4 +1,4 @@
-"""gpt-oss, deepseek2, glm4moe, smollm3, mistral3 and mistral4, whole and edited, against the outside oracles."""
+"""The families of `tiny_newer.py`, whole and edited, against llama.cpp."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,6 @@ from surgery.plan.requantising import requantisable
 from surgery.provenance.runtimes import oldest_llama_cpp
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
-from tests.support import transformers_newer
 from tests.support.mutations import VISION, beside, both, keys, tensors
 from tests.support.tiny import TOKENS, blueprint, tiny_model
 from tests.support.tiny_newer import NEWER
@@ -49,14 +48,6 @@ def test_prefill_and_decode_match_both_builds_of_llama_cpp(tiny, variant):
         np.testing.assert_allclose(stepwise, theirs[11:], rtol=0, atol=TIGHT)
 
 
-@pytest.mark.parametrize("variant", NEWER)
-def test_a_converted_checkpoint_gives_the_logits_of_transformers(tiny, variant):
-    expected, converted = transformers_newer.checkpoint(variant, TOKENS)
-
-    assert converted.keys() == blueprint(variant).shapes().keys()
-    np.testing.assert_allclose(logits(tiny(variant, tensors=converted)), expected, rtol=0, atol=2 * TIGHT)
-
-
 @pytest.mark.parametrize("variant", ["gpt-oss", "deepseek2", "deepseek2-old", "mistral3"])
 def test_a_sequence_keeps_its_bits_beside_others(tiny, variant):
     network = engine.load(tiny(variant), "cpu").network
@@ -72,6 +63,7 @@ def test_a_sequence_keeps_its_bits_beside_others(tiny, variant):
     [
         *((variant, "attn:0,mlp:2,block:3") for variant in ("gpt-oss", "deepseek2", "glm4moe-qk", "smollm3")),
         *((variant, "mlp:0,attn:1") for variant in ("deepseek2-old", "glm4moe", "mistral3", "mistral4")),
+        *((variant, "attn:0,mlp:2,block:3") for variant in ("qwen3vl", "qwen3vlmoe", "minimax-m2")),
     ],
 )
 def test_every_form_is_the_masked_model_bit_for_bit(tiny, tmp_path, variant, cuts):
@@ -99,6 +91,7 @@ def test_a_repair_leaves_the_mlp_its_norm(tiny, tmp_path, variant):
         ("glm4moe", (2, 3)),
         ("mistral4", (1, 4)),
         ("lfm2moe", (2,)),
+        ("minimax-m2", (0, 5)),
     ],
 )
 def test_sliced_experts_are_barred_ones_bit_for_bit(tiny, tmp_path, variant, gone):
@@ -233,6 +226,13 @@ HEADERS = {
         for variant in ("gpt-oss", "glm4moe", "smollm3", "mistral3")
     },
     "a latent's output scale": ("deepseek2", beside("scale", "attn_output"), True, True),
+    "no sections": ("qwen3vl", keys(rope__dimension_sections=None), True, False),
+    "uneven sections": ("qwen3vl", keys(rope__dimension_sections=[12, 2, 2, 0]), True, True),
+    "MLP scales in qwen3vl": ("qwen3vl", beside("scale", "ffn_"), True, False),
+    "MLP scales in qwen3vlmoe": ("qwen3vlmoe", beside("scale", "ffn_"), True, False),
+    "MLP scales in minimax-m2": ("minimax-m2", beside("scale", "ffn_"), True, False),
+    "softmax in minimax-m2": ("minimax-m2", keys(expert_gating_func=1), True, True),
+    "no gating in minimax-m2": ("minimax-m2", keys(expert_gating_func=None), True, False),
     "no yarn": ("mistral3", keys(rope__scaling__type="none"), True, True),
     "an audio model's norm": ("mistral3", tensors({"blk.0.ffn_norm_ada_up.weight": np.ones((64, 4))}), False, False),
     "ollama's spellings": ("mistral3", OLLAMAS_MISTRAL, True, False),

@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 type
 import numpy as np
 from safetensors.numpy import save_file
 
-from testkit.blueprint import vocabulary_keys
+from testkit.checkpoints import tokenizer_json
 from tests.support.tiny import CONTEXT, VOCABULARY
 
 _LLAMA = {
@@ -67,7 +67,6 @@ _GPT2_NAMES = {
     "ffn_up": "transformer.h.{}.mlp.c_fc",
     "ffn_down": "transformer.h.{}.mlp.c_proj",
 }
-BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
 def safetensors_model(folder, source, *, dtype="float32", config=None, tokenizer=None, tensors=None, shards=1):
@@ -88,26 +87,6 @@ def safetensors_model(folder, source, *, dtype="float32", config=None, tokenizer
     if shards > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
-
-
-def tokenizer_json():
-    keys = vocabulary_keys(VOCABULARY)
-    tokens = keys["tokenizer.ggml.tokens"]
-    return {
-        "version": "1.0",
-        "added_tokens": [added_token(index, tokens[index]) for index in range(VOCABULARY - 4, VOCABULARY)],
-        "pre_tokenizer": BYTE_LEVEL,
-        "model": {
-            "type": "BPE",
-            "vocab": {text: index for index, text in enumerate(tokens[:-4])},
-            "merges": [merge.split(" ") for merge in keys["tokenizer.ggml.merges"]],
-        },
-    }
-
-
-def added_token(index, text, special=True):
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    return {"id": index, "content": text, "special": special, **flags}
 
 
 def _weights(source):

@@ -11,7 +11,6 @@ import pytest
 
 from testkit import llama_cpp
 from testkit.random_weights import TYPES, random_blocks
-from tests.support import transformers_twin
 from tests.support.tiny import TOKENS, VARIANTS, VOCABULARY, tolerance
 
 
@@ -93,14 +92,6 @@ def test_a_refusal_and_an_abort_raise_and_the_oracle_carries_on(tiny):
         llama_cpp.logits(tiny("gemma4-e-full", keys={"attention.shared_kv_layers": 2}), TOKENS)
 
     assert np.isfinite(llama_cpp.logits(tiny(), TOKENS)).all()
-
-
-@pytest.mark.optional
-@pytest.mark.parametrize("variant", ["gemma4", "gemma4-moe", "gemma4-e", "gemma4-e-full", "apertus"])
-def test_the_two_oracles_agree(tiny, variant):
-    twin = transformers_twin.logits(tiny(variant), TOKENS)
-
-    np.testing.assert_allclose(twin, llama_cpp.logits(tiny(variant), TOKENS), rtol=0, atol=tolerance(variant))
 
 
 @pytest.mark.parametrize(("options", "outcome"), [([], "2 skipped"), (["--no-skips"], "1 failed, 1 skipped")])

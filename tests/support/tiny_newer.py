@@ -1,8 +1,8 @@
-"""The tiny models of gpt-oss, deepseek2, glm4moe, smollm3, mistral3 and mistral4. `tiny.py` writes them."""
+"""The tiny models of gpt-oss, DeepSeek, GLM, SmolLM3, Mistral 3 and 4, Qwen3-VL and MiniMax. `tiny.py` writes them."""
 
 NEWER = (
     *("gpt-oss", "deepseek2", "deepseek2-lite", "deepseek2-old", "glm4moe", "glm4moe-qk", "smollm3"),
-    *("mistral3", "mistral4"),
+    *("mistral3", "mistral4", "qwen3vl", "qwen3vlmoe", "minimax-m2"),
 )
 PREDICTING = ("glm4moe-mtp", "deepseek2-mtp", "mistral4-mtp")  # with a fifth block, a multi-token-prediction head
 NEWER_BLOCKS = {"gpt-oss": 6, "smollm3": 9} | dict.fromkeys(PREDICTING, 5)
@@ -39,6 +39,17 @@ def make_newer(plan, variant, narrow):
             plan.optional = ("attn_q_norm",) if variant.endswith("qk") else ()
         case "smollm3":
             plan.tied = True
+        case "qwen3vl" | "qwen3vlmoe":
+            # As in the real ones, the sections leave one of the slowest pairs over.
+            keys |= sizes | {
+                "rope.dimension_sections": [3 * head // 8 + 1, 5 * head // 16, 5 * head // 16 - 1, 0],
+            }
+            keys |= experts if variant.endswith("moe") else {}
+        case "minimax-m2":
+            keys |= (
+                experts | sizes | {"feed_forward_length": narrow, "expert_gating_func": 2, "rope.dimension_count": head}
+            )
+            plan.architecture = variant
         case "mistral3":
             # The original length is below that of the tests' text, so the temperature changes twice within it.
             keys |= sizes | _yarn(20) | {"attention.temperature_scale": 0.3, "rope.scaling.yarn_log_multiplier": 0.8}

@@ -12,7 +12,7 @@ def test_a_family_has_a_name_of_ggufs_and_values_that_its_fields_allow(name):
     family = FAMILIES[name]
 
     assert name in gguf.MODEL_ARCH_NAMES.values()
-    for record in filter(None, (family, family.mixture, family.llama_cpp, family.ollama, family.checkpoint)):
+    for record in (family, family.mixture, family.llama_cpp, family.ollama, *family.checkpoints.values()):
         for field in fields(record):
             value = getattr(record, field.name)
             if get_origin(field.type) is Literal:
@@ -25,6 +25,6 @@ def test_a_family_takes_traits_from_the_one_that_it_is_like_but_not_its_checkpoi
     granite, hybrid = asdict(FAMILIES["granite"]), asdict(FAMILIES["granitehybrid"])
 
     assert {key for key in granite if granite[key] != hybrid[key]} == {
-        *("recurrence", "partial_rope", "llama_cpp", "checkpoint")
+        *("recurrence", "partial_rope", "llama_cpp", "checkpoints")
     }
-    assert (hybrid["llama_cpp"]["experts"], hybrid["checkpoint"]) == ("optional", None)
+    assert (hybrid["llama_cpp"]["experts"], "granite" in hybrid["checkpoints"]) == ("optional", False)

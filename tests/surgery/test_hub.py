@@ -8,13 +8,18 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from surgery.model_file import ModelFile
+from surgery.sources.hub import check_room
+from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
 from tests.support.commands import run
 from tests.support.raw_gguf import typed_gguf
@@ -27,13 +32,27 @@ COMMIT, NEWER = "c0ffee" + "0" * 34, "decade" + "0" * 34
 CLIENT = """
 import contextlib, json, sys
 from surgery.support.errors import SurgeryError
-from surgery.sources.locate import locate, locate_all, pinned_name, source_of
+from surgery.sources.locate import locate, locate_all, open_header, open_model, pinned_name, source_of
 from surgery.cli import main
+def described(file, hashed):
+    from engine.network import Network
+    from engine.reference.backend import ReferenceBackend
+    from engine.tokenizer import Tokenizer
+    from surgery.plan import plan
+    return {
+        "name": file.path.name, "size": file.size, "child": plan(file, "attn:1", "stock").size,
+        "ids": Tokenizer.of(file).encode("the model"), "steps": len(Network(file, ReferenceBackend()).steps),
+        "general": {key: file.get(key) for key in file.fields if key.startswith("general.")},
+        "sha256": file.sha256() if hashed else None,
+    }
 for spec in sys.argv[1:]:
     try:
         match spec.split():
             case ["all", spec]:
                 print(json.dumps([path.name for path in locate_all(spec)]))
+            case ["header" | "open" as way, spec]:
+                file, missing = open_header(spec) if way == "header" else (open_model(spec), 0)
+                print(json.dumps({"missing": missing, **described(file, way == "open")}))
             case ["pinned", spec]:
                 print(json.dumps(pinned_name(spec)))
             case ["elsewhere", repo, file]:  # as another program that shares the client's cache does
@@ -71,21 +90,32 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": f"me/{repo}", "sha": self.commit, "siblings": siblings}).encode())
         if not (folder / file).exists():
             return self.reply(404, error="EntryNotFound")
-        claimed = {".safetensors": 9 << 30, ".gguf": 1 << 59}.get(Path(file).suffix) if repo == "huge" else None
-        return self.reply(200, (folder / file).read_bytes(), length=claimed)
+        claimed = 1 << 59 if repo == "huge" and file.endswith((".safetensors", ".gguf")) else None
+        whole = (folder / file).read_bytes()
+        etag = hashlib.sha256(whole).hexdigest()
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if self.server.has_ranges else None
+        body = whole[int(asked[1]) : int(asked[2] or len(whole)) + 1] if asked else whole
+        if self.command == "HEAD":
+            return self.reply(200, body, length=claimed, etag=etag)
+        if file in self.server.breaking:  # the connection breaks off, and the next one is refused
+            sent, self.server.breaking[file] = self.server.breaking[file], 0
+            return self.reply(200, body[:sent], length=len(body)) if sent else self.reply(403)
+        self.server.sent[file] += len(body)
+        return self.reply(206 if asked else 200, body, etag=etag)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", error=None, length=None):
+    def reply(self, status, body=b"", error=None, length=None, etag=None):
         self.send_response(status)
         self.send_header("Content-Length", str(length or len(body)))
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("ETag", etag or hashlib.sha1(body).hexdigest())
         self.send_header("X-Repo-Commit", self.commit)
         if error:
             self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client that wanted only a header hangs up
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -95,6 +125,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.requests, self.main = root, [], COMMIT
+        self.sent, self.breaking, self.has_ranges = Counter(), {}, True
 
     def locate(self, *specs, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
@@ -159,6 +190,7 @@ def test_any_shard_brings_them_all_and_they_then_work_offline(hub):
 def test_each_refusal_names_its_cause_before_any_weights_are_downloaded(hub, tiny):
     safetensors_model(hub.root / "huge", tiny("llama"))
     safetensors_model(hub.root / "other", tiny("llama"), config={"model_type": "bert"})
+    safetensors_model(hub.root / "odd", tiny("llama"), config={"intermediate_size": 128})
     (hub.root / "huge" / "m-Q8_0.gguf").touch()
     causes = {
         "hf:me/absent": "no public model me/absent",
@@ -169,13 +201,73 @@ def test_each_refusal_names_its_cause_before_any_weights_are_downloaded(hub, tin
         "hf:me/GGUF:Q8_0": "has no Q8_0 model. Name one, such as hf:me/GGUF/Q4/m-00001",
         "hf:me/Tiny:Q8_0": "holds no GGUF model. To convert it, write hf:me/Tiny.",
         "hf:me/huge:Q8_0": "free. Make room",
-        "hf:me/huge": "limit of 8 GiB",
+        "hf:me/huge": "the download takes 524288.0 TiB",
         "hf:me/other": "cannot import me/other: its model_type is bert",
+        "hf:me/odd": "--outfile odd.gguf --remote me/odd`",
     }
 
     for cause, result in zip(causes.values(), hub.locate(*causes), strict=True):
         assert cause in result["error"]
-    assert not [path for method, path in hub.requests if method == "GET" and path.endswith((".safetensors", ".gguf"))]
+    assert not [*hub.root.glob(".client/**/*.safetensors"), *hub.root.glob(".client/**/*.gguf")]
+
+
+CARD = "---\nlicense: other\nlicense_name: mine\nbase_model:\n- big-lab/Tiny-base\n---\n# Tiny\n"
+
+
+def test_a_repository_opens_without_a_copy_and_with_the_keys_of_its_card(hub):
+    (hub.root / "Tiny" / "README.md").write_text(CARD)
+    (opened,) = hub.locate("open hf:me/Tiny")
+    assert not list(hub.root.glob(".cache/**/*.gguf"))
+
+    assert ModelFile.open(hub.locate("hf:me/Tiny", HF_HUB_OFFLINE="1")[0]["path"]).sha256() == opened["sha256"]
+    assert list(opened["general"].values())[2:] == [
+        *("Tiny", "other", "mine", 1, "Tiny Base", "Big Lab", "https://huggingface.co/big-lab/Tiny-base")
+    ]
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_header_is_read_without_the_weights_and_says_what_the_model_does(hub, tiny, has_ranges):
+    long = tiny("llama-rope-freqs", width=256, keys={"general.description": "long " * 300_000})
+    shutil.copy(long, hub.root / "GGUF" / "m.gguf")
+    split = [llama_cpp.program("llama-gguf-split"), "--split-max-tensors", "25", tiny("qwen3"), hub.root / "GGUF" / "s"]
+    subprocess.run(split, check=True, capture_output=True)
+    names = {"hf:me/Tiny": "Tiny/*.safetensors", "hf:me/GGUF/m.gguf": "GGUF/m.gguf", "hf:me/GGUF:s": "GGUF/s-*"}
+    hub.has_ranges = has_ranges
+
+    headers = hub.locate(*(f"header {name}" for name in names))
+    assert not [*hub.root.glob(".client/**/*.safetensors"), *hub.root.glob(".client/**/*.gguf")]
+    assert not has_ranges or hub.sent["m.gguf"] == 5 << 20 < long.stat().st_size // 2
+
+    found = hub.locate(*(f"{way} {name}" for way in ("open", "header") for name in names))
+    for header, pattern, opened, again in zip(headers, names.values(), found[:3], found[3:], strict=True):
+        assert header["missing"] == sum(path.stat().st_size for path in hub.root.glob(pattern))
+        assert header | {"missing": 0} == opened | {"sha256": None} == again
+
+
+def test_a_download_that_broke_off_goes_on_from_there_and_is_checked(hub):
+    whole = np.random.default_rng(0).bytes(12 << 20)
+    for name in ("a.gguf", "b.gguf"):
+        (hub.root / "GGUF" / name).write_bytes(name.encode() + whole)
+        hub.breaking[name] = 11 << 20
+    assert all("cannot download" in result["error"] for result in hub.locate("hf:me/GGUF/a.gguf", "hf:me/GGUF/b.gguf"))
+    damaged = next(path for path in hub.root.glob(".client/**/*.incomplete") if path.read_bytes().startswith(b"b"))
+    damaged.write_bytes(b"c" + damaged.read_bytes()[1:])
+    hub.breaking.clear()
+
+    resumed, refused, again = hub.locate("hf:me/GGUF/a.gguf", "hf:me/GGUF/b.gguf", "hf:me/GGUF/b.gguf")
+
+    assert Path(resumed["path"]).read_bytes() == b"a.gguf" + whole and hub.sent["a.gguf"] < 3 << 20
+    assert "arrived damaged" in refused["error"]
+    assert Path(again["path"]).read_bytes() == b"b.gguf" + whole
+
+
+def test_a_download_and_its_gguf_must_fit_on_one_disk_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=150))
+    check_room("m", 100)
+
+    with pytest.raises(SurgeryError, match=r"its GGUF takes 100 B.* 50 B free.*GGUF_SURGERY_CACHE"):
+        check_room("m", 100, (tmp_path / "cache" / "m.gguf", 100))
 
 
 def test_offline_with_nothing_cached_says_so(hub):
@@ -227,7 +319,7 @@ def test_every_model_of_a_repository_comes_after_the_total_size(hub):
 def test_the_commands_that_a_map_prints_name_the_commit(tmp_path, monkeypatch):
     for module in ("hub", "importer.cached"):
         monkeypatch.setattr(f"surgery.sources.{module}.cache_dir", lambda: tmp_path)
-    (converted := tmp_path / "imported" / "v2" / "me--Tiny@main" / COMMIT).mkdir(parents=True)
+    (converted := tmp_path / "imported" / "v3" / "me--Tiny@main" / COMMIT).mkdir(parents=True)
     graded_model(converted / "Tiny.gguf")
     corpus = corpus_file(tmp_path / "text.txt", 500)
     options = ["--corpus", corpus, "--ctx", "32", "--positions", "64", "--kinds", "attn", "--out", tmp_path / "map"]

@@ -1,7 +1,8 @@
 """Each architecture is one TOML file in this folder, named as `general.architecture`. These records are its fields.
 
 A file that is `like` another starts from that one's traits, `[mixture]` and `[llama_cpp]`. It takes neither `[ollama]`
-nor `[checkpoint]`, since support there goes by the name alone.
+nor `[checkpoints]`, since support there goes by the name alone. A checkpoint may be `like` an earlier one of its file,
+to whose `defaults` it adds.
 """
 
 import tomllib
@@ -61,16 +62,28 @@ class OllamaRules:
 
 @dataclass(frozen=True)
 class CheckpointRules:
-    """How the safetensors model of the same `model_type` is spelt. `gguf.TensorNameMap` has its tensors' names."""
+    """How the safetensors models of one `model_type` are spelt. Settings are those of their config.json."""
 
-    style: Literal["llama", "gpt2"] = "llama"  # GPT-2 has other settings, and transposes its blocks' matrices
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # of config.json, where they are not Qwen2's
-    biases: Literal["none", "qkv", "flags"] = "none"  # the flags are attention_bias and mlp_bias
+    reader: str = "ConfigReader"  # the class in `surgery.sources.importer` that reads the settings
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of settings, where they are not Qwen2's
+    spellings: Mapping[str, str] = field(default_factory=dict)  # by the usual name of a setting, its own
+    only: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the values of a setting that can be carried over
+    keys: Mapping[str, str] = field(default_factory=dict)  # more keys, each with the setting that has its count
+    ships_code: bool = False  # it is published with its own Python, so an `auto_map` is no sign of other mathematics
+    # "flags" are attention_bias and mlp_bias. With "qkv flag", the first does not cover the attention's output.
+    biases: Literal["none", "qkv", "qkv flag", "flags"] = "none"
     whole_heads: bool = False  # its heads must fill its width
+    slides: bool = False  # sliding_window applies
     rope_types: Sequence[str] = ("default", "linear", "yarn")
+    unrounded_yarn: bool = False  # `truncate` may be false, though llama.cpp rounds YaRN's bounds all the same
     experts: bool = False
-    # By its name within a layer, a tensor that holds those of these stems in equal runs of rows.
-    fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    sigmoid: bool = False  # it routes by sigmoid and a bias, in a family where a key says so
+    norms_from_zero: bool = False  # a norm multiplies by one more than its weight
+    transposed: Literal["none", "matrices", "experts"] = "none"  # those of its blocks have a column for each output
+    alternating_gates: bool = False  # the gate and up rows of a fused tensor take turns, and are not its two halves
+    keeps_experts_fused: bool = False  # as llama.cpp's converter does
+    merges_characters: bool = False  # its SentencePiece vocabulary is recorded with merges, and not with scores
+    shown_tokens: Sequence[str] = ()  # special tokens that llama.cpp must print, for its parser of replies
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ class Family:
     fused_qkv: bool = False
     qk_norm: bool = False
     optional_qk_norm: bool = False
+    whole_qk_norm: bool = False  # those norms are over all the heads together
     sinks: bool = False  # each head has one more score, of no value
     latent_attention: bool = False  # keys and values come from a latent that all heads share
     sandwich_norms: bool = False  # a norm on each sublayer's result too
@@ -111,6 +125,7 @@ class Family:
     layer_norms: bool = False  # its norms take the mean off, and have biases
     learned_positions: bool = False  # a table, in place of RoPE
     partial_rope: bool = False  # RoPE may cover only part of a head
+    sectioned_rope: bool = False  # its pairs are dealt in turn to the three coordinates of a place in an image
     one_rope: bool = False  # sliding blocks have the global ones' RoPE, scaling included
     nope_period: int = 0  # the last block of each such period has no RoPE
     stated_yarn: bool = False  # YaRN's two bounds and its magnitude have keys
@@ -123,7 +138,7 @@ class Family:
     mixture: Mixture = Mixture()
     llama_cpp: LoaderRules = LoaderRules()
     ollama: OllamaRules = OllamaRules()
-    checkpoint: CheckpointRules | None = None  # None: the importer does not take it
+    checkpoints: Mapping[str, CheckpointRules] = field(default_factory=dict)  # by `model_type`
 
     def has_rope(self, block: int) -> bool:
         return not self.nope_period or (block + 1) % self.nope_period != 0
@@ -143,8 +158,11 @@ def _read(name: str) -> Family:
     stated["mixture"] = replace(base.mixture, **stated.get("mixture", {}))
     stated["llama_cpp"] = replace(base.llama_cpp, **stated.get("llama_cpp", {}))
     stated["ollama"] = OllamaRules(**stated.get("ollama", {}))
-    stated["checkpoint"] = CheckpointRules(**stated["checkpoint"]) if "checkpoint" in stated else None
-    return replace(base, **stated)
+    checkpoints: dict[str, CheckpointRules] = {}
+    for model_type, rules in stated.pop("checkpoints", {}).items():
+        like = checkpoints[rules.pop("like")] if "like" in rules else CheckpointRules()
+        checkpoints[model_type] = replace(like, **rules | {"defaults": {**like.defaults, **rules.get("defaults", {})}})
+    return replace(base, checkpoints=checkpoints, **stated)
 
 
 class _Families(Mapping[str, Family]):

@@ -1,5 +1,6 @@
-"""Convert a small safetensors model to a GGUF that llama.cpp loads, without torch.
+"""Read a safetensors model as a GGUF that llama.cpp loads, without torch.
 
-`checkpoint` reads it as a `TensorSource`, with the keys that `config` and `vocabulary` give. `cached` decides whether
-and where to write that as a file, and imports nothing heavy until it does.
+Its keys come from `config` (with `readers` and `rope`), `vocabulary`, `generation` and `card`. Its tensors are `arrays`
+that pass through `stored`, `quantised`, `naming` and `layouts`. `checkpoint` joins the two as a `TensorSource`.
+`cached` finds a model's files and writes the GGUF if one is wanted, and imports nothing heavy until it must.
 """

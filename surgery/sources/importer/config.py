@@ -1,201 +1,163 @@
-"""From a model's config.json to its GGUF keys.
+"""From a model's config.json to its GGUF keys, as far as its family's traits and `CheckpointRules` say.
 
 A setting that changes the mathematics is either carried over or refused. Defaults are those of `transformers`.
 """
 
-import json
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from surgery.anatomy.families import FAMILIES, CheckpointRules
-from surgery.support.console import warn
+from surgery.anatomy.families import FAMILIES, CheckpointRules, Family
+from surgery.loading.experts import GATING, SIGMOID, SOFTMAX
+from surgery.sources.importer import rope
+from surgery.sources.importer.settings import ConfigSection
 from surgery.support.errors import SurgeryError
 
-_MAX_BLOCKS = _MAX_EXPERTS = 512  # llama.cpp's own limits
+MAX_BLOCKS, _MAX_EXPERTS = 512, 1024
 _MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-_RULES = {name: family.checkpoint for name, family in FAMILIES.items() if family.checkpoint}
+_QKV = ["attn_q.bias", "attn_k.bias", "attn_v.bias"]
 
 
-@dataclass
-class ModelConfig:
-    architecture: str
-    rules: CheckpointRules
-    keys: dict[str, int | float | str]  # without the architecture's prefix
-    vocabulary: int
-    tied: bool
-    biased: Sequence[str]  # the stems of the matrices that have a bias
-    rope_freqs: np.ndarray | None = None
+class ConfigReader:
+    """Reads a llama-like model's. A subclass in `readers` overrides the steps in which its family differs."""
 
+    def __init__(self, settings: ConfigSection, architecture: str, rules: CheckpointRules) -> None:
+        self.settings, self.architecture, self.rules = settings, architecture, rules
+        self.keys: dict[str, Any] = {}  # without the architecture's prefix
+        self.optional: list[str] = []  # the optional tensors that it has: by full name, or in any block that may
+        self.unused: list[str] = []  # those that it may hold, and never applies
+        self.constants: dict[str, np.ndarray] = {}  # the tensors that follow from the config
+        self.has_experts = rules.experts
+        self.vocabulary, self.tied = settings.count("vocab_size"), settings.flag("tie_word_embeddings")
+        self.blocks = settings.count("num_hidden_layers", most=MAX_BLOCKS) if "num_hidden_layers" in settings else 0
+        self.predictors = settings.count("num_nextn_predict_layers", 0, least=0)  # the blocks that follow those
+        self.width = settings.count("hidden_size")
+        self.read()
 
-class _ConfigSection:
-    """One object of config.json. Null counts as absent."""
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.architecture]
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = {name: value for name, value in values.items() if value is not None}
+    @property
+    def rope_size(self) -> int:
+        return self.keys["rope.dimension_count"]
 
-    def count(self, name: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
-        value = self.values.get(name, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise SurgeryError(f"its config.json needs {name} from 1 to {most:,}, and has {json.dumps(value)}.")
-        return value
+    def read(self) -> None:
+        settings = self.settings
+        for name, allowed in ({"hidden_act": ["silu", "swish"]} | dict(self.rules.only)).items():
+            settings.only(name, *allowed)
+        self.keys |= {
+            "block_count": settings.count("num_hidden_layers", self.blocks or None),
+            "context_length": settings.count("max_position_embeddings", 32768),
+            "embedding_length": self.width,
+            "feed_forward_length": self.mlp_width(),
+        }
+        self.read_attention()
+        if self.family.multipliers:
+            self.read_multipliers()
+        if self.has_experts:
+            self.read_experts()
+        self.read_biases()
+        self.read_rope()
+        self.read_blocks()
+        self.keys |= {key: settings.count(name) for key, name in self.rules.keys.items()}
 
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self.values.get(name, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
-            raise SurgeryError(f"its config.json needs a positive {name}, and has {json.dumps(value)}.")
-        return float(value)
+    def mlp_width(self) -> int | list[int]:
+        return self.settings.count("intermediate_size")
 
-    def flag(self, name: str, default: bool = False) -> bool:
-        self.only(name, True, False)
-        return bool(self.values.get(name, default))
+    def read_attention(self) -> None:
+        settings = self.settings
+        heads = settings.count("num_attention_heads")
+        kv_heads = settings.count("num_key_value_heads", heads)
+        head = settings.count("head_dim", self.width // heads, most=1 << 16)
+        if heads % kv_heads or head % 2:
+            raise SurgeryError(f"its {heads} heads of size {head} over {kv_heads} KV heads do not form an attention.")
+        settings.only("use_sliding_window", False)
+        if (self.rules.whole_heads or self.family.llama_cpp.heads_fill_width) and heads * head != self.width:
+            settings.only("head_dim")
+        self.keys |= {
+            "attention.head_count": heads,
+            "attention.head_count_kv": kv_heads,
+            "attention.key_length": head,
+            "attention.value_length": head,
+            "attention.layer_norm_rms_epsilon": settings.number("rms_norm_eps", 1e-6),
+            "rope.dimension_count": head,
+        }
+        if self.rules.slides and "sliding_window" in settings:
+            self.keys["attention.sliding_window"] = settings.count("sliding_window")
+        if self.family.optional_qk_norm and settings.flag("use_qk_norm"):
+            self.optional += ["attn_q_norm.weight", "attn_k_norm.weight"]
 
-    def only(self, name: str, *allowed: Any) -> None:
-        if name in self.values and self.values[name] not in allowed:
-            value = json.dumps(self.values[name])[:80]
-            raise SurgeryError(f"its config.json sets {name} to {value}, which the importer cannot carry over.")
+    def read_multipliers(self) -> None:
+        self.keys |= {key: self.settings.number(name, 1) for key, name in _MULTIPLIERS.items()}
 
-    def only_by_block(self, name: str, expected: Callable[[int], Any], blocks: int) -> None:
-        """A list with an entry for each block. Tools that prune a model often leave it at its old length."""
-        entries = self.values.get(name)
-        if not isinstance(entries, list):
-            self.only(name)
-            return
-        stale = (
-            f"has {len(entries):,} entries in {name} but {blocks} in num_hidden_layers, as a pruned model's often does"
+    def read_experts(self) -> None:
+        settings, keys, mixture = self.settings, self.keys, self.family.mixture
+        experts = keys["expert_count"] = settings.count("num_local_experts", most=_MAX_EXPERTS)
+        keys["expert_used_count"] = settings.count("num_experts_per_tok", most=experts)
+        for name, usual in {"decoder_sparse_step": 1, "moe_layer_freq": 1, "mlp_only_layers": []}.items():
+            settings.only(name, usual)
+        if self.family.llama_cpp.own_expert_width:
+            keys["expert_feed_forward_length"] = settings.count("moe_intermediate_size")
+        if mixture.shared == "count":
+            keys["expert_shared_count"] = settings.count("n_shared_experts", least=0)
+        elif mixture.shared != "none" and (shared := settings.count("shared_intermediate_size", 0, least=0)):
+            keys["expert_shared_feed_forward_length"] = shared
+        if mixture.latent and "moe_latent_size" in settings:
+            keys["moe_latent_size"] = settings.count("moe_latent_size")
+        if mixture.leading_dense:
+            keys["leading_dense_block_count"] = settings.count("first_k_dense_replace", least=0)
+        self.read_routing()
+
+    def read_routing(self) -> None:
+        settings, keys, mixture = self.settings, self.keys, self.family.mixture
+        is_sigmoid = self.rules.sigmoid or mixture.gating == "sigmoid"
+        settings.only("scoring_func", "sigmoid" if is_sigmoid else "softmax")
+        if mixture.stated_gating:
+            keys[GATING] = SIGMOID if is_sigmoid else SOFTMAX
+        if is_sigmoid:
+            self.optional.append("exp_probs_b.bias")
+        if mixture.stated_weights:
+            keys["expert_weights_norm"] = settings.flag("norm_topk_prob", is_sigmoid)
+            keys["expert_weights_scale"] = settings.number("routed_scaling_factor", 1)
+        else:
+            settings.only("norm_topk_prob", True)
+            settings.only("routed_scaling_factor", 1)
+        groups, used = settings.count("n_group", 1), settings.count("topk_group", 1)
+        if used < groups:
+            keys |= {"expert_group_count": groups, "expert_group_used_count": used}
+
+    def read_biases(self) -> None:
+        kind, flag = self.rules.biases, self.settings.flag
+        self.optional += [f"{stem}.bias" for stem in self.family.llama_cpp.needs_biases]
+        if kind == "none":
+            self.settings.only("attention_bias", False)
+        if kind == "qkv" or (kind != "none" and flag("attention_bias")):
+            self.optional += _QKV
+        if kind == "flags" and flag("attention_bias"):
+            self.optional.append("attn_output.bias")
+        if kind == "flags" and flag("mlp_bias"):
+            self.optional += ["ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"]
+
+    def read_rope(self) -> None:
+        self.add_rope(rope.section_of(self.settings))
+
+    def add_rope(self, section: ConfigSection) -> None:
+        reader = rope.RopeReader(self.settings, section, self.family, self.rules, self.keys)
+        self.keys |= reader.keys
+        self.constants |= reader.constants
+
+    def read_blocks(self) -> None:
+        """Which block is of what kind."""
+        if period := self.family.nope_period:
+            self.settings.only("no_rope_layer_interval", period)
+            self.settings.only_by_block("no_rope_layers", lambda index: int((index + 1) % period != 0), self.blocks)
+        period = self.family.window_period if self.family.windows == "period" else 1
+        self.settings.only_by_block(
+            "layer_types", lambda index: "sliding_attention" if (index + 1) % period else "full_attention", self.blocks
         )
-        odd = next((index for index, entry in enumerate(entries) if entry != expected(index)), None)
-        if odd is not None:
-            found = (
-                f"sets {name} to {json.dumps(entries[odd])[:80]} for block {odd}, which the importer cannot carry over"
-            )
-            advice = f" It also {stale}: keep only those of the blocks that remain." if len(entries) != blocks else ""
-            raise SurgeryError(f"its config.json {found}.{advice}")
-        if len(entries) != blocks:
-            warn([f"the model's config.json {stale}. Its {blocks} blocks are imported as the list begins."])
-
-
-def read_config(config: dict[str, Any]) -> ModelConfig:
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _RULES:
-        raise SurgeryError(f"its model_type is {model_type}, and the importer takes {', '.join(_RULES)}.")
-    rules = _RULES[model_type]
-    settings = _ConfigSection({**rules.defaults, **_ConfigSection(config).values})
-    settings.only("quantization_config")
-    settings.only("auto_map", {})  # the model's own code could compute anything
-    settings.only("is_causal", True)
-    return (_gpt2 if rules.style == "gpt2" else _llama_like)(settings, model_type, rules)
-
-
-def _llama_like(settings: _ConfigSection, architecture: str, rules: CheckpointRules) -> ModelConfig:
-    family = FAMILIES[architecture]
-    blocks = settings.count("num_hidden_layers", most=_MAX_BLOCKS)
-    if period := family.nope_period:
-        settings.only("no_rope_layer_interval", period)
-        settings.only_by_block("no_rope_layers", lambda index: int((index + 1) % period != 0), blocks)
-    width, hidden = settings.count("hidden_size"), settings.count("intermediate_size")
-    heads = settings.count("num_attention_heads")
-    kv_heads = settings.count("num_key_value_heads", heads)
-    head = settings.count("head_dim", width // heads, most=1 << 16)
-    if heads % kv_heads or head % 2:
-        raise SurgeryError(f"its {heads} heads of size {head} over {kv_heads} KV heads do not form an attention.")
-    settings.only("hidden_act", "silu", "swish")
-    settings.only("rope_interleaved", False)
-    settings.only("use_sliding_window", False)
-    settings.only_by_block("layer_types", lambda _: "full_attention", blocks)
-    if rules.biases == "none":
-        settings.only("attention_bias", False)
-    if (rules.whole_heads or family.llama_cpp.heads_fill_width) and heads * head != width:
-        settings.only("head_dim")
-
-    keys: dict[str, int | float | str] = {
-        "block_count": blocks,
-        "context_length": settings.count("max_position_embeddings", 32768),
-        "embedding_length": width,
-        "feed_forward_length": hidden,
-        "attention.head_count": heads,
-        "attention.head_count_kv": kv_heads,
-        "attention.key_length": head,
-        "attention.value_length": head,
-        "attention.layer_norm_rms_epsilon": settings.number("rms_norm_eps", 1e-6),
-        "rope.dimension_count": head,
-    }
-    if family.multipliers:
-        keys |= {key: settings.number(name, 1) for key, name in _MULTIPLIERS.items()}
-    if rules.experts:
-        experts = settings.count("num_local_experts", 8, most=_MAX_EXPERTS)
-        keys |= {"expert_count": experts, "expert_used_count": settings.count("num_experts_per_tok", 2, most=experts)}
-    biased = []
-    if rules.biases == "qkv":
-        biased += ["attn_q", "attn_k", "attn_v"]
-    if rules.biases == "flags" and settings.flag("attention_bias"):
-        biased += ["attn_q", "attn_k", "attn_v", "attn_output"]
-    if rules.biases == "flags" and settings.flag("mlp_bias"):
-        biased += ["ffn_gate", "ffn_up", "ffn_down"]
-    vocabulary, tied = settings.count("vocab_size"), settings.flag("tie_word_embeddings")
-    model = ModelConfig(architecture, rules, keys, vocabulary, tied, biased)
-    _add_rope(model, settings, head)
-    return model
-
-
-def _add_rope(model: ModelConfig, settings: _ConfigSection, head: int) -> None:
-    # transformers 5 gathers in rope_parameters what earlier versions kept in rope_theta and rope_scaling.
-    section = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
-    if not isinstance(settings.values.get(section), dict):
-        settings.only(section)
-    rope = _ConfigSection(settings.values.get(section, {}))
-    for place in (settings, rope):
-        place.only("partial_rotary_factor", 1)
-    base = model.keys["rope.freq_base"] = rope.number("rope_theta", settings.number("rope_theta", 10000))
-    original = rope.count("original_max_position_embeddings", int(model.keys["context_length"]))
-
-    type_key = "rope_type" if "rope_type" in rope.values else "type"
-    rope.only(type_key, *model.rules.rope_types)
-    kind = rope.values.get(type_key)
-    if kind in ("linear", "yarn"):
-        model.keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
-    if kind == "yarn":
-        # llama.cpp reads none of these from the file.
-        for name, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True}.items():
-            rope.only(name, usual)
-        for name in ("attention_factor", "mscale", "mscale_all_dim"):
-            rope.only(name)
-        if rope.number("factor") < 1:
-            rope.only("factor")
-        model.keys["rope.scaling.original_context_length"] = original
-    if kind == "llama3":
-        # Pairs with many RoPE cycles in the original length keep their speed, slow ones are slowed by the whole factor.
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        cycles = original * base ** (-np.arange(0, head, 2) / head) / (2 * math.pi)
-        kept = np.interp(cycles, [low, high], [0, 1])
-        model.rope_freqs = (1 / (kept + (1 - kept) / rope.number("factor"))).astype(np.float32)
-
-
-def _gpt2(settings: _ConfigSection, architecture: str, rules: CheckpointRules) -> ModelConfig:
-    settings.only("activation_function", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-    settings.only("scale_attn_weights", True)
-    settings.only("scale_attn_by_inverse_layer_idx", False)
-    settings.only("add_cross_attention", False)
-    blocks, width = settings.count("n_layer", most=_MAX_BLOCKS), settings.count("n_embd")
-    hidden, positions = settings.count("n_inner", 4 * width), settings.count("n_positions", 1024)
-    heads = settings.count("n_head")
-    if width % heads:
-        raise SurgeryError(f"its width of {width} does not divide into {heads} heads.")
-    keys: dict[str, int | float | str] = {
-        "block_count": blocks,
-        "context_length": positions,
-        "embedding_length": width,
-        "feed_forward_length": hidden,
-        "attention.head_count": heads,
-        "attention.layer_norm_epsilon": settings.number("layer_norm_epsilon", 1e-5),
-    }
-    vocabulary, tied = settings.count("vocab_size"), settings.flag("tie_word_embeddings")
-    return ModelConfig(architecture, rules, keys, vocabulary, tied, FAMILIES[architecture].llama_cpp.needs_biases)

@@ -2,23 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from surgery.support.errors import SurgeryError
 
-MAX_WEIGHT_BYTES = 8 << 30
+CONFIG, CARD = "config.json", "README.md"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-REQUIRED = ("config.json", "tokenizer.json")
+REQUIRED = (CONFIG, "tokenizer.json")
 GENERATION = "generation_config.json"
 MORE_TEMPLATES = "additional_chat_templates"
 _OPTIONAL = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json", GENERATION, WEIGHT_INDEX)
 
 
 def describing_files(present: Collection[str]) -> list[str]:
-    """All that is read but the weights, with config.json first."""
+    """All that is read but the weights and the card, with config.json first."""
     templates = sorted(name for name in present if re.fullmatch(rf"{MORE_TEMPLATES}/[^/]+\.jinja", name))
     return [name for name in (*REQUIRED, *_OPTIONAL) if name in present] + templates
 
@@ -41,19 +41,16 @@ def require_files(present: Collection[str]) -> None:
         raise SurgeryError(f"it has no {WEIGHTS}, and weights in other formats are not read.")
 
 
-def weight_files(folder: Path, present: Collection[str], size: Callable[[str], int]) -> list[str]:
-    """The names of the safetensors files, provided that all are there and they are within the limit."""
-    names = [WEIGHTS]
-    if WEIGHTS not in present:
-        weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise SurgeryError(f"its {WEIGHT_INDEX} has no weight_map.")
-        names = sorted(set(map(str, weight_map.values())))
-    total = 0
-    for name in names:
-        if name not in present:
-            raise SurgeryError(f"its index lists {name}, which is missing.")
-        total += size(name)
-        if total > MAX_WEIGHT_BYTES:
-            raise SurgeryError(f"its weights are over the importer's limit of {MAX_WEIGHT_BYTES >> 30} GiB.")
+def weight_files(
+    folder: Path, present: Collection[str], wanted: Callable[[Collection[str]], Iterable[str]]
+) -> list[str]:
+    """The names of the safetensors files that hold the `wanted` ones of the tensors, provided that all are there."""
+    if WEIGHTS in present:
+        return [WEIGHTS]
+    weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise SurgeryError(f"its {WEIGHT_INDEX} has no weight_map.")
+    names = sorted({str(weight_map[tensor]) for tensor in wanted(weight_map)})
+    for name in (name for name in names if name not in present):
+        raise SurgeryError(f"its index lists {name}, which is missing.")
     return names

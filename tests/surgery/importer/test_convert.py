@@ -8,12 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from engine.generation.model import Model
-from engine.network import Network, Variant
-from engine.reference.backend import ReferenceBackend
-from surgery.model_file import ModelFile
 from surgery.sources.importer import source
-from surgery.sources.importer.checkpoint import Checkpoint, CheckpointHeader
+from surgery.sources.importer.checkpoint import Checkpoint
 from surgery.sources.locate import locate
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
@@ -69,28 +65,6 @@ def test_the_import_computes_what_transformers_does(published, variant, config):
         expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
 
     np.testing.assert_allclose(llama_cpp.logits(locate(folder), TOKENS), expected, rtol=0, atol=tolerance(variant))
-
-
-@pytest.mark.parametrize("variant", ["llama-biases", "granitemoe", "gpt2"])
-def test_a_checkpoint_runs_as_its_import_does_without_being_written(published, cache, variant):
-    folder = published(variant, dtype=ml_dtypes.bfloat16)
-    checkpoint = Checkpoint(CheckpointHeader(folder, folder.name), [folder / source.WEIGHTS])
-    direct = Model(Network(checkpoint, ReferenceBackend()), Variant()).logits(TOKENS)
-    assert not list(cache.rglob("*.gguf*"))
-
-    file = ModelFile.open(locate(folder))
-    assert (checkpoint.fields, checkpoint.tensors) == (file.fields, file.tensors)
-    np.testing.assert_array_equal(direct, Model(Network(file, ReferenceBackend()), Variant()).logits(TOKENS))
-
-
-def test_a_checkpoint_notices_that_its_weights_changed(published):
-    folder = published()
-    checkpoint = Checkpoint(CheckpointHeader(folder, folder.name), [folder / source.WEIGHTS])
-    checkpoint.check_unchanged()
-    published(dtype=np.float16)
-
-    with pytest.raises(SurgeryError, match="changed while"):
-        checkpoint.check_unchanged()
 
 
 def test_llama_3_scaling_becomes_divisors(published):
@@ -178,14 +152,12 @@ def test_an_index_cannot_name_a_file_outside_its_folder(published):
         locate(folder)
 
 
-def test_weights_over_the_limit_are_refused(published):
-    folder = published()
-    with (folder / "model.safetensors").open("r+b") as file:
-        file.truncate(source.MAX_WEIGHT_BYTES + 1)
+def test_an_unknown_family_is_refused_with_the_converters_command(published):
+    folder = published(config={"model_type": "mamba"})
 
-    with pytest.raises(SurgeryError, match="limit of 8 GiB"):
+    with pytest.raises(SurgeryError) as refusal:
         locate(folder)
-    (folder / "model.safetensors").unlink()
+    assert f"`python convert_hf_to_gguf.py --outtype bf16 --outfile My-Model.gguf {folder}`" in str(refusal.value)
 
 
 def test_a_model_is_converted_once_however_many_ask_and_again_when_it_changes(published, capsys):
@@ -203,7 +175,7 @@ def test_a_failed_conversion_leaves_nothing_and_the_next_one_works(published, ca
 
     folder = published()
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Checkpoint, "data", disk_full)
+        patch.setattr(Checkpoint, "run_at", disk_full)
         locate(folder)
 
     assert not list(cache.rglob("*.gguf*"))
@@ -215,6 +187,6 @@ def test_converting_needs_no_torch_and_a_cached_model_no_converter(published):
     command = [sys.executable, "-c", script, published(dtype=ml_dtypes.bfloat16)]
     first, second = (set(subprocess.check_output(command, text=True).split()) for _ in range(2))
 
-    assert "safetensors" in first
+    assert "ml_dtypes" in first
     assert not first & {"torch", "transformers", "numba"}
-    assert not second & {"safetensors", "huggingface_hub"}
+    assert not second & {"ml_dtypes", "huggingface_hub"}

@@ -11,7 +11,8 @@ from surgery.model_file import ModelFile
 from surgery.sources.locate import locate
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
-from tests.support.safetensors_model import added_token, safetensors_model
+from testkit.checkpoints import added_token
+from tests.support.safetensors_model import safetensors_model
 
 ADDED = [added_token(316 + index, text) for index, text in enumerate(["<a>", "<b>", "<c>", "<d>"])]
 

@@ -3,10 +3,12 @@ import json
 import gguf
 import pytest
 
-from surgery.sources.locate import locate
+from engine.tokenizer import Tokenizer
+from surgery.sources.locate import locate, open_model
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
-from tests.support.safetensors_model import BYTE_LEVEL, added_token, safetensors_model, tokenizer_json
+from testkit.checkpoints import BYTE_LEVEL, added_token, random_checkpoint, tokenizer_json
+from tests.support.safetensors_model import safetensors_model
 
 TEXT = "The model's cut isn't on  the rest, 12345 times.\n\nnaïve 東京 🙂<|im_end|>"
 LLAMA_3 = (
@@ -20,6 +22,11 @@ TEKKEN = (
 )
 CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 GPT_4O = TEKKEN.replace("]+|[^", f"]+{CONTRACTION}|[^").replace(r"|\p{N}|", CONTRACTION + r"|\p{N}{1,3}|")
+QWEN_35 = LLAMA_3.replace(r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}", r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}")
+DEEPSEEK_3 = (
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+)
 ADD_BOS = {
     "type": "TemplateProcessing",
     "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
@@ -33,9 +40,11 @@ def sequence(*steps):
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": list(steps)}}
 
 
-def split_by(pattern):
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return sequence(split, BYTE_LEVEL | {"use_regex": False})
+def split_by(*patterns):
+    splits = [
+        {"type": "Split", "pattern": {"Regex": text}, "behavior": "Isolated", "invert": False} for text in patterns
+    ]
+    return sequence(*splits, BYTE_LEVEL | {"use_regex": False})
 
 
 def sentencepiece():
@@ -60,6 +69,8 @@ TOKENIZERS = {
     "gpt-4o": split_by(GPT_4O),
     "dbrx": split_by(LLAMA_3),
     "qwen2": split_by(LLAMA_3.replace("{1,3}", "")) | {"normalizer": {"type": "NFC"}},
+    "qwen35": split_by(QWEN_35),
+    "deepseek-v3": split_by(r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK_3),
     None: sentencepiece(),
 }
 
@@ -90,6 +101,30 @@ def test_llama_cpp_gives_the_ids_of_the_source_tokenizer(published, pre):
     expected = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
 
     assert llama_cpp.tokenize(locate(folder), TEXT, parse_special=True) == expected
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gemma3", "llama"), ("gemma4", "gemma4")])
+def test_gemmas_tokenizers_give_the_ids_and_the_text_of_the_source(tmp_path, monkeypatch, name, kind):
+    tokenizers, _ = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    monkeypatch.setenv("GGUF_SURGERY_CACHE", str(tmp_path / "cache"))
+    random_checkpoint(name, tmp_path, "bfloat16")
+    gemmas = tokenizer_json() | sentencepiece()
+    gemmas["model"]["merges"].sort(key=lambda pair: pair != ["▁", "▁"])  # as in the real one, spaces join first
+    gemmas["normalizer"] = gemmas["normalizer"]["normalizers"][1]
+    gemmas["pre_tokenizer"] = {
+        "type": "Split",
+        "pattern": {"String": " "},
+        "behavior": "MergedWithPrevious",
+        "invert": False,
+    }
+    gemmas["added_tokens"] += [added_token(gemmas["model"]["vocab"]["▁▁"], "▁▁", False), added_token(320, "<image>")]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(gemmas))
+    expected = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(TEXT).ids
+    ours = Tokenizer.of(open_model(tmp_path))
+
+    assert keys_of(tmp_path)["tokenizer.ggml.model"] == kind
+    assert llama_cpp.tokenize(locate(tmp_path), TEXT, parse_special=True) == expected
+    assert ours.decode(expected[1:-1]) == TEXT.removesuffix("<|im_end|>")
 
 
 def test_special_tokens_padding_and_the_chat_template_are_carried_over(published):
