@@ -16,8 +16,7 @@ from engine.tokenizer.comparison import compare_vocabularies
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.loading import ollama
-from surgery.model_file import ModelFile
-from surgery.sources.locate import locate
+from surgery.sources.locate import locate, open_model
 from surgery.support.errors import SurgeryError
 
 DEFAULT_CTX = 512
@@ -25,7 +24,7 @@ DEFAULT_CTX = 512
 
 def open_networks(models: Sequence[str | Path | None], settings: Settings, prefer_torch: bool = False) -> list[Network]:
     """All on one back end. `prefer_torch` is as for `open_backend`."""
-    files = [ModelFile.open(locate(model)) for model in models]
+    files = [open_model(locate(model) if settings.scheduler else model) for model in models]  # a worker opens a GGUF
     if settings.scheduler:  # the device is the workers'. Here the models are only checked and measured up.
         ops = open_backend("cpu")
     else:
