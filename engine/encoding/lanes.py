@@ -52,7 +52,7 @@ class PanelWork(NamedTuple):
 
 def read_only(array: np.ndarray, kind: type) -> np.ndarray:
     """Some arrays are maps of files, and numba would compile a kernel anew for those that are not."""
-    view = np.ascontiguousarray(array, kind).view()
+    view: np.ndarray = np.ascontiguousarray(array, kind).view()
     view.flags.writeable = False
     return view
 

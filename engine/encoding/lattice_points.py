@@ -54,9 +54,8 @@ def _nearest(builder: ir.IRBuilder, lattice: Lattice, x: list[Staged], weights: 
     name_bits = bits * len(x)
     ceiling = (1 << 32 - name_bits) // len(x) - 1  # of a term, so that no sum overflows
     # No term of the nearest point passes the whole distance to the smallest point, so that is scaled to the ceiling.
-    smallest, bound = table[np.square(table).sum(1).argmin()].tolist(), 0.01
-    for value, level, weight in zip(x, smallest, weights, strict=True):
-        bound = (value - level) * (value - level) * Staged(builder, weight) + bound
+    gaps = [value - level for value, level in zip(x, table[np.square(table).sum(1).argmin()].tolist(), strict=True)]
+    bound: Any = sum((gap * gap * Staged(builder, weight) for gap, weight in zip(gaps, weights, strict=True)), 0.01)
     scale = Staged(builder, builder.fdiv(as_singles(builder, INTEGER(ceiling)), bound.llvm))
 
     @cache
@@ -105,7 +104,7 @@ def _least_sum(points: list[Digits], term: Callable[[int, int], Staged]) -> Stag
     return best(points, 0)
 
 
-def _least(values: Iterable[Staged]) -> Any:
+def _least(values: Iterable[Staged]) -> Staged:
     return reduce(
         lambda a, b: Staged(a.builder, call_llvm(a.builder, f"umin.v{LANES}i32", INTEGERS, a.llvm, b.llvm)), values
     )
