@@ -7,10 +7,9 @@ block's matrices. The time is one thread's, for rounding and packing, and leaves
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import click
-import gguf
 import numpy as np
 from scipy.stats import gmean
 
@@ -23,11 +22,11 @@ from benchmarks.common import machine
 from engine.architectures.sublayer import Tap, TensorRef
 from engine.backend import Array, Routing
 from engine.encoding import ggml
-from engine.encoding.feedback import PANEL
+from engine.encoding.feedback import PANEL, Feedback, factorise
 from engine.encoding.floats import FLOATS
-from engine.encoding.hessians import HessianFactors, Hessians, factors_type
+from engine.encoding.hessians import shrinkage
 from engine.encoding.rows import TRIES, pack, round_rows
-from engine.encoding.tensor import encodable_types
+from engine.encoding.tensor import by_expert, decoded, encodable_types
 from engine.encoding.workers import workers
 from engine.network import Network
 from engine.tokenizer import Tokenizer
@@ -40,7 +39,8 @@ _UNSEEN = 6  # one part in so many of the inputs
 @dataclass(frozen=True)
 class Sample:
     weights: np.ndarray  # float32 [rows, columns]
-    factors: HessianFactors
+    feedback: Feedback
+    importance: np.ndarray  # each input's mean square
     unseen: np.ndarray  # float32 [tokens, columns]
 
 
@@ -57,7 +57,7 @@ class _Inputs(Tap):
         self.batches[ref.name].append(np.array(x[: routing.starts[1] if routing else None, :MOST_COLUMNS]))
 
 
-def samples(network: Network, block: int, positions: int) -> Iterator[tuple[str, Sample]]:
+def samples(network: Network, block: int, positions: int) -> Iterator[Sample]:
     file = network.file
     windows = cut_text(default_corpus(file), Tokenizer.of(file), CTX, Settings(), file).windows
     walk = Walk(network, batched([window.ids for window in windows][: positions // CTX], CTX), CTX)
@@ -67,42 +67,37 @@ def samples(network: Network, block: int, positions: int) -> Iterator[tuple[str,
             matrix, x = step.matrices[name], np.vstack(batches)
             if matrix.rows < ROWS or matrix.columns % PANEL:
                 continue
-            stored = matrix.data.reshape(-1, *matrix.data.shape[-2:])[0, :: matrix.rows // ROWS][:ROWS]
-            weights = gguf.dequantize(np.ascontiguousarray(stored), gguf.GGMLQuantizationType[matrix.type_name])
+            stored = by_expert(matrix.data)[0, :: matrix.rows // ROWS][:ROWS]
+            weights = decoded(stored, matrix.type_name)
             unseen, seen = np.split(x, [len(x) // _UNSEEN])
-            yield name, Sample(weights[:, :MOST_COLUMNS].copy(), _factors(seen), unseen)
+            yield Sample(weights[:, :MOST_COLUMNS].copy(), _feedback(seen), np.square(seen).mean(0), unseen)
 
 
-def _factors(x: np.ndarray) -> HessianFactors:
-    hessians, records = Hessians(1, x.shape[1], MOST_COLUMNS), np.empty(1, factors_type(x.shape[1], MOST_COLUMNS))
-    with workers(1) as each:
-        hessians.add(x, np.array([0, len(x)]), each)
-        hessians.factorise(records, each)
-    return HessianFactors(records, MOST_COLUMNS)
+def _feedback(x: np.ndarray) -> Feedback:
+    with workers() as each:
+        return factorise([x.T @ x], [1.0], [shrinkage(x.shape[1], len(x))], each)[0]
 
 
 def ours(tries: int) -> Encoder:
     def encode(sample: Sample, type_name: str) -> np.ndarray:
-        ((_, feedback),) = sample.factors.feedback(0)
-        return pack(round_rows(sample.weights, type_name, feedback, tries)[0], type_name)
+        return pack(round_rows(sample.weights, type_name, sample.feedback, tries)[0], type_name)
 
     return encode
 
 
 def theirs(sample: Sample, type_name: str) -> np.ndarray:
-    return ggml.encode(sample.weights, type_name, sample.factors.importance(0))
+    return ggml.encode(sample.weights, type_name, sample.importance)
 
 
 def measure(encode: Encoder, type_name: str, chosen: list[Sample]) -> tuple[float, float]:
     """The error, and the seconds for each weight."""
-    first = chosen[0]
-    encode(Sample(first.weights[:1], first.factors, first.unseen), type_name)  # both build something on first use
+    encode(replace(chosen[0], weights=chosen[0].weights[:1]), type_name)  # both build something on first use
     errors, seconds = [], 0.0
     for sample in chosen:
         started = time.thread_time()
         packed = encode(sample, type_name)
         seconds += time.thread_time() - started
-        misses = gguf.dequantize(packed, gguf.GGMLQuantizationType[type_name]) - sample.weights
+        misses = decoded(packed, type_name) - sample.weights
         errors.append(np.square(sample.unseen @ misses.T).sum())
     return float(gmean(errors)), seconds / sum(sample.weights.size for sample in chosen)
 
@@ -117,7 +112,7 @@ def main(model: str, block: int, positions: int, tries: tuple[int, ...], types: 
     if not ggml.is_available():
         raise click.ClickException("ggml's encoders are not available here, so there is nothing to compare with.")
     (network,) = open_networks([model], Settings(device="cpu"))
-    chosen, lines = [sample for _, sample in samples(network, block, positions)], []
+    chosen, lines = list(samples(network, block, positions)), []
     if not chosen:
         raise click.ClickException(f"block {block} has no matrix whose rows are a multiple of {PANEL} long.")
     with workers(1):  # so that BLAS works on this thread

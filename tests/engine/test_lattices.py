@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from engine.encoding import ggml
-from engine.encoding.feedback import Feedback, factor_count, factorise
+from engine.encoding.feedback import factorise
 from engine.encoding.grids import GRIDS
 from engine.encoding.lattices import LATTICES, SHIFT
 from engine.encoding.rows import pack, round_rows
 from engine.encoding.tensor import encodable_types
+from engine.encoding.workers import workers
 from testkit import ggml_cpu
 from testkit.llama_cpp import library_path
 
@@ -26,9 +27,8 @@ each_lattice = pytest.mark.parametrize("type_name", LATTICES)
 
 
 def feedback_of(hessian, shrinkage=0.2):
-    feedback = Feedback(np.empty(len(hessian), np.int32), np.empty(factor_count(len(hessian)), np.float32))
-    factorise(hessian.astype(np.float32), shrinkage, feedback)
-    return feedback
+    with workers(1) as each:
+        return factorise([hessian.astype(np.float32)], [1.0], [shrinkage], each)[0]
 
 
 def floored(hessian):
