@@ -39,7 +39,7 @@ def tensor_hashes(file) -> dict[str, str]:
     return {name: digest.hexdigest()[:8] for name, digest in digests.items()}
 
 
-def convert(folder: Path, out: Path, *, with_vocabulary: bool = False) -> Path:
+def convert(folder: Path, out: Path) -> Path:
     """As `convert_hf_to_gguf.py --outtype bf16 --no-mtp`. It knows no tiny model's tokenizer, so that is left out."""
     import conversion
     import gguf
@@ -51,22 +51,17 @@ def convert(folder: Path, out: Path, *, with_vocabulary: bool = False) -> Path:
     # `transformers` gives every Nemotron-H a count of experts, by which the converter takes it to have them.
     stated = json.loads((folder / "config.json").read_bytes())
     options = {"hparams": stated} if "hybrid_override_pattern" in stated else {}
-    model = kind(folder, gguf.LlamaFileType.MOSTLY_BF16, out, eager=not with_vocabulary, **options)
-    if not with_vocabulary:
-        getattr(model, "impl", model).set_vocab = lambda: None
+    model = kind(folder, gguf.LlamaFileType.MOSTLY_BF16, out, eager=True, **options)
+    getattr(model, "impl", model).set_vocab = lambda: None
     model.write()
     return out
 
 
-def use_source(tree: Path) -> None:
-    """The converter needs its own `gguf`, so this comes before any import of that."""
-    sys.path[:0] = [str(tree), str(tree / "gguf-py")]
+def main(tree: str, output: str) -> None:
+    # The converter needs its own `gguf`, so nothing that imports that is imported before.
+    sys.path[:0] = [tree, str(Path(tree, "gguf-py"))]
     sys.dont_write_bytecode = True
     logging.disable(logging.WARNING)
-
-
-def main(tree: str, output: str) -> None:
-    use_source(Path(tree))
     from surgery.model_file import ModelFile
     from testkit.checkpoints import CONFIGS, QUANTISED
 

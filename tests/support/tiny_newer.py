@@ -40,10 +40,8 @@ def make_newer(plan, variant, narrow):
         case "smollm3":
             plan.tied = True
         case "qwen3vl" | "qwen3vlmoe":
-            # As in the real ones, the sections leave one of the slowest pairs over.
-            keys |= sizes | {
-                "rope.dimension_sections": [3 * head // 8 + 1, 5 * head // 16, 5 * head // 16 - 1, 0],
-            }
+            # As in the real ones, the sections leave a slow pair over.
+            keys |= sizes | {"rope.dimension_sections": [7 * head // 16, 5 * head // 16, head // 4, 0]}
             keys |= experts if variant.endswith("moe") else {}
         case "minimax-m2":
             keys |= (
