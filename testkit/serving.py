@@ -82,9 +82,9 @@ def running(command: list, env: dict | None = None) -> Iterator[tuple[subprocess
 
 
 @contextmanager
-def llama_serving(command: list) -> Iterator[Server]:
+def llama_serving(command: list, env: dict | None = None) -> Iterator[Server]:
     """llama-server, on a free port, once it has loaded its model."""
-    with running([*command, "--host", "127.0.0.1", "--port", 0, "--offline"]) as (process, log):
+    with running([*command, "--host", "127.0.0.1", "--port", 0, "--offline"], env) as (process, log):
 
         def announcement() -> re.Match | None:
             if process.poll() is not None:

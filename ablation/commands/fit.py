@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ablation.commands.flags import settings_options
 from ablation.commands.output import announce, metric_cells, show_by_source
-from ablation.fit.options import FitOptions
+from ablation.fit.options import AUTO, FitOptions
 from surgery.support.arguments import takes
 from surgery.support.console import (
     human_bytes,
@@ -26,8 +25,14 @@ from surgery.support.sizes import ByteSize, TokenCount
 
 if TYPE_CHECKING:
     from ablation.documents.fit import FitDocument, FittedFile
+    from ablation.fit.inputs import FitInputs
     from ablation.report.fit import Rung
     from surgery.provenance.results import Metrics
+
+
+class _SizeOrAuto(ByteSize):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return AUTO if str(value).lower() == AUTO else super().convert(value, param, ctx)
 
 
 @click.command("fit")
@@ -47,9 +52,19 @@ if TYPE_CHECKING:
 @click.option(
     "--budget",
     multiple=True,
-    type=ByteSize(bare=True),
-    help="The most memory that llama-server may take with it at --kv-ctx, such as 12G.",
+    type=_SizeOrAuto(bare=True),
+    help="The most memory that llama-server may take with it at --kv-ctx, such as 12G; or auto, for this machine's.",
 )
+@click.option(
+    "--vram",
+    multiple=True,
+    type=ByteSize(bare=True),
+    help="The same for a GPU with memory of its own. What it cannot hold goes to RAM, experts first.",
+)
+@click.option(
+    "--ram", type=ByteSize(bare=True), help="The most RAM beside --vram. [default: enough for about five bits a weight]"
+)
+@click.option("--mmproj", metavar="FILE", help="A projector for images or sound, to count and to put in the command.")
 @click.option(
     "--effort",
     type=click.Choice(["quick", "normal", "best"]),
@@ -101,27 +116,26 @@ if TYPE_CHECKING:
 def fit_command(as_json: bool, verbose: bool, **flags: Any) -> None:
     """Write the stock file with the least KLD in a size, or else the smallest under the bar. The same command resumes.
 
-    It chooses a type for each tensor, and in a --budget weighs that against a smaller cache.
+    It chooses a type for each tensor, and in a --budget or --vram weighs that against a smaller cache.
 
     \b
     Example:
       ablate fit -m model.gguf --budget 12G --corpus my-text.txt
     """
-    document, folder, beside = _fit(FitOptions(**flags))
+    document, inputs = _fit(FitOptions(**flags))
     if as_json:
         show_json(document)
     else:
-        _show(document, folder, beside, verbose)
+        _show(document, inputs, verbose)
 
 
 @takes(FitOptions)
 def run_fit(options: FitOptions) -> FitDocument:
-    """Write the best file for each `file_size` or `budget`, or resume, and return fit.json."""
+    """Write the best file for each `file_size`, `budget` or `vram`, or resume, and return fit.json."""
     return _fit(options)[0]
 
 
-def _fit(options: FitOptions) -> tuple[FitDocument, Path, Path]:
-    """With the folders of the results and of the models."""
+def _fit(options: FitOptions) -> tuple[FitDocument, FitInputs]:
     from ablation.fit import run
     from ablation.fit.inputs import check_inputs
     from ablation.report.page import check_report, write_report
@@ -130,10 +144,10 @@ def _fit(options: FitOptions) -> tuple[FitDocument, Path, Path]:
     check_report(inputs.folder / "fit.json")
     document = run.run_fit(inputs)
     announce(write_report(inputs.folder / "fit.json", model=options.model))
-    return document, inputs.folder, inputs.goals[0].out.parent
+    return document, inputs
 
 
-def _show(document: FitDocument, folder: Path, beside: Path, verbose: bool) -> None:
+def _show(document: FitDocument, inputs: FitInputs, verbose: bool) -> None:
     from ablation.report.fit import Ladder
 
     ladder = Ladder(document)
@@ -154,12 +168,13 @@ def _show(document: FitDocument, folder: Path, beside: Path, verbose: bool) -> N
     show(
         f"\nKLD is the distance from {ladder.reference['name']} on {document['protocol']['held_out_positions']:,} "
         f"{ladder.positions}, with activations rounded as llama.cpp rounds them. {document['limits']} The results are "
-        f"in {folder}."
+        f"in {inputs.folder}."
     )
     for file in document["files"]:
         if verbose:
             _show_details(file)
-        _show_how_to_run(file, document["protocol"]["kv_ctx"], beside)
+        _show_apps(file, inputs, in_full=verbose or file["goal"]["kind"] in ("budget", "vram"))
+        _show_how_to_run(file, inputs)
 
 
 def _against_the_bar(row: Metrics) -> str:
@@ -186,11 +201,22 @@ def _show_details(file: FittedFile) -> None:
         show(f"Its verdict is {measured['verdict']}{f', because {reasons}' if reasons else ''}.")
 
 
-def _show_how_to_run(file: FittedFile, context: int, beside: Path) -> None:
-    from ablation.documents.llama_server import memory_in_words
+def _show_apps(file: FittedFile, inputs: FitInputs, *, in_full: bool) -> None:
+    from ablation.documents import apps
 
-    name = file["output"]["name"]
+    show()
+    if "modelfile" in file:
+        show_command(apps.ollama_command(file, inputs.folder / file["modelfile"]), "For Ollama: ")
+    if in_full:
+        show(apps.ollama_in_words(file))
+        show(f"{apps.lm_studio_in_words(file, inputs.options.kv_ctx)} {apps.NOT_RUN}")
+
+
+def _show_how_to_run(file: FittedFile, inputs: FitInputs) -> None:
+    from ablation.documents.llama_server import memory_in_words, with_paths
+
+    name, context = file["output"]["name"], inputs.options.kv_ctx
     show(f"\nAt a context of {context:,}, {name} runs in {memory_in_words(file)}. {file['left_out']} {file['runs_in']}")
-    if words := file["command"]:
-        place = words.index("-m") + 1
-        show_command([*words[:place], beside / name, *words[place + 1 :]])
+    if file["command"]:
+        projector = inputs.mmproj.path if inputs.mmproj else None
+        show_command(with_paths(file["command"], inputs.goals[0].out.parent / name, projector))

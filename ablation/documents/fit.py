@@ -24,8 +24,9 @@ FIT_VERSION = "gguf-surgery.fit.v1"
 
 
 class GoalRecord(TypedDict):
-    kind: Literal["file-size", "budget", "bar"]
+    kind: Literal["file-size", "budget", "vram", "bar"]
     bytes: Annotated[Positive | None, Spec("Null under the bar.")]
+    ram: NotRequired[Annotated[Positive | None, Spec("Beside a GPU's `bytes`. Null if none was stated.")]]
 
 
 class LeverRecord(TypedDict):
@@ -62,10 +63,11 @@ class ChoiceOptions(TypedDict):
     reference: str | None  # its SHA-256
     recall_ctx: int | None
     effort: NotRequired[str]
+    mmproj: NotRequired[str]  # its SHA-256
 
 
 class MemoryRecord(TypedDict):
-    """The most that llama-server takes under the file's command, by part."""
+    """The most that llama-server takes of one pool of memory under the file's command, by part."""
 
     weights: Count
     cache: Count
@@ -74,7 +76,14 @@ class MemoryRecord(TypedDict):
     compute: Count
     output: Count
     program: Count
+    projector: NotRequired[Count]
+    driver: NotRequired[Count]
     margin: Count
+
+
+class ProjectorRecord(TypedDict):
+    name: str
+    image_tokens: Annotated[Positive | None, Spec("The most for an image. Null if the projector fixes that.")]
 
 
 class ServerRecord(TypedDict):
@@ -82,20 +91,29 @@ class ServerRecord(TypedDict):
 
     micro_batch: Positive
     checkpoints: Count
+    gpu_layers: NotRequired[Annotated[Positive, Spec("-ngl, if the goal names a GPU.")]]
+    cpu_moe: NotRequired[Annotated[Count, Spec("--n-cpu-moe, likewise.")]]
+    projector: NotRequired[ProjectorRecord]
 
 
-class Choice(TypedDict):
-    """What was decided for one goal. It is the `fit` of the file's record in SURGERY.json too."""
+class Footprint(TypedDict):
+    """A file's size, and the memory that it runs in. Release 0.1 wrote none of the fields that are not required."""
 
-    goal: GoalRecord
-    options: NotRequired[ChoiceOptions]  # release 0.1 wrote none of the fields that are not required
-    warnings: NotRequired[list[str]]
     bytes: Positive
     bits_per_weight: Annotated[float, Spec("Of the matrices that the file has.", ge=0)]
     kv_type: KvTypeName
     cache_bytes: Annotated[Count, Spec("As llama.cpp allocates it at `kv_ctx`, with any recurrent state.")]
-    memory: NotRequired[MemoryRecord]
+    memory: NotRequired[Annotated[MemoryRecord, Spec("All of it, or with `gpu_memory` what is in RAM.")]]
+    gpu_memory: NotRequired[MemoryRecord]
     server: NotRequired[ServerRecord]
+
+
+class Choice(Footprint):
+    """What was decided for one goal. It is the `fit` of the file's record in SURGERY.json too."""
+
+    goal: GoalRecord
+    options: NotRequired[ChoiceOptions]
+    warnings: NotRequired[list[str]]
     experts_kept: Annotated[Positive | None, Spec("In each block.")]
     cuts: list[str]
     repaired: list[Count]
@@ -107,6 +125,9 @@ class FittedFile(Choice):
     output: Hashed
     tensors: list[TensorChoice]
     tensor_type_file: Annotated[str, Spec("Its name in the fit's folder.")]
+    modelfile: NotRequired[Annotated[str, Spec("Its name in the fit's folder.")]]
+    stop_tokens: NotRequired[list[str]]
+    has_prediction_head: NotRequired[bool]
     command: Annotated[list[str], Spec("Runs it in its folder. Empty if llama-server cannot.")]
     runs_in: NotRequired[Annotated[str, Spec("A sentence on the runtimes and builds that load it.")]]
     left_out: Annotated[str, Spec("What a budget does not count.")]

@@ -1,13 +1,11 @@
 """The file that a choice becomes: its header and its tensors' places, and what its record says of it."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
-from typing import cast
 
-from ablation.documents.fit import Choice, MemoryRecord
+from ablation.documents.fit import Choice
 from ablation.fit.choosing import Chosen
+from ablation.fit.footprints import footprint
 from ablation.fit.inputs import FitInputs
-from ablation.fit.menus import bits
 from surgery.plan import Plan, plan
 from surgery.plan.edits import Requantise
 
@@ -21,18 +19,11 @@ def plan_of(inputs: FitInputs, chosen: Chosen, requantised: Iterable[Requantise]
 
 
 def choice_of(inputs: FitInputs, chosen: Chosen, planned: Plan) -> Choice:
-    structure, types, limit = chosen.candidate.structure, chosen.candidate.types, chosen.goal.limit
-    weights = chosen.sizes.layout(structure).weights
-    settings, memory = chosen.sizes.settings(structure, limit), chosen.sizes.memory(structure, limit, planned.size)
+    structure = chosen.candidate.structure
     return Choice(
         goal=chosen.goal.record,
         options=inputs.choice_options,
-        bytes=planned.size,
-        bits_per_weight=sum(bits(types[name]) * count for name, count in weights.items()) / sum(weights.values()),
-        kv_type=structure.kv_type,
-        cache_bytes=memory.cache + memory.state,
-        memory=cast(MemoryRecord, asdict(memory) | {"margin": memory.margin}),
-        server={"micro_batch": settings.micro_batch, "checkpoints": settings.checkpoints},
+        **footprint(chosen.sizes, structure, chosen.goal.limit, chosen.candidate.types),
         experts_kept=planned.child.experts if structure.slices else None,
         cuts=[str(cut) for cut in planned.cuts],
         repaired=list(planned.repaired),

@@ -1,15 +1,17 @@
 """All that a fit starts from, once it has been checked."""
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ablation.documents.fit import ChoiceOptions, GoalRecord
+from ablation.fit import shortfall
+from ablation.fit.machine import read_machine, with_budget_of
 from ablation.fit.menus import menus_of
-from ablation.fit.options import FitOptions
+from ablation.fit.options import FitOptions, budget_of
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
-from ablation.fit.sizes import Sizes, Structure
+from ablation.fit.rooms import most_bytes
+from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
 from ablation.probes.recall import probe_length
@@ -20,29 +22,22 @@ from ablation.sweep.sizing import default_memory
 from engine.network import Network
 from engine.options import FASTEST, LLAMA_CPP
 from surgery import provenance
+from surgery.anatomy.projector import Projector, check_belongs
+from surgery.model_file import ModelFile
 from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.results import Conditions
-from surgery.sources.locate import source_of
+from surgery.sources.locate import locate, source_of
 from surgery.support.atomic import check_results
 from surgery.support.console import human_bytes, say, warn
 from surgery.support.errors import SurgeryError
-
-_CONTEXT_STEP = 256
 
 
 @dataclass(frozen=True)
 class Goal:
     record: GoalRecord
     out: Path
-
-    @property
-    def limit(self) -> int | None:
-        return self.record["bytes"]
-
-    @property
-    def most_bytes(self) -> int | None:
-        """No file for this goal is larger. None under the bar."""
-        return self.record["bytes"]
+    limit: Limit | None  # None under the bar
+    most_bytes: int | None  # likewise; no file for this goal is larger
 
 
 @dataclass(frozen=True)
@@ -58,17 +53,21 @@ class FitInputs:
     goals: Sequence[Goal]  # the smallest first
     folder: Path
     memory: int
+    mmproj: ModelFile | None = None
 
     @property
     def choice_options(self) -> ChoiceOptions:
         options, reference = self.options, self.study.reference
-        return {
+        chosen: ChoiceOptions = {
             "types": [*options.types],
             "levers": options.levers,
             "reference": reference.file.sha256(show_progress=True) if reference else None,
             "recall_ctx": options.recall_ctx,
             "effort": options.effort,
         }
+        if self.mmproj:
+            chosen["mmproj"] = self.mmproj.sha256(show_progress=True)
+        return chosen
 
     def conditions(self) -> Conditions:
         study, text = self.study, self.text
@@ -84,49 +83,64 @@ class FitInputs:
 
 
 def check_inputs(options: FitOptions) -> FitInputs:
-    """It writes nothing."""
+    """It writes nothing, but for a note in the cache of what `--budget auto` found."""
+    machine = read_machine() if options.reads_machine else None
+    mmproj = ModelFile.open(locate(options.mmproj)) if options.mmproj else None
+    projector = Projector.of(mmproj) if mmproj else None
     study = Study(options.model, options.reference, options, default_corpus)
     file = study.network.file
     parent = Network(file, study.network.ops.with_activations(FASTEST))
     if options.kv_ctx > (context := parent.anatomy.context_length):
         say(f"{file.path.name} has a context of {context:,} tokens, so that is counted, not {options.kv_ctx:,}.")
         options = replace(options, kv_ctx=context)
+    if mmproj:
+        check_belongs(mmproj, file.path.name, parent.anatomy.width)
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
     text = split_for_fit(study, options)
     out = Path(options.out or f"{file.stem}-fitted.gguf")
-    folder, goals = Path(options.folder or out.parent / f"{out.stem}-fit"), _goals(out, options)
-    if folder.resolve() in (goal.out.resolve() for goal in goals):
+    if machine:
+        options = with_budget_of(machine, options, out)
+    folder, outputs = Path(options.folder or out.parent / f"{out.stem}-fit"), output_paths(out, options.goals)
+    if folder.resolve() in (path.resolve() for path in outputs):
         raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
     if folder.exists() and not folder.is_dir():
         raise SurgeryError(f"{folder} is a file. The results need a folder.")
-    check_results(*(sidecar_path(goal.out) for goal in goals), folder / "fit.json", folder / "report.html")
+    check_results(*map(sidecar_path, outputs), folder / "fit.json", folder / "report.html")
     provenance.records_beside(file.path)  # each child's record will need them
     largest = largest_weights(parent)
-    sizes = Sizes(file, options.kv, menus_of(parent, options, largest, {}).by_tensor, bool(options.budget))
+    sizes = Sizes(file, options.kv, menus_of(parent, options, largest, {}).by_tensor, projector)
     _check_types(sizes, options, file.path.name)
     check_is_stock(file.path.name, sizes.layout(Structure()).child)
     check_reachable(sizes, options, parent)
+    goals = goals_of(outputs, options, sizes)
     stands_in = not study.reference and is_requantised(parent)
     cautions = _cautions(parent, text, stands_in)
     warn(cautions)
     study.warnings += cautions
     memory = options.memory or default_memory(parent)
     rounding = study.with_activations(LLAMA_CPP)
-    return FitInputs(
-        rounding, parent, source_of(options.model), largest, stands_in, text, sizes, options, goals, folder, memory
-    )
+    source = source_of(options.model)
+    return FitInputs(rounding, parent, source, largest, stands_in, text, sizes, options, goals, folder, memory, mmproj)
 
 
-def _goals(out: Path, options: FitOptions) -> list[Goal]:
+def output_paths(out: Path, goals: Sequence[GoalRecord]) -> list[Path]:
     """A ladder's files are named by their sizes, to as many digits as tell them apart."""
-    if len(options.goals) == 1:
-        return [Goal(options.goals[0], out)]
-    sizes = [goal["bytes"] or 0 for goal in options.goals]
+    if len(goals) == 1:
+        return [out]
+    sizes = [goal["bytes"] or 0 for goal in goals]
     labels = [human_bytes(size).replace(".0 ", "").replace(" ", "") for size in sizes]
     if len(set(labels)) < len(labels):
         labels = [f"{size}B" for size in sizes]
-    names = (out.with_name(f"{out.stem}-{label}{out.suffix}") for label in labels)
-    return list(map(Goal, options.goals, names))
+    return [out.with_name(f"{out.stem}-{label}{out.suffix}") for label in labels]
+
+
+def goals_of(outputs: Sequence[Path], options: FitOptions, sizes: Sizes) -> list[Goal]:
+    def goal(record: GoalRecord, out: Path) -> Goal:
+        if budget := budget_of(record):
+            return Goal(record, out, Allowance(budget, options.max_kld), most_bytes(sizes, budget))
+        return Goal(record, out, record["bytes"], record["bytes"])
+
+    return list(map(goal, options.goals, outputs))
 
 
 def _check_types(sizes: Sizes, options: FitOptions, name: str) -> None:
@@ -142,24 +156,26 @@ def _check_types(sizes: Sizes, options: FitOptions, name: str) -> None:
 def check_reachable(sizes: Sizes, options: FitOptions, parent: Network, proviso: str = "") -> None:
     """`proviso` says what has narrowed the menus."""
     smallest = smallest_structure(parent.anatomy, options)
-    least, asked = sizes.least(smallest), options.goals[0]
-    if not asked["bytes"] or asked["bytes"] >= least:
-        return
+    for goal in options.goals:
+        if budget := budget_of(goal):
+            problem = shortfall.of_budget(sizes, smallest, budget)
+        else:
+            problem = shortfall.of_size(sizes, smallest, goal["bytes"]) if goal["bytes"] else None
+        if problem:
+            context = shortfall.longest_context(sizes, smallest, budget) if budget else None
+            ways = _ways_out(options, context, has_experts=bool(parent.anatomy.experts))
+            raise SurgeryError(f"{parent.file.path.name} cannot be fitted {proviso}{problem} {ways}")
+
+
+def _ways_out(options: FitOptions, context: int | None, *, has_experts: bool) -> str:
     ways = ["Ask for more"]
-    if options.budget:
-        proviso += f"with its cache and buffers at a context of {options.kv_ctx:,} "
-        contexts = range(_CONTEXT_STEP, options.kv_ctx, _CONTEXT_STEP)
-        if fitting := bisect_right(contexts, asked["bytes"], key=lambda context: sizes.least(smallest, context)):
-            ways.append(f"lower --kv-ctx to {contexts[fitting - 1]}")
+    if context:
+        ways.append(f"lower --kv-ctx to {context}")
     if options.types or options.without:
         ways.append("allow more types or levers")
-    if parent.anatomy.experts and "experts" not in options.levers:
+    if has_experts and "experts" not in options.levers:
         ways.append("let experts go by --with experts")
-    raise SurgeryError(
-        f"{parent.file.path.name} cannot be fitted {proviso}in {human_bytes(asked['bytes'])} ({asked['bytes']:,} "
-        f"bytes). The least that can be reached is {least} bytes ({human_bytes(least)}). {', '.join(ways)}, or take "
-        "a smaller model."
-    )
+    return f"{', '.join(ways)}, or take a smaller model."
 
 
 def _cautions(parent: Network, text: Split, stands_in: bool) -> list[str]:

@@ -15,7 +15,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import score_at_length
 from ablation.fit.meter import measure_all
 from ablation.fit.prices import Prices
-from ablation.fit.sizes import Structure
+from ablation.fit.sizes import Limit, Structure
 from ablation.fit.structures import cache_types, expert_counts
 from ablation.fit.survey import Move, Survey, Weighed
 from ablation.fit.text import probe_windows
@@ -29,7 +29,6 @@ from engine.network import Network
 from surgery.anatomy.cuts import Cut
 from surgery.plan.edits import Remove, Replace
 from surgery.plan.experts import keeping
-from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
 _SHORT_POSITIONS = 8192  # of the calibration text, for ranking experts and fitting repairs
@@ -64,7 +63,7 @@ class Levers:
         self._network, self._options, self._text = inputs.parent, inputs.options, inputs.text
         self._findings: dict[Lever, str] = {}
 
-    def survey(self, limit: int) -> Survey:
+    def survey(self, limit: Limit) -> Survey:
         ranked: list[Weighed] = []
 
         def weigh(*moves: Move) -> Weighed | None:
@@ -72,7 +71,7 @@ class Levers:
             for move in moves:
                 structure = move.after(structure)
             try:
-                candidate = self._allocator.best(structure, limit)
+                candidate = self._allocator.best(structure, limit, sum(move.kld for move in moves))
             except SurgeryError:  # the stock form cannot hold these together
                 if not structure.cuts:
                     raise
@@ -84,7 +83,7 @@ class Levers:
             return ranked[-1]
 
         def best() -> Weighed:
-            return min(ranked, key=lambda weighed: weighed.kld)
+            return min(ranked, key=lambda weighed: weighed.rank)
 
         for cache in [(), *((move,) for move in self._caches)]:
             fitting = weigh(*cache)
@@ -94,8 +93,8 @@ class Levers:
                     break
         if not ranked:
             raise SurgeryError(
-                f"{human_bytes(limit)} needs a coarser cache than the model can bear. {self._findings['cache']} Ask "
-                "for more, or lower --kv-ctx."
+                f"so little memory needs a coarser cache than the model can bear. {self._findings['cache']} Ask for "
+                "more, or lower --kv-ctx."
             )
         for cut in self._cuts:
             taken = best()
@@ -106,7 +105,7 @@ class Levers:
                 ranked.pop()
             if weighed and weighed.kld - (1 - _BEST_REPAIR) * cut.kld < taken.kld and (repair := self._repair(cut)):
                 weigh(*kept, repair)
-        return Survey(sorted(ranked, key=lambda weighed: weighed.kld), self._findings)
+        return Survey(sorted(ranked, key=lambda weighed: weighed.rank), self._findings)
 
     def _measured(self, lever: Lever, changes: dict[str, Structure], doing: str) -> list[Move]:
         if not changes:

@@ -36,13 +36,13 @@ class Menus:
 def menus_of(
     network: Network, options: FitOptions, largest_weights: Mapping[str, float], peaks: Mapping[str, Peak]
 ) -> Menus:
-    """`peaks` are those of each matrix's inputs, once they are known."""
+    """`peaks` are those of each matrix's inputs. They and the largest weights may be empty, until they are known."""
     used, unloaded, menus = used_tensors(network), unloaded_tensors(network.anatomy), {}
     heads, idle, barred, unlisted = list[str](), list[str](), list[str](), list[str]()
     for tensor in requantisable(network.anatomy):
         name, own = tensor.name, tensor.type.name
         holding = [kind for kind in encodable_types() if tensor.shape[-1] % _group(kind) == 0]
-        if largest_weights[name] > FLOAT16_MAX:  # every other type has float16 values or scales
+        if largest_weights.get(name, 0) > FLOAT16_MAX:  # every other type has float16 values or scales
             holding = [kind for kind in holding if kind == "BF16"]
         if "types" in options.without:
             menus[name] = [own]

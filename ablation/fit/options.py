@@ -5,17 +5,23 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, cast, get_args
 
 from ablation.settings import KvOptions, Lever, Positions, ProbeLength, Settings, Voucher, Words
-from surgery.support.arguments import PathName, byte_size, choice, several
+from surgery.support.arguments import Memory, PathName, byte_size, choice, several
 from surgery.support.errors import SurgeryError
 
 if TYPE_CHECKING:
     from ablation.documents.fit import GoalRecord
+    from surgery.anatomy.budget import Budget
 
 LEVERS: tuple[Lever, ...] = get_args(Lever)
 # These give up what the text never reaches, which no proof on that text can see.
 OFF_BY_DEFAULT: tuple[Lever, ...] = ("experts", "cuts", "repairs")
 MOST_GOALS = 32
+AUTO = "auto"
 _Sizes = int | str | Sequence[int | str]  # kept as a tuple of bytes
+
+
+def _size_or_auto(name: str, value: object) -> object:
+    return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else byte_size()(name, value)
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,10 @@ class FitOptions(Settings, KvOptions):
     out: PathName | None = None
     _: KW_ONLY
     file_size: Annotated[_Sizes, several(byte_size(decimal=True))] = ()
-    budget: Annotated[_Sizes, several(byte_size())] = ()
+    budget: Annotated[_Sizes, several(_size_or_auto)] = ()
+    vram: Annotated[_Sizes, several(byte_size())] = ()
+    ram: Memory | None = None
+    mmproj: PathName | None = None
     effort: Literal["quick", "normal", "best"] = "normal"
     types: Words = ()  # none: all
     with_: Words = ()  # levers
@@ -42,10 +51,20 @@ class FitOptions(Settings, KvOptions):
         super().__post_init__()
         self._settle_levers()
         self._settle_types()
-        if self.file_size and self.budget:
+        self._check_goals()
+
+    def _check_goals(self) -> None:
+        if self.file_size and self.limits_memory:
             raise SurgeryError(
-                "--file-size limits the file, and --budget all the memory that it runs in. Give one of them."
+                f"--file-size limits the file, and {'--budget' if self.budget else '--vram'} the memory that it runs "
+                "in. Give one of them."
             )
+        if self.budget and (self.vram or self.ram):
+            raise SurgeryError("--budget is one pool of memory, and --vram with --ram are two. Give one or the other.")
+        if self.ram and not self.vram:
+            raise SurgeryError("--ram is the memory beside a GPU's. Give --vram too, or with no GPU give --budget.")
+        if self.reads_machine and len(set(cast(tuple[object, ...], self.budget))) > 1:
+            raise SurgeryError("--budget auto makes one file, for this machine. Leave the other budgets out.")
         if len(self.goals) > MOST_GOALS:
             raise SurgeryError(f"{len(self.goals)} sizes were given, and one fit makes at most {MOST_GOALS}.")
 
@@ -78,9 +97,29 @@ class FitOptions(Settings, KvOptions):
         return [lever for lever in named if lever not in self.without]
 
     @property
+    def limits_memory(self) -> bool:
+        return bool(self.budget or self.vram)
+
+    @property
+    def reads_machine(self) -> bool:
+        return AUTO in cast(tuple[object, ...], self.budget)
+
+    @property
     def goals(self) -> list["GoalRecord"]:
-        """The smallest first."""
-        sizes = sorted(set(cast(tuple[int, ...], self.file_size or self.budget)))
-        if not sizes:
-            return [{"kind": "bar", "bytes": None}]
-        return [{"kind": "file-size" if self.file_size else "budget", "bytes": size} for size in sizes]
+        """The smallest first. There is none until the machine has been read, if it is to be."""
+        if self.reads_machine:
+            return []
+        sizes, budgets, cards = (cast(tuple[int, ...], given) for given in (self.file_size, self.budget, self.vram))
+        goals: list[GoalRecord] = [{"kind": "file-size", "bytes": size} for size in set(sizes)]
+        goals += [{"kind": "budget", "bytes": size} for size in set(budgets)]
+        goals += [{"kind": "vram", "bytes": size, "ram": self.ram} for size in set(cards)]
+        return sorted(goals, key=lambda goal: goal["bytes"] or 0) or [{"kind": "bar", "bytes": None}]
+
+
+def budget_of(goal: "GoalRecord") -> "Budget | None":
+    """None unless the goal is on memory."""
+    from surgery.anatomy.budget import Budget
+
+    if goal["kind"] == "vram":
+        return Budget(goal.get("ram"), goal["bytes"])
+    return Budget(goal["bytes"]) if goal["kind"] == "budget" else None

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import cast
 
 from ablation.documents.fit import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, TensorChoice
-from ablation.documents.llama_server import LEFT_OUT, runs_in, server_command
+from ablation.documents.llama_server import left_out, runs_in, server_command
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
+from ablation.fit.modelfiles import modelfile_path, set_aside, write_modelfile
 from ablation.fit.presets import PRESETS, preset_types
 from ablation.fit.prices import block_and_role
 from ablation.fit.sizes import Structure
@@ -52,13 +53,16 @@ class Results:
         records = {goal.out.name: record for goal in inputs.goals if (record := self._record_of(goal))}
         self.unwritten = [goal for goal in inputs.goals if goal.out.name not in records]
         self._supersedes = False  # whether the stored fit.json holds figures that this one will not
-        self.is_finished, listings = False, set()
+        self.is_finished, listed = False, set()
         if stored := self._stored():
             self._take_over(stored, {record["child"]["sha256"] for record in records.values()})
-            listings = {file["tensor_type_file"] for file in stored["files"]}
+            listed = {name for file in stored["files"] for name in (file["tensor_type_file"], file.get("modelfile"))}
+        described = {file["output"]["name"] for file in self.document["files"]}
         for goal in inputs.goals:
-            if (listing := self._listing(goal)).exists() and listing.name not in listings:
-                raise SurgeryError(f"{listing} is not from a fit in that folder, and would be replaced. Move it away.")
+            modelfile = None if goal.out.name in described else modelfile_path(inputs, goal)
+            for path in (self._listing(goal), modelfile):
+                if path and path.exists() and path.name not in listed:
+                    raise SurgeryError(f"{path} is not from a fit in that folder, and would be replaced. Move it away.")
 
     def _record_of(self, goal: Goal) -> provenance.Record | None:
         """Of an output that exists, which must be from this same fit."""
@@ -131,16 +135,19 @@ class Results:
         return self._inputs.folder / f"{goal.out.stem}.tensor-types.txt"
 
     def files(self) -> list[tuple[Goal, FittedFile]]:
-        """This fit's entries, once its models are written. It saves them, and then each one's list of types."""
+        """This fit's entries, once its models are written. It saves them, then each one's types and Modelfile."""
         known, listings = {file["output"]["name"]: file for file in self.document["files"]}, {}
         for goal in self._inputs.goals:
             file, listings[self._listing(goal)] = self._describe(goal)
-            known.setdefault(goal.out.name, file)
+            if known.setdefault(goal.out.name, file) is file:
+                set_aside(self._inputs, goal, file)
         self.document["files"] = sorted(known.values(), key=lambda file: file["bytes"])
         self.save()
         for path, text in listings.items():
             with whole_or_nothing(path) as partial:
                 partial.write_bytes(text.encode())
+        for goal in self._inputs.goals:
+            write_modelfile(self._inputs, goal, known[goal.out.name])
         return [(goal, known[goal.out.name]) for goal in self._inputs.goals]
 
     def _describe(self, goal: Goal) -> tuple[FittedFile, str]:
@@ -158,16 +165,21 @@ class Results:
             kind = record["recipe"].get("types", {}).get(name, own)
             size, block = math.ceil(count * bits(kind) / 8), block_and_role(name)[0]
             tensors.append({"name": name, "block": block, "type": kind, "bytes": size, "changed": kind != own})
+        tokenizer = inputs.study.tokenizer
         file: FittedFile = {
             **choice,
             "output": {"name": goal.out.name, "sha256": record["child"]["sha256"]},
             "tensors": tensors,
             "tensor_type_file": self._listing(goal).name,
+            "stop_tokens": [tokenizer.decode([token]) for token in sorted(tokenizer.stop_ids)],
+            "has_prediction_head": bool(planned.child.prediction_cuts),
             "command": server_command(as_file(goal.out.name), planned.child, inputs.options.kv, choice),
             "runs_in": runs_in(planned.child),
-            "left_out": LEFT_OUT,
+            "left_out": left_out(choice),
             "held_out": None,
         }
+        if modelfile := modelfile_path(inputs, goal):
+            file["modelfile"] = modelfile.name
         return file, planned.tensor_type_file()
 
     def missing_presets(self) -> dict[str, int]:

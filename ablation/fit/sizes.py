@@ -10,8 +10,10 @@ from ablation.study.caches import UNROUNDED
 from engine.network import Variant
 from engine.tensor_types import block_shape
 from surgery.anatomy import Anatomy
+from surgery.anatomy.budget import Budget, leanest_ways, ways_to_run
 from surgery.anatomy.kv import KvCache
-from surgery.anatomy.memory import ServerMemory, ServerSettings, leanest, server_memory, settings_for, unloaded_tensors
+from surgery.anatomy.memory import FileBytes, ServerSettings, Usage, unloaded_tensors, usage
+from surgery.anatomy.projector import Projector
 from surgery.model_file import ModelFile, TensorInfo
 from surgery.model_file.header import aligned
 from surgery.plan import plan
@@ -19,6 +21,17 @@ from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
 from surgery.plan.pieces import Content
 
 _PROBE_TYPES = ("Q4_K", "Q4_0", "IQ4_NL")
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A limit on llama-server's memory."""
+
+    budget: Budget
+    max_kld: float  # a model with experts stays whole on the GPU if it is this close there
+
+
+Limit = int | Allowance  # a number is the file's bytes
 
 
 @dataclass(frozen=True)
@@ -39,11 +52,11 @@ class Structure:
 
 @dataclass(frozen=True)
 class Layout:
-    """A structure's file, whatever the types."""
+    """A structure's file, whatever the types. Tensors go by their names in the parent."""
 
     fixed: int  # the header, and the tensors that have no choice of type
     child: Anatomy
-    unloaded: int  # what llama.cpp leaves on the disk
+    names: Mapping[str, str]  # in the child, where a cut may have renumbered them
     weights: Mapping[str, int]  # that are left of each tensor that has one
     silent: Collection[str]  # those of them that a cut has zeroed
     alignment: int
@@ -53,6 +66,16 @@ class Layout:
 
     def file_bytes(self, types: Mapping[str, str]) -> int:
         return self.fixed + sum(self.tensor_bytes(name, types[name]) for name in self.weights)
+
+    def bits_per_weight(self, types: Mapping[str, str]) -> float:
+        return sum(bits(types[name]) * count for name, count in self.weights.items()) / sum(self.weights.values())
+
+    def stored(self, types: Mapping[str, str]) -> FileBytes:
+        """By the child's names. A prediction head's few small tensors count with the header."""
+        unloaded = unloaded_tensors(self.child)
+        tensors = {name: 0 if name in unloaded else tensor.nbytes for name, tensor in self.child.tensors.items()}
+        tensors |= {self.names[name]: self.tensor_bytes(name, types[name]) for name in self.weights}
+        return FileBytes(tensors, self.file_bytes(types) - sum(tensors.values()))
 
 
 def probe_type(tensor: TensorInfo) -> str | None:
@@ -64,58 +87,59 @@ def probe_type(tensor: TensorInfo) -> str | None:
 class Sizes:
     """It reads no tensor."""
 
-    def __init__(self, file: ModelFile, kv: KvCache, menus: Mapping[str, list[str]], is_budget: bool) -> None:
-        """A limit is on the file's size, or if `is_budget` on all the memory of llama-server."""
-        self._file, self._kv, self.menus, self._is_budget = file, kv, menus, is_budget
+    def __init__(
+        self, file: ModelFile, kv: KvCache, menus: Mapping[str, list[str]], projector: Projector | None = None
+    ) -> None:
+        self.file, self.kv, self.menus, self.projector = file, kv, menus, projector
+        self.smallest = {name: menu[0] for name, menu in menus.items()}
         # Every tensor is marked by a type that it does not have, which shows what became of it.
         self._marks = {name: probe_type(file.tensors[name]) or file.tensors[name].type.name for name in menus}
         self.layout = cache(self._layout)
 
     def with_menus(self, menus: Mapping[str, list[str]]) -> "Sizes":
-        return Sizes(self._file, self._kv, menus, self._is_budget)
+        return Sizes(self.file, self.kv, menus, self.projector)
 
     def _layout(self, structure: Structure) -> Layout:
         marks = self._marks
-        planned = plan(self._file, [*structure.edits, *map(Requantise, marks, marks.values())], "stock")
+        planned = plan(self.file, [*structure.edits, *map(Requantise, marks, marks.values())], "stock")
         pieces = {
             piece.source: piece
             for piece in planned.pieces
             if piece.source in marks and piece.info.type.name == marks[piece.source] and piece.source
         }
-        alignment = self._file.alignment
-        layout = Layout(
+        alignment = self.file.alignment
+        return Layout(
             planned.size - sum(aligned(piece.info.nbytes, alignment) for piece in pieces.values()),
             planned.child,
-            0,
+            {name: piece.info.name for name, piece in pieces.items()},
             {name: math.prod(piece.info.shape) for name, piece in pieces.items()},
             {name for name, piece in pieces.items() if piece.content is Content.ZEROS},
             alignment,
         )
-        unloaded = unloaded_tensors(Anatomy.of(self._file)) & pieces.keys()  # each has one type on its menu
-        return replace(layout, unloaded=sum(layout.tensor_bytes(name, self.menus[name][0]) for name in unloaded))
 
-    def _least_bytes(self, structure: Structure) -> int:
-        return self.layout(structure).file_bytes({name: menu[0] for name, menu in self.menus.items()})
-
-    def settings(self, structure: Structure, limit: int | None) -> ServerSettings:
-        layout, kv = self.layout(structure), replace(self._kv, type=structure.kv_type)
-        least = self._least_bytes(structure) - layout.unloaded
-        return settings_for(layout.child, kv, limit if self._is_budget else None, least)
-
-    def memory(self, structure: Structure, limit: int | None, file_bytes: int) -> ServerMemory:
-        layout = self.layout(structure)
-        return server_memory(layout.child, self.settings(structure, limit), file_bytes - layout.unloaded)
-
-    def room(self, structure: Structure, limit: int) -> int:
-        """The most that the file may take."""
-        return self.memory(structure, limit, 0).room_in(limit) if self._is_budget else limit
-
-    def least(self, structure: Structure, context: int | None = None) -> int:
-        """The least limit that can be met, at the fit's context or at another."""
-        if not self._is_budget:
-            return self._least_bytes(structure)
-        layout, kv = self.layout(structure), KvCache(context or self._kv.context, self._kv.cache, structure.kv_type)
-        return server_memory(layout.child, leanest(kv), self._least_bytes(structure) - layout.unloaded).total
+    def least(self, structure: Structure) -> int:
+        return self.layout(structure).file_bytes(self.smallest)
 
     def most(self, structure: Structure) -> int:
         return self.layout(structure).file_bytes({name: menu[-1] for name, menu in self.menus.items()})
+
+    def at_most(self, name: str, level: float) -> str:
+        """The tensor's largest type of no more than that many bits a weight, or else its smallest."""
+        return next((kind for kind in reversed(self.menus[name]) if bits(kind) <= level), self.menus[name][0])
+
+    def ways(self, structure: Structure, budget: Budget, types: Mapping[str, str]) -> list[Usage]:
+        """The fastest first."""
+        layout, kv = self.layout(structure), replace(self.kv, type=structure.kv_type)
+        return ways_to_run(layout.child, kv, budget, layout.stored(types), self.projector)
+
+    def leanest(self, structure: Structure, budget: Budget, context: int) -> list[Usage]:
+        """The least that each placement can be made to take."""
+        layout, kv = self.layout(structure), KvCache(context, self.kv.cache, structure.kv_type)
+        return leanest_ways(layout.child, kv, layout.stored(self.smallest), self.projector, on_gpu=bool(budget.vram))
+
+    def usage(self, structure: Structure, limit: Limit | None, types: Mapping[str, str]) -> Usage:
+        """How a file that meets the limit is to be run."""
+        if isinstance(limit, Allowance):
+            return self.ways(structure, limit.budget, types)[0]
+        layout, kv = self.layout(structure), replace(self.kv, type=structure.kv_type)
+        return usage(layout.child, ServerSettings(kv, projector=self.projector), layout.stored(types))

@@ -26,7 +26,7 @@ def cache_types(anatomy: Anatomy, options: FitOptions) -> list[str]:
     """Beside f16, the largest first."""
     usable = []
     with suppress(SurgeryError):
-        for kv_type in MEASURED_KV_TYPES if options.budget and "cache" in options.levers else ():
+        for kv_type in MEASURED_KV_TYPES if options.limits_memory and "cache" in options.levers else ():
             check_kv_type(kv_type, anatomy.blocks)
             usable.append(kv_type)
     return [kv_type for kv_type in usable if kv_type != UNROUNDED]

@@ -13,7 +13,7 @@ _WHY_NOT = {
     "experts": "The model has no experts that could go.",
     "cuts": "No sublayer can be cut from a stock file of this model.",
     "repairs": "No attention could be repaired in a stock file for so little KLD that it was worth fitting.",
-    "cache": "The cache counts only in a --budget, and only where its heads can be quantised.",
+    "cache": "The cache counts only in a --budget or --vram, and only where its heads can be quantised.",
 }
 
 
@@ -41,6 +41,11 @@ class Weighed:
     @property
     def kld(self) -> float:
         return self.candidate.types_kld + sum(move.kld for move in self.moves)
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The least is the best. One that can stay on the GPU comes before any that cannot."""
+        return self.candidate.outgrows_gpu, self.kld
 
     @property
     def levers(self) -> set[Lever]:
@@ -92,6 +97,8 @@ class Survey:
             rest = "Nothing fits without it."
             if rival := next((weighed for weighed in self.ranked if lever not in weighed.levers), None):
                 rest = f"The estimate is {taken.kld:.4f} with it and {rival.kld:.4f} without."
+                if rival.candidate.outgrows_gpu and not taken.candidate.outgrows_gpu:
+                    rest += " It keeps the whole model on the GPU."
             return LeverRecord(lever=lever, state="used", note=f"As it is used, {taken.telling(lever)}. {rest}")
         if nearest := next((weighed for weighed in self.ranked if lever in weighed.levers), None):
             note = (

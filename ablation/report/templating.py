@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from ablation.documents import apps
 from ablation.documents.llama_server import memory_in_words
 from ablation.probes.recall import recall_warning
 from surgery.plan.edits import summarise
@@ -45,6 +46,7 @@ def environment(escape: Callable[[str], str], *, html: bool) -> jinja2.Environme
         "with_mixer": with_mixer,
         "recall_warning": recall_warning,
     }
+    templates.globals["apps"] = apps
     return templates
 
 

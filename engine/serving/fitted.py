@@ -47,4 +47,4 @@ def _fitted(file: ModelFile) -> Slots | None:
     if not (context and kv_type in KV_TYPES and isinstance(goal, dict)):
         return None
     # A budget has room for one cache.
-    return Slots(context, kv_type, 1 if goal.get("kind") == "budget" else Slots.parallel)
+    return Slots(context, kv_type, 1 if goal.get("kind") in ("budget", "vram") else Slots.parallel)

@@ -62,5 +62,11 @@ def cache_cells(window: int | None, kv: KvCache, micro_batch: int = MICRO_BATCH)
 
 def cache_bytes(anatomy: Anatomy, kv: KvCache, micro_batch: int = MICRO_BATCH) -> int:
     """What llama.cpp allocates for one sequence: keys and values, and the state of any recurrent mixers."""
-    caches = ((KvCache(cache_cells(block.window, kv, micro_batch), "full", kv.type), block) for block in anatomy.blocks)
-    return sum(cache.size([block]) for cache, block in caches) + anatomy.state_bytes
+    return sum(caches_by_block(anatomy, kv, micro_batch)) + anatomy.state_bytes
+
+
+def caches_by_block(anatomy: Anatomy, kv: KvCache, micro_batch: int) -> list[int]:
+    """Its keys and values alone."""
+    windows = {block.window for block in anatomy.blocks}
+    allocated = {window: KvCache(cache_cells(window, kv, micro_batch), "full", kv.type) for window in windows}
+    return [allocated[block.window].size([block]) for block in anatomy.blocks]

@@ -6,8 +6,9 @@ import gguf
 import numpy as np
 
 from surgery.anatomy import Anatomy
+from surgery.anatomy.budget import leanest_ways
 from surgery.anatomy.kv import KvCache
-from surgery.anatomy.memory import leanest, server_memory
+from surgery.anatomy.memory import FileBytes
 from surgery.model_file import ModelFile
 from tests.support.sweeps import ablate
 from tests.support.tiny import tiny_model
@@ -48,7 +49,7 @@ def states(file):
 def budget_for(model, file_bytes, context, kv_type="f16"):
     """The least in which a file of that size runs."""
     anatomy = Anatomy.of(ModelFile.open(model))
-    return server_memory(anatomy, leanest(KvCache(context, "window", kv_type)), file_bytes).total
+    return leanest_ways(anatomy, KvCache(context, "window", kv_type), FileBytes({}, file_bytes))[0].ram.total
 
 
 def size_at(model, bits):

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surgery.anatomy import Anatomy
+from surgery.anatomy.budget import Budget, ways_to_run
+from surgery.anatomy.graph import Graph
 from surgery.anatomy.kv import KvCache
-from surgery.anatomy.memory import ServerMemory, ServerSettings, graph_bytes, server_memory, settings_for
+from surgery.anatomy.memory import FileBytes, ServerMemory, ServerSettings, usage
 from surgery.loading.builds import OLDER_BUILD
 from surgery.model_file import ModelFile
 from surgery.provenance.runtimes import oldest_llama_cpp
@@ -21,10 +23,10 @@ def both(path, context, micro_batch, kv_type="f16"):
     anatomy = Anatomy.of(ModelFile.open(path))
     settings = ServerSettings(KvCache(context, "window", kv_type), micro_batch)
     options = f"-c {context} -np 1 -b {micro_batch} -ub {micro_batch} -fa on -ctk {kv_type} -ctv {kv_type}"
-    theirs, ours = llama_cpp.buffers(path, options.split()), server_memory(anatomy, settings, 0)
+    theirs, ours = llama_cpp.buffers(path, options.split()), usage(anatomy, settings, FileBytes({}, 0)).ram
     for part in ("cache", "state", "output"):
         assert getattr(ours, part) == pytest.approx(theirs[part], abs=ROUNDING), part
-    return graph_bytes(anatomy, settings), theirs["compute"]
+    return Graph(anatomy, settings.kv, micro_batch).least_reserved, theirs["compute"]
 
 
 @pytest.mark.parametrize("variant", [*VARIANTS, *EVERY_HYBRID, *NEWER, *PREDICTING])
@@ -59,10 +61,10 @@ def test_large_shapes_are_counted_closely(large, name, options):
 
 def test_a_tight_budget_gets_a_smaller_batch_and_no_large_checkpoint(large):
     anatomy, kv = Anatomy.of(ModelFile.open(large["gemma"])), KvCache(16384, "window")
+    (tight,), (ample,) = (ways_to_run(anatomy, kv, Budget(size * GIB), FileBytes({}, 7 * GIB)) for size in (12, 80))
 
-    assert settings_for(anatomy, kv, 12 * GIB, 7 * GIB) == ServerSettings(kv, 256, 0)
-    assert settings_for(anatomy, kv, 80 * GIB, 7 * GIB) == ServerSettings(kv, 512, 2)
-    assert server_memory(anatomy, ServerSettings(kv), 0).cache / GIB == pytest.approx(2.42, abs=0.005)
+    assert (tight.settings, ample.settings) == (ServerSettings(kv, 256, 0), ServerSettings(kv, 512, 2))
+    assert ample.ram.cache / GIB == pytest.approx(2.42, abs=0.005)
 
 
 @given(st.integers(0, 1 << 40), st.integers(0, 1 << 36))
