@@ -31,7 +31,7 @@ GIB = 1 << 30
 TYPES = "IQ1_S,IQ2_XS,Q2_K,IQ3_XXS,IQ3_S,Q3_K,Q4_K,Q5_K,Q6_K,Q8_0,F16"
 
 
-class Case:
+class PricedShape:
     """A model of a published width and twelve blocks, whose KLD is 0.05 at four bits a weight."""
 
     def __init__(self, path, blueprint):
@@ -68,7 +68,7 @@ class Case:
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     """7.6 billion weights."""
-    return Case(tmp_path_factory.mktemp("placing") / "experts.gguf", published.qwen3_30b_a3b())
+    return PricedShape(tmp_path_factory.mktemp("placing") / "experts.gguf", published.qwen3_30b_a3b())
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def dense(tmp_path_factory):
     """6.8 billion, with a tied embedding."""
     blueprint = published.devstral_small_2()
     blueprint.tied = True
-    return Case(tmp_path_factory.mktemp("placing") / "dense.gguf", blueprint)
+    return PricedShape(tmp_path_factory.mktemp("placing") / "dense.gguf", blueprint)
 
 
 def placed(file):
