@@ -73,7 +73,7 @@ class CheckpointHeader:
 
 
 @dataclass
-class _Outline:
+class _BareHeader:
     """A header with only the names of its optional tensors, from which the loader says what it must hold."""
 
     path: Path
@@ -175,7 +175,7 @@ class Checkpoint(TensorSource):
         fields = {key: _field(value) for key, value in (self.header.model_keys | self._learnt_keys).items()}
         fields[f"{config.architecture}.vocab_size"] = _field(config.vocabulary)
         tensors = {name: TensorInfo.of(name, GGMLQuantizationType.F32, ()) for name in names}
-        anatomy = survey(_Outline(self.path, config.architecture, fields, tensors))
+        anatomy = survey(_BareHeader(self.path, config.architecture, fields, tensors))
         try:
             for fault in filter(None, (block.recurrence and block.recurrence.fault() for block in anatomy.blocks)):
                 raise Refusal(fault)
