@@ -52,7 +52,7 @@ def write_checkpoint(folder: Path, blocks: int) -> int:
     """Returns the bytes of its weights."""
     outside: Shapes = dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (WORDS, WIDTH))
     shards = [outside | {"model.norm.weight": (WIDTH,)}, *map(block_shapes, range(blocks))]
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     folder.mkdir()
     for number, shapes in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"

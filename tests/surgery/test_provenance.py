@@ -13,6 +13,7 @@ from surgery.provenance.documents import edits_of
 from surgery.provenance.evidence import cautions
 from surgery.provenance.replay import replay
 from surgery.provenance.verify import verify
+from surgery.sources.locate import open_model
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
 from tests.support.open_files import as_on_windows
@@ -181,16 +182,16 @@ def test_a_recipe_replays_to_its_hash_or_not_at_all(tiny, tmp_path, monkeypatch)
 @pytest.mark.parametrize("recipe", sorted(MANIFESTS.glob("recipes/*.json")), ids=lambda path: path.stem)
 def test_a_published_recipe_is_of_the_file_that_was_measured(smollm2, tmp_path, recipe):
     expected = json.loads(recipe.read_bytes())
-    child = tmp_path / expected["child"]["name"]
+    child, parent = tmp_path / expected["child"]["name"], f"hf:{expected['parent']['source']}"
 
     if not expected["repaired"]:
-        with replay(recipe, smollm2("BF16"), child).path.open("rb") as file:
+        with replay(recipe, parent, child).path.open("rb") as file:
             assert hashlib.file_digest(file, "sha256").hexdigest() == expected["child"]["sha256"]
         return
     # The matrices come from a search, which is too long for a test. Their values change only the file's hash.
     with pytest.raises(SurgeryError, match="replays only with them"):
-        replay(recipe, smollm2("BF16"), child)
-    planned = plan(ModelFile.open(smollm2("BF16")), edits_of(expected), expected["form"])
+        replay(recipe, parent, child)
+    planned = plan(open_model(parent).known_as([expected["parent"]["sha256"]]), edits_of(expected), expected["form"])
     measured = json.loads((MANIFESTS / "envelopes" / f"{child.name}.envelope.json").read_bytes())["artifact"]
     assert (planned.size, planned.child.architecture) == (measured["bytes"], measured["architecture"])
 
