@@ -2,10 +2,20 @@
 
 from ablation.commands.compare import run_compare
 from ablation.commands.experts import run_experts
-from ablation.commands.fit import run_fit
+from ablation.commands.fit import forecast_fit, run_fit
 from ablation.commands.imatrix import run_imatrix
 from ablation.commands.map import read_map, run_map
 from ablation.commands.score import run_score
 from ablation.commands.search import run_search
 
-__all__ = ["read_map", "run_compare", "run_experts", "run_fit", "run_imatrix", "run_map", "run_score", "run_search"]
+__all__ = [
+    "forecast_fit",
+    "read_map",
+    "run_compare",
+    "run_experts",
+    "run_fit",
+    "run_imatrix",
+    "run_map",
+    "run_score",
+    "run_search",
+]

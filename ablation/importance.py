@@ -23,7 +23,7 @@ def no_importance(network: Network, with_output: bool) -> dict[str, Importance]:
     sublayers = network.sublayers if with_output else network.steps
     tensors = {}
     for name, matrix in (item for sublayer in sublayers for item in sublayer.matrices.items()):
-        experts = len(matrix.data) if matrix.data.ndim == 3 else 1
+        experts = matrix.shape[0] if len(matrix.shape) == 3 else 1
         tensors[f"{name}.weight"] = Importance(np.zeros((experts, matrix.columns)), np.zeros(experts, np.int64))
     return tensors
 

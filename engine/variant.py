@@ -106,7 +106,7 @@ def _requantised(sublayer: AnySublayer, edit: Requantise) -> AnySublayer:
 
 def _encoded(old: Matrix, edit: Requantise) -> Matrix:
     group, group_bytes = GGML_QUANT_SIZES[edit.type]
-    shape = (*old.data.shape[:-1], old.columns // group * group_bytes)
+    shape = (*old.shape[:-1], old.columns // group * group_bytes)
     if edit.packed is None or old.columns % group or edit.packed.size != math.prod(shape):
         raise SurgeryError(f"cannot run {edit.tensor} as {edit.type_name} without {list(shape)} bytes of that type.")
     data = np.asarray(edit.packed).reshape(shape)

@@ -148,8 +148,9 @@ def verify(child: str, parent: str, as_json: bool) -> None:
     """
     from surgery.provenance.documents import encoded_tensors, in_words
     from surgery.provenance.verify import verify
+    from surgery.sources.locate import open_model
 
-    cut, original = _open(child), _open(parent)
+    cut, original = _open(child), open_model(parent)
     with console.progress("Verifying", 2 * cut.size) as advance:
         result = verify(cut, original, advance)
     recipe = result.record["recipe"]

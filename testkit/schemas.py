@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from ablation.documents.fit import FitDocument
+from ablation.documents.forecast import Forecast
 from ablation.documents.records import CompareDocument, ExpertsDocument, ImatrixDocument, MapDocument, SearchDocument
 from engine.generation.bench import BenchDocument
 from surgery.provenance.documents import ValidRecipe
@@ -22,6 +23,7 @@ DOCUMENTS = {
     "envelope": EnvelopeDocument,
     "experts": ExpertsDocument,
     "fit": FitDocument,
+    "forecast": Forecast,
     "imatrix": ImatrixDocument,
     "inspect": Inspection,
     "map": MapDocument,

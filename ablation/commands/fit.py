@@ -12,10 +12,12 @@ from ablation.commands.output import announce, metric_cells, show_by_source
 from ablation.fit.options import AUTO, FitOptions
 from surgery.support.arguments import takes
 from surgery.support.console import (
+    Timeline,
     human_bytes,
     json_option,
     kv_options,
     model_option,
+    say,
     show,
     show_command,
     show_json,
@@ -25,6 +27,8 @@ from surgery.support.sizes import ByteSize, TokenCount
 
 if TYPE_CHECKING:
     from ablation.documents.fit import FitDocument, FittedFile
+    from ablation.documents.forecast import Forecast
+    from ablation.fit.forecast import Foreseen
     from ablation.fit.inputs import FitInputs
     from ablation.report.fit import Rung
     from surgery.provenance.results import Metrics
@@ -94,26 +98,30 @@ class _SizeOrAuto(ByteSize):
     "--fit-positions",
     type=TokenCount(1),
     metavar="N",
-    help="To calibrate on. [default: --positions, or up to 32768]",
+    help="To calibrate on. [default: --positions, or as --effort says]",
 )
 @click.option(
     "--no-presets", "presets", flag_value=False, default=True, help="Do not measure llama-quantize's presets beside it."
 )
-@click.option("--keep-work", is_flag=True, help="Keep the calibration and encoded tensors, for more sizes later.")
+@click.option(
+    "--no-gradients", "gradients", flag_value=False, default=True, help="Do without gradients, though PyTorch is there."
+)
+@click.option("--keep-work", is_flag=True, help="Keep the prices and the gradients, for more sizes later.")
 @click.option(
     "--corpus",
     multiple=True,
     metavar="PATH",
     help="Text, JSON Lines or Parquet files, or folders. [default: a mix of prose, code, chat, languages and maths]",
 )
-@click.option("--positions", type=TokenCount(1), metavar="N", help="To prove on. [default: up to 20480]")
+@click.option("--positions", type=TokenCount(1), metavar="N", help="To prove on. [default: as --effort says]")
 @settings_options(without=["corpus", "positions"])
 @partial(kv_options, cache=FitOptions.kv_cache)
 @click.option(
     "-v", "--verbose", is_flag=True, help="Also show the verdict, the types, the levers and each kind of text."
 )
+@click.option("--dry-run", is_flag=True, help="Only say what it would make and take, from the header alone.")
 @json_option
-def fit_command(as_json: bool, verbose: bool, **flags: Any) -> None:
+def fit_command(as_json: bool, dry_run: bool, verbose: bool, **flags: Any) -> None:
     """Write the stock file with the least KLD in a size, or else the smallest under the bar. The same command resumes.
 
     It chooses a type for each tensor, and in a --budget or --vram weighs that against a smaller cache.
@@ -122,28 +130,52 @@ def fit_command(as_json: bool, verbose: bool, **flags: Any) -> None:
     Example:
       ablate fit -m model.gguf --budget 12G --corpus my-text.txt
     """
-    document, inputs = _fit(FitOptions(**flags))
-    if as_json:
-        show_json(document)
+    from ablation.fit.forecast import foresee, in_words
+
+    foreseen = foresee(FitOptions(**flags))
+    if not (dry_run or foreseen.needs_no_fit):
+        document, inputs = _fit(foreseen)
+        if as_json:
+            show_json(document)
+        else:
+            _show(document, inputs, verbose)
+    elif as_json:
+        show_json(foreseen.document)
     else:
-        _show(document, inputs, verbose)
+        for line in in_words(foreseen):
+            show(line)
 
 
 @takes(FitOptions)
 def run_fit(options: FitOptions) -> FitDocument:
     """Write the best file for each `file_size`, `budget` or `vram`, or resume, and return fit.json."""
-    return _fit(options)[0]
+    from ablation.fit.forecast import foresee
+
+    return _fit(foresee(options))[0]
 
 
-def _fit(options: FitOptions) -> tuple[FitDocument, FitInputs]:
+@takes(FitOptions)
+def forecast_fit(options: FitOptions) -> Forecast:
+    """What `run_fit` would make and take, from the model's header alone."""
+    from ablation.fit.forecast import foresee
+
+    return foresee(options).document
+
+
+def _fit(foreseen: Foreseen) -> tuple[FitDocument, FitInputs]:
     from ablation.fit import run
+    from ablation.fit.forecast import in_words
     from ablation.fit.inputs import check_inputs
     from ablation.report.page import check_report, write_report
 
-    inputs = check_inputs(options)
-    check_report(inputs.folder / "fit.json")
-    document = run.run_fit(inputs)
-    announce(write_report(inputs.folder / "fit.json", model=options.model))
+    if not all(goal.out.exists() for goal in foreseen.goals):
+        for line in in_words(foreseen):
+            say(line)
+    with Timeline(foreseen.document["seconds_by_stage"]):
+        inputs = check_inputs(foreseen.options)
+        check_report(inputs.folder / "fit.json")
+        document = run.run_fit(inputs)
+    announce(write_report(inputs.folder / "fit.json", model=inputs.options.model))
     return document, inputs
 
 

@@ -119,7 +119,7 @@ def _tokenizer_of(network: Network) -> object:
 
 def _describe(path: Path, warnings: list[str], study: Study, caches: Sequence[KvCache]) -> ComparedFile:
     file, reference = ModelFile.open(path), study.network.file
-    sha256, history = file.sha256(show_progress=True), history_of(file, [reference.path])
+    sha256, history = file.sha256(show_progress=True), history_of(file, [reference])
     is_reference, anatomy = sha256 == reference.sha256(show_progress=True), Anatomy.of(file)
     tensors = file.tensors.values()
     facts: FileFacts = {

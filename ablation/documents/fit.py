@@ -63,6 +63,7 @@ class ChoiceOptions(TypedDict):
     reference: str | None  # its SHA-256
     recall_ctx: int | None
     effort: NotRequired[str]
+    gradients: NotRequired[bool]  # only if they were refused
     mmproj: NotRequired[str]  # its SHA-256
 
 

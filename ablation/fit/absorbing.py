@@ -20,7 +20,7 @@ _TOLERANCE = 0.02  # of a push; the fast path rounds inputs
 
 
 @dataclass(frozen=True)
-class Writer:
+class StreamWriter:
     """A matrix whose product joins the stream as it is, but for a factor and any experts' gates."""
 
     tensor: str
@@ -35,7 +35,7 @@ class _Gates(Tap):
         self.routings[ref.name] = routing
 
 
-def writer_of(network: Network, step: Step, before: Stream) -> Writer | None:
+def writer_of(network: Network, step: Step, before: Stream) -> StreamWriter | None:
     """Found by pushing each product and watching the stream, so no family need say. A norm after it rules one out."""
     if step.kind not in ("attn", "mlp"):
         return None
@@ -54,11 +54,13 @@ def writer_of(network: Network, step: Step, before: Stream) -> Writer | None:
         with np.errstate(all="ignore"):
             gain = float(np.vdot(moved, expected) / np.vdot(expected, expected))
             if np.linalg.norm(moved - gain * expected) < _TOLERANCE * np.linalg.norm(moved):
-                return Writer(f"{name}.weight", gain)
+                return StreamWriter(f"{name}.weight", gain)
     return None
 
 
-def absorbing_factors(calibrator: Calibrator, child: Walk, step: Step, variant: Variant, writer: Writer) -> Factors:
+def absorbing_factors(
+    calibrator: Calibrator, child: Walk, step: Step, variant: Variant, writer: StreamWriter
+) -> Factors:
     """The parent has taken the step, and the child has not. In `variant` the writer has the parent's weights."""
     ops, tap, hessians = calibrator.parent.ops, InputTap(), None
     pairs = zip(child.preview(step, Side(tap, variant)), calibrator.walk.streams, strict=True)

@@ -14,6 +14,7 @@ from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step
 from engine.network import Network
 
+KEPT = 2  # the last one stays while the next is written
 SECONDS_BETWEEN_SAVES = 30.0  # where a block takes less, to spare the disk
 
 
@@ -33,32 +34,37 @@ def steps_left(
     if not work:
         yield from network.steps
         return
-    lists, file, taken = [*(walk.streams for walk in walks), *others], f"streams-{name}.npz", 0
-    for path in work.path.glob("streams-*.npz"):
-        if path.name != file:  # of a pass that was given up
-            path.unlink()
-    if work.has(file):
-        arrays = work.read_arrays(file)
-        if most_taken is None or arrays["taken"] <= most_taken:
-            taken = int(arrays["taken"])
-            _restore(network, lists, arrays)
-            if notes is not None:
-                notes.update(json.loads(str(arrays["notes"])))
-            for walk in walks:
-                walk.taken = taken
-        del arrays
+    lists, taken = [*(walk.streams for walk in walks), *others], 0
+    files = {int(path.stem.rpartition("-")[2]): path for path in work.path.glob(f"streams-{name}-*.npz")}
+    files = {number: files[number] for number in sorted(files) if most_taken is None or number <= most_taken}
+    for path in set(work.path.glob("streams-*.npz")) - set(files.values()):  # of a pass that was given up
+        path.unlink()
+    if files:
+        arrays = work.read_arrays(files[taken := max(files)].name)
+        _restore(network, lists, arrays)
+        if notes is not None:
+            notes.update(json.loads(str(arrays["notes"])))
+        for walk in walks:
+            walk.taken = taken
     saved = time.monotonic()
     for number, step in enumerate(network.steps[taken:], taken + 1):
         yield step
         ends_block = number == len(network.steps) or network.steps[number].block != step.block
         if ends_block and time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
-            _save(network, work, file, lists, {"taken": number, "notes": json.dumps(notes)})
+            while len(files) >= KEPT:
+                files.pop(min(files)).unlink()
+            path = work.path / f"streams-{name}-{number}.npz"
+            if _save(network, work, path.name, lists, json.dumps(notes), KEPT - len(files)):
+                files[number] = path
             saved = time.monotonic()
-    (work.path / file).unlink(missing_ok=True)
+    for path in files.values():
+        path.unlink()
 
 
-def _save(network: Network, work: WorkFolder, file: str, lists: Sequence[list[Stream]], rest: dict[str, Any]) -> None:
-    """Nothing is saved without room for the old file and the new one. A stream that plans share is saved once."""
+def _save(
+    network: Network, work: WorkFolder, file: str, lists: Sequence[list[Stream]], notes: str, copies: int
+) -> bool:
+    """Unless there is no room for that many copies. A stream that plans share is saved once."""
     streams = [stream for streams in lists for stream in streams]
     numbers = {stream: number for number, stream in enumerate(dict.fromkeys(streams))}
     arrays = {f"{number}": stream.x for stream, number in numbers.items()}
@@ -66,9 +72,11 @@ def _save(network: Network, work: WorkFolder, file: str, lists: Sequence[list[St
         for block, pair in stream.shared_kv.items():
             arrays |= {f"{number}.{block}.{part}": array for part, array in zip("kv", pair, strict=True)}
     size = sum(4 * array.shape[0] * array.shape[1] for array in arrays.values())
-    if size + work.bytes_used() + (0 if work.has(file) else size) <= work.room:
-        lazily = {key: _Download(network, array) for key, array in arrays.items()}
-        work.write_arrays(file, {**lazily, **rest, "numbers": [numbers[stream] for stream in streams]})
+    if copies * size + work.bytes_used() > work.room:
+        return False
+    lazily = {key: _Download(network, array) for key, array in arrays.items()}
+    work.write_arrays(file, {**lazily, "notes": notes, "numbers": [numbers[stream] for stream in streams]})
+    return True
 
 
 class _Download:

@@ -68,10 +68,13 @@ def choose(
 
 
 def _field(survey: Survey) -> list[Candidate]:
-    """All have one cache, since its price is from a long text, and a race on short windows would undo that."""
+    """A race on short windows sees neither what a cache costs in a long text, nor what leaving the GPU does."""
     best, *others = survey.ranked
-    kv_type = best.candidate.structure.kv_type
-    alike = [other for other in others if other.candidate.structure.kv_type == kv_type]
+
+    def kind(candidate: Candidate) -> tuple[str, bool]:
+        return candidate.structure.kv_type, candidate.outgrows_gpu
+
+    alike = [other for other in others if kind(other.candidate) == kind(best.candidate)]
     return [best.candidate, *(other.candidate for other in alike[:_RIVALS] if other.kld < _CLOSE * best.kld)]
 
 

@@ -23,6 +23,7 @@ from engine.tensor_types import ACTIVATION_BLOCKS
 from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
 
+_ROUNDED_POSITIONS = 1024  # on which the rounding of inputs is priced, since that is slow
 _PLAIN_SHARE = 0.3  # of a Hessian's trace: one sampled label says little of a token
 
 
@@ -36,8 +37,11 @@ class Curvature:
     def _of(self, kind: str) -> dict[str, np.ndarray]:
         return {key.partition("/")[2]: value for key, value in self.sums.items() if key.startswith(f"{kind}/")}
 
-    def _costs(self, kind: str) -> dict[str, float]:
-        return {name: float(sums.sum(dtype=np.float64)) / 2 / self.positions for name, sums in self._of(kind).items()}
+    def _costs(self, kind: str, positions: int = 0) -> dict[str, float]:
+        return {
+            name: float(sums.sum(dtype=np.float64)) / 2 / (positions or self.positions)
+            for name, sums in self._of(kind).items()
+        }
 
     @cached_property
     def of_rows(self) -> dict[str, np.ndarray]:
@@ -58,7 +62,7 @@ class Curvature:
 
     @cached_property
     def of_rounding(self) -> dict[str, float]:
-        return self._costs("rounding")
+        return self._costs("rounding", int(self.sums["rounded positions"]))
 
     @cached_property
     def of_removal(self) -> dict[str, float]:
@@ -86,7 +90,7 @@ def curvature_of(network: Network, windows: Ids, ctx: int, rows: int, work: Work
     done = int(sums.pop("batches", 0))
     with progress("Weighing tokens", len(batches) - done) as advance:
         for number, ids in enumerate(batches[done:], done):
-            watch = _Watch(network, sum(map(len, ids)))
+            watch = _FisherSums(network, sum(map(len, ids)), rounds=number * rows < _ROUNDED_POSITIONS)
             with guard_files(network):
                 backward(network, network.batch(ids, ctx), number, cast(Watch, watch))
             for key, found in watch.downloaded():
@@ -97,17 +101,19 @@ def curvature_of(network: Network, windows: Ids, ctx: int, rows: int, work: Work
     return Curvature(sums, sum(map(len, windows))) if all(np.isfinite(one).all() for one in sums.values()) else None
 
 
-class _Watch:
+class _FisherSums:
     """One batch's sums, on the device. It is a `Watch`, which cannot be imported without PyTorch."""
 
-    def __init__(self, network: Network, tokens: int) -> None:
-        self._network, self._tokens = network, tokens
+    def __init__(self, network: Network, tokens: int, *, rounds: bool) -> None:
+        self._network, self._tokens, self._roundings = network, tokens, ROUNDINGS if rounds else ()
+        self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
         self._tensors = {tensor.name: tensor for tensor in requantisable(network.anatomy)}
         self._sums: dict[str, Any] = defaultdict(float)
         self._rows_seen = Counter[TensorRef]()  # the head comes in tiles
 
     def downloaded(self) -> Iterable[tuple[str, np.ndarray]]:
-        return ((key, np.array(self._network.ops.download(sums))) for key, sums in self._sums.items())
+        yield "rounded positions", np.array(self._tokens if self._roundings else 0)
+        yield from ((key, np.array(self._network.ops.download(sums))) for key, sums in self._sums.items())
 
     def _total(self, kind: str, name: str, like: Array, *shape: int) -> Array:
         if (key := f"{kind}/{name}") not in self._sums:
@@ -119,7 +125,7 @@ class _Watch:
     ) -> None:
         if not (tensor := self._tensors.get(name := f"{ref.name}.weight")):
             return
-        squares, lengths = gradient.square(), x.square().sum(1)
+        squares, lengths = gradient.square(), x.norm(dim=1).square_()
         by_row = self._total("rows", name, x, math.prod(tensor.shape[:-2]), tensor.shape[-2])
         by_row = by_row if ref.rows is None else by_row[:, ref.rows[0] : ref.rows[0] + ref.rows[1]]
         if routing is None:
@@ -136,15 +142,17 @@ class _Watch:
             self._rows_seen[ref] += len(by_token)
             self._total("tokens", name, x, self._tokens)[first : first + len(by_token)] += by_token
             self._sums[f"plain/{name}"] += plain
-        for rounded_to in ROUNDINGS:
-            if x.shape[1] % ACTIVATION_BLOCKS[rounded_to] == 0:
-                misses = self._network.ops.round_activations(x, rounded_to) - x
-                self._sums[f"rounding/{name}@{rounded_to}"] += (misses * input_gradient).square().sum()
+        if x is not self._input:
+            fitting = (kind for kind in self._roundings if x.shape[1] % ACTIVATION_BLOCKS[kind] == 0)
+            self._input, self._misses = x, {kind: self._network.ops.round_activations(x, kind) - x for kind in fitting}
+        for kind, misses in self._misses.items():
+            self._sums[f"rounding/{name}@{kind}"] += (misses * input_gradient).square_().sum()
 
     def embedding(self, ref: TensorRef, ids: Array, gradient: Array) -> None:
         name = f"{ref.name}.weight"
-        by_row = self._total("table rows", name, gradient, 1, self._network.source.tensors[name].shape[0])
-        by_row[0].index_put_((ids.long(),), gradient.square().sum(1), accumulate=True)
+        ops, rows = self._network.ops, self._network.source.tensors[name].shape[0]
+        by_row = np.bincount(ops.download(ids), ops.download(gradient.square().sum(1)), rows)  # in a fixed order
+        self._sums[f"table rows/{name}"] += ops.upload(by_row[None].astype(np.float32))
 
     def sublayer(self, step: Step, result: Array, gradient: Array) -> None:
         if step.kind in ("attn", "mlp"):

@@ -9,7 +9,7 @@ from uuid import uuid4
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from ablation.fit.absorbing import Writer, absorbing_factors, writer_of
+from ablation.fit.absorbing import StreamWriter, absorbing_factors, writer_of
 from ablation.fit.calibration import Calibrator, tensors_of
 from ablation.fit.checkpoints import steps_left
 from ablation.fit.sizes import Structure
@@ -120,7 +120,7 @@ class EncodePass:
         tables = set(tensors_of(parent.embedding)) - set(tensors_of(parent.head))
         return Walk(parent, calibrator.batches, calibrator.ctx, Side(variant=_variant(file, tables)))
 
-    def _take(self, sublayer: Sublayer, children: Mapping[Destination, Walk], writer: Writer | None) -> None:
+    def _take(self, sublayer: Sublayer, children: Mapping[Destination, Walk], writer: StreamWriter | None) -> None:
         stage, tensors = self.calibrator.parent.sublayers.index(sublayer) + 2, tensors_of(sublayer)
         files, absorbing = self._behind(stage), list[Destination]()
         if writer and isinstance(sublayer, Step):

@@ -73,7 +73,7 @@ def open_farm(here: Bench, settings: Settings) -> Iterator[Farm]:
         yield Farm(here)
         return
     networks = [here.rounding] if here.reference is here.rounding else [here.rounding, here.reference]
-    with connect(settings, networks) as cluster:
+    with connect(settings, networks, prefer_torch=True) as cluster:
         yield Farm(here, cluster, settings.memory)
 
 

@@ -10,6 +10,7 @@ from ablation.fit.machine import read_machine, with_budget_of
 from ablation.fit.menus import menus_of
 from ablation.fit.options import FitOptions, budget_of
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
+from ablation.fit.resources import memory_for
 from ablation.fit.rooms import most_bytes
 from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
 from ablation.fit.structures import smallest_structure
@@ -18,10 +19,10 @@ from ablation.probes.recall import probe_length
 from ablation.study import Study
 from ablation.study.split import Split
 from ablation.study.wording import describe_conditions
-from ablation.sweep.sizing import default_memory
 from engine.network import Network
 from engine.options import FASTEST, LLAMA_CPP
 from surgery import provenance
+from surgery.anatomy import Anatomy
 from surgery.anatomy.projector import Projector, check_belongs
 from surgery.model_file import ModelFile
 from surgery.provenance.envelope import sidecar_path
@@ -65,6 +66,8 @@ class FitInputs:
             "recall_ctx": options.recall_ctx,
             "effort": options.effort,
         }
+        if not options.gradients:
+            chosen["gradients"] = False
         if self.mmproj:
             chosen["mmproj"] = self.mmproj.sha256(show_progress=True)
         return chosen
@@ -82,24 +85,41 @@ class FitInputs:
         return conditions
 
 
-def check_inputs(options: FitOptions) -> FitInputs:
-    """It writes nothing, but for a note in the cache of what `--budget auto` found."""
-    machine = read_machine() if options.reads_machine else None
-    mmproj = ModelFile.open(locate(options.mmproj)) if options.mmproj else None
-    projector = Projector.of(mmproj) if mmproj else None
-    study = Study(options.model, options.reference, options, default_corpus)
-    file = study.network.file
-    parent = Network(file, study.network.ops.with_activations(FASTEST))
-    if options.kv_ctx > (context := parent.anatomy.context_length):
+def settled(options: FitOptions, file: ModelFile) -> FitOptions:
+    """With the model's context, and the machine's memory for `--budget auto`, which leaves a note in the cache."""
+    if options.kv_ctx > (context := Anatomy.of(file).context_length):
         say(f"{file.path.name} has a context of {context:,} tokens, so that is counted, not {options.kv_ctx:,}.")
         options = replace(options, kv_ctx=context)
+    return with_budget_of(read_machine(), options, output_of(options, file)) if options.reads_machine else options
+
+
+def output_of(options: FitOptions, file: ModelFile) -> Path:
+    return Path(options.out or f"{file.stem}-fitted.gguf")
+
+
+def checked_sizes(
+    parent: Network, options: FitOptions, largest: Mapping[str, float], mmproj: ModelFile | None
+) -> Sizes:
+    """It refuses a goal that the header rules out."""
+    name = parent.file.path.name
+    projector = Projector.of(mmproj) if mmproj else None
     if mmproj:
-        check_belongs(mmproj, file.path.name, parent.anatomy.width)
+        check_belongs(mmproj, name, parent.anatomy.width)
+    sizes = Sizes(parent.file, options.kv, menus_of(parent, options, largest, {}).by_tensor, projector)
+    _check_types(sizes, options, name)
+    check_is_stock(name, sizes.layout(Structure()).child)
+    check_reachable(sizes, options, parent)
+    return sizes
+
+
+def check_inputs(options: FitOptions) -> FitInputs:
+    """It writes no result."""
+    mmproj = ModelFile.open(locate(options.mmproj)) if options.mmproj else None
+    study = Study(options.model, options.reference, options, default_corpus, prefer_torch=True)
+    file = study.network.file
+    parent, options = Network(file, study.network.ops.with_activations(FASTEST)), settled(options, file)
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
-    text = split_for_fit(study, options)
-    out = Path(options.out or f"{file.stem}-fitted.gguf")
-    if machine:
-        options = with_budget_of(machine, options, out)
+    text, out = split_for_fit(study, options), output_of(options, file)
     folder, outputs = Path(options.folder or out.parent / f"{out.stem}-fit"), output_paths(out, options.goals)
     if folder.resolve() in (path.resolve() for path in outputs):
         raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
@@ -108,16 +128,13 @@ def check_inputs(options: FitOptions) -> FitInputs:
     check_results(*map(sidecar_path, outputs), folder / "fit.json", folder / "report.html")
     provenance.records_beside(file.path)  # each child's record will need them
     largest = largest_weights(parent)
-    sizes = Sizes(file, options.kv, menus_of(parent, options, largest, {}).by_tensor, projector)
-    _check_types(sizes, options, file.path.name)
-    check_is_stock(file.path.name, sizes.layout(Structure()).child)
-    check_reachable(sizes, options, parent)
+    sizes = checked_sizes(parent, options, largest, mmproj)
     goals = goals_of(outputs, options, sizes)
     stands_in = not study.reference and is_requantised(parent)
     cautions = _cautions(parent, text, stands_in)
     warn(cautions)
     study.warnings += cautions
-    memory = options.memory or default_memory(parent)
+    memory = memory_for(parent, options.memory)
     rounding = study.with_activations(LLAMA_CPP)
     source = source_of(options.model)
     return FitInputs(rounding, parent, source, largest, stands_in, text, sizes, options, goals, folder, memory, mmproj)

@@ -12,18 +12,23 @@ from ablation.fit.settling import Setbacks
 from ablation.fit.weighing import weigh
 from ablation.fit.work import WorkFolder
 from ablation.fit.writing import calibration_of, encode, finish
+from surgery.support.console import begin_stage
 
 
 def fit(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> FitDocument:
     """The closest stock file for each goal, with its proof. Nearly every goal is met in the first round."""
     goals, setbacks = list(results.unwritten), Setbacks(inputs, work)
     while goals:
+        begin_stage("weigh")
         weighed = weigh(inputs, work)
+        begin_stage("price")
         prices = price(inputs, weighed.curvature, setbacks.peaks, farm, work)
         plans = choose(inputs, goals, prices, setbacks.attempts, farm, work)
+        begin_stage("encode")
         drafts = encode(inputs, plans, weighed.token_weights, farm, work)
         calibration = calibration_of(inputs, farm, work)
         for drafted in setbacks.kept(drafts, prices, calibration):
             finish(inputs, drafted, calibration, describe_encoding(inputs, work, weighed))
             goals.remove(drafted.chosen.goal)
+    begin_stage("prove")
     return prove(inputs, results, farm, work)

@@ -22,7 +22,7 @@ def rounding_key(tensor: str, type_name: str) -> str:
     return f"{tensor}@{activation_type(type_name).replace('Q8_1', 'Q8_0')}"  # those two have the same codes
 
 
-class Moves(Tap):
+class MovesTap(Tap):
     """The mean squared change in the stream, over its own square, by tensor, by `rounding_key` and by sublayer.
 
     The head moves no stream, so what its roundings get is their KLD. It watches one batch.

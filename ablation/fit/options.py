@@ -43,6 +43,7 @@ class FitOptions(Settings, KvOptions):
     fit_positions: Positions | None = None
     recall_ctx: ProbeLength | None = None
     held_out_by: Voucher | None = None
+    gradients: bool = True  # where PyTorch is installed
     presets: bool = True
     keep_work: bool = False
     kv_cache: Literal["full", "window"] = "window"  # as in llama.cpp

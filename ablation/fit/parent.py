@@ -2,16 +2,19 @@
 
 import math
 import re
+from functools import partial
 
 import gguf
 import numpy as np
 
 from ablation.study.models import is_stock
+from engine.encoding.floats import FLOATS
+from engine.encoding.workers import runs, workers
 from engine.network import Network
 from engine.tensor_types import is_quantised
 from surgery.anatomy import Anatomy
 from surgery.loading import llama_cpp
-from surgery.model_file import ModelFile, TensorInfo
+from surgery.model_file import ModelFile
 from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
@@ -54,24 +57,24 @@ def original_of(file: ModelFile) -> str:
 def largest_weights(network: Network) -> dict[str, float]:
     """By tensor. One that is not finite is refused: in a row that the text never reads, no proof would see it."""
     file, tensors, largest = network.file, requantisable(network.anatomy), {}
-    with progress(f"Checking {file.path.name}", sum(tensor.nbytes for tensor in tensors)) as advance:
+    with workers() as each, progress(f"Checking {file.path.name}", sum(t.nbytes for t in tensors)) as advance:
         for tensor in tensors:
-            largest[tensor.name] = _largest(file, tensor)
+            rows = file.data(tensor.name).reshape(math.prod(tensor.shape[:-1]), -1)
+            chunks = (rows[part] for part in runs(len(rows), max(1, _CHUNK_WEIGHTS // tensor.shape[-1])))
+            peaks = np.concatenate(each(partial(_row_peaks, tensor.type), chunks))
+            if not np.isfinite(peaks).all():
+                file.check_unchanged()
+                raise SurgeryError(
+                    f"{file.path.name} holds a NaN or an infinity in row {np.isfinite(peaks).argmin():,} of "
+                    f"{tensor.name}, so it is damaged. Download or convert it again; if it is F16, as BF16."
+                )
+            largest[tensor.name] = float(peaks.max())
             advance(tensor.nbytes)
     return largest
 
 
-def _largest(file: ModelFile, tensor: TensorInfo) -> float:
-    rows = file.data(tensor.name).reshape(math.prod(tensor.shape[:-1]), -1)
-    step, largest = max(1, _CHUNK_WEIGHTS // tensor.shape[-1]), 0.0
-    for start in range(0, len(rows), step):
-        with np.errstate(all="ignore"):
-            peaks = np.abs(gguf.dequantize(rows[start : start + step], tensor.type)).max(1)
-        if not np.isfinite(peaks).all():
-            file.check_unchanged()
-            raise SurgeryError(
-                f"{file.path.name} holds a NaN or an infinity in row {start + np.isfinite(peaks).argmin():,} of "
-                f"{tensor.name}, so it is damaged. Download or convert it again; if it is F16, as BF16."
-            )
-        largest = max(largest, float(peaks.max()))
-    return largest
+def _row_peaks(kind: gguf.GGMLQuantizationType, rows: np.ndarray) -> np.ndarray:
+    if kind.name in FLOATS:  # without the sign their bits are in the order of their sizes, and a NaN's are the highest
+        rows = (rows.view("<u2") & 0x7FFF).max(1, keepdims=True).view(np.uint8)
+    with np.errstate(all="ignore"):
+        return np.abs(gguf.dequantize(rows, kind)).max(1)

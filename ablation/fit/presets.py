@@ -1,8 +1,10 @@
 """What a user would have without a fit: the types that llama-quantize gives each tensor under its usual presets."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from ablation.fit.sizes import Sizes, Structure
+from ablation.probes.overflow import FLOAT16_MAX
 from engine.tensor_types import block_shape
 from surgery.anatomy import Anatomy
 from surgery.plan.requantising import requantisable
@@ -26,6 +28,28 @@ _KINDS = {
     **{"attn_k.weight": "attn_k", "attn_output.weight": "attn_output", "ffn_down": "down"},
 }
 _LOW = {"IQ2_XS": "Q2_K", "IQ2_M": "IQ3_S"}  # what these presets give the tensors that matter more
+
+
+def preset_sizes(sizes: Sizes, largest_weights: Mapping[str, float]) -> dict[str, int]:
+    """In bytes, but for those that llama-quantize would refuse."""
+    anatomy, layout = Anatomy.of(sizes.file), sizes.layout(Structure())
+    too_large = [tensor for tensor, weight in largest_weights.items() if weight > FLOAT16_MAX]
+    rules = {name: preset_types(anatomy, name) for name in PRESETS}
+    return {
+        name: layout.file_bytes(types)
+        for name, types in rules.items()
+        if not any(types[tensor] == "F16" for tensor in too_large)
+    }
+
+
+def nearest_presets(presets: Mapping[str, int], parent_bytes: int, file_sizes: Iterable[int]) -> dict[str, int]:
+    """The nearest on each side of each file, or only one that is within 1%."""
+    by_size, near = {size: name for name, size in presets.items()}, set[int]()
+    smaller = sorted(size for size in by_size if size < parent_bytes)
+    for size in file_sizes:
+        sides = [n for n in smaller if n <= size][-1:] + [n for n in smaller if n >= size][:1]
+        near.update([n for n in sides if abs(n - size) <= size / 100][:1] or sides)
+    return {by_size[size]: size for size in sorted(near)}
 
 
 def preset_types(anatomy: Anatomy, preset: str) -> Mapping[str, str]:

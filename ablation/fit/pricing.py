@@ -18,8 +18,8 @@ from ablation.fit.effort import EFFORTS, ROUGH_SPAN, ROUGH_TRIES
 from ablation.fit.encoding import encoded
 from ablation.fit.farm import Bench, Farm
 from ablation.fit.inputs import FitInputs, check_reachable
-from ablation.fit.menus import menus_of
-from ablation.fit.moves import Moves, rounding_key
+from ablation.fit.menus import Menus, menus_of
+from ablation.fit.moves import MovesTap, rounding_key
 from ablation.fit.options import FitOptions
 from ablation.fit.parent import used_tensors
 from ablation.fit.prices import Prices
@@ -53,11 +53,11 @@ def price(
     parent, options, effort = inputs.parent, inputs.options, EFFORTS[inputs.options.effort]
     types = {} if curvature else _probe_types(parent, inputs.sizes.menus)
     groups = groups_of(types, effort.probes)
-    menus = _Menus(options, inputs.largest_weights, inputs.sizes.menus, peaks)
+    menus = _SafeMenus(options, inputs.largest_weights, inputs.sizes.menus, peaks)
     subject = hashed_name(json.dumps([inputs.sizes.menus, peaks, bool(curvature)]))
     windows = [] if curvature else probe_windows(inputs.text, effort.probed)
-    survey = _Survey(subject, sample_of(inputs.text, effort), inputs.study.ctx, windows, [], menus, types, curvature)
-    found = work.once(f"prices-{subject}.json", lambda: _surveyed(survey, groups, farm))
+    whole = _PricePass(subject, sample_of(inputs.text, effort), inputs.study.ctx, windows, [], menus, types, curvature)
+    found = work.once(f"prices-{subject}.json", lambda: _run_passes(whole, groups, farm))
     safe = menus.given(parent, {name: Peak(*peak) for name, peak in found["peaks"].items()})
     sizes = inputs.sizes.with_menus(safe.by_tensor)
     check_reachable(sizes, options, parent, "without types that would overflow in llama.cpp ")
@@ -99,7 +99,7 @@ def _probe_types(network: Network, menus: Mapping[str, list[str]]) -> dict[str, 
 
 
 @dataclass(frozen=True)
-class _Menus:
+class _SafeMenus:
     """Loud inputs bar some types, and may bring in others."""
 
     options: FitOptions
@@ -107,7 +107,7 @@ class _Menus:
     usual: Mapping[str, list[str]]
     peaks: Mapping[str, Peak]
 
-    def given(self, network: Network, peaks: Mapping[str, Peak]) -> Any:
+    def given(self, network: Network, peaks: Mapping[str, Peak]) -> Menus:
         both = {name: highest([peak, self.peaks.get(name, peak)]) for name, peak in {**self.peaks, **peaks}.items()}
         return menus_of(network, self.options, self.largest_weights, both)
 
@@ -116,12 +116,12 @@ class _Menus:
         return self.given(network, peaks).by_tensor if is_loud else self.usual
 
 
-def _surveyed(survey: "_Survey", groups: Groups, farm: Farm) -> dict[str, Any]:
+def _run_passes(whole: "_PricePass", groups: Groups, farm: Farm) -> dict[str, Any]:
     """The first task finds the errors and the moves too. It encodes every tensor, so the other workers probe."""
-    probes = [survey.types, *({name: survey.types[name] for name in members} for members in groups.values())]
+    probes = [whole.types, *({name: whole.types[name] for name in members} for members in groups.values())]
     if not groups:
-        return next(farm.run([survey]))
-    stream = Needs(farm.here.parent, sum(len(window.ids) for window in survey.windows), survey.ctx, False).stream
+        return next(farm.run([whole]))
+    stream = Needs(farm.here.parent, sum(len(window.ids) for window in whole.windows), whole.ctx, False).stream
     most = farm.here.memory // 3 // stream
     shares = (
         [*in_groups(probes, most)]
@@ -129,9 +129,7 @@ def _surveyed(survey: "_Survey", groups: Groups, farm: Farm) -> dict[str, Any]:
         else [probes[:1], *in_groups(probes[1:], most, farm.workers - 1)]
     )
     tasks = [
-        replace(
-            survey, name=f"{survey.name}-{len(shares)}-{number}", probes=share, menus=None if number else survey.menus
-        )
+        replace(whole, name=f"{whole.name}-{len(shares)}-{number}", probes=share, menus=None if number else whole.menus)
         for number, share in enumerate(shares)
     ]
     first, *others = farm.run(tasks)
@@ -139,7 +137,7 @@ def _surveyed(survey: "_Survey", groups: Groups, farm: Farm) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _PricePass:
     """A task. With `menus` it finds each tensor's errors and peak, and with `windows` the moves and probes' KLD."""
 
     name: str
@@ -147,7 +145,7 @@ class _Survey:
     ctx: int
     windows: Sequence[Window]
     probes: Sequence[Mapping[str, str]]
-    menus: _Menus | None
+    menus: _SafeMenus | None
     types: Mapping[str, str]  # of all the probes
     curvature: Curvature | None = field(repr=False)
 
@@ -173,7 +171,7 @@ class _Survey:
             notes["peaks"] |= peaks
             notes["errors"] |= self._errors(parent, encoder, priced.intersection(tensors_of(sublayer)), factors, peaks)
             edits = encoded(parent, encoder, pairs, factors, ROUGH_TRIES)
-            moves = Moves(parent, {name: edit for (name, _), edit in edits.items()})
+            moves = MovesTap(parent, {name: edit for (name, _), edit in edits.items()})
             moving.take(sublayer, Side(moves))
             notes["moves"] |= moves.totals
             return edits

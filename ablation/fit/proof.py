@@ -15,7 +15,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import long_length
 from ablation.fit.parent import used_tensors
 from ablation.fit.presets import preset_types
-from ablation.fit.resources import Needs
+from ablation.fit.resources import Needs, states_bytes
 from ablation.fit.results import Results
 from ablation.fit.sizes import Structure
 from ablation.fit.trials import Edits, Entrant, Trial, Tried, in_groups, rows_of
@@ -78,14 +78,9 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
     return results.document
 
 
-def states_bytes(width: int, positions: int) -> int:
-    """In both arithmetics."""
-    return 2 * 4 * width * positions
-
-
 def _shared(inputs: FitInputs, work: WorkFolder) -> Shared:
     """Only a toy's states are too large for the work folder, and it is soon run again."""
-    size = states_bytes(inputs.parent.anatomy.width, inputs.text.held_out.windows.positions)
+    size = states_bytes(inputs.parent, inputs.text.held_out.windows.positions)
     return Shared(work.path if size <= work.room else None)
 
 

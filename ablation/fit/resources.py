@@ -1,27 +1,47 @@
 """The memory and the disk that a fit needs while it runs, from the header alone."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from ablation.fit.calibration import batch_rows, experts_of, tensors_of
 from ablation.fit.effort import ROUGH_SPAN
-from ablation.sweep.sizing import Sizer
+from ablation.sweep.sizing import Sizer, default_memory
 from ablation.walk import FASTEST_ROWS
 from engine.architectures.sublayer import Sublayer
 from engine.encoding.feedback import PANEL
 from engine.encoding.hessians import FACTORISED_AT_ONCE, spans
 from engine.encoding.tensor import TILE_ROWS
+from engine.host import available_memory
 from engine.network import Network
 from surgery.support.console import human_bytes
 from surgery.support.errors import SurgeryError
 
 SPANS = (8192, 4096, 2048, ROUGH_SPAN, 512, PANEL)
-_MOST_INPUTS_OF_A_WIDTH = 2  # in a sublayer, as of Q and O; the rest of that width share those
 _TILE_COPIES = 6  # of float32 weights, while a thread rounds them
 _SAVED_FOR_GRADIENTS = 3  # times what a step needs going forwards
 _PYTORCH_BYTES = 1 << 30  # the library, and its decoded weights
 _BYTES_A_WEIGHT = 1.1  # of an encoded tensor, at most
+
+
+def memory_for(network: Network, asked: int | None) -> int:
+    """A GPU's default is its own free memory, and the host may have less."""
+    return asked or min(default_memory(network), available_memory() // 2)
+
+
+def input_widths(network: Network, sublayer: Sublayer) -> list[tuple[int, int]]:
+    """The experts and the columns of each input that gets a Hessian. Matrices are taken to share those they could."""
+    widths = dict[tuple[bool, int, int], None]()
+    for name in tensors_of(sublayer):
+        if "ffn_gate_inp" not in name:
+            widths[
+                name.endswith("attn_output.weight"), experts_of(network, name), network.source.tensors[name].shape[-1]
+            ] = None
+    return [(experts, columns) for _, experts, columns in widths]
+
+
+def states_bytes(network: Network, positions: int) -> int:
+    """Of the reference, in both arithmetics."""
+    return 2 * 4 * network.anatomy.width * positions
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,10 @@ class Needs:
         """Of one batch inside a step."""
         return self._sizer.bytes_needed(min(self.positions, max(self.ctx, batch_rows(self.network))), 0, 0)
 
+    @property
+    def saved_stream(self) -> int:
+        return 4 * self.network.anatomy.width * self.positions
+
     def thread(self, span: int) -> int:
         widest = max(matrix.columns for part in self.network.sublayers for matrix in part.matrices.values())
         return 4 * _TILE_COPIES * TILE_ROWS * min(span, widest)
@@ -57,22 +81,19 @@ class Needs:
 
     def _sublayer(self, sublayer: Sublayer, span: int, working: int) -> int:
         """The most of three moments: summing, factorising and encoding."""
-        shapes = [
-            (experts_of(self.network, name), *self.network.source.tensors[name].shape[-2:])
-            for name in tensors_of(sublayer)
-        ]
-        weights = [math.prod(shape) for shape in shapes]
+        weights = [math.prod(self.network.source.tensors[name].shape) for name in tensors_of(sublayer)]
         if sublayer is self.network.embedding:
             return int(_BYTES_A_WEIGHT * max(weights))
         sums, largest = 0, 0
-        for (experts, columns), count in Counter((shape[0], shape[-1]) for shape in shapes).items():
+        for experts, columns in input_widths(self.network, sublayer):
             entries = [(part.stop - part.start) ** 2 for part in spans(columns, span)]
-            sums += 4 * experts * sum(entries) * min(count, _MOST_INPUTS_OF_A_WIDTH)
+            sums += 4 * experts * sum(entries)
             largest = max(largest, 4 * min(experts * sum(entries), max(FACTORISED_AT_ONCE, *entries)))
         pull = 4 * max(weights) if self.follows_child and sublayer is not self.network.head else 0
-        return int(pull + max(sums + 2 * working, sums + 1.5 * largest, 0.6 * sums + _BYTES_A_WEIGHT * sum(weights)))
+        return int(pull + max(sums + 2 * working, sums + 1.5 * largest, sums + _BYTES_A_WEIGHT * sum(weights)))
 
-    def longest_span(self, memory: int) -> int:
+    def span_in(self, memory: int) -> int:
+        """The longest."""
         for span in SPANS:
             if self.least(span) <= memory:
                 return span

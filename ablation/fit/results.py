@@ -13,11 +13,10 @@ from ablation.documents.llama_server import left_out, runs_in, server_command
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
 from ablation.fit.modelfiles import modelfile_path, set_aside, write_modelfile
-from ablation.fit.presets import PRESETS, preset_types
+from ablation.fit.presets import nearest_presets, preset_sizes
 from ablation.fit.prices import block_and_role
 from ablation.fit.sizes import Structure
 from ablation.measuring.proving import taken, written_record
-from ablation.probes.overflow import FLOAT16_MAX
 from ablation.study import LIMITS, describe_model
 from ablation.study.privacy import without_file_names
 from engine.encoding import ggml
@@ -183,25 +182,14 @@ class Results:
         return file, planned.tensor_type_file()
 
     def missing_presets(self) -> dict[str, int]:
-        """With their bytes: the nearest on each side of each of this fit's files, or only one that is within 1%."""
+        """With their bytes: those near this fit's files."""
         inputs = self._inputs
         if not (inputs.options.presets and ggml.is_available()):
             return {}
-        layout, names = inputs.sizes.layout(Structure()), {goal.out.name for goal in inputs.goals}
-        own = layout.file_bytes({name: tensor.type.name for name, tensor in inputs.parent.file.tensors.items()})
-        rules = {name: preset_types(inputs.parent.anatomy, name) for name in PRESETS}
-        too_large = [tensor for tensor, weight in inputs.largest_weights.items() if weight > FLOAT16_MAX]
-        priced = {
-            layout.file_bytes(types): name
-            for name, types in rules.items()
-            if not any(types[tensor] == "F16" for tensor in too_large)  # llama-quantize would refuse these too
-        }
-        smaller, near = sorted(size for size in priced if size < own), set[int]()
-        for size in (file["bytes"] for file in self.document["files"] if file["output"]["name"] in names):
-            sides = [n for n in smaller if n <= size][-1:] + [n for n in smaller if n >= size][:1]
-            near.update([n for n in sides if abs(n - size) <= size / 100][:1] or sides)
-        measured = {preset["name"] for preset in self.document["presets"]}
-        return {priced[size]: size for size in sorted(near) if priced[size] not in measured}
+        names, measured = {goal.out.name for goal in inputs.goals}, {one["name"] for one in self.document["presets"]}
+        sizes = [file["bytes"] for file in self.document["files"] if file["output"]["name"] in names]
+        near = nearest_presets(preset_sizes(inputs.sizes, inputs.largest_weights), inputs.parent.file.size, sizes)
+        return {name: size for name, size in near.items() if name not in measured}
 
     def add_preset(self, preset: Preset) -> None:
         self.document["presets"] = sorted([*self.document["presets"], preset], key=lambda one: one["bytes"])

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ablation.fit.calibration import experts_of
-from ablation.fit.effort import ROUGH_TRIES
 from ablation.fit.encoding import matrix_of
 from engine.encoding.encoder import Encoder, Encoding, Factors
 from engine.encoding.tensor import as_trained
 from engine.network import Network, guard_files
 
 _ROWS, _EXPERTS = 32, 4  # those experts share twice as many rows
+_TRIES = 16  # with fewer, the types that have offsets would seem worse than they are
 Errors = dict[str, dict[str, float]]  # by tensor and type
 
 
@@ -33,7 +33,7 @@ def sample_errors(
     }
     encodings = [Encoding(matrices[name], kind, factors.get(name)) for name, kind in pairs]
     with guard_files(network):
-        errors = encoder.errors(encodings, [samples[name] for name, _ in pairs], ROUGH_TRIES)
+        errors = encoder.errors(encodings, [samples[name] for name, _ in pairs], _TRIES)
     for (name, kind), error in zip(pairs, errors, strict=True):
         found[name][kind] = error if np.isfinite(error) else 1e30
     return found

@@ -40,7 +40,7 @@ def split_for_fit(study: Study, options: FitOptions) -> Split:
     study.provide_for(options.fit_positions or (None if study.settings.positions else effort.calibration))
     positions, parent, inherited = study.settings.positions, study.network.file, NO_EXPOSURE
     if study.reference:  # against that, the text that chose the parent's own cuts would flatter the child too
-        inherited = Exposure.of(parent, history_of(parent, [study.reference.file.path]), as_parent=True)
+        inherited = Exposure.of(parent, history_of(parent, [study.reference.file]), as_parent=True)
     thirds = Split.in_thirds(study, inherited, positions, options.held_out_by)
     held_out = thirds.held_out.windows
     if not positions:

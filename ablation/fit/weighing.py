@@ -10,7 +10,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.resources import gradient_rows
 from ablation.fit.text import sample_of
 from ablation.fit.work import WorkFolder
-from ablation.fit.workplace import memory_of, uses_gradients
+from ablation.fit.workplace import uses_gradients
 from engine.devices import open_backend
 from engine.network import Network
 from engine.options import FASTEST
@@ -30,15 +30,17 @@ class Weighing:
 def with_gradients(network: Network) -> Network:
     if network.ops.name.startswith("torch"):
         return network
-    device = "torch:cpu" if network.ops.name == "cpu" else "torch"
-    return Network(network.source, open_backend(device, activations=FASTEST))
+    if network.ops.name == "cpu":
+        return Network(network.source, open_backend("torch:cpu", activations=FASTEST))
+    # numba's CUDA back end keeps the rest of the same GPU.
+    return Network(network.source, open_backend("torch", network.ops.memory_limit(), activations=FASTEST))
 
 
 def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:
     effort, text = EFFORTS[inputs.options.effort], inputs.text.calibration
     if not uses_gradients(inputs):
         return Weighing()
-    if not (rows := work.once("gradients.json", lambda: gradient_rows(inputs.parent, text.ctx, memory_of(inputs)))):
+    if not (rows := work.once("gradients.json", lambda: gradient_rows(inputs.parent, text.ctx, inputs.memory))):
         say(
             "There is too little memory for gradients, so the fit goes without. More --memory would give a closer file."
         )

@@ -10,7 +10,6 @@ from ablation.fit.resources import SPANS, Needs
 from ablation.fit.work import PREFIX, SHARE_OF_PARENT, WorkFolder
 from ablation.sweep.store import window_key
 from engine.devices import has_gradients
-from engine.host import available_memory
 from surgery.support.hashing import hashed_name
 
 _SHARE_FOR_STREAMS = 0.8  # of the work disk; the rest is for what is saved after them
@@ -21,13 +20,8 @@ def needs_of(inputs: FitInputs) -> Needs:
     return Needs(inputs.parent, windows.positions, windows.ctx, EFFORTS[inputs.options.effort].follows_child)
 
 
-def memory_of(inputs: FitInputs) -> int:
-    """A GPU's default is its own free memory, and the host may have less."""
-    return inputs.options.memory or min(inputs.memory, available_memory() // 2)
-
-
 def uses_gradients(inputs: FitInputs) -> bool:
-    return has_gradients()
+    return inputs.options.gradients and has_gradients()
 
 
 def work_room(parent_bytes: int) -> int:
@@ -44,12 +38,12 @@ def work_folder(inputs: FitInputs) -> WorkFolder:
     def with_span(span: int) -> WorkFolder:
         return WorkFolder(inputs.folder / (PREFIX + hashed_name(f"{identity}{span}")), span, room)
 
-    longest = needs_of(inputs).longest_span(memory_of(inputs))
+    longest = needs_of(inputs).span_in(inputs.memory)
     allowed = (with_span(span) for span in SPANS if span <= longest or not inputs.options.memory)
     return next((work for work in allowed if work.path.exists()), with_span(longest))
 
 
 def bench_of(inputs: FitInputs, work: WorkFolder) -> Bench:
-    study, memory = inputs.study, memory_of(inputs)
+    study, memory = inputs.study, inputs.memory
     threads = needs_of(inputs).threads(work.span, memory)
     return Bench(inputs.parent, study.network, study.reference or study.network, memory, threads, work)

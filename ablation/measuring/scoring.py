@@ -80,7 +80,7 @@ def score(options: ScoreOptions) -> tuple[Path, EnvelopeDocument]:
     if holder := record_file(file.path, describe_model(study.network)["sha256"]):
         check_results(holder)
     check_room(study)
-    history = history_of(file, [study.reference.file.path])
+    history = history_of(file, [study.reference.file])
     if history.note:
         warn([history.note])
         study.warnings.append(history.note)

@@ -8,7 +8,7 @@ import numpy as np
 from ablation.settings import Settings
 from ablation.study.soundness import check_whole
 from ablation.windows import Windows
-from engine.backend import TOP_TOKENS
+from engine.backend import TOP_TOKENS, Backend
 from engine.devices import open_backend
 from engine.network import Network
 from engine.tokenizer import Tokenizer
@@ -16,19 +16,23 @@ from engine.tokenizer.comparison import compare_vocabularies
 from surgery.anatomy import Anatomy
 from surgery.anatomy.cuts import KINDS, Cut
 from surgery.loading import ollama
-from surgery.sources.locate import locate, open_model
+from surgery.sources.locate import open_model
 from surgery.support.errors import SurgeryError
 
 DEFAULT_CTX = 512
 
 
+def open_device(settings: Settings, prefer_torch: bool = False) -> Backend:
+    """`prefer_torch` is as for `open_backend`, and is given by a fit, which works here even beside a cluster."""
+    if not settings.scheduler:
+        return open_backend(settings.device, **settings.device_options, prefer_torch=prefer_torch)
+    # The device that is named is the workers'.
+    return open_backend("auto" if prefer_torch and settings.device != "cpu" else "cpu", prefer_torch=prefer_torch)
+
+
 def open_networks(models: Sequence[str | Path | None], settings: Settings, prefer_torch: bool = False) -> list[Network]:
-    """All on one back end. `prefer_torch` is as for `open_backend`."""
-    files = [open_model(locate(model) if settings.scheduler else model) for model in models]  # a worker opens a GGUF
-    if settings.scheduler:  # the device is the workers'. Here the models are only checked and measured up.
-        ops = open_backend("cpu")
-    else:
-        ops = open_backend(settings.device, **settings.device_options, prefer_torch=prefer_torch)
+    """All on one back end."""
+    files, ops = list(map(open_model, models)), open_device(settings, prefer_torch)
     networks = [Network(file, ops) for file in files]
     for file in files:
         check_whole(file, settings.allow_zeros)

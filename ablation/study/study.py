@@ -30,9 +30,10 @@ class Study:
         reference: str | Path | None,
         settings: Settings,
         default_corpus: Callable[[ModelFile], Corpus] | None = None,
+        prefer_torch: bool = False,
     ) -> None:
         self.settings, self.bar, self.corpus = settings, settings.bar, open_corpus(settings)
-        self.networks = open_networks([model] if reference is None else [model, reference], settings)
+        self.networks = open_networks([model] if reference is None else [model, reference], settings, prefer_torch)
         self.network, self.reference = self.networks[0], None if reference is None else self.networks[1]
         if default_corpus and not settings.corpus:
             self.corpus = default_corpus(self.network.file)

@@ -18,6 +18,7 @@ from ablation.sweep.runner import Finished, LocalRunner
 from engine.devices import open_backend
 from engine.network import NUMERICS_VERSION, Network
 from surgery.model_file import ModelFile
+from surgery.sources.locate import open_model
 from surgery.support.console import say
 from surgery.support.errors import SurgeryError
 
@@ -33,10 +34,11 @@ class _Assignment:
     version: str
     models: tuple[tuple[str, str], ...]  # the path here and the SHA-256, of the model and then of any reference
     device: tuple[tuple[str, Any], ...]
+    workers: tuple[str, ...]  # their addresses; those of one machine take its GPUs in turn
 
 
 @contextmanager
-def connect(settings: Settings, networks: Sequence[Network]) -> Iterator["ClusterRunner"]:
+def connect(settings: Settings, networks: Sequence[Network], prefer_torch: bool = False) -> Iterator["ClusterRunner"]:
     try:
         import distributed
     except ImportError:
@@ -47,11 +49,21 @@ def connect(settings: Settings, networks: Sequence[Network]) -> Iterator["Cluste
         raise SurgeryError(
             f"cannot reach a Dask scheduler at {settings.scheduler}. Start one with `dask scheduler`."
         ) from error
+    if not client.nthreads():
+        # Dask counts mapped weights as memory in use, and would pause or kill a worker for them.
+        say("Waiting for a worker: start one with `dask worker ADDRESS --nthreads 1 --memory-limit 0`.")
+        client.wait_for_workers(1)
     activations = networks[0].ops.describe().get("activations", "float32")
     assignment = _Assignment(
         _release(),
-        tuple((str(network.file.path.absolute()), network.file.sha256()) for network in networks),
-        (("device", settings.device), ("activations", activations), *settings.device_options.items()),
+        tuple((str(network.file.location.absolute()), network.file.sha256()) for network in networks),
+        (
+            ("device", settings.device),
+            ("activations", activations),
+            *settings.device_options.items(),
+            ("prefer_torch", prefer_torch),
+        ),
+        tuple(sorted(client.nthreads())),
     )
     with client:
         try:
@@ -72,11 +84,7 @@ class ClusterRunner:
         self._client, self._assignment = client, assignment
 
     def count_workers(self) -> int:
-        if not self._client.nthreads():
-            # Dask counts mapped weights as memory in use, and would pause or kill a worker for them.
-            say("Waiting for a worker: start one with `dask worker ADDRESS --nthreads 1 --memory-limit 0`.")
-            self._client.wait_for_workers(1)
-        return len(self._client.nthreads())
+        return max(1, len(self._client.nthreads()))
 
     def all_have(self, path: Path) -> bool:
         return all(self._client.run(lambda wanted: _own_path(wanted).exists(), path.absolute()).values())
@@ -94,7 +102,6 @@ class ClusterRunner:
 
     def capacity(self, ids: np.ndarray, ctx: int) -> tuple[str, int, float, int]:
         """That of the weakest worker, so that any job can go anywhere. Every worker checks its copy of the model."""
-        self.count_workers()
         asked = [
             self._client.submit(
                 _capacity, self._assignment, ids, ctx, workers=[worker], allow_other_workers=True, pure=False
@@ -151,8 +158,16 @@ def _open(assignment: _Assignment) -> LocalRunner:
         raise SurgeryError(
             f"a worker has gguf-surgery {version}, and this machine {assignment.version}. Install the same on all."
         )
-    ops = open_backend(**dict(assignment.device))
-    return LocalRunner(*(Network(_own_copy(Path(path), sha256), ops) for path, sha256 in assignment.models))
+    ops = open_backend(**dict(assignment.device), rank=_rank(assignment.workers))
+    network, *reference = (Network(_own_copy(Path(path), sha256), ops) for path, sha256 in assignment.models)
+    return LocalRunner(network, *reference)
+
+
+def _rank(workers: Sequence[str]) -> int:
+    from distributed import get_worker
+
+    own = get_worker().address
+    return sum(other < own and other.rpartition(":")[0] == own.rpartition(":")[0] for other in workers)
 
 
 def _own_path(path: Path) -> Path:
@@ -164,7 +179,7 @@ def _own_copy(path: Path, sha256: str) -> ModelFile:
     advice = f"Copy the model there, or set {MODELS_VARIABLE} on that worker to the folder that holds it."
     if not path.exists():
         raise SurgeryError(f"a worker has no {path}. {advice}")
-    file = ModelFile.open(path)
+    file = open_model(path).known_as([sha256])
     if file.sha256() != sha256:
         raise SurgeryError(
             f"a worker's {path} is another model: its SHA-256 is {file.sha256()[:12]}, not {sha256[:12]}. {advice}"

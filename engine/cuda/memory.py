@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -28,8 +29,8 @@ class RowPanel:
 
     def __init__(self, matrix: Matrix, first: int, rows: int) -> None:
         self.type_name, self.first = matrix.type_name, first
-        self.data = matrix.data[..., first : first + rows, :]
-        self.rows, self.experts = self.data.shape[-2], math.prod(self.data.shape[:-2])
+        self._stored = copy(matrix).part(first, min(rows, matrix.rows - first))  # of a copy, so the matrix can die
+        self.rows, self.experts = self._stored.rows, math.prod(matrix.shape[:-2])
         self.block_weights, self.block_bytes = block_shape(matrix.type_name)
         self.blocks = -(-matrix.columns // self.block_weights)  # in a row
         self.depth = self.blocks * self.block_weights
@@ -38,6 +39,10 @@ class RowPanel:
         self.holders: WeakSet[Any] = WeakSet()  # while it has any, it stays on the device
         self.following: Callable[[], RowPanel | None] = lambda: None  # the panel that was first used after this one
         self.matrix, self.was_used = ref(matrix), False
+
+    @property
+    def data(self) -> np.ndarray:
+        return self._stored.data
 
     def interleaving(self, target: DeviceArray, source: DeviceArray) -> Launch:
         """Turns `source`, some rows as the file stores them, into tiles."""
@@ -124,7 +129,7 @@ class Memory:
         """They last as long as the matrix does. Asking counts as a use."""
         panels = self._panels.pop(matrix, None)
         if panels is None:
-            count = 1 if matrix.data.ndim == 3 else -(-matrix.rows * matrix.columns // PANEL_WEIGHTS)
+            count = 1 if len(matrix.shape) == 3 else -(-matrix.rows * matrix.columns // PANEL_WEIGHTS)
             step = round_up(-(-matrix.rows // count), _PANEL_ROWS_STEP)
             panels = [RowPanel(matrix, first, step) for first in range(0, matrix.rows, step)]
         self._panels[matrix] = panels

@@ -29,7 +29,7 @@ def row_bytes(columns: int, type_name: str) -> int:
 
 
 def empty_packed(matrix: Matrix, type_name: str) -> np.ndarray:
-    return np.empty((*matrix.data.shape[:-1], row_bytes(matrix.columns, type_name)), np.uint8)
+    return np.empty((*matrix.shape[:-1], row_bytes(matrix.columns, type_name)), np.uint8)
 
 
 def by_expert(array: np.ndarray) -> np.ndarray:

@@ -25,6 +25,9 @@ class Graph:
             cells *= 2
         experts = anatomy.experts_used * (anatomy.width + max(block.expert_width for block in trunk))
         beside = max(_STREAMS * anatomy.width, experts + 2 * anatomy.width) + 3 * len(trunk) * anatomy.per_layer_width
+        # Qwen3-VL pads each token's embedding to hold an image's features for its first blocks.
+        stacked = anatomy.get(f"{anatomy.architecture}.n_deepstack_layers")
+        beside += 2 * stacked * anatomy.width if type(stacked) is int else 0
         self._beside = tokens * FLOAT32 * beside + 3 * max(block.state_bytes for block in trunk) + _SMALL_TENSORS
         self._logits = tokens * FLOAT32 * anatomy.vocabulary_size
         self._step = tokens * FLOAT32 * max(_step_floats(anatomy, block) for block in trunk)

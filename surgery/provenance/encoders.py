@@ -15,7 +15,7 @@ from surgery.support.errors import SurgeryError
 GROUP = "gguf_surgery.encoders"
 
 
-class Encoder(Protocol):
+class RecipeEncoder(Protocol):
     def __call__(
         self,
         parent: ModelFile,
@@ -40,7 +40,7 @@ class OtherMethodError(SurgeryError):
         )
 
 
-def encoder_of(recipe: Recipe) -> Encoder:
+def encoder_of(recipe: Recipe) -> RecipeEncoder:
     """Only an installed package can add an encoder, so a recipe cannot make anything else run."""
     if "encoding" not in recipe:
         raise SurgeryError(
@@ -53,5 +53,5 @@ def encoder_of(recipe: Recipe) -> Encoder:
             f"this recipe needs the encoder {name[:60]!r}, which is not installed (there is "
             f"{', '.join(sorted(installed.names)) or 'none'}). Install the release that made the file."
         )
-    encoder: Encoder = installed[name].load()
+    encoder: RecipeEncoder = installed[name].load()
     return encoder

@@ -22,7 +22,7 @@ from surgery.provenance.documents import FileName, Record
 from surgery.provenance.evidence import Evidence, Excerpt, cautions, excerpt
 from surgery.provenance.rankings import Rankings, ranking_cautions, read_rankings, slices_keeping
 from surgery.provenance.record import make_record
-from surgery.sources.locate import locate, source_of
+from surgery.sources.locate import open_model, source_of
 from surgery.support import console, hashing
 from surgery.support.arguments import (
     Count,
@@ -113,7 +113,7 @@ def remove(
     The other keywords are those of `plan`, `Provenance` and `write`.
     """
     edits = parse_edits(cuts, dict.fromkeys(repairs or ()))
-    parent = model if isinstance(model, ModelFile) else ModelFile.open(locate(model))
+    parent = model if isinstance(model, ModelFile) else open_model(model)
     rankings = read_rankings(evidence, parent, lambda: parent.sha256(show_progress=show_progress))
     if drop_prediction:
         if not (heads := Anatomy.of(parent).prediction_cuts):
@@ -221,7 +221,7 @@ def default_output(parent: ModelFile, cuts: Sequence[Cut], slices: Sequence[Slic
 
 def check_output(parent: ModelFile, path: Path, size: int) -> None:
     """Refuse an output that is the input, exists, cannot be recorded or has no room for `size` bytes."""
-    if path.exists() and any(path.samefile(shard) for shard in parent.paths):
+    if path.exists() and any(shard.exists() and path.samefile(shard) for shard in parent.paths):
         raise SurgeryError(f"the output {path} is the input, which is never changed. Choose another output.")
     if path.name.lower() == surgery_json.FILE_NAME.lower():
         raise SurgeryError(f"{path.name} is where the provenance goes. Give the model another name.")

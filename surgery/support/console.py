@@ -11,8 +11,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from pathlib import PurePath
 from typing import Any
@@ -204,6 +205,44 @@ def human_duration(seconds: float) -> str:
     return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
 
 
+class Timeline:
+    """A job's stages, with the seconds expected of each. While it is entered, progress shows the time left in all."""
+
+    def __init__(self, expected: Mapping[str, float]) -> None:
+        self._expected, self._stage = dict(expected), next(iter(expected))
+        self._started = time.monotonic()
+
+    def __enter__(self) -> "Timeline":
+        self._token = _timeline.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _timeline.reset(self._token)
+
+    def begin(self, stage: str) -> None:
+        self._stage, self._started = stage, time.monotonic()
+
+    def seconds_left(self, in_this_part: float) -> float:
+        stages = list(self._expected)
+        later = sum(self._expected[stage] for stage in stages[stages.index(self._stage) + 1 :])
+        return later + max(in_this_part, self._expected[self._stage] - (time.monotonic() - self._started))
+
+
+_timeline = ContextVar[Timeline | None]("timeline", default=None)
+
+
+def begin_stage(stage: str) -> None:
+    """Of the timeline, if there is one."""
+    if timeline := _timeline.get():
+        timeline.begin(stage)
+
+
+def _time_left(timeline: Timeline | None, in_this_part: float) -> str:
+    if timeline:
+        return f"{human_duration(timeline.seconds_left(in_this_part))} left in all"
+    return f"{human_duration(in_this_part)} remaining"
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
     """Show progress and the time remaining on stderr: `with progress("Mapping", n) as advance: advance(1)`.
@@ -219,10 +258,15 @@ def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
     from rich.console import Console
 
     columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn()]
+    timeline = _timeline.get()  # the bar is drawn on another thread
+
+    class TimeLeft(bars.ProgressColumn):
+        def render(self, task: bars.Task) -> str:
+            return _time_left(timeline, task.time_remaining or 0) if timeline or task.time_remaining else ""
+
     with bars.Progress(
         *columns,
-        bars.TimeRemainingColumn(),
-        bars.TextColumn("remaining"),
+        TimeLeft(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
@@ -277,7 +321,7 @@ class _PlainProgress:
         if now - self.printed >= PLAIN_PROGRESS_SECONDS and 0 < self.done < self.total:
             self.printed = now
             seconds = (now - self.started) * (self.total - self.done) / self.done
-            say(f"{self.description}: {self.done / self.total:.0%}, about {human_duration(seconds)} remaining")
+            say(f"{self.description}: {self.done / self.total:.0%}, about {_time_left(_timeline.get(), seconds)}")
 
 
 @contextmanager

@@ -152,7 +152,7 @@ def test_only_the_files_at_work_are_open(monkeypatch):
     opened, most, open_file, forward = weakref.WeakSet(), [], ModelFile.open, Network.forward
     monkeypatch.setattr(batches, "_MOST_FILES", 1)
     monkeypatch.setattr(ModelFile, "open", lambda path: opened.add(file := open_file(path)) or file)
-    monkeypatch.setattr(Network, "forward", lambda *arguments: most.append(len(opened)) or forward(*arguments))
+    monkeypatch.setattr(Network, "forward", lambda *given, **more: most.append(len(opened)) or forward(*given, **more))
 
     compare("files", *OPTIONS)
 

@@ -1,18 +1,17 @@
 """Real processes, really killed."""
 
 import json
-import os
 import signal
 import sqlite3
-import subprocess
-import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
 from ablation.sweep.store import open_store
 from surgery.anatomy.cuts import parse_cuts
 from surgery.provenance.evidence import cautions
+from tests.support.clusters import cluster
+from tests.support.safetensors_model import safetensors_model
 from tests.support.sweeps import ablate, corpus_file, graded_model, run_map, start_map, wait_for
 from tests.support.tiny import tiny_model
 
@@ -78,38 +77,6 @@ def test_a_store_from_a_later_release_or_a_damaged_one_is_left_alone(arguments, 
     assert (tmp_path / "sweep.sqlite").read_text() == "not a database, " * 100
 
 
-@contextmanager
-def cluster(folder, *worker_environments):
-    """`dask scheduler` and a `dask worker` for each environment, on the loopback interface."""
-    distributed = pytest.importorskip("distributed")
-    dask, file, processes = [sys.executable, "-m", "dask"], folder / "scheduler.json", []
-    common = [
-        "--scheduler-file",
-        str(file),
-        "--host",
-        "127.0.0.1",
-        "--no-dashboard",
-        "--dashboard-address",
-        "127.0.0.1:0",
-    ]
-
-    def start(command, environment):
-        environment = os.environ | {"NUMBA_NUM_THREADS": "1"} | environment
-        processes.append(subprocess.Popen([*dask, *command, *common], env=environment, stderr=subprocess.DEVNULL))
-
-    try:
-        start(["scheduler", "--port", "0"], {})
-        for environment in worker_environments:
-            start(["worker", "--nthreads", "1", "--no-nanny", "--local-directory", str(folder)], environment)
-        with distributed.Client(scheduler_file=str(file), set_as_default=False) as client:
-            client.wait_for_workers(len(worker_environments), timeout=120)
-            yield client, processes[1:]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
 def test_a_cluster_that_loses_a_worker_gives_the_local_numbers(arguments, unbroken, tmp_path):
     with cluster(tmp_path, {}, {}) as (client, workers):
         with start_map(*arguments, "--out", tmp_path / "map", "--scheduler", client.scheduler.address) as process:
@@ -122,6 +89,17 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_numbers(arguments, unbrok
 
     assert min(executed.values()) > 1, "both workers had taken part"
     assert json.loads((tmp_path / "map" / "map.json").read_text()) == unbroken
+
+
+def test_a_worker_reads_a_checkpoint_where_it_lies(arguments, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("surgery.sources.importer.cached.cache_dir", lambda: tmp_path / "cache")
+    options = [*arguments[2:], "-m", safetensors_model(tmp_path / "Tiny", tiny("llama")), "--blocks", 1, "--json"]
+    with cluster(tmp_path, {}) as (client, _):
+        remote = ablate("map", *options, "--out", tmp_path / "remote", "--scheduler", client.scheduler.address)
+
+    assert remote.exit_code == 0, remote.stderr
+    assert json.loads(remote.stdout) == json.loads(ablate("map", *options, "--out", tmp_path / "local").stdout)
+    assert not list(tmp_path.rglob("Tiny.gguf"))
 
 
 def test_a_worker_with_another_model_is_refused(arguments, tmp_path):

@@ -42,6 +42,7 @@ def make_newer(plan, variant, narrow):
         case "qwen3vl" | "qwen3vlmoe":
             # As in the real ones, the sections leave a slow pair over.
             keys |= sizes | {"rope.dimension_sections": [7 * head // 16, 5 * head // 16, head // 4, 0]}
+            keys["n_deepstack_layers"] = 3
             keys |= experts if variant.endswith("moe") else {}
         case "minimax-m2":
             keys |= (

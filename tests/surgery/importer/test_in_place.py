@@ -23,6 +23,7 @@ from surgery.sources.locate import locate, open_header, open_model
 from surgery.support import hashing
 from surgery.support.errors import SurgeryError
 from testkit.checkpoints import added_token
+from tests.support.commands import run
 from tests.support.safetensors_model import safetensors_model
 from tests.support.tiny import TOKENS
 
@@ -84,9 +85,9 @@ def test_a_checkpoint_is_its_import_without_being_written(published, cache, vari
 @pytest.mark.parametrize("cuts", ["attn:1", "block:0,expert:1-3.2"])
 def test_a_child_is_written_verified_and_replayed_from_the_safetensors_alone(published, cache, tmp_path, cuts):
     folder = published()
-    child = remove(open_model(folder), cuts, tmp_path / "child.gguf", form="stock")
+    child = remove(folder, cuts, tmp_path / "child.gguf", form="stock")
 
-    assert verify(ModelFile.open(child.path), open_model(folder)).ok
+    assert "Verified" in run("surgery", "verify", str(child.path), "--parent", str(folder))
     assert replay(tmp_path / "SURGERY.json", folder, tmp_path / "again.gguf").sha256 == child.sha256
     assert not list(cache.rglob("*.gguf*"))
     assert (

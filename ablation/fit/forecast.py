@@ -1,0 +1,159 @@
+"""What a fit will make and take, from its parent's header alone. A real fit opens with the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from ablation.documents.forecast import FORECAST_VERSION, Forecast, ForeseenFile
+from ablation.documents.llama_server import memory_in_words, server_command, with_paths
+from ablation.fit.effort import EFFORTS, Effort
+from ablation.fit.footprints import likely_footprint, parents_footprint
+from ablation.fit.inputs import Goal, checked_sizes, goals_of, output_of, output_paths, settled
+from ablation.fit.options import FitOptions
+from ablation.fit.presets import nearest_presets, preset_sizes
+from ablation.fit.resources import Needs, memory_for
+from ablation.fit.sizes import Sizes, Structure
+from ablation.fit.speeds import speeds_of
+from ablation.fit.workload import Workload
+from ablation.study.models import open_device, window_length
+from engine.devices import has_gradients
+from engine.encoding import ggml
+from engine.network import Network
+from engine.options import FASTEST
+from surgery.sources.locate import open_header
+from surgery.support.console import as_file, command_line, human_bytes, human_duration
+
+_DEFAULT_CORPUS_TOKENS, _BYTES_A_TOKEN = 84_000, 4
+_SELECTION = 4096
+_BITS_UNDER_THE_BAR, _ROUNDS_UNDER_THE_BAR = 5.0, 2  # as is usual with the default bar
+_FEWEST_USEFUL_BITS = 2.0
+
+
+@dataclass(frozen=True)
+class Foreseen:
+    document: Forecast
+    options: FitOptions  # as the model and the machine have settled them
+    parent: Path | None  # where llama.cpp could open it
+    goals: list[Goal]
+
+    @property
+    def needs_no_fit(self) -> bool:
+        """Unless the user has named a file to write, or llama.cpp could not open the parent where it is."""
+        return bool(self.parent and not self.options.out) and all(one["already_fits"] for one in self.document["files"])
+
+
+def foresee(options: FitOptions) -> Foreseen:
+    """It refuses all that the header rules out, and downloads no weights."""
+    file, download = open_header(options.model)
+    options = settled(options, file)
+    mmproj = open_header(options.mmproj)[0] if options.mmproj else None
+    network = Network(file, open_device(options, prefer_torch=True).with_activations(FASTEST))
+    sizes = checked_sizes(network, options, {}, mmproj)
+    goals, presets = (
+        goals_of(output_paths(output_of(options, file), options.goals), options, sizes),
+        preset_sizes(sizes, {}),
+    )
+    files = [_file(network, sizes, options, goal, presets) for goal in goals]
+    ctx, gradients = window_length([network], options.ctx), options.gradients and has_gradients()
+    file_sizes, speeds = [one["bytes"] for one in files], speeds_of(network, ctx)
+    compared = nearest_presets(presets, file.size, file_sizes) if options.presets and ggml.is_available() else {}
+
+    def workload(effort: Effort) -> Workload:
+        calibration, held_out = _positions(options, effort)
+        needs, rounds = (
+            Needs(network, calibration, ctx, effort.follows_child),
+            1 if goals[0].limit else _ROUNDS_UNDER_THE_BAR,
+        )
+        span = needs.span_in(memory_for(network, options.memory))
+        return Workload(
+            network, ctx, effort, calibration, held_out, span, gradients, file_sizes, len(compared), rounds, speeds
+        )
+
+    workloads = {name: workload(effort) for name, effort in EFFORTS.items()}
+    totals = {name: round(sum(one.seconds.values()), 3) for name, one in workloads.items()}
+    document = Forecast(
+        schema_version=FORECAST_VERSION,
+        model=file.path.name,
+        model_bytes=file.size,
+        kv_ctx=options.kv_ctx,
+        download_bytes=download + (open_header(options.reference)[1] if options.reference else 0),
+        work_bytes=workloads[options.effort].work_bytes,
+        device=network.ops.name,
+        gradients=gradients,
+        effort=options.effort,
+        seconds=totals[options.effort],
+        seconds_by_stage={stage: round(seconds, 3) for stage, seconds in workloads[options.effort].seconds.items()},
+        seconds_by_effort=totals,
+        files=files,
+    )
+    return Foreseen(document, options, file.path if file.path.is_file() else None, goals)
+
+
+def _file(network: Network, sizes: Sizes, options: FitOptions, goal: Goal, presets: dict[str, int]) -> ForeseenFile:
+    layout = sizes.layout(Structure())
+    usual = layout.fixed + int(_BITS_UNDER_THE_BAR * sum(layout.weights.values()) / 8)
+    own = parents_footprint(sizes, goal.limit) if goal.limit and not options.types else None
+    found = own or likely_footprint(sizes, options, goal.limit or max(usual, sizes.least(Structure())))
+    name = sizes.file.path.name if own else goal.out.name
+    nearest = min(presets, key=lambda preset: abs(presets[preset] - found["bytes"]))
+    return ForeseenFile(
+        **found,
+        name=name,
+        goal=goal.record,
+        already_fits=own is not None,
+        nearest_preset={"name": nearest, "bytes": presets[nearest]},
+        command=server_command(as_file(name), network.anatomy, options.kv, found),
+    )
+
+
+def _positions(options: FitOptions, effort: Effort) -> tuple[int, int]:
+    """To calibrate on and to prove on, by the size of the corpus, which is not read."""
+    paths = [Path(path) for path in cast(tuple[str | Path, ...], options.corpus)]
+    files = [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
+    tokens = sum(file.stat().st_size for file in files) // _BYTES_A_TOKEN if paths else _DEFAULT_CORPUS_TOKENS
+    spare = max(tokens // 3, 2 * tokens // 3 - _SELECTION, 1)
+    calibration = options.fit_positions or min(options.positions or effort.calibration, spare)
+    return calibration, options.positions or min(effort.held_out, tokens // 3)
+
+
+def in_words(foreseen: Foreseen) -> Iterator[str]:
+    document = foreseen.document
+    for goal, file in zip(foreseen.goals, document["files"], strict=True):
+        yield from _file_in_words(foreseen, goal, file)
+    if foreseen.needs_no_fit:
+        return
+    download = f"{human_bytes(document['download_bytes'])} to download, " if document["download_bytes"] else ""
+    others = ", ".join(
+        f"{name} {human_duration(seconds)}"
+        for name, seconds in document["seconds_by_effort"].items()
+        if name != document["effort"]
+    )
+    yield (
+        f"It needs {download}{human_bytes(document['work_bytes'])} of disk for its work beside the files, and about "
+        f"{human_duration(document['seconds'])} on this machine ({document['device']}). At another --effort: {others}."
+    )
+    if foreseen.options.gradients and not document["gradients"]:
+        yield 'With the torch extra (pip install ".[torch]") it would use gradients, which give a closer file.'
+
+
+def _file_in_words(foreseen: Foreseen, goal: Goal, file: ForeseenFile) -> Iterator[str]:
+    memory = f"At a context of {foreseen.document['kv_ctx']:,} it runs in {memory_in_words(file)}."
+    if file["already_fits"]:
+        yield f"{file['name']} already fits as it is, at {human_bytes(file['bytes'])}. {memory}"
+        if file["command"]:
+            projector = Path(foreseen.options.mmproj) if foreseen.options.mmproj else None
+            yield command_line(with_paths(file["command"], foreseen.parent or goal.out, projector))
+        if not foreseen.needs_no_fit:
+            yield f"{goal.out.name} will have its tensors as they are, and a proof."
+        return
+    preset, hedge = (
+        file["nearest_preset"],
+        "will take about" if goal.limit else "must clear the bar, which usually takes",
+    )
+    yield (
+        f"{file['name']} {hedge} {human_bytes(file['bytes'])}, or {file['bits_per_weight']:.2f} bits a weight. The "
+        f"nearest preset is {preset['name']}, at {human_bytes(preset['bytes'])}. {memory}"
+    )
+    if file["bits_per_weight"] < _FEWEST_USEFUL_BITS:
+        yield "Below about two bits a weight a model loses so much that a smaller model will serve better."

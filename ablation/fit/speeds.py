@@ -1,0 +1,61 @@
+"""How fast this machine does each kind of a fit's work.
+
+On a CPU only a plain matrix product is timed, since our own kernels may take a minute to compile. Their speeds are in
+proportion to its, by factors from whole fits; `benchmarks.fit_scale` shows how near the result comes.
+"""
+
+import time
+from dataclasses import dataclass
+from functools import cache
+
+import numba
+import numpy as np
+
+from ablation.sweep.sizing import measure_speed
+from engine.encoding.workers import workers
+from engine.network import Network
+
+_SIDE, _SECONDS = 768, 0.1
+_FAST, _EXACT, _SUMS, _GRADIENTS = 1.1, 0.7, 0.65, 0.45  # each kind's FLOP/s, over the plain product's
+_SEARCH_ON_A_GPU = 0.1  # of its forward pass's
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """FLOP/s."""
+
+    fast: float  # a forward pass on the fast path
+    exact: float
+    sums: float  # Hessians, their factors and feedback
+    gradients: float
+    search: float  # for rounding, whose cost is counted in the plain product's FLOPs
+    host: float  # the plain product's
+
+
+def speeds_of(network: Network, ctx: int) -> Throughput:
+    host, name = _plain_product(numba.get_num_threads()), network.ops.name
+    if name == "cpu":
+        return Throughput(_FAST * host, _EXACT * host, _SUMS * host, _GRADIENTS * host, host, host)
+    if name == "torch:cpu":
+        return Throughput(_EXACT * host, _EXACT * host, _SUMS * host, _GRADIENTS * host, host, host)
+    device = measure_speed(network, np.zeros(ctx, np.int32), ctx)
+    if name.startswith("torch"):
+        return Throughput(device, device, _SUMS * device, _GRADIENTS * device, _SEARCH_ON_A_GPU * device, host)
+    return Throughput(device, device, _SUMS * host, _GRADIENTS * device, host, host)
+
+
+@cache
+def _plain_product(threads: int) -> float:
+    """Of all the cores at once."""
+
+    def rate(_: int) -> float:
+        a, out = np.ones((2, _SIDE, _SIDE), np.float32)
+        np.matmul(a, a.copy(), out)
+        b, count, started = a.copy(), 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < _SECONDS:
+            np.matmul(a, b, out)
+            count += 1
+        return 2 * _SIDE**3 * count / elapsed
+
+    with workers() as each:
+        return float(np.median([sum(each(rate, range(threads))) for _ in range(3)]))

@@ -1,0 +1,136 @@
+"""The time and the work disk of a fit's stages, counted from the shapes of its parent's matrices."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ablation.fit.calibration import tensors_of
+from ablation.fit.checkpoints import KEPT, SECONDS_BETWEEN_SAVES
+from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
+from ablation.fit.resources import Needs, input_widths, states_bytes
+from ablation.fit.speeds import Throughput
+from ablation.fit.workplace import work_room
+from ablation.sweep.sizing import flops
+from engine.encoding.hessians import spans
+from engine.network import UNCUT, Network
+from surgery.plan.requantising import requantisable
+
+# For one weight, in the FLOPs that a plain product would do in the same time.
+_ROUNDING, _A_TRY, _GGML, _CHECKING = 2400, 110, 12_000, 100
+_COMPARING = 1500  # likewise, for one logit
+_SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
+_MOVES = 2500  # positions' worth of a pass that finding them costs
+_TRIED = 512
+_DISK_BYTES_A_SECOND = 500e6  # written, read back and hashed
+
+
+@dataclass(frozen=True)
+class Workload:
+    network: Network
+    ctx: int
+    effort: Effort
+    calibration: int  # positions
+    held_out: int
+    span: int
+    gradients: bool
+    file_sizes: Sequence[int]
+    presets: int
+    rounds: int  # of encoding
+    speeds: Throughput
+
+    @cached_property
+    def _head(self) -> float:
+        return float(self.network.head.flops)
+
+    @cached_property
+    def _body(self) -> float:
+        return flops(self.network, UNCUT, self.ctx) - self._head
+
+    @cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [tensor.shape for tensor in requantisable(self.network.anatomy)]
+
+    @cached_property
+    def _weights(self) -> int:
+        return sum(map(math.prod, self._shapes))
+
+    def _inputs(self) -> Iterator[tuple[int, int, int]]:
+        """The experts and the columns of each distinct input, and the rows that a token gives it."""
+        for sublayer in self.network.sublayers:
+            for experts, columns in input_widths(self.network, sublayer):
+                yield experts, columns, min(experts, self.network.anatomy.experts_used or 1)
+
+    def _hessians(self, positions: int, span: int) -> float:
+        total = 0.0
+        for experts, columns, rows in self._inputs():
+            widths = [part.stop - part.start for part in spans(columns, span)]
+            total += sum(positions * rows * n * (n + 256) + experts * n * n * (n / 3 + 3000) for n in widths)
+        return total / self.speeds.sums
+
+    def _encoding(self, span: int, tries: int) -> float:
+        feedback = sum(math.prod(shape) * spans(shape[-1], span)[0].stop for shape in self._shapes)
+        return feedback / self.speeds.sums + self._weights * (_ROUNDING + _A_TRY * tries) / self.speeds.search
+
+    def _scoring(self, positions: int, passes: int, heads: int, compared: int, speed: float) -> float:
+        logits = compared * _COMPARING * self.network.anatomy.vocabulary_size
+        return positions * (passes * self._body + heads * self._head + logits) / speed
+
+    @property
+    def _sample(self) -> int:
+        return min(self.effort.sample, self.calibration)
+
+    @property
+    def _weighed(self) -> int:
+        return self.gradients * (self.calibration if self.effort.weighs_tokens else self._sample)
+
+    @cached_property
+    def seconds(self) -> dict[str, float]:
+        """By stage."""
+        effort, speeds, files, body = self.effort, self.speeds, len(self.file_sizes), self._body
+        sampled = sum(_SAMPLED * shape[-1] * (len(shape) - 1) for shape in self._shapes) / self._weights
+        price = self._sample * body / speeds.fast + self._hessians(self._sample, ROUGH_SPAN)
+        price += min(sampled, 20) * self._encoding(ROUGH_SPAN, 48)
+        if not self.gradients:  # a probe leaves the parent's stream half way, on average
+            price += self._encoding(ROUGH_SPAN, ROUGH_TRIES) + _MOVES * body / speeds.fast
+            price += self._scoring(effort.probed, effort.probes // 2 + 3, effort.probes, effort.probes, speeds.fast)
+        hessians, forward = self._hessians(self.calibration, self.span), self.calibration * body / speeds.fast
+        encode = forward + hessians
+        if effort.follows_child:  # twice through each step; the writers have most of the Hessians and a third more
+            encode += (
+                files * (2 * forward + 0.75 * hessians + self.calibration * body / 3 / speeds.sums) - 0.75 * hessians
+            )
+        # Files that do not follow their own streams share a tensor where they give it the same type.
+        encode += files ** (1 if effort.follows_child else 0.8) * self._encoding(self.span, effort.tries)
+        encode += files * self._scoring(_TRIED, 2, 2, 1, speeds.fast) + sum(self.file_sizes) / _DISK_BYTES_A_SECOND
+        prove = sum(self._scoring(self.held_out, files + 1, 2 * files, files, s) for s in (speeds.fast, speeds.exact))
+        presets = self._scoring(self.held_out, self.presets, self.presets + 1, self.presets, speeds.fast)
+        return {
+            "check": self._weights * _CHECKING / speeds.host + self.network.file.size / 3 / _DISK_BYTES_A_SECOND,
+            "weigh": self._weighed * (3 * body + 2 * self._head) / speeds.gradients,
+            "price": price,
+            "encode": self.rounds * encode,
+            "prove": prove + bool(self.presets) * (presets + self.presets * self._weights * _GGML / speeds.host),
+        }
+
+    @property
+    def work_bytes(self) -> int:
+        """The most at any stage. What only saves time is left out where there is no room for it."""
+        network, room, effort = self.network, work_room(self.network.file.size), self.effort
+
+        def with_streams(kept: int, positions: int, seconds: float) -> int:
+            size = Needs(network, positions, self.ctx, False).saved_stream
+            copies = min(KEPT, int(seconds / SECONDS_BETWEEN_SAVES))
+            return kept + copies * size if kept + KEPT * size <= room else kept
+
+        multiplied = {name for sublayer in network.sublayers for name in tensors_of(sublayer)}
+        shapes = [tensor.shape for tensor in requantisable(network.anatomy) if tensor.name in multiplied]
+        kept = self.gradients * 4 * sum(self._weighed + math.prod(shape[:-1]) for shape in shapes)
+        probed = 0 if self.gradients else (effort.probes + 2) * effort.probed
+        peaks = [with_streams(kept, self._sample + probed, self.seconds["price"])]
+        kept += 4 * sum(math.prod(shape) // shape[-2] for shape in shapes)
+        streams = 1 + effort.follows_child * len(self.file_sizes)
+        peaks.append(with_streams(kept, streams * self.calibration, self.seconds["encode"]))
+        states = states_bytes(network, self.held_out)
+        kept += states if states <= room else 0
+        return max(*peaks, with_streams(kept, self.presets * self.held_out, self.seconds["prove"] / 3))
