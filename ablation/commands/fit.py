@@ -9,8 +9,9 @@ import click
 
 from ablation.commands.flags import settings_options
 from ablation.commands.output import announce, metric_cells, show_by_source
-from ablation.fit.options import AUTO, FitOptions
-from surgery.support.arguments import takes
+from ablation.fit.options import FitOptions, size_or_auto
+from ablation.fit.preset_names import size_or_name
+from surgery.support.arguments import Rule, byte_size, listed, takes
 from surgery.support.console import (
     Timeline,
     human_bytes,
@@ -23,6 +24,7 @@ from surgery.support.console import (
     show_json,
     show_table,
 )
+from surgery.support.errors import SurgeryError
 from surgery.support.sizes import ByteSize, TokenCount
 
 if TYPE_CHECKING:
@@ -34,9 +36,18 @@ if TYPE_CHECKING:
     from surgery.provenance.results import Metrics
 
 
-class _SizeOrAuto(ByteSize):
+class _SizeList(ByteSize):
+    """Sizes with commas between them. They are only checked here, so that a slip counts as a mistyped option."""
+
+    def __init__(self, each: Rule) -> None:
+        self._rule = listed(each)
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return AUTO if str(value).lower() == AUTO else super().convert(value, param, ctx)
+        try:
+            self._rule("a size", value)
+        except SurgeryError as error:
+            self.fail(str(error), param, ctx)
+        return value
 
 
 @click.command("fit")
@@ -50,19 +61,21 @@ class _SizeOrAuto(ByteSize):
 @click.option(
     "--file-size",
     multiple=True,
-    type=ByteSize(bare=True, decimal=True),
-    help="The most that the file may take: bytes, 4.5GB as the Hub counts, or 4.5GiB. Repeat it for a ladder.",
+    type=_SizeList(size_or_name),
+    help="The most that the file may take: 4.5GB as the Hub counts, 4.5GiB, 4.5bpw, or a preset's such as Q4_K_M. "
+    "List or repeat it for a ladder.",
 )
+@click.option("--ladder", is_flag=True, help="The usual presets' sizes, from about two bits a weight to eight.")
 @click.option(
     "--budget",
     multiple=True,
-    type=_SizeOrAuto(bare=True),
+    type=_SizeList(size_or_auto),
     help="The most memory that llama-server may take with it at --kv-ctx, such as 12G; or auto, for this machine's.",
 )
 @click.option(
     "--vram",
     multiple=True,
-    type=ByteSize(bare=True),
+    type=_SizeList(byte_size()),
     help="The same for a GPU with memory of its own. What it cannot hold goes to RAM, experts first.",
 )
 @click.option(
@@ -129,6 +142,7 @@ def fit_command(as_json: bool, dry_run: bool, verbose: bool, **flags: Any) -> No
     \b
     Example:
       ablate fit -m model.gguf --budget 12G --corpus my-text.txt
+      ablate fit -m model.gguf --ladder --effort quick --corpus my-text.txt
     """
     from ablation.fit.forecast import foresee, in_words
 

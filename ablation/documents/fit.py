@@ -26,6 +26,7 @@ FIT_VERSION = "gguf-surgery.fit.v1"
 class GoalRecord(TypedDict):
     kind: Literal["file-size", "budget", "vram", "bar"]
     bytes: Annotated[Positive | None, Spec("Null under the bar.")]
+    name: NotRequired[Annotated[str, Spec("Of a size that was given as a preset's, or such as 4.5bpw.")]]
     ram: NotRequired[Annotated[Positive | None, Spec("Beside a GPU's `bytes`. Null if none was stated.")]]
 
 

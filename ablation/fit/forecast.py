@@ -9,10 +9,12 @@ from ablation.documents.forecast import FORECAST_VERSION, Forecast, ForeseenFile
 from ablation.documents.llama_server import memory_in_words, server_command, with_paths
 from ablation.fit.effort import EFFORTS, Effort
 from ablation.fit.footprints import likely_footprint, parents_footprint
-from ablation.fit.inputs import Goal, checked_sizes, goals_of, output_of, output_paths, settled
+from ablation.fit.inputs import Goal, checked_sizes, goals_of, settled
 from ablation.fit.options import FitOptions
-from ablation.fit.presets import nearest_presets, preset_sizes
+from ablation.fit.outputs import output_of, output_paths
+from ablation.fit.preset_names import USUAL
 from ablation.fit.resources import Needs, memory_for
+from ablation.fit.rungs import compared_presets, ratio
 from ablation.fit.sizes import Sizes, Structure
 from ablation.fit.speeds import speeds_of
 from ablation.fit.workload import Workload
@@ -49,15 +51,15 @@ def foresee(options: FitOptions) -> Foreseen:
     options = settled(options, file)
     mmproj = open_header(options.mmproj)[0] if options.mmproj else None
     network = Network(file, open_device(options, prefer_torch=True).with_activations(FASTEST))
-    sizes = checked_sizes(network, options, {}, mmproj)
-    goals, presets = (
-        goals_of(output_paths(output_of(options, file), options.goals), options, sizes),
-        preset_sizes(sizes, {}),
-    )
+    options, sizes, presets = checked_sizes(network, options, {}, mmproj)
+    goals = goals_of(output_paths(options, output_of(options, file)), options, sizes)
     files = [_file(network, sizes, options, goal, presets) for goal in goals]
     ctx, gradients = window_length([network], options.ctx), options.gradients and has_gradients()
     file_sizes, speeds = [one["bytes"] for one in files], speeds_of(network, ctx)
-    compared = nearest_presets(presets, file.size, file_sizes) if options.presets and ggml.is_available() else {}
+    compared = {}
+    if options.presets and ggml.is_available():
+        made = [(one["goal"], one["bytes"]) for one in files]
+        compared = compared_presets(options, presets, file.size, made, is_alone=len(files) == 1)
 
     def workload(effort: Effort) -> Workload:
         calibration, held_out = _positions(options, effort)
@@ -96,7 +98,9 @@ def _file(network: Network, sizes: Sizes, options: FitOptions, goal: Goal, prese
     own = parents_footprint(sizes, goal.limit) if goal.limit and not options.types else None
     found = own or likely_footprint(sizes, options, goal.limit or max(usual, sizes.least(Structure())))
     name = sizes.file.path.name if own else goal.out.name
-    nearest = min(presets, key=lambda preset: abs(presets[preset] - found["bytes"]))
+    nearest = goal.record.get("name", "")
+    if nearest not in presets:
+        nearest = min(USUAL, key=lambda preset: ratio(presets[preset], found["bytes"]))
     return ForeseenFile(
         **found,
         name=name,
@@ -121,6 +125,12 @@ def in_words(foreseen: Foreseen) -> Iterator[str]:
     document = foreseen.document
     for goal, file in zip(foreseen.goals, document["files"], strict=True):
         yield from _file_in_words(foreseen, goal, file)
+    asked = {goal.record.get("name") for goal in foreseen.goals}
+    if foreseen.options.ladder and (left_out := [name for name in USUAL if name not in asked]):
+        yield (
+            f"The ladder leaves out {', '.join(left_out)}: for this model each is out of reach, or nearly as large as "
+            "another rung or the parent."
+        )
     if foreseen.needs_no_fit:
         return
     download = f"{human_bytes(document['download_bytes'])} to download, " if document["download_bytes"] else ""

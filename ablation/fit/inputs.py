@@ -9,9 +9,12 @@ from ablation.fit import shortfall
 from ablation.fit.machine import read_machine, with_budget_of
 from ablation.fit.menus import menus_of
 from ablation.fit.options import FitOptions, budget_of
+from ablation.fit.outputs import output_of, output_paths, results_folder
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
+from ablation.fit.presets import can_be_made, preset_sizes
 from ablation.fit.resources import memory_for
 from ablation.fit.rooms import most_bytes
+from ablation.fit.rungs import with_sizes
 from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
@@ -29,7 +32,7 @@ from surgery.provenance.envelope import sidecar_path
 from surgery.provenance.results import Conditions
 from surgery.sources.locate import locate, source_of
 from surgery.support.atomic import check_results
-from surgery.support.console import human_bytes, say, warn
+from surgery.support.console import say, warn
 from surgery.support.errors import SurgeryError
 
 
@@ -50,6 +53,7 @@ class FitInputs:
     stands_in_for_original: bool  # the parent is quantised, and there is no reference
     text: Split
     sizes: Sizes  # with the types that may be tried, before calibration bars any
+    preset_sizes: Mapping[str, int]  # of those that llama-quantize could make
     options: FitOptions
     goals: Sequence[Goal]  # the smallest first
     folder: Path
@@ -93,14 +97,10 @@ def settled(options: FitOptions, file: ModelFile) -> FitOptions:
     return with_budget_of(read_machine(), options, output_of(options, file)) if options.reads_machine else options
 
 
-def output_of(options: FitOptions, file: ModelFile) -> Path:
-    return Path(options.out or f"{file.stem}-fitted.gguf")
-
-
 def checked_sizes(
     parent: Network, options: FitOptions, largest: Mapping[str, float], mmproj: ModelFile | None
-) -> Sizes:
-    """It refuses a goal that the header rules out."""
+) -> tuple[FitOptions, Sizes, dict[str, int]]:
+    """The options with all their sizes in bytes; and the presets' sizes. It refuses a goal that is out of reach."""
     name = parent.file.path.name
     projector = Projector.of(mmproj) if mmproj else None
     if mmproj:
@@ -108,8 +108,10 @@ def checked_sizes(
     sizes = Sizes(parent.file, options.kv, menus_of(parent, options, largest, {}).by_tensor, projector)
     _check_types(sizes, options, name)
     check_is_stock(name, sizes.layout(Structure()).child)
+    presets = preset_sizes(parent.file)
+    options = with_sizes(options, sizes, presets)
     check_reachable(sizes, options, parent)
-    return sizes
+    return options, sizes, {name: size for name, size in presets.items() if can_be_made(parent.anatomy, name, largest)}
 
 
 def check_inputs(options: FitOptions) -> FitInputs:
@@ -120,15 +122,15 @@ def check_inputs(options: FitOptions) -> FitInputs:
     parent, options = Network(file, study.network.ops.with_activations(FASTEST)), settled(options, file)
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
     text, out = split_for_fit(study, options), output_of(options, file)
-    folder, outputs = Path(options.folder or out.parent / f"{out.stem}-fit"), output_paths(out, options.goals)
+    provenance.records_beside(file.path)  # each child's record will need them
+    largest = largest_weights(parent)
+    options, sizes, presets = checked_sizes(parent, options, largest, mmproj)
+    folder, outputs = results_folder(options, out), output_paths(options, out)
     if folder.resolve() in (path.resolve() for path in outputs):
         raise SurgeryError(f"{folder} is given as both a model to write and the fit's folder. Change one.")
     if folder.exists() and not folder.is_dir():
         raise SurgeryError(f"{folder} is a file. The results need a folder.")
     check_results(*map(sidecar_path, outputs), folder / "fit.json", folder / "report.html")
-    provenance.records_beside(file.path)  # each child's record will need them
-    largest = largest_weights(parent)
-    sizes = checked_sizes(parent, options, largest, mmproj)
     goals = goals_of(outputs, options, sizes)
     stands_in = not study.reference and is_requantised(parent)
     cautions = _cautions(parent, text, stands_in)
@@ -137,18 +139,9 @@ def check_inputs(options: FitOptions) -> FitInputs:
     memory = memory_for(parent, options.memory)
     rounding = study.with_activations(LLAMA_CPP)
     source = source_of(options.model)
-    return FitInputs(rounding, parent, source, largest, stands_in, text, sizes, options, goals, folder, memory, mmproj)
-
-
-def output_paths(out: Path, goals: Sequence[GoalRecord]) -> list[Path]:
-    """A ladder's files are named by their sizes, to as many digits as tell them apart."""
-    if len(goals) == 1:
-        return [out]
-    sizes = [goal["bytes"] or 0 for goal in goals]
-    labels = [human_bytes(size).replace(".0 ", "").replace(" ", "") for size in sizes]
-    if len(set(labels)) < len(labels):
-        labels = [f"{size}B" for size in sizes]
-    return [out.with_name(f"{out.stem}-{label}{out.suffix}") for label in labels]
+    return FitInputs(
+        rounding, parent, source, largest, stands_in, text, sizes, presets, options, goals, folder, memory, mmproj
+    )
 
 
 def goals_of(outputs: Sequence[Path], options: FitOptions, sizes: Sizes) -> list[Goal]:
@@ -181,7 +174,8 @@ def check_reachable(sizes: Sizes, options: FitOptions, parent: Network, proviso:
         if problem:
             context = shortfall.longest_context(sizes, smallest, budget) if budget else None
             ways = _ways_out(options, context, has_experts=bool(parent.anatomy.experts))
-            raise SurgeryError(f"{parent.file.path.name} cannot be fitted {proviso}{problem} {ways}")
+            named = f"to {goal['name']}, " if "name" in goal else ""
+            raise SurgeryError(f"{parent.file.path.name} cannot be fitted {proviso}{named}{problem} {ways}")
 
 
 def _ways_out(options: FitOptions, context: int | None, *, has_experts: bool) -> str:

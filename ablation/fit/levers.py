@@ -15,7 +15,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import score_at_length
 from ablation.fit.meter import measure_all
 from ablation.fit.prices import Prices
-from ablation.fit.sizes import Limit, Structure
+from ablation.fit.sizes import Allowance, Limit, Structure
 from ablation.fit.structures import cache_types, expert_counts
 from ablation.fit.survey import Move, Survey, Weighed
 from ablation.fit.text import probe_windows
@@ -85,7 +85,8 @@ class Levers:
         def best() -> Weighed:
             return min(ranked, key=lambda weighed: weighed.rank)
 
-        for cache in [(), *((move,) for move in self._caches)]:
+        caches = self._caches if isinstance(limit, Allowance) else []
+        for cache in [(), *((move,) for move in caches)]:
             fitting = weigh(*cache)
             for rung in self._rungs:
                 fitting = weigh(*cache, rung) or fitting
@@ -105,7 +106,8 @@ class Levers:
                 ranked.pop()
             if weighed and weighed.kld - (1 - _BEST_REPAIR) * cut.kld < taken.kld and (repair := self._repair(cut)):
                 weigh(*kept, repair)
-        return Survey(sorted(ranked, key=lambda weighed: weighed.rank), self._findings)
+        findings = self._findings if isinstance(limit, Allowance) else {}  # they are all of the cache
+        return Survey(sorted(ranked, key=lambda weighed: weighed.rank), findings)
 
     def _measured(self, lever: Lever, changes: dict[str, Structure], doing: str) -> list[Move]:
         if not changes:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, cast, get_args
 
+from ablation.fit.preset_names import NamedSize, size_or_name
 from ablation.settings import KvOptions, Lever, Positions, ProbeLength, Settings, Voucher, Words
-from surgery.support.arguments import Memory, PathName, byte_size, choice, several
+from surgery.support.arguments import Memory, PathName, byte_size, choice, listed
 from surgery.support.errors import SurgeryError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ AUTO = "auto"
 _Sizes = int | str | Sequence[int | str]  # kept as a tuple of bytes
 
 
-def _size_or_auto(name: str, value: object) -> object:
+def size_or_auto(name: str, value: object) -> object:
     return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else byte_size()(name, value)
 
 
@@ -29,9 +30,10 @@ class FitOptions(Settings, KvOptions):
     model: PathName | None
     out: PathName | None = None
     _: KW_ONLY
-    file_size: Annotated[_Sizes, several(byte_size(decimal=True))] = ()
-    budget: Annotated[_Sizes, several(_size_or_auto)] = ()
-    vram: Annotated[_Sizes, several(byte_size())] = ()
+    file_size: Annotated[int | str | Sequence[int | str | NamedSize], listed(size_or_name)] = ()
+    ladder: bool = False
+    budget: Annotated[_Sizes, listed(size_or_auto)] = ()
+    vram: Annotated[_Sizes, listed(byte_size())] = ()
     ram: Memory | None = None
     mmproj: PathName | None = None
     effort: Literal["quick", "normal", "best"] = "normal"
@@ -55,17 +57,12 @@ class FitOptions(Settings, KvOptions):
         self._check_goals()
 
     def _check_goals(self) -> None:
-        if self.file_size and self.limits_memory:
-            raise SurgeryError(
-                f"--file-size limits the file, and {'--budget' if self.budget else '--vram'} the memory that it runs "
-                "in. Give one of them."
-            )
         if self.budget and (self.vram or self.ram):
             raise SurgeryError("--budget is one pool of memory, and --vram with --ram are two. Give one or the other.")
         if self.ram and not self.vram:
             raise SurgeryError("--ram is the memory beside a GPU's. Give --vram too, or with no GPU give --budget.")
-        if self.reads_machine and len(set(cast(tuple[object, ...], self.budget))) > 1:
-            raise SurgeryError("--budget auto makes one file, for this machine. Leave the other budgets out.")
+        if self.reads_machine and (self.ladder or self.sizes or set(cast(tuple[object, ...], self.budget)) != {AUTO}):
+            raise SurgeryError("--budget auto makes one file, for this machine. Leave the other sizes and budgets out.")
         if len(self.goals) > MOST_GOALS:
             raise SurgeryError(f"{len(self.goals)} sizes were given, and one fit makes at most {MOST_GOALS}.")
 
@@ -98,6 +95,10 @@ class FitOptions(Settings, KvOptions):
         return [lever for lever in named if lever not in self.without]
 
     @property
+    def sizes(self) -> tuple[int | NamedSize, ...]:
+        return cast(tuple[int | NamedSize, ...], self.file_size)
+
+    @property
     def limits_memory(self) -> bool:
         return bool(self.budget or self.vram)
 
@@ -107,14 +108,20 @@ class FitOptions(Settings, KvOptions):
 
     @property
     def goals(self) -> list["GoalRecord"]:
-        """The smallest first. There is none until the machine has been read, if it is to be."""
+        """The smallest first. They are whole only once the machine and the model's header have settled them."""
         if self.reads_machine:
             return []
-        sizes, budgets, cards = (cast(tuple[int, ...], given) for given in (self.file_size, self.budget, self.vram))
-        goals: list[GoalRecord] = [{"kind": "file-size", "bytes": size} for size in set(sizes)]
+        budgets, cards = (cast(tuple[int, ...], given) for given in (self.budget, self.vram))
+        goals = list(map(_goal_of_size, dict.fromkeys(self.sizes)))
         goals += [{"kind": "budget", "bytes": size} for size in set(budgets)]
         goals += [{"kind": "vram", "bytes": size, "ram": self.ram} for size in set(cards)]
         return sorted(goals, key=lambda goal: goal["bytes"] or 0) or [{"kind": "bar", "bytes": None}]
+
+
+def _goal_of_size(size: int | NamedSize) -> "GoalRecord":
+    if isinstance(size, NamedSize):
+        return {"kind": "file-size", "bytes": size.bytes, "name": size.name}
+    return {"kind": "file-size", "bytes": size}
 
 
 def budget_of(goal: "GoalRecord") -> "Budget | None":

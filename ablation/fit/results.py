@@ -13,8 +13,8 @@ from ablation.documents.llama_server import left_out, runs_in, server_command
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
 from ablation.fit.modelfiles import modelfile_path, set_aside, write_modelfile
-from ablation.fit.presets import nearest_presets, preset_sizes
 from ablation.fit.prices import block_and_role
+from ablation.fit.rungs import compared_presets
 from ablation.fit.sizes import Structure
 from ablation.measuring.proving import taken, written_record
 from ablation.study import LIMITS, describe_model
@@ -187,8 +187,11 @@ class Results:
         if not (inputs.options.presets and ggml.is_available()):
             return {}
         names, measured = {goal.out.name for goal in inputs.goals}, {one["name"] for one in self.document["presets"]}
-        sizes = [file["bytes"] for file in self.document["files"] if file["output"]["name"] in names]
-        near = nearest_presets(preset_sizes(inputs.sizes, inputs.largest_weights), inputs.parent.file.size, sizes)
+        files = self.document["files"]
+        ours = [(file["goal"], file["bytes"]) for file in files if file["output"]["name"] in names]
+        near = compared_presets(
+            inputs.options, inputs.preset_sizes, inputs.parent.file.size, ours, is_alone=len(files) == 1
+        )
         return {name: size for name, size in near.items() if name not in measured}
 
     def add_preset(self, preset: Preset) -> None:

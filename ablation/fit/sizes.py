@@ -19,6 +19,7 @@ from surgery.model_file.header import aligned
 from surgery.plan import plan
 from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
 from surgery.plan.pieces import Content
+from surgery.plan.requantising import requantisable
 
 _PROBE_TYPES = ("Q4_K", "Q4_0", "IQ4_NL")
 
@@ -143,3 +144,9 @@ class Sizes:
             return self.ways(structure, limit.budget, types)[0]
         layout, kv = self.layout(structure), replace(self.kv, type=structure.kv_type)
         return usage(layout.child, ServerSettings(kv, projector=self.projector), layout.stored(types))
+
+
+def whole_layout(file: ModelFile) -> Layout:
+    """With every tensor, and no key but those that llama-quantize writes too."""
+    own = {tensor.name: [tensor.type.name] for tensor in requantisable(Anatomy.of(file))}
+    return Sizes(file, KvCache(), own).layout(Structure())

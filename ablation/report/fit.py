@@ -134,6 +134,8 @@ def goal_in_words(goal: GoalRecord) -> str:
     if goal["bytes"] is None:
         return "the smallest file under the bar"
     limit = size(goal["bytes"])
+    if name := goal.get("name"):
+        return f"a file of {name}, or at most {limit}" if name.endswith("bpw") else f"{name}'s size, {limit}"
     if goal["kind"] == "vram":
         return f"{limit} of GPU memory" + (f" and {size(ram)} of RAM" if (ram := goal.get("ram")) else "")
     return f"a budget of {limit} of memory" if goal["kind"] == "budget" else f"a file of at most {limit}"

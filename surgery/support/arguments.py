@@ -185,6 +185,16 @@ def several(each: Rule) -> Rule:
     return rule
 
 
+def listed(each: Rule) -> Rule:
+    """The same, where one text may also list several values, with commas between them."""
+
+    def rule(name: str, value: Any) -> tuple[Any, ...]:
+        items = several(lambda _, item: item.split(",") if isinstance(item, str) else [item])(name, value)
+        return several(each)(name, [word for words in items for word in words])
+
+    return rule
+
+
 def keywords(**rules: Rule) -> Rule:
     """A dict with some of these keys. None stands for a key's default."""
 

@@ -65,7 +65,7 @@ def join_units(args: Sequence[str], parameters: Iterable[click.Parameter]) -> li
     joined: list[str] = []
     for word in args:
         before = re.search(rf"(--[\w-]+)={_NUMBER}$", "=".join(joined[-2:]))  # as one word or as two
-        if before and before[1] in flags and re.fullmatch(_UNIT, word.lower()):
+        if before and before[1] in flags and re.fullmatch(f"{_UNIT}|bpw", word.lower()):
             joined[-1] += word
         else:
             joined.append(word)

@@ -26,7 +26,7 @@ def test_each_flag_is_a_keyword_with_the_same_default(command):
     _, keywords = function_of(command)
     flags = {flag.name: flag.to_info_dict()["default"] for flag in main.commands[command].params}
 
-    assert flags.keys() - keywords.keys() - {"verbose"} == {"as_json", *DEVICE_FLAGS}
+    assert flags.keys() - keywords.keys() - {"verbose", "dry_run"} == {"as_json", *DEVICE_FLAGS}
     assert keywords.keys() - flags.keys() <= inspect.signature(Settings).parameters.keys()
     for name in flags.keys() & keywords.keys():
         if isinstance(flags[name], str | int | float):

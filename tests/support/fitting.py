@@ -15,6 +15,7 @@ from tests.support.tiny import tiny_model
 
 SHORT = ["--ctx", 64, "--positions", 256, "--fit-positions", 1024]
 QUICK = [*SHORT, "--no-presets"]
+FASTEST = ["--ctx", 64, "--positions", 256, "--fit-positions", 256, "--effort", "quick", "--no-gradients"]
 
 
 def fit(model, out, corpus, *options):

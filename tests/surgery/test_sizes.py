@@ -4,7 +4,6 @@ from click.testing import CliRunner
 
 import surgery
 from ablation.cli import main as ablate
-from ablation.commands import fit
 from ablation.fit.options import FitOptions
 from ablation.settings import Settings
 from surgery.support.errors import SurgeryError
@@ -28,7 +27,7 @@ def asked(monkeypatch):
         result = CliRunner().invoke(ablate, ["fit", *words, "-o", "out.gguf"])
         return seen.pop() if seen else result.output
 
-    monkeypatch.setattr(fit, "_fit", record)
+    monkeypatch.setattr("ablation.fit.forecast.foresee", record)
     return ask
 
 

@@ -266,7 +266,11 @@ def test_other_families_fit(tiny, tmp_path, variant):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--file-size", "1M", "--budget", "2M"], "Give one of them"),
+        (["--file-size", "Q4_K_XL"], "nor a preset of llama-quantize"),
+        (["--file-size", "Q4_K_M,"], "is not a size"),
+        (["--file-size", "0bpw"], "out of range"),
+        (["--file-size", "2bpw"], "cannot be fitted to 2bpw, in"),
+        (["--ladder", "--without", "types"], "has no rung"),
         (["--file-size", "big"], "is not a size"),
         (["--file-size", "0"], "is not a size"),
         (["--types", "Q4_K_M"], "'Q4_K_M' is none"),

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ablation.fit.presets import PRESETS, preset_types
+from ablation.fit.preset_names import PRESETS, USUAL
+from ablation.fit.presets import preset_sizes, preset_types
 from surgery.anatomy import Anatomy
 from surgery.model_file import ModelFile
 from surgery.model_file.imatrix import Importance, write_imatrix
@@ -19,7 +20,7 @@ def ours(path, preset):
     return preset_types(Anatomy.of(ModelFile.open(path)), preset)
 
 
-def check(path, presets=PRESETS):
+def check(path, presets=USUAL):
     imatrix = path.with_name("imatrix.gguf")  # the rules ask only whether there is one
     write_imatrix(imatrix, {"other.weight": Importance(np.ones((1, 32)), np.ones(1))}, ["text"], 1, 32)
     for preset in presets:
@@ -37,7 +38,8 @@ def test_each_tensor_of_each_family_gets_the_type_that_llama_quantize_plans(tmp_
         ("qwen3", 256, 8, {"attention.head_count_kv": 1}),
         ("qwen35", 256, 8, {"attention.head_count_kv": 1}),
         ("lfm2", 256, 4, {"attention.head_count_kv": [0, 0, 0, 1]}),
-        ("granitemoe", 256, 4, {"expert_count": 8}),
+        ("granitemoe", 256, 9, {"expert_count": 8}),
+        ("granitemoe-shared", 256, 18, {}),
         ("llama", 256, 80, {}),
         ("apertus", 256, 80, {}),
         ("llama", 64, 4, {}),
@@ -46,7 +48,15 @@ def test_each_tensor_of_each_family_gets_the_type_that_llama_quantize_plans(tmp_
 def test_the_rules_for_shared_heads_eight_experts_many_blocks_and_short_rows(tmp_path, variant, width, blocks, keys):
     plan = blueprint(variant, width, blocks)
     plan.keys |= keys
-    check(sparse_model(tmp_path / "model.gguf", plan, "F16"))
+    check(sparse_model(tmp_path / "model.gguf", plan, "F16"), PRESETS)
+
+
+@pytest.mark.parametrize(("variant", "width"), [("granitemoe", 256), ("llama", 64)])
+def test_a_presets_size_is_that_of_llama_quantizes_file(tiny, tmp_path, variant, width):
+    parent = tiny(variant, width=width, blocks=1, tensor_type="F16")
+    sizes = preset_sizes(ModelFile.open(parent))
+    for preset in ("Q2_K", "Q4_K_M", "Q8_0"):
+        assert llama_cpp.quantize(parent, tmp_path / f"{preset}.gguf", preset).stat().st_size == sizes[preset]
 
 
 def test_rows_that_no_block_divides_get_f16(tiny, tmp_path):
@@ -55,7 +65,7 @@ def test_rows_that_no_block_divides_get_f16(tiny, tmp_path):
         tiny(tensor_type="BF16", keys={"feed_forward_length": 100}, blocks=1, tensors=mlp_of(100)).read_bytes()
     )
 
-    check(path, PRESETS.keys() - {"Q8_0"})  # for which only later builds fall back
+    check(path, set(USUAL) - {"Q8_0"})  # for which only later builds fall back
     assert ours(path, "Q8_0")["blk.0.ffn_down.weight"] == "F16"
 
 

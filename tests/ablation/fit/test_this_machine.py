@@ -84,7 +84,7 @@ def test_a_rerun_keeps_its_budget_until_the_machine_has_really_changed(tmp_path,
         ({"budget": ["auto", "4G"]}, "makes one file"),
         ({"budget": "auto", "vram": "4G"}, "one or the other"),
         ({"ram": "4G"}, "Give --vram too"),
-        ({"vram": "4G", "file_size": "3G"}, "Give one of them"),
+        ({"budget": "auto", "ladder": True}, "makes one file"),
         ({"vram": "auto"}, "is not a size"),
     ],
 )
