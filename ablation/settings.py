@@ -4,6 +4,7 @@ A field's annotation is the rule that it is held to: see `surgery/support/argume
 """
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 DEFAULT_ERROR_RATE = 0.05
 Lever = Literal["types", "experts", "cuts", "repairs", "cache"]  # the ways in which a fit frees bytes
 _LONGEST_NAME = 200
+LICENCE_ID = r"[a-z0-9][a-z0-9.+_-]{0,99}"
 
 
 def _words(name: str, value: Any) -> tuple[str, ...]:
@@ -46,12 +48,35 @@ def _voucher(name: str, value: Any) -> str:
     return who
 
 
+def _licence(name: str, value: Any) -> str:
+    if not re.fullmatch(LICENCE_ID, identifier := text(name, value).strip().lower()):
+        raise SurgeryError(f"--license takes the Hub's identifier of a licence, such as apache-2.0, not {value!r:.60}.")
+    return identifier
+
+
+def _repository(name: str, value: Any) -> str:
+    """As both the Hub and llama.cpp allow it."""
+    repository = text(name, value).strip().removeprefix("hf:")
+    if not re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", repository, re.ASCII) or len(repository) > _LONGEST_NAME:
+        flag = f"--{name.replace('_', '-')}"
+        raise SurgeryError(f"{flag} takes a repository on the Hub, as OWNER/NAME, not {value!r:.60}.")
+    return repository
+
+
+def _maker(name: str, value: Any) -> str:
+    who = text(name, value).strip()
+    if not (0 < len(who) <= _LONGEST_NAME and who.isprintable()):
+        raise SurgeryError(f"--quantized-by takes a name on one line, in 1 to {_LONGEST_NAME} characters.")
+    return who
+
+
 Words = Annotated[Collection[str], _words]  # "a,b" or ["a", "b"], kept in lower case
 Numbers = Annotated[Collection[int], several(whole(0))]
 Positions = Annotated[int, token_count(1)]
 ProbeLength = Annotated[int, token_count(0)]  # 0 leaves the probe out
 Probability = Annotated[float, probability]
 Voucher = Annotated[str, _voucher]
+RepositoryName = Annotated[str, _repository]
 DeviceOptions = Annotated[Mapping[str, Any], keywords(device_memory=byte_size(), precision=choice(*PRECISIONS))]
 
 
@@ -113,3 +138,12 @@ class KvOptions:
         from surgery.anatomy.kv import KvCache
 
         return KvCache(self.kv_ctx, self.kv_cache)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credits:
+    """What a fitted file's header, or the card of some, says of where they come from."""
+
+    license: Annotated[str, _licence] | None = None
+    base_model: RepositoryName | None = None
+    quantized_by: Annotated[str, _maker] | None = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ablation.commands.flags import settings_options
+from ablation.commands.flags import credit_options, settings_options
 from ablation.commands.output import announce, metric_cells, show_by_source
 from ablation.fit.options import FitOptions, size_or_auto
 from ablation.fit.preset_names import size_or_name
@@ -106,6 +106,7 @@ class _SizeList(ByteSize):
 )
 @click.option("--held-out-by", metavar="NAME", help="This person's word that the parent was not made with this text.")
 @click.option("--reference", metavar="MODEL", help="Measure against this original, if the model is already quantised.")
+@credit_options
 @click.option("--folder", metavar="DIR", help="For fit.json and the fit's state. [default: <output's stem>-fit]")
 @click.option(
     "--fit-positions",

@@ -109,6 +109,17 @@ def blocks_option(meaning: str) -> Callable[..., Any]:
     )
 
 
+def credit_options(command: _Command) -> _Command:
+    """The flags of `Credits`."""
+    for flag, metavar, meaning in (
+        ("--quantized-by", "NAME", "Who to name as the files' maker."),
+        ("--base-model", "OWNER/NAME", "The original's repository on the Hub. [default: where the parent came from]"),
+        ("--license", "ID", "The original's licence, such as apache-2.0. [default: as the parent's header has it]"),
+    ):
+        click.option(flag, metavar=metavar, help=meaning)(command)
+    return command
+
+
 task_option = click.option(
     "--task", metavar="FILE", help="Also compare the models on these multiple-choice questions, in JSON Lines."
 )

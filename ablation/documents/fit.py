@@ -66,6 +66,7 @@ class ChoiceOptions(TypedDict):
     effort: NotRequired[str]
     gradients: NotRequired[bool]  # only if they were refused
     mmproj: NotRequired[str]  # its SHA-256
+    credits: NotRequired[dict[str, str]]  # those of `license`, `base_model` and `quantized_by` that were given
 
 
 class MemoryRecord(TypedDict):
@@ -114,6 +115,9 @@ class Choice(Footprint):
     """What was decided for one goal. It is the `fit` of the file's record in SURGERY.json too."""
 
     goal: GoalRecord
+    label: NotRequired[
+        Annotated[str, Spec("The preset's name that it goes by, as no other file here does.", pattern="^[A-Z0-9_]+$")]
+    ]
     options: NotRequired[ChoiceOptions]
     warnings: NotRequired[list[str]]
     experts_kept: Annotated[Positive | None, Spec("In each block.")]

@@ -1,11 +1,12 @@
 """All that a fit starts from, once it has been checked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from ablation.documents.fit import ChoiceOptions, GoalRecord
 from ablation.fit import shortfall
+from ablation.fit.credits import credit_keys
 from ablation.fit.machine import read_machine, with_budget_of
 from ablation.fit.menus import menus_of
 from ablation.fit.options import FitOptions, budget_of
@@ -19,6 +20,7 @@ from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
 from ablation.probes.recall import probe_length
+from ablation.settings import Credits
 from ablation.study import Study
 from ablation.study.split import Split
 from ablation.study.wording import describe_conditions
@@ -42,6 +44,7 @@ class Goal:
     out: Path
     limit: Limit | None  # None under the bar
     most_bytes: int | None  # likewise; no file for this goal is larger
+    label: str | None = field(default=None, compare=False)  # once its file has been planned
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class FitInputs:
         }
         if not options.gradients:
             chosen["gradients"] = False
+        if credits := {one.name: given for one in fields(Credits) if (given := getattr(options, one.name))}:
+            chosen["credits"] = credits
         if self.mmproj:
             chosen["mmproj"] = self.mmproj.sha256(show_progress=True)
         return chosen
@@ -105,7 +110,8 @@ def checked_sizes(
     projector = Projector.of(mmproj) if mmproj else None
     if mmproj:
         check_belongs(mmproj, name, parent.anatomy.width)
-    sizes = Sizes(parent.file, options.kv, menus_of(parent, options, largest, {}).by_tensor, projector)
+    keys = credit_keys(parent.file, source_of(options.model), options)
+    sizes = Sizes(parent.file, options.kv, menus_of(parent, options, largest, {}).by_tensor, projector, keys)
     _check_types(sizes, options, name)
     check_is_stock(name, sizes.layout(Structure()).child)
     presets = preset_sizes(parent.file)

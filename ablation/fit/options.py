@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, cast, get_args
 
 from ablation.fit.preset_names import NamedSize, size_or_name
-from ablation.settings import KvOptions, Lever, Positions, ProbeLength, Settings, Voucher, Words
+from ablation.settings import Credits, KvOptions, Lever, Positions, ProbeLength, Settings, Voucher, Words
 from surgery.support.arguments import Memory, PathName, byte_size, choice, listed
 from surgery.support.errors import SurgeryError
 
@@ -26,7 +26,7 @@ def size_or_auto(name: str, value: object) -> object:
 
 
 @dataclass(frozen=True)
-class FitOptions(Settings, KvOptions):
+class FitOptions(Settings, KvOptions, Credits):
     model: PathName | None
     out: PathName | None = None
     _: KW_ONLY

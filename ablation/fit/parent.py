@@ -22,7 +22,7 @@ from surgery.support.errors import SurgeryError
 _PUBLISHED_AS = ("MXFP4", "NVFP4")  # converters repack these from the checkpoint without loss
 _CHUNK_WEIGHTS = 1 << 20
 # Not `general.base_model`, which names the model that this one was tuned from.
-_SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.source.url")
+_SOURCE_KEYS = ("general.source.repo_url", "general.source.huggingface.repository", "general.source.url")
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?", re.ASCII)
 
 
@@ -45,11 +45,16 @@ def is_requantised(network: Network) -> bool:
     return any(is_quantised(name) and name not in _PUBLISHED_AS for name in types)
 
 
+def published_as(file: ModelFile) -> str | None:
+    """The owner/repo of the model that its header says it was converted from."""
+    found = (_REPOSITORY.fullmatch(str(file.get(key, ""))) for key in _SOURCE_KEYS)
+    return next((match[1] for match in found if match), None)
+
+
 def original_of(file: ModelFile) -> str:
     """What to download in place of a quantised file."""
-    for key in _SOURCE_KEYS:
-        if found := _REPOSITORY.fullmatch(str(file.get(key, ""))):
-            return f"hf:{found[1]}, or its F16 or BF16 GGUF"
+    if repository := published_as(file):
+        return f"hf:{repository}, or its F16 or BF16 GGUF"
     name = str(file.get("general.name") or file.stem)[:80]
     return f"the F16 or BF16 GGUF of {name}, or its safetensors as hf:OWNER/REPO"
 

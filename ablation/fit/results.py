@@ -133,6 +133,12 @@ class Results:
     def _listing(self, goal: Goal) -> Path:
         return self._inputs.folder / f"{goal.out.stem}.tensor-types.txt"
 
+    def labels(self) -> set[str]:
+        """Those of the files that are written, by this run or by an earlier one."""
+        records = filter(None, map(self._record_of, self._inputs.goals))
+        choices = [*self.document["files"], *(record["fit"] for record in records)]
+        return {choice["label"] for choice in choices if "label" in choice}
+
     def files(self) -> list[tuple[Goal, FittedFile]]:
         """This fit's entries, once its models are written. It saves them, then each one's types and Modelfile."""
         known, listings = {file["output"]["name"]: file for file in self.document["files"]}, {}

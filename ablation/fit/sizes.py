@@ -18,6 +18,7 @@ from surgery.model_file import ModelFile, TensorInfo
 from surgery.model_file.header import aligned
 from surgery.plan import plan
 from surgery.plan.edits import CutEdit, Edit, Requantise, Slice
+from surgery.plan.keys import DescriptiveKeys
 from surgery.plan.pieces import Content
 from surgery.plan.requantising import requantisable
 
@@ -86,23 +87,28 @@ def probe_type(tensor: TensorInfo) -> str | None:
 
 
 class Sizes:
-    """It reads no tensor."""
+    """It reads no tensor. `keys` are those that each file's header gets."""
 
     def __init__(
-        self, file: ModelFile, kv: KvCache, menus: Mapping[str, list[str]], projector: Projector | None = None
+        self,
+        file: ModelFile,
+        kv: KvCache,
+        menus: Mapping[str, list[str]],
+        projector: Projector | None = None,
+        keys: DescriptiveKeys | None = None,
     ) -> None:
-        self.file, self.kv, self.menus, self.projector = file, kv, menus, projector
+        self.file, self.kv, self.menus, self.projector, self.keys = file, kv, menus, projector, dict(keys or {})
         self.smallest = {name: menu[0] for name, menu in menus.items()}
         # Every tensor is marked by a type that it does not have, which shows what became of it.
         self._marks = {name: probe_type(file.tensors[name]) or file.tensors[name].type.name for name in menus}
         self.layout = cache(self._layout)
 
     def with_menus(self, menus: Mapping[str, list[str]]) -> "Sizes":
-        return Sizes(self.file, self.kv, menus, self.projector)
+        return Sizes(self.file, self.kv, menus, self.projector, self.keys)
 
     def _layout(self, structure: Structure) -> Layout:
         marks = self._marks
-        planned = plan(self.file, [*structure.edits, *map(Requantise, marks, marks.values())], "stock")
+        planned = plan(self.file, [*structure.edits, *map(Requantise, marks, marks.values())], "stock", keys=self.keys)
         pieces = {
             piece.source: piece
             for piece in planned.pieces

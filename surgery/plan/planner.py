@@ -34,6 +34,7 @@ from surgery.plan.forms import FORMS
 from surgery.plan.forms.declared import declare, reading, surviving_readers, zero
 from surgery.plan.forms.renumbering import drop_prediction
 from surgery.plan.forms.stock import make_stock
+from surgery.plan.keys import DescriptiveKeys, set_keys
 from surgery.plan.pieces import Encoded
 from surgery.plan.requantising import label_types, requantise, tensor_type_file
 from surgery.support.errors import SurgeryError
@@ -44,10 +45,10 @@ _WRITERS = {"declared": declare, "stock": make_stock, "zeroed": zero}
 class Plan:
     """What `plan` decided. The savings are known at once; the rest is worked out when it is first asked for."""
 
-    def __init__(self, draft: Draft, edits: tuple[Edit, ...], form: str, kv: KvCache) -> None:
+    def __init__(self, draft: Draft, edits: tuple[Edit, ...], form: str, kv: KvCache, keys: DescriptiveKeys) -> None:
         self._draft, self._child_blocks = draft, declared_blocks(draft)
         self.parent, self.edits, self.form = draft.parent, edits, form
-        self.kv = kv
+        self.kv, self.keys = kv, dict(keys)
         self.cuts, self.min_build = cuts_of(edits), draft.min_build or None
         self.repaired = tuple(edit.cut.block for edit in edits if isinstance(edit, Replace))
         self.slices = tuple(edit for edit in edits if isinstance(edit, Slice))
@@ -72,7 +73,7 @@ class Plan:
                 name = str(edit.cut) if isinstance(edit, Replace) else edit.tensor
                 edit = replace(edit, packed=packed.get(name, edit.packed))
             edits.append(edit)
-        return plan(self.parent, edits, self.form, kv=self.kv, min_build=self.min_build)
+        return plan(self.parent, edits, self.form, kv=self.kv, min_build=self.min_build, keys=self.keys)
 
     def with_matrices(self, matrices: Mapping[int, ArrayLike]) -> "Plan":
         """The same, with these [width, width] matrices in the repairs of their blocks."""
@@ -124,10 +125,12 @@ def plan(
     *,
     kv: KvCache | None = None,
     min_build: int | None = None,
+    keys: DescriptiveKeys | None = None,
 ) -> Plan:
     """Plan the edits, or raise SurgeryError with the reason why they cannot be written in this form.
 
     With `min_build`, the stock form may write what builds of llama.cpp before that one run wrongly without a warning.
+    `keys` are set in the header last of all.
     """
     if form not in FORMS:
         raise SurgeryError(f"{form!r} is not a form. Use declared, stock or zeroed.")
@@ -180,7 +183,8 @@ def plan(
         drop_prediction(draft)
     if types:
         label_types(draft)
-    return Plan(draft, edits, form, kv or KvCache())
+    set_keys(draft, keys or {})
+    return Plan(draft, edits, form, kv or KvCache(), keys or {})
 
 
 def _chosen_heads(anatomy: Anatomy, cuts: tuple[Cut, ...]) -> tuple[Cut, ...]:

@@ -14,6 +14,8 @@ from surgery.support.validation import CheckedAs, Invariant, NotEmpty, Spec, one
 
 RECIPE_VERSION = "gguf-surgery.recipe.v1"
 TYPED_RECIPE_VERSION = "gguf-surgery.recipe.v2"
+KEYED_RECIPE_VERSION = "gguf-surgery.recipe.v3"
+RECIPE_VERSIONS = (RECIPE_VERSION, TYPED_RECIPE_VERSION, KEYED_RECIPE_VERSION)
 
 
 class FileName(TypedDict):
@@ -39,10 +41,10 @@ class EncoderName(TypedDict):
 class Recipe(TypedDict):
     """A recipe: enough to make one cut model again from its parent.
 
-    It is v2 if it has `types`, so that a release which cannot apply them refuses it.
+    It is v2 if it has `types` and v3 if it has `keys`, so that a release which cannot apply them refuses it.
     """
 
-    schema_version: Annotated[str, one_of(RECIPE_VERSION, TYPED_RECIPE_VERSION)]
+    schema_version: Annotated[str, one_of(*RECIPE_VERSIONS)]
     parent: FileName
     cuts: Annotated[list[str], Spec("Such as attn:3 or expert:3.7.")]
     form: FormName
@@ -57,22 +59,33 @@ class Recipe(TypedDict):
     types: NotRequired[
         Annotated[dict[str, str], Spec("Of each requantised tensor, by its name in the parent.", min_length=1)]
     ]
+    keys: NotRequired[
+        Annotated[dict[str, Any], Spec("Those of the header that describe the child. Null drops one.", min_length=1)]
+    ]
     encoding: NotRequired[Annotated[dict[str, Any], CheckedAs(EncoderName)]]
     child: NotRequired[Annotated[FileName, Spec("If given, a replay that comes to another hash is refused.")]]
 
 
 def _has_its_version(recipe: Recipe) -> bool:
+    if "keys" in recipe:
+        return recipe["schema_version"] == KEYED_RECIPE_VERSION
     if "types" in recipe:
         return recipe["schema_version"] == TYPED_RECIPE_VERSION
     return recipe["schema_version"] == RECIPE_VERSION and bool(recipe["cuts"])
 
 
 _VERSION_RULE = {
-    "if": {"required": ["types"]},
-    "then": {"properties": {"schema_version": {"const": TYPED_RECIPE_VERSION}}},
-    "else": {"properties": {"schema_version": {"const": RECIPE_VERSION}, "cuts": {"minItems": 1}}},
+    "if": {"required": ["keys"]},
+    "then": {"properties": {"schema_version": {"const": KEYED_RECIPE_VERSION}}},
+    "else": {
+        "if": {"required": ["types"]},
+        "then": {"properties": {"schema_version": {"const": TYPED_RECIPE_VERSION}}},
+        "else": {"properties": {"schema_version": {"const": RECIPE_VERSION}, "cuts": {"minItems": 1}}},
+    },
 }
-ValidRecipe = Annotated[Recipe, Invariant(_has_its_version, "must be v2 with types, or v1 with cuts", _VERSION_RULE)]
+ValidRecipe = Annotated[
+    Recipe, Invariant(_has_its_version, "must be v3 with keys, v2 with types, or v1 with cuts", _VERSION_RULE)
+]
 
 
 _Origin = Annotated[list[Count], Spec("The parent's blocks of its attention and its MLP.", min_length=2, max_length=2)]

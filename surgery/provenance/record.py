@@ -11,7 +11,14 @@ from surgery.anatomy.cuts import Cut
 from surgery.model_file.header import Field, TensorInfo
 from surgery.plan import Plan
 from surgery.plan.pieces import Constant, Content, Copy, Encoded, Piece
-from surgery.provenance.documents import FileName, FileRecord, PlanRecord, TensorRecord, make_recipe
+from surgery.provenance.documents import (
+    KEYED_RECIPE_VERSION,
+    FileName,
+    FileRecord,
+    PlanRecord,
+    TensorRecord,
+    make_recipe,
+)
 from surgery.provenance.runtimes import oldest_llama_cpp, runtimes
 from surgery.writing.stream import constant_chunks
 
@@ -36,6 +43,8 @@ def make_record(
     recipe = make_recipe(plan.edits, plan.form, parent, child, encoding)
     if plan.min_build:
         recipe["min_build"] = plan.min_build
+    if plan.keys:
+        recipe |= {"schema_version": KEYED_RECIPE_VERSION, "keys": plan.keys}
     record: PlanRecord = {
         "parent": _summary(parent, before, plan.parent.size, len(plan.parent.tensors)),
         "child": _summary(child, plan.child, plan.size, len(plan.pieces)),

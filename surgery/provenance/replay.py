@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from surgery.model_file import ModelFile
 from surgery.plan import plan
 from surgery.provenance import surgery_json
-from surgery.provenance.documents import RECIPE_VERSION, TYPED_RECIPE_VERSION, Recipe, ValidRecipe, edits_of
+from surgery.provenance.documents import RECIPE_VERSIONS, Recipe, ValidRecipe, edits_of
 from surgery.provenance.encoders import OtherMethodError, encoder_of
 from surgery.provenance.removal import Provenance, Removal, check_output, default_output, write
 from surgery.sources.locate import open_model
@@ -62,7 +62,7 @@ def replay(
         check_output(parent, path, 0)
 
     def run(step: Recipe, source: ModelFile, target: Path | None) -> Removal:
-        planned = plan(source, edits_of(step), step["form"], min_build=step.get("min_build"))
+        planned = plan(source, edits_of(step), step["form"], min_build=step.get("min_build"), keys=step.get("keys"))
         target = target or default_output(source, planned.cuts, planned.slices)
         expected, published = step.get("child", {}).get("sha256"), step["parent"].get("source")
         provenance = Provenance(
@@ -108,7 +108,7 @@ def read_matrices(path: PathName) -> dict[int, ArrayLike]:
 def _chains(path: Path, child: str | None) -> tuple[list[list[Recipe]], dict[str | None, str]]:
     """For each model that the file can make, its recipes, oldest first. Then the release that made each, by hash."""
     document = read_json(path, "a recipe or a SURGERY.json")
-    if version_of(document) in (RECIPE_VERSION, TYPED_RECIPE_VERSION):
+    if version_of(document) in RECIPE_VERSIONS:
         return [[validate(document, ValidRecipe, path)]], {}
     records = surgery_json.read_records(path)
     if not records:

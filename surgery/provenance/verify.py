@@ -103,7 +103,9 @@ def _differences(
         )
     try:
         kv = KvCache(record["kv"]["context"], record["kv"]["cache"])
-        planned = plan(parent, edits_of(recipe), recipe["form"], kv=kv, min_build=recipe.get("min_build"))
+        planned = plan(
+            parent, edits_of(recipe), recipe["form"], kv=kv, min_build=recipe.get("min_build"), keys=recipe.get("keys")
+        )
     except SurgeryError as error:
         yield f"the recorded recipe does not apply to the parent: {str(error).rstrip('.')}"
         return

@@ -60,6 +60,11 @@ def _from_address(address: str) -> str:
     return f"{path}/{shown[0]}" if shown and not path.lower().endswith(".gguf") else path
 
 
+def is_import_of(repository: str, name: str) -> bool:
+    """Whether a model of this file name, from owner/repo, is the GGUF that its checkpoint is imported as."""
+    return name == f"{repository.partition('/')[2]}.gguf"
+
+
 def models_among(files: Iterable[str]) -> list[str]:
     """The GGUFs that llama.cpp would choose from, one for each set of shards."""
     return sorted(

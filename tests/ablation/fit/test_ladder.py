@@ -94,7 +94,7 @@ def test_a_ladder_grows_by_names_numbers_and_budgets(tiny, corpus):
     document = fitted(parent, corpus, "--file-size", size)
 
     files = by_name(document)
-    assert first.items() < mixed.items() < files.items() and len(files) == 7
+    assert first.items() < mixed.items() < files.items() and len(files) == len(mixed) + 1 > 5
     assert f"llama-fitted-{size / 1024:.1f}KiB.gguf".replace(".0K", "K") in files
     assert all((states(file)["cache"] == "not applicable") == ("name" in file["goal"]) for file in mixed.values())
     assert {"Q4_K_M", "Q8_0"} <= {preset["name"] for preset in document["presets"]}
