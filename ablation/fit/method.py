@@ -2,6 +2,7 @@
 
 from ablation.documents.fit import FitDocument
 from ablation.fit.choosing import choose
+from ablation.fit.describing import labelled
 from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs
 from ablation.fit.pricing import price
@@ -23,7 +24,7 @@ def fit(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> Fi
         weighed = weigh(inputs, work)
         begin_stage("price")
         prices = price(inputs, weighed.curvature, setbacks.peaks, farm, work)
-        plans = choose(inputs, goals, prices, setbacks.attempts, farm, work)
+        plans = labelled(inputs, choose(inputs, goals, prices, setbacks.attempts, farm, work), results.labels())
         begin_stage("encode")
         drafts = encode(inputs, plans, weighed.token_weights, farm, work)
         calibration = calibration_of(inputs, farm, work)
