@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,11 @@ def spans(columns: int, longest: int) -> list[slice]:
 def shrinkage(columns: int, samples: float) -> float:
     """Correlations seen in a short text are partly chance, and rounding that trusts them does worse on other text."""
     return LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * columns / (columns + samples)
+
+
+def absorbed_share(shrunk_by: Any, span_count: int) -> Any:
+    """A shrunk Hessian would overshoot where inputs move together, and no span sees what the others make up for."""
+    return ABSORBED * (1 - shrunk_by) / span_count
 
 
 @dataclass(frozen=True)
@@ -100,8 +106,9 @@ class HostHessians:
             shrinkages = [shrinkage(len(sums), samples[e]) for sums, (e, _) in zip(hessians, keys, strict=True)]
             made = factorise(hessians, [scales[expert] for expert, _ in keys], shrinkages, self._each)
             found.update(zip(keys, made, strict=True))
-        # Spans cannot see what the others make up for, so each takes only its share.
-        self._pulls *= (scales * ABSORBED / len(self._spans)).astype(np.float32)[:, None, None]
+        for expert, part in product(range(shape.experts), self._spans):
+            share = absorbed_share(shrinkage(part.stop - part.start, samples[expert]), len(self._spans))
+            self._pulls[expert, :, part] *= np.float32(scales[expert] * share)
         return [
             [
                 SpanFactors(part, found[expert, index], self._pulls[expert, :, part] if shape.rows else None)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from engine.backend import Routing
 from engine.encoding.encoder import HessianShape, InputTotals
-from engine.encoding.hessians import ABSORBED, SpanFactors, shrinkage, spans
+from engine.encoding.hessians import SpanFactors, absorbed_share, shrinkage, spans
 from engine.encoding.peaks import GROUP, Peak
 from engine.encoding.workers import runs
 from engine.torch.device import TorchDevice, download, within_memory
@@ -131,11 +131,11 @@ class DeviceHessians:
         for diagonal in diagonals:
             diagonal += shape.evenness * median(diagonal)
         scales, found = 1 / nonzero_or(torch.cat(diagonals, 1).sum(1, keepdim=True), 1), []
-        self._pulls *= scales[..., None] * (ABSORBED / len(self._spans))
         for part, sums in zip(self._spans, self._sums, strict=True):
             shrinkages: Tensor = shrinkage(sums.shape[1], samples)
             at_once = max(1, self._device.panel // sums[0].numel())
             orders = [factorise(sums[some], scales[some], shrinkages[some]) for some in runs(len(sums), at_once)]
+            self._pulls[..., part] *= (scales * absorbed_share(shrinkages, len(self._spans)))[..., None]
             pull = self._pulls[..., part] if shape.rows else None
             found.append(DeviceSpan(part, DeviceFeedback(torch.cat(orders), sums), pull))
         self._sums = []
