@@ -47,8 +47,8 @@ def gpt_oss_20b(blocks=24, vocabulary=201_088):
     return Blueprint("gpt-oss", keys, vocabulary, biased=biased)
 
 
-def qwen3_30b_a3b():
-    keys = _keys(48, 262_144, 2048, 6144, 32, 4, 1e7, 1e-6) | _heads(128, 128) | _experts(128, 8, 768)
+def qwen3_30b_a3b(blocks=48):
+    keys = _keys(blocks, 262_144, 2048, 6144, 32, 4, 1e7, 1e-6) | _heads(128, 128) | _experts(128, 8, 768)
     return Blueprint("qwen3moe", keys, 151_936)
 
 

@@ -28,15 +28,20 @@ _RUNS_PER_WRITE = 1 << 14
 
 def wide_llama(path: str | Path, type_name: str, blocks: int = 2, vocabulary: int = 32_000) -> Path:
     """Blocks of Llama 3 8B. Its own vocabulary, 128,256, would outweigh two of them."""
-    keys = _llama_keys(blocks, hidden=14336, context=8192) | {"rope.freq_base": 500_000.0}
-    return _write(path, Blueprint("llama", keys, vocabulary), type_name)
+    return write(path, llama3_8b_shape(blocks, vocabulary), type_name)
+
+
+def llama3_8b_shape(blocks: int = 32, vocabulary: int = 128_256) -> Blueprint:
+    return Blueprint(
+        "llama", _llama_keys(blocks, hidden=14336, context=8192) | {"rope.freq_base": 500_000.0}, vocabulary
+    )
 
 
 def narrow_llama(path: str | Path, blocks: int) -> Path:
     """Blocks of width 512 in F16, small enough that there can be many."""
     keys = _llama_keys(blocks, hidden=1536, context=8192) | {"embedding_length": 512, "rope.dimension_count": 64}
     keys |= {"attention.head_count": 8, "attention.head_count_kv": 4}
-    return _write(path, Blueprint("llama", keys, 1024), "F16")
+    return write(path, Blueprint("llama", keys, 1024), "F16")
 
 
 def apertus_8b(path: str | Path, blocks: int = 32, vocabulary: int = 131_072) -> Path:
@@ -49,7 +54,7 @@ def apertus_8b(path: str | Path, blocks: int = 32, vocabulary: int = 131_072) ->
         "xielu.eps": [-1e-6] * blocks,
     }
     constants = {"rope_freqs.weight": np.clip(np.geomspace(0.01, 1000, 64), 1, 8)}
-    return _write(path, Blueprint("apertus", keys, vocabulary, constants=constants), "Q4_K_S")
+    return write(path, Blueprint("apertus", keys, vocabulary, constants=constants), "Q4_K_S")
 
 
 def gemma4_e4b(path: str | Path, type_name: str = "Q4_0", blocks: int = 42, vocabulary: int = 262_144) -> Path:
@@ -66,11 +71,15 @@ def gemma4_e4b(path: str | Path, type_name: str = "Q4_0", blocks: int = 42, voca
     }
     plan = Blueprint("gemma4", keys, vocabulary, tied=True, constants=proportional_rope(512))
     plan.unused_kv = type_name != "Q4_0"
-    return _write(path, plan, type_name)
+    return write(path, plan, type_name)
 
 
 def gemma4_31b(path: str | Path, blocks: int = 60, vocabulary: int = 262_144) -> Path:
     """Gemma 4 31B as Q4_0: 17.6 GB with every block."""
+    return write(path, gemma4_31b_shape(blocks, vocabulary), "Q4_0")
+
+
+def gemma4_31b_shape(blocks: int = 60, vocabulary: int = 262_144) -> Blueprint:
     keys = _gemma4_keys(blocks)
     keys |= {
         "context_length": 262_144,
@@ -82,8 +91,7 @@ def gemma4_31b(path: str | Path, blocks: int = 60, vocabulary: int = 262_144) ->
         "attention.shared_kv_layers": 0,
         "embedding_length_per_layer_input": 0,
     }
-    plan = Blueprint("gemma4", keys, vocabulary, tied=True, global_values=False, constants=proportional_rope(512))
-    return _write(path, plan, "Q4_0")
+    return Blueprint("gemma4", keys, vocabulary, tied=True, global_values=False, constants=proportional_rope(512))
 
 
 def qwen35_9b(path: str | Path, blocks: int = 4, vocabulary: int = 32_000) -> Path:
@@ -103,12 +111,12 @@ def qwen35_9b(path: str | Path, blocks: int = 4, vocabulary: int = 32_000) -> Pa
         "ssm.time_step_rank": 32,
         "ssm.inner_size": 4096,
     }
-    return _write(path, Blueprint("qwen35", keys, vocabulary), "Q4_K_M")
+    return write(path, Blueprint("qwen35", keys, vocabulary), "Q4_K_M")
 
 
 def gpt_oss_20b(path: str | Path, blocks: int = 2, vocabulary: int = 32_000) -> Path:
     """Blocks of gpt-oss-20b as published: MXFP4 experts and Q8_0 beside them. Its own vocabulary would outweigh two."""
-    return _write(path, published.gpt_oss_20b(blocks, vocabulary), "MXFP4_MOE")
+    return write(path, published.gpt_oss_20b(blocks, vocabulary), "MXFP4_MOE")
 
 
 def _llama_keys(blocks: int, hidden: int, context: int) -> dict[str, Any]:
@@ -159,7 +167,7 @@ def matrix_type(plan: Blueprint, name: str, mix: str) -> Type:
     return Type.Q4_K
 
 
-def _write(path: str | Path, plan: Blueprint, mix: str) -> Path:
+def write(path: str | Path, plan: Blueprint, mix: str) -> Path:
     if mix not in MIXES:
         raise ValueError(f"{mix} is not one of {', '.join(MIXES)}")
     file_type = int(gguf.LlamaFileType[f"MOSTLY_{mix}"])
