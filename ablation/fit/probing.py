@@ -60,7 +60,10 @@ def rates_of(
     together, *klds = np.clip([_FAILED_KLD if kld is None else kld for kld in found], TINY, _FAILED_KLD)
     power = _power(np.array(klds), together)
     totals = np.array([sum(moves.get(name, 1.0) for name in members) for members in groups.values()])
-    rates = _smoothed(list(groups), np.array(klds) ** (1 / power) / totals)
+    # Tipped routes make a small probe's KLD seem large. One with few routers after it is as large as it seems.
+    untipped = np.array(klds) * [1 - _routers_after(network, members) for members in groups.values()]
+    shares = np.maximum((np.array(klds) / together) ** (1 / power), untipped / together if power < 1 else 0)
+    rates = _smoothed(list(groups), shares / totals)
     rates *= together ** (1 / power) / (rates @ totals)
     rate_of = {name: float(rate) for members, rate in zip(groups.values(), rates, strict=True) for name in members}
     per_error = {name: rate * moves.get(name, 1.0) / max(errors[name], TINY**2) for name, rate in rate_of.items()}
@@ -73,6 +76,13 @@ def rates_of(
         if step.kind in ("attn", "mlp") and known:
             of_removal[f"{step.kind}:{step.block}"] = known[-1] * moves[f"{step.kind}:{step.block}"]
     return Rates(per_error, of_rounding, of_removal, power)
+
+
+def _routers_after(network: Network, names: Sequence[str]) -> float:
+    """Their mean share. A tied table counts as the output."""
+    routers = [block.index for block in network.anatomy.expert_blocks]
+    blocks = [block for name in names if (block := block_and_role(name)[0]) is not None]
+    return float(np.greater.outer(routers, blocks).mean()) if routers and blocks else float(not routers)
 
 
 def _power(alone: np.ndarray, together: float) -> float:
