@@ -5,6 +5,7 @@ from ablation.commands.experts import run_experts
 from ablation.commands.fit import forecast_fit, run_fit
 from ablation.commands.imatrix import run_imatrix
 from ablation.commands.map import read_map, run_map
+from ablation.commands.publish import run_publish
 from ablation.commands.score import run_score
 from ablation.commands.search import run_search
 
@@ -16,6 +17,7 @@ __all__ = [
     "run_fit",
     "run_imatrix",
     "run_map",
+    "run_publish",
     "run_score",
     "run_search",
 ]

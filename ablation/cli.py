@@ -7,6 +7,7 @@ from ablation.commands.experts import experts_command
 from ablation.commands.fit import fit_command
 from ablation.commands.imatrix import imatrix_command
 from ablation.commands.map import map_command
+from ablation.commands.publish import publish_command
 from ablation.commands.report import card_command, report_command
 from ablation.commands.score import score_command
 from ablation.commands.search import search_command
@@ -25,6 +26,7 @@ def main() -> None:
 
 
 main.add_command(fit_command)
+main.add_command(publish_command)
 main.add_command(map_command)
 main.add_command(score_command)
 main.add_command(compare_command)

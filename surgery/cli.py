@@ -207,6 +207,21 @@ def replay(
     _report(replay(recipe, model, output, repairs=repairs, show_progress=True, **options), as_json, dry_run=False)
 
 
+@main.command()
+@click.argument("model")
+@click.option("-o", "--output", metavar="DIR", default=".", help="[default: this folder]")
+def fetch(model: str, output: str) -> None:
+    """Put MODEL in a folder as a GGUF, for another program to open. A checkpoint is converted.
+
+    \b
+    Example:
+      surgery fetch model.gguf -o original
+    """
+    from surgery.writing.copies import fetch
+
+    console.show(f"The model is {fetch(model, Path(output).expanduser())}.")
+
+
 def _open(spec: str | None) -> "ModelFile":
     from surgery.model_file import ModelFile
     from surgery.sources.locate import locate

@@ -82,9 +82,12 @@ def running(command: list, env: dict | None = None) -> Iterator[tuple[subprocess
 
 
 @contextmanager
-def llama_serving(command: list, env: dict | None = None) -> Iterator[Server]:
-    """llama-server, on a free port, once it has loaded its model."""
-    with running([*command, "--host", "127.0.0.1", "--port", 0, "--offline"], env) as (process, log):
+def llama_serving(command: list, env: dict | None = None, *, offline: bool = True) -> Iterator[Server]:
+    """llama-server, on a free port, once it has loaded its model. Only beside a mock of the Hub is it not `offline`."""
+    with running([*command, "--host", "127.0.0.1", "--port", 0, *(["--offline"] if offline else [])], env) as (
+        process,
+        log,
+    ):
 
         def announcement() -> re.Match | None:
             if process.poll() is not None:

@@ -10,7 +10,7 @@ import pytest
 from testkit import llama_cpp
 from testkit.serving import llama_serving
 from tests.support.commands import PROGRAMS, run
-from tests.support.fitting import size_at
+from tests.support.fitting import FASTEST, size_at
 from tests.support.open_files import as_on_windows
 from tests.support.sweeps import corpus_file, graded_model
 from tests.support.tiny import tiny_model
@@ -21,13 +21,14 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "manifests/README.md"
 CHAT = {"tokenizer.chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
 
 
-def code(page, language):
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"), re.M | re.S)
+def code(page, language, start=""):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", text[text.index(start) :], re.M | re.S)
 
 
-def command_lines(page, language="sh"):
+def command_lines(page, language="sh", start=""):
     """On a page whose examples are run, a `console` block is one that needs a download."""
-    lines = "".join(code(page, language)).replace("\\\n", " ").splitlines()
+    lines = "".join(code(page, language, start)).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True) for line in lines if line.startswith((*PROGRAMS, "mkdir "))]
 
 
@@ -67,8 +68,23 @@ def test_the_guide_ends_with_a_fitted_file_that_llama_cpp_serves(downloads):
     assert (status, reply["tokens_predicted"]) == (200, 4)
 
 
-def test_the_examples_of_pruning_and_publishing_run(downloads):
-    for words in command_lines("pruning.md") + command_lines("publishing.md"):
+def test_the_examples_of_publishing_run(downloads):
+    corpus_file(downloads / "wiki.test.raw", 1000).write_text("One text, and then another. " * 30)
+    Path("questions.jsonl").write_text('{"question": "2 + 2 =", "choices": ["3", "4"], "answer": 1}')
+    stand_ins = {
+        "hf:ibm-granite/granite-3.1-1b-a400m-instruct": "model.gguf",
+        "hf:someone/granite-GGUF:Q4_K_M": "model.gguf",
+    }
+    quickly = {"fit": ["--corpus", "my-text.txt", *map(str, FASTEST)], "publish": ["--license", "mit"]}
+    for words in command_lines("publishing.md"):
+        printed = follow([stand_ins.get(word, word) for word in words] + quickly[words[1]])
+
+    assert printed.splitlines()[-1] in (ROOT / "docs/publishing.md").read_text("utf-8")
+
+
+def test_the_examples_of_pruning_and_of_what_follows_it_run(downloads):
+    later = [command_lines("surgery.md", start="## Verifying"), command_lines("measuring.md", start="## Reports")]
+    for words in command_lines("pruning.md") + later[0] + later[1]:
         follow(words)
 
     written = ("model-map/report.html", "smaller.gguf", "smaller-search/report.html", "card.md", "score.html")

@@ -217,6 +217,7 @@ def _show(document: FitDocument, inputs: FitInputs, verbose: bool) -> None:
         f"{ladder.positions}, with activations rounded as llama.cpp rounds them. {document['limits']} The results are "
         f"in {inputs.folder}."
     )
+    show_command(["ablate", "publish", inputs.folder, "-o", "upload"], "To make a folder for the Hub: ")
     for file in document["files"]:
         if verbose:
             _show_details(file)

@@ -11,6 +11,7 @@ from surgery.provenance.results import (
     Count,
     FinalMetrics,
     Hashed,
+    KldSpread,
     Measurement,
     ModelRecord,
     Nats,
@@ -129,6 +130,7 @@ class Choice(Footprint):
 
 class FittedFile(Choice):
     output: Hashed
+    directory: NotRequired[Annotated[str, Spec("The way from the fit's folder to the model's, unless that is `..`.")]]
     tensors: list[TensorChoice]
     tensor_type_file: Annotated[str, Spec("Its name in the fit's folder.")]
     modelfile: NotRequired[Annotated[str, Spec("Its name in the fit's folder.")]]
@@ -140,7 +142,7 @@ class FittedFile(Choice):
     held_out: Annotated[Measurement | None, Spec("Null until it has been measured.")]
 
 
-class Preset(FinalMetrics):
+class Preset(FinalMetrics, KldSpread):
     """llama-quantize's rules and encoders, with an imatrix of the same calibration text, on the held-out text."""
 
     name: str
@@ -158,6 +160,8 @@ class FitDocument(Conditions):
     partial: bool
     model: ModelRecord
     reference: Annotated[ModelRecord | None, Spec("Null if KLD is measured from `model`.")]
+    reference_source: NotRequired[Annotated[str, Spec("owner/repo@commit, for a reference from Hugging Face.")]]
+    imatrix: NotRequired[Annotated[Hashed, Spec("Of the calibration text, in the fit's folder.")]]
     options: Annotated[dict[str, object], Spec("Those that decide the result, beside the conditions.")]
     warnings: list[str]
     limits: str

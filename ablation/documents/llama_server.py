@@ -78,6 +78,15 @@ def server_command(name: str, anatomy: Anatomy, kv: KvCache, file: Footprint) ->
     return words
 
 
+def from_the_hub(command: list[str], model: str) -> list[str]:
+    """The same command for owner/repo:LABEL, with which llama-server downloads the file and any projector."""
+    words = []
+    for flag, word in zip(["", *command], command, strict=False):
+        if "--mmproj" not in (flag, word):
+            words.append("-hf" if word == "-m" else model if flag == "-m" else word)
+    return words
+
+
 def with_paths(command: list[str], model: PurePath, projector: PurePath | None) -> list[str | PurePath]:
     """The same command, to be run from any folder."""
     paths = {"-m": model, "--mmproj": projector}

@@ -11,6 +11,7 @@ from ablation.fit.calibration import Calibration
 from ablation.fit.checkpoints import steps_left
 from ablation.fit.encoding import fresh_edit, matrix_of
 from ablation.fit.farm import Bench, Farm
+from ablation.fit.imatrix import save_imatrix
 from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import long_length
 from ablation.fit.parent import used_tensors
@@ -69,6 +70,8 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
         file["held_out"] = without_quotes(measurement)
         file["warnings"] = [*file.get("warnings", []), *_warnings(inputs, file, measurement)]
         results.save()
+    if "imatrix" not in results.document:
+        results.document["imatrix"] = save_imatrix(inputs, calibration_of(inputs, farm, work))
     if inputs.options.presets and not ggml.is_available():
         results.document["warnings"].append("ggml's encoders are not available here, so no preset was measured.")
     if missing := results.missing_presets():
@@ -138,7 +141,8 @@ def _presets(
     for group, found in zip(groups, farm.run(tasks), strict=True):
         for name, tried in zip(group, found, strict=True):
             overflows = overflows_of(types[name], calibration.peaks)
-            preset: Preset = {"name": name, "bytes": sizes[name], **tried["row"], "overflows": overflows}
+            preset: Preset = {"name": name, "bytes": sizes[name], **tried["row"], **tried["spread"]}
+            preset["overflows"] = overflows
             if overflows or inputs.stands_in_for_original:
                 preset["passes"] = False
             yield preset

@@ -4,7 +4,9 @@ Several fits may share a folder, and make one ladder, if they have the same mode
 """
 
 import math
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -24,6 +26,7 @@ from surgery import provenance
 from surgery.plan import plan
 from surgery.plan.edits import CutEdit, Slice
 from surgery.provenance.documents import edits_of
+from surgery.sources.locate import source_of
 from surgery.support.atomic import aside, whole_or_nothing, write_json
 from surgery.support.console import as_file, say
 from surgery.support.errors import SurgeryError
@@ -49,6 +52,8 @@ class Results:
             "files": [],
             "presets": [],
         }
+        if inputs.options.reference and (source := source_of(inputs.options.reference)):
+            self.document["reference_source"] = source
         records = {goal.out.name: record for goal in inputs.goals if (record := self._record_of(goal))}
         self.unwritten = [goal for goal in inputs.goals if goal.out.name not in records]
         self._supersedes = False  # whether the stored fit.json holds figures that this one will not
@@ -125,8 +130,11 @@ class Results:
         if not is_alike:
             return
         self.document["presets"] = stored["presets"]
+        if "imatrix" in stored and (folder / stored["imatrix"]["name"]).is_file():
+            self.document["imatrix"] = stored["imatrix"]
         proved = {file["output"]["name"] for file in self.document["files"] if file["held_out"]}
-        self.is_finished = not stored["partial"] and goals.keys() <= proved and not self.missing_presets()
+        is_whole = not stored["partial"] and goals.keys() <= proved and "imatrix" in self.document
+        self.is_finished = is_whole and not self.missing_presets()
         if self.is_finished:
             self.document = stored
 
@@ -185,6 +193,9 @@ class Results:
         }
         if modelfile := modelfile_path(inputs, goal):
             file["modelfile"] = modelfile.name
+        with suppress(ValueError):  # it is on another of Windows's drives
+            if (way := Path(os.path.relpath(goal.out.parent.resolve(), inputs.folder.resolve())).as_posix()) != "..":
+                file["directory"] = way
         return file, planned.tensor_type_file()
 
     def missing_presets(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ from ablation.fit.farm import Bench
 from ablation.fit.sizes import Structure
 from ablation.settings import Bar
 from ablation.sweep.lockstep import Outcome, SweepJob, compare_states
-from ablation.sweep.metrics import row_of
+from ablation.sweep.metrics import row_of, spread_of
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.states import ReferenceStates
 from ablation.walk import FASTEST_ROWS, Ids, batched
@@ -27,7 +27,7 @@ from engine.encoding.encoder import Encoder, Encoding
 from engine.network import UNCUT, Network, Variant, guard_files
 from surgery.plan.edits import Requantise
 from surgery.plan.requantising import packed_shape
-from surgery.provenance.results import Metrics
+from surgery.provenance.results import KldSpread, Metrics
 from surgery.support.console import progress
 
 Edits = Mapping[tuple[str, str], Requantise]  # by tensor and type
@@ -43,6 +43,7 @@ class Entrant:
 class Tried(TypedDict):
     row: Metrics
     by_window: list[float]  # the sums of the KLD; none if it failed
+    spread: KldSpread
 
 
 class Trial:
@@ -115,7 +116,10 @@ class Trial:
 
     def _tried(self, outcomes: Sequence[Outcome], bar: Bar) -> Tried:
         row = row_of([one.tally for one in outcomes], [one.kld for one in outcomes], self._windows, bar)
-        return Tried(row=row, by_window=[] if row["kld"] is None else [one.tally.sums["kld"] for one in outcomes])
+        if row["kld"] is None:
+            return Tried(row=row, by_window=[], spread={})
+        spread = spread_of(np.concatenate([one.kld for one in outcomes]))
+        return Tried(row=row, by_window=[one.tally.sums["kld"] for one in outcomes], spread=spread)
 
 
 def rows_of(network: Network, table: str, ids: np.ndarray) -> Matrix:

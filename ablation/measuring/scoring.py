@@ -21,6 +21,7 @@ from ablation.study.exposure import NO_EXPOSURE, Exposure, HeldOut
 from ablation.study.models import is_stock
 from ablation.study.privacy import without_file_names
 from ablation.sweep import Sweep
+from ablation.sweep.metrics import spread_of
 from ablation.sweep.states import WithStates
 from ablation.sweep.store import NUMERICS, rounds_as_llama_cpp
 from ablation.windows import Windows
@@ -182,11 +183,8 @@ def _distribution(sweep: Sweep, name: str) -> Details:
     positions = np.concatenate([np.arange(len(window)) for window in by_window])
     ranges = np.frexp(positions)[1]  # 0, 1, 2-3, 4-7, ...
     counts, sums = np.bincount(ranges), np.bincount(ranges, kld)
-    median, p99, largest = np.quantile(kld, [0.5, 0.99, 1]).tolist()
     return {
-        "kld_median": median,
-        "kld_p99": p99,
-        "kld_max": largest,
+        **spread_of(kld),
         "kld_by_position": [
             {
                 "first": (1 << i) // 2,

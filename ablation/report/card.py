@@ -1,21 +1,18 @@
 """A Hugging Face model card: of one model, from its provenance and envelope, or of a comparison's or a fit's files."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from jinja2 import UndefinedError
-from markupsafe import Markup
 
 from ablation.documents.fit import Choice, FitDocument
 from ablation.documents.llama_server import server_command
 from ablation.documents.records import CompareDocument
-from ablation.report import fit
+from ablation.report import fit, markdown
 from ablation.report.comparison import Standings
 from ablation.report.stored import envelope_of, read_results
-from ablation.report.templating import environment, local
+from ablation.report.templating import local
 from surgery.anatomy import Anatomy
 from surgery.anatomy.kv import KvCache
 from surgery.model_file import ModelFile
@@ -23,15 +20,12 @@ from surgery.model_file.types import file_type_of
 from surgery.plan.edits import EXPERT, Slice
 from surgery.provenance import FILE_NAME, Record, records_beside
 from surgery.provenance.descent import History, history_of
-from surgery.provenance.documents import edits_of, encoded_tensors
+from surgery.provenance.documents import FileName, edits_of, encoded_tensors
 from surgery.provenance.results import Measurement
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
-from surgery.support.console import command_line, printable, say
+from surgery.support.console import say
 from surgery.support.errors import SurgeryError
-
-# What Markdown, HTML or a formula gives a meaning to, and the marks at which an address would become a link.
-_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
 def write_card(
@@ -72,18 +66,23 @@ def _of_fit(document: FitDocument, path: Path, licence: str | None) -> str:
         raise SurgeryError(f"the fit in {path.parent} is unfinished. Run its `ablate fit` command again.")
     # The files' records lie beside the fit's folder, and only they say where the parent is published.
     parents = (record["parent"] for record in records_beside(path.absolute().parent))
-    sources = (parent.get("source") for parent in parents if parent["sha256"] == document["model"]["sha256"])
+    recorded = (one for one in parents if one["sha256"] == document["model"]["sha256"] and one.get("source"))
+    parent = next(recorded, FileName(name=document["model"]["name"], sha256=document["model"]["sha256"]))
     is_pruned = any(file["cuts"] or file["experts_kept"] for file in files)
-    front_matter = _front_matter(licence, next(filter(None, sources), None), is_pruned=is_pruned, is_requantised=True)
-    return _render("card_fit.md", front_matter=front_matter, fit=document, view=fit, ladder=fit.Ladder(document))
+    front_matter = markdown.front_matter(licence, parent.get("source"), is_pruned=is_pruned, is_requantised=True)
+    return markdown.render(
+        "card_fit.md", front_matter=front_matter, fit=document, parent=parent, view=fit, ladder=fit.Ladder(document)
+    )
 
 
 def _of_comparison(document: CompareDocument, path: Path, licence: str | None) -> str:
     if document["partial"]:
         raise SurgeryError(f"the comparison in {path.parent} is unfinished. Run its `ablate compare` command again.")
     source = (document["reference_source"] or "").partition("@")[0]
-    front_matter = _front_matter(licence, source, is_pruned=any(row["cuts"] for row in document["rows"]))
-    return _render("card_compare.md", front_matter=front_matter, compare=document, standings=Standings(document))
+    front_matter = markdown.front_matter(licence, source, is_pruned=any(row["cuts"] for row in document["rows"]))
+    return markdown.render(
+        "card_compare.md", front_matter=front_matter, compare=document, standings=Standings(document)
+    )
 
 
 def _of_model(file: ModelFile, licence: str | None) -> str:
@@ -104,7 +103,7 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
     is_pruned = any(step["recipe"]["cuts"] for step in steps) or bool(history.inferred and history.inferred["cuts"])
     is_requantised = any("types" in step["recipe"] for step in steps)
     values = {
-        "front_matter": _front_matter(licence, source, is_pruned=is_pruned, is_requantised=is_requantised),
+        "front_matter": markdown.front_matter(licence, source, is_pruned=is_pruned, is_requantised=is_requantised),
         "steps": steps,
         "slicings": [slicing for step in steps if (slicing := _slicing(step))],
         "measurements": measurements,
@@ -115,7 +114,9 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
     if not record or history.inferred:
         facts = {"name": file.path.name, "sha256": file.sha256(), "bytes": file.size, "architecture": file.architecture}
         facts["blocks"] = len(Anatomy.of(file).blocks)
-        return _render("card_foreign.md", **values, file=facts, file_type=file_type_of(file), inferred=history.inferred)
+        return markdown.render(
+            "card_foreign.md", **values, file=facts, file_type=file_type_of(file), inferred=history.inferred
+        )
     values |= _fitting(record, file)
     record["child"]["name"] = file.path.name  # it may have been renamed for publishing
     experts = {edit.block: edit.experts for edit in edits_of(record["recipe"]) if isinstance(edit, Slice)}
@@ -128,7 +129,7 @@ def _of_model(file: ModelFile, licence: str | None) -> str:
         ),
         *(("added", tensor) for tensor in record["tensors_added"]),
     ]
-    return _render("card.md", **values, record=record, experts_removed=experts, tensors=tensors)
+    return markdown.render("card.md", **values, record=record, experts_removed=experts, tensors=tensors)
 
 
 def _fitting(record: Record, file: ModelFile) -> dict[str, Any]:
@@ -179,57 +180,15 @@ def _remake(steps: Sequence[Record], name: str) -> list[list[str]]:
     """The commands that make the last step's child. Experts and types are too many to list, so they are replayed."""
     recipes = [step["recipe"] for step in steps]
     if any("types" in recipe or any(cut.startswith(EXPERT) for cut in recipe["cuts"]) for recipe in recipes):
-        parent, child = local(steps[0]["parent"]["name"]), steps[-1]["child"]["sha256"][:12]
+        parent, child = markdown.for_readers(steps[0]["parent"]), steps[-1]["child"]["sha256"][:12]
         needs_text = any(recipe.get("encoding", {}).get("default_corpus") is False for recipe in recipes)
         own_text = ["--corpus", "TEXT"] if needs_text else []
         return [["surgery", "replay", FILE_NAME, "-m", parent, "--child", child, *own_text, "-o", local(name)]]
     return [
         [
-            *("surgery", "remove", "-m", local(step["parent"]["name"])),
+            *("surgery", "remove", "-m", markdown.for_readers(step["parent"])),
             *("--sublayer", ",".join(step["recipe"]["cuts"]), "--form", step["recipe"]["form"]),
             *("-o", local(step["child"]["name"])),
         ]
         for step in steps
     ]
-
-
-def _front_matter(licence: str | None, source: str | None, *, is_pruned: bool, is_requantised: bool = False) -> Markup:
-    fields = {
-        "license": licence,
-        "base_model": source,
-        "base_model_relation": source and is_requantised and "quantized",
-        "library_name": "gguf",
-        "pipeline_tag": "text-generation",
-        "tags": ["gguf", "pruned", "gguf-surgery"] if is_pruned else ["gguf", "gguf-surgery"],
-    }
-    return Markup(yaml.safe_dump({key: value for key, value in fields.items() if value}))
-
-
-def _render(template: str, **values: object) -> str:
-    templates = environment(lambda text: _MARKUP.sub(r"\\\g<0>", printable(text)), html=False)
-    templates.filters |= {"code": _code, "commands": _commands}
-    return templates.get_template(template).render(values)
-
-
-def _fence(text: str, least: int) -> str:
-    """More backticks than any run in the text."""
-    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
-
-
-def _code(value: object) -> Markup:
-    text = printable(value)
-    space = " " if "`" in text else ""
-    return Markup(f"{_fence(text, 1)}{space}{text}{space}{_fence(text, 1)}")
-
-
-def _commands(commands: Iterable[Sequence[str]]) -> Markup:
-    """A card is read on any machine, so cmd.exe gets lines of its own where it needs other quotes."""
-    listed = list(commands)
-    posix, cmd = ("\n".join(command_line(words, for_cmd=for_cmd) for words in listed) for for_cmd in (False, True))
-    if posix == cmd:
-        return Markup(_block("sh", posix))
-    return Markup(f"{_block('sh', posix)}\n\nIn cmd.exe:\n\n{_block('bat', cmd)}")
-
-
-def _block(language: str, text: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"

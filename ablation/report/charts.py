@@ -59,15 +59,16 @@ def _on_axis(kld: float | None) -> float:
     return max(kld or 0, SMALLEST_KLD)
 
 
-def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float) -> None:
-    """A logarithmic axis that holds the values and the bar."""
-    shown = [_on_axis(value) for value in (*values, max_kld)]
+def _kld_axis(axes: Axes, values: Sequence[float], max_kld: float | None) -> None:
+    """A logarithmic axis that holds the values and any bar."""
+    shown = [_on_axis(value) for value in (*values, max_kld) if value is not None]
     low, high = min(shown) / 1.6, max(shown) * 1.6
     axes.set(yscale="log", ylim=(low, high), ylabel="KLD, nats")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=12))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}" if value > 9e-4 else f"{value:.0e}"))
     axes.yaxis.set_minor_locator(NullLocator())
-    axes.axhline(shown[-1], color=INK, linewidth=0.9, linestyle="--")
+    if max_kld is not None:
+        axes.axhline(shown[-1], color=INK, linewidth=0.9, linestyle="--")
 
 
 def _estimates(
@@ -200,6 +201,21 @@ def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
     """Fitted files by their numbers, and presets by their names. Every line has a KLD."""
     cast(Figure, axes.figure).set_size_inches(5.2, 3.5)
     axes.set_position((0.13, 0.13, 0.84, 0.79))
+    _draw_fits(axes, lines, [str(line.rung.number) if line.rung else line.label for line in lines], max_kld)
+
+
+def fits_as_png(lines: Sequence[Line]) -> bytes:
+    """The same for a card, whose readers have no bar and know each file by its label."""
+    with matplotlib.style.context(["default", _STYLE]):
+        figure, image = Figure(figsize=(7.6, 4.4)), io.BytesIO()
+        axes = figure.add_axes((0.1, 0.11, 0.88, 0.81))
+        _draw_fits(axes, lines, [line.label for line in lines], None)
+        axes.set_ylabel("mean KLD from the original (lower is closer)")
+        figure.savefig(image, format="png", dpi=160, metadata={"Software": None})
+    return image.getvalue()
+
+
+def _draw_fits(axes: Axes, lines: Sequence[Line], marks: Sequence[str], max_kld: float | None) -> None:
     unit, scale = ("GiB", 2**30) if lines[-1].bytes >= 2**31 else ("MiB", 2**20)
     points = [(line, line.bytes / scale, line.metrics) for line in lines if line.metrics]
     _kld_axis(axes, _extent([metrics for *_, metrics in points]), max_kld)
@@ -212,10 +228,10 @@ def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
     margin = max(0.08 * (most - least), 0.05 * most)  # files of nearly one size must look it
     axes.set(xlim=(least - margin, most + 2 * margin), xlabel=f"file, {unit}")
     taken: list[Bbox] = []
-    for line, size, metrics in points:
-        name = str(line.rung.number) if line.rung else re.sub(r"[^A-Z0-9_]", "", line.label)[:12]
+    for (line, size, metrics), mark in zip(points, marks, strict=True):
+        name = re.sub(r"[^A-Z0-9_]", "", mark)[:12]
         _number_point(axes, name, (size, _on_axis(metrics["kld"])), BLUE if line.rung else INK, taken)
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=2, handletextpad=0)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=3, handletextpad=0)
 
 
 @_panel

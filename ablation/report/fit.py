@@ -9,6 +9,7 @@ from itertools import groupby
 from gguf import GGML_QUANT_SIZES
 
 from ablation.documents.fit import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
+from ablation.probes.recall import recall_warning
 from engine.options import LLAMA_CPP
 from surgery.anatomy.roles import split_name
 from surgery.plan.edits import summarise
@@ -33,13 +34,10 @@ _SHADES = (0, 2.5, 3, 4, 4.4, 5, 6.25, 8, 16)
 @dataclass(frozen=True)
 class Rung:
     number: int  # by which the chart and the tables call it
+    name: str
     file: FittedFile
     peer: Preset | None  # the nearest in size, if it is near and both were measured
     match: Preset | None  # the largest that is no closer to the reference
-
-    @property
-    def name(self) -> str:
-        return self.file["output"]["name"]
 
     @property
     def headline(self) -> str:
@@ -59,12 +57,38 @@ class Rung:
     @property
     def against_peer(self) -> str:
         """Such as `KLD 31% lower than Q4_K_M's, in a file 0.2% smaller`."""
+        return self.against(self.peer["name"]) if self.peer else ""
+
+    def against(self, peer_name: str) -> str:
         if not (self.peer and (measured := self.file["held_out"])):
             return ""
         kld = _change(measured["kld"] or 0, self.peer["kld"] or 0, ".0%", "lower than", "higher than", "equal to")
         bulk = _change(self.file["bytes"], self.peer["bytes"], ".1%", "smaller", "larger", "of the same size")
         cache = f" and with a {self.file['kv_type']} cache for its f16" if self.file["kv_type"] != "f16" else ""
-        return f"KLD {kld} {self.peer['name']}'s, in a file {bulk}{cache}"
+        return f"KLD {kld} {peer_name}'s, in a file {bulk}{cache}"
+
+    @property
+    def cautions(self) -> list[str]:
+        """Sentences for a reader who knows none of our words."""
+        file, measured = self.file, self.file["held_out"]
+        cautions = []
+        if file["kv_type"] != "f16":
+            cautions.append(f"It was fitted for, and measured with, a {file['kv_type']} KV cache.")
+        if file["experts_kept"]:
+            cautions.append(
+                f"It keeps {file['experts_kept']} experts a layer, so other subjects or languages may suffer."
+            )
+        if file["cuts"]:
+            cautions.append("Parts of some layers are removed, so other subjects or long texts may suffer.")
+        if measured and measured.get("overflows"):
+            cautions.append("It may overflow in llama.cpp and give nonsense, so it is never the file to take.")
+        if measured and recall_warning(measured):
+            cautions.append("It recalls less of a long text than the original.")
+        if measured and measured.get("stands_in_for_original"):
+            cautions.append(
+                "It was made from, and measured against, a quantised copy, so it is further than this shows."
+            )
+        return cautions
 
     @property
     def notes(self) -> list[str]:
@@ -88,12 +112,21 @@ class Line:
     metrics: Metrics | None
     rung: Rung | None
 
+    @property
+    def title(self) -> str:
+        """For a table in which a label alone could be either."""
+        return f"{self.label} {'fitted' if self.rung else 'preset'}"
+
 
 class Ladder:
-    def __init__(self, document: FitDocument) -> None:
+    def __init__(self, document: FitDocument, *, by_label: bool = False) -> None:
+        """`by_label` calls the files as they are published."""
         self.presets = document["presets"]
         self.rungs = [
-            Rung(number, file, self._peer(file), self._match(file)) for number, file in enumerate(document["files"], 1)
+            Rung(
+                number, file["label"] if by_label else file["output"]["name"], file, self._peer(file), self._match(file)
+            )
+            for number, file in enumerate(document["files"], 1)
         ]
         lines = [Line(rung.name, rung.file["bytes"], rung.file["held_out"], rung) for rung in self.rungs]
         lines += [Line(preset["name"], preset["bytes"], preset, None) for preset in self.presets]
@@ -113,6 +146,8 @@ class Ladder:
     def _peer(self, file: FittedFile) -> Preset | None:
         if not file["held_out"] or file["held_out"]["kld"] is None:
             return None
+        if own := [preset for preset in self.presets if preset["kld"] and preset["name"] == file.get("label")]:
+            return own[0] if abs(math.log(own[0]["bytes"] / file["bytes"])) <= math.log(_SIMILAR_SIZE) else None
         distances = [
             (abs(math.log(preset["bytes"] / file["bytes"])), preset) for preset in self.presets if preset["kld"]
         ]
@@ -128,6 +163,11 @@ def _change(ours: float, theirs: float, spec: str, less: str, more: str, same: s
 def size(count: int) -> str:
     """Finer than a tenth of a GiB, which would hide the difference between a file and its preset."""
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else human_bytes(count)
+
+
+def perplexity_ratio(metrics: Metrics) -> str:
+    ours, theirs = metrics.get("perplexity"), metrics.get("parent_perplexity")
+    return f"{ours / theirs:.4f}" if ours and theirs else ""
 
 
 def goal_in_words(goal: GoalRecord) -> str:

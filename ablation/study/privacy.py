@@ -8,6 +8,8 @@ from pathlib import Path
 from ablation.corpus.folders import entries, is_ours
 from ablation.settings import Settings
 
+OWN_TEXT = "the publisher's text"  # what a corpus of the user's is called where it is published
+
 
 def without_file_names(warnings: Sequence[str], settings: Settings) -> list[str]:
     """The paths that the user typed keep their names, which say what a figure was measured on."""

@@ -10,7 +10,7 @@ from scipy.special import logsumexp, ndtri, stdtrit
 from ablation.settings import Bar
 from ablation.windows import Window, Windows
 from engine.backend import Comparison
-from surgery.provenance.results import Estimates, Metrics, SourceKld
+from surgery.provenance.results import Estimates, KldSpread, Metrics, SourceKld
 
 MARGIN_NATS = 0.5
 INFINITE_KLD = "it rules out a token that the parent does not, so its KLD is infinite"
@@ -170,6 +170,11 @@ def summarise_sources(names: Sequence[str], windows: Sequence[Window], klds: Ite
         return {"name": name, "positions": int(sizes.sum()), "kld": kld, "kld_low": low, "kld_high": high}
 
     return list(map(summary, names, pieces))
+
+
+def spread_of(kld: np.ndarray) -> KldSpread:
+    median, p99, p999, largest = np.quantile(kld, [0.5, 0.99, 0.999, 1]).tolist()
+    return {"kld_median": median, "kld_p99": p99, "kld_p999": p999, "kld_max": largest}
 
 
 def paired_difference(gaps: np.ndarray, sizes: np.ndarray) -> tuple[float, float | None, float | None]:

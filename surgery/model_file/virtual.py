@@ -22,11 +22,12 @@ Run = tuple[int, NDArray[np.uint8]]  # some of a file's bytes, after the offset 
 
 def lay_out(source: TensorSource, fields: dict[str, Field], path: Path) -> tuple[bytes, Shard]:
     """The header of the GGUF that holds a source's tensors in their order, and that file's layout."""
-    header, offsets = encode_header(fields, source.tensors.values(), _ALIGNMENT), {}
-    end = aligned(len(header), _ALIGNMENT)
+    alignment = fields["general.alignment"].value if "general.alignment" in fields else _ALIGNMENT
+    header, offsets = encode_header(fields, source.tensors.values(), alignment), {}
+    end = aligned(len(header), alignment)
     for name, tensor in source.tensors.items():
-        offsets[name], end = end, aligned(end + tensor.nbytes, _ALIGNMENT)
-    return header, Shard(path, Header(3, fields, source.tensors, offsets, _ALIGNMENT), end)
+        offsets[name], end = end, aligned(end + tensor.nbytes, alignment)
+    return header, Shard(path, Header(3, fields, source.tensors, offsets, alignment), end)
 
 
 class VirtualFile(ModelFile):
@@ -80,7 +81,7 @@ class VirtualFile(ModelFile):
             return 0, np.frombuffer(self._header, np.uint8)
         index = bisect_right(self._offsets, offset) - 1
         if index < 0 or offset >= self._offsets[index] + self.tensors[self._names[index]].nbytes:
-            return offset, np.zeros(aligned(offset, _ALIGNMENT) - offset, np.uint8)
+            return offset, np.zeros(aligned(offset, self.alignment) - offset, np.uint8)
         start, run = self._source.run_at(self._names[index], offset - self._offsets[index])
         return self._offsets[index] + start, run
 

@@ -143,8 +143,16 @@ class PlanRecord(TypedDict):
     llama_cpp_build: NotRequired[Annotated[int | None, Spec("The oldest known to run the child rightly, or null.")]]
 
 
+class ShardsRecord(TypedDict):
+    """The shards in which a child is published."""
+
+    names: list[str]
+    sha256: Annotated[Sha256, Spec("Of their bytes joined in order.")]
+
+
 class Record(PlanRecord):
     evidence: Excerpt | None
+    shards: NotRequired[ShardsRecord]
     fit: NotRequired[Annotated[dict[str, Any], Spec("How `ablate fit` chose the edits. `surgery` does not read it.")]]
     measurements: Annotated[list[Measurement], CheckedAs(list[dict[str, Any]])]  # a caller may add one of any shape
     earlier: NotRequired[

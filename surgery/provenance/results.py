@@ -198,12 +198,18 @@ class TaskResult(Hashed, PairedAccuracy):
     questions: Count
 
 
-class Details(TypedDict, total=False):
-    """Of a model that runs."""
+class KldSpread(TypedDict, total=False):
+    """Over all the positions."""
 
     kld_median: Nats
     kld_p99: Nats
+    kld_p999: Annotated[Nats, Spec("The 99.9th percentile.")]
     kld_max: Nats
+
+
+class Details(KldSpread, total=False):
+    """Of a model that runs."""
+
     kld_by_position: list[PositionRange]
     recall: Recall
     task: TaskResult

@@ -3,17 +3,17 @@
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from typing_extensions import TypedDict
 
 from surgery.provenance.documents import Record
-from surgery.provenance.results import Measurement
+from surgery.provenance.results import Measurement, Sha256
 from surgery.support.atomic import write_json
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import hashed_name
 from surgery.support.json_files import read_json, validate, version_of
-from surgery.support.validation import one_of
+from surgery.support.validation import Spec, one_of
 
 FILE_NAME = "SURGERY.json"
 SCHEMA_VERSION = "gguf-surgery.surgery.v1"
@@ -24,6 +24,12 @@ class SurgeryDocument(TypedDict):
 
     schema_version: Annotated[str, one_of(SCHEMA_VERSION)]
     surgeries: list[Record]
+    published: NotRequired[
+        Annotated[
+            dict[Annotated[str, Spec(pattern=r"^[^/\\:]+$")], Sha256 | None],
+            Spec("Each other file that `ablate publish` wrote here, with its SHA-256, or null while it is written."),
+        ]
+    ]
 
 
 def find_record(model_path: str | Path, sha256: str) -> Record | None:
@@ -121,8 +127,14 @@ def _files_beside(model_path: Path) -> list[Path]:
 
 
 def _pick(records: list[Record], model_path: Path, sha256: str) -> Record | None:
-    matches = [record for record in records if record["child"]["sha256"] == sha256]
+    matches = [record for record in records if sha256 in _hashes_of(record)]
     return min(matches, key=lambda record: record["child"]["name"] != model_path.name, default=None)
+
+
+def _hashes_of(record: Record) -> list[str]:
+    return (
+        [record["child"]["sha256"], record["shards"]["sha256"]] if "shards" in record else [record["child"]["sha256"]]
+    )
 
 
 def _superseded(old: Record, model_path: Path, sha256: str) -> bool:

@@ -18,6 +18,7 @@ from surgery.provenance.documents import FileName, Record, edits_of, encoded_ten
 from surgery.provenance.record import make_record
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import Advance
+from surgery.writing.shards import merged
 from surgery.writing.stream import ChildStream, EncodedHashes
 
 # What a record says about runtimes and methods is advice, whose wording may change between versions.
@@ -39,13 +40,14 @@ class Verification:
 def verify(child: ModelFile, parent: ModelFile, advance: Advance = lambda _: None) -> Verification:
     """Rebuild the child from `parent` and its recipe, and compare every byte. Remembered hashes are not trusted.
 
-    `advance` is told of 2 x the child's size in all.
+    Shards are checked as the file that they were split from. `advance` is told of 2 x the child's size in all.
     """
     records = surgery_json.records_beside(child.path)
     if not records:
         raise SurgeryError(
             f"there is no {surgery_json.FILE_NAME} of ours beside {child.path}, so nothing says what it is."
         )
+    shards, child = (child, merged(child)) if len(child.paths) > 1 else (None, child)
     with ThreadPoolExecutor(1) as pool:
         stop: list[bool] = []
         hashed = pool.submit(parent.read_sha256, lambda _: _check_not(stop))
@@ -61,6 +63,8 @@ def verify(child: ModelFile, parent: ModelFile, advance: Advance = lambda _: Non
             parent, parent_sha256 = other, recorded
     differences = _differences(child, parent, record, child_sha256, parent_sha256, advance)
     difference = next(differences, None)
+    if not difference and shards and "shards" in record and shards.read_sha256() != record["shards"]["sha256"]:
+        difference = "its shards hold the right tensors, but do not have their recorded SHA-256"
     child.check_unchanged()
     parent.check_unchanged()
     return Verification(child_sha256, parent_sha256, record, difference)

@@ -65,6 +65,17 @@ def is_import_of(repository: str, name: str) -> bool:
     return name == f"{repository.partition('/')[2]}.gguf"
 
 
+def name_on_the_hub(source: str | None, revision: str | None, name: str) -> str | None:
+    """What a recorded model is called on any machine, if it came from a commit on the Hub.
+
+    A GGUF's name goes as a tag, which finds it in whichever of the repository's folders it lies.
+    """
+    if not (source and revision and re.fullmatch(r"[0-9a-f]{40}", revision)):
+        return None
+    spelt = f"{source}@{revision}" if is_import_of(source, name) else f"{source}@{revision}:{name}"
+    return f"{PREFIX}{spelt}" if _NAME.fullmatch(spelt) else None
+
+
 def models_among(files: Iterable[str]) -> list[str]:
     """The GGUFs that llama.cpp would choose from, one for each set of shards."""
     return sorted(

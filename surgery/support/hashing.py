@@ -68,5 +68,13 @@ def remember(files: Fingerprint, digest: str) -> None:
             partial.write_bytes(digest.encode())
 
 
+def sha256_of(path: Path, advance: Advance | None = None) -> str:
+    """Of any one file, which is read once while it is unchanged."""
+    files = fingerprint([path])
+    if not (digest := recall(files)):
+        remember(files, digest := read_sha256([path], advance))
+    return digest
+
+
 def _note(files: Fingerprint) -> Path:
     return cache_dir() / "hashes" / hashed_name(ascii(files), 64)

@@ -26,7 +26,8 @@ def test_each_flag_is_a_keyword_with_the_same_default(command):
     _, keywords = function_of(command)
     flags = {flag.name: flag.to_info_dict()["default"] for flag in main.commands[command].params}
 
-    assert flags.keys() - keywords.keys() - {"verbose", "dry_run"} == {"as_json", *DEVICE_FLAGS}
+    only_flags = set() if command == "publish" else {"as_json", *DEVICE_FLAGS}
+    assert flags.keys() - keywords.keys() - {"verbose", "dry_run"} == only_flags
     assert keywords.keys() - flags.keys() <= inspect.signature(Settings).parameters.keys()
     for name in flags.keys() & keywords.keys():
         if isinstance(flags[name], str | int | float):
@@ -41,8 +42,8 @@ def test_each_keyword_refuses_a_value_of_another_type(command):
     for name in keywords:
         with pytest.raises(SurgeryError, match=f"{name} must be .*, not <object"):
             function(**required | {name: object()})
-    with pytest.raises(SurgeryError, match=r"'sead' is not an option here\. Did you mean seed"):
-        function(**required, sead=1)
+    with pytest.raises(SurgeryError, match=rf"'{name}x' is not an option here\. Did you mean {name}"):
+        function(**required, **{f"{name}x": 1})
 
 
 def test_mypy_sees_the_keywords(tmp_path):

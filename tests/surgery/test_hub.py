@@ -1,16 +1,10 @@
 """`hf:` names, through the real client against a small Hub on this machine."""
 
-import hashlib
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
-import threading
-from collections import Counter
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,12 +16,12 @@ from surgery.sources.hub import check_room
 from surgery.support.errors import SurgeryError
 from testkit import llama_cpp
 from tests.support.commands import run
+from tests.support.hub import COMMIT, NEWER, MockHub
 from tests.support.raw_gguf import typed_gguf
 from tests.support.safetensors_model import safetensors_model
 from tests.support.sweeps import corpus_file, graded_model
 from tests.support.tiny import TOKENS
 
-COMMIT, NEWER = "c0ffee" + "0" * 34, "decade" + "0" * 34
 # The client reads its address and cache folder when it is imported, so it gets a process of its own.
 CLIENT = """
 import contextlib, json, sys
@@ -68,69 +62,9 @@ for spec in sys.argv[1:]:
 """
 
 
-class Handler(BaseHTTPRequestHandler):
-    commit = COMMIT
-
-    def do_GET(self):
-        self.server.requests.append((self.command, self.path))
-        route = r"/(?:api/models/)?me/([^/]+)/(?:revision|resolve)/([^/?]+)(?:/([^?]+))?.*"
-        if not (parts := re.fullmatch(route, self.path)):
-            return self.reply(404)
-        repo, revision, file = parts.groups()
-        self.commit = self.server.main if revision == "main" else revision
-        folder = self.server.root / (f"{repo}@newer" if self.commit == NEWER else repo)
-        if repo == "gated":
-            return self.reply(403, error="GatedRepo")
-        if not folder.exists():
-            return self.reply(404, error="RepoNotFound")
-        if self.commit not in (COMMIT, NEWER):
-            return self.reply(404, error="RevisionNotFound")
-        if file is None:
-            siblings = [{"rfilename": p.relative_to(folder).as_posix()} for p in folder.rglob("*") if p.is_file()]
-            return self.reply(200, json.dumps({"id": f"me/{repo}", "sha": self.commit, "siblings": siblings}).encode())
-        if not (folder / file).exists():
-            return self.reply(404, error="EntryNotFound")
-        claimed = 1 << 59 if repo == "huge" and file.endswith((".safetensors", ".gguf")) else None
-        whole = (folder / file).read_bytes()
-        etag = hashlib.sha256(whole).hexdigest()
-        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if self.server.has_ranges else None
-        body = whole[int(asked[1]) : int(asked[2] or len(whole)) + 1] if asked else whole
-        if self.command == "HEAD":
-            return self.reply(200, body, length=claimed, etag=etag)
-        if file in self.server.breaking:  # the connection breaks off, and the next one is refused
-            sent, self.server.breaking[file] = self.server.breaking[file], 0
-            return self.reply(200, body[:sent], length=len(body)) if sent else self.reply(403)
-        self.server.sent[file] += len(body)
-        return self.reply(206 if asked else 200, body, etag=etag)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=None, length=None, etag=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(length or len(body)))
-        self.send_header("ETag", etag or hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", self.commit)
-        if error:
-            self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):  # a client that wanted only a header hangs up
-                self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.root, self.requests, self.main = root, [], COMMIT
-        self.sent, self.breaking, self.has_ranges = Counter(), {}, True
-
+class Hub(MockHub):
     def locate(self, *specs, **variables):
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "127.0.0.1", **variables}
-        env |= {"HF_HOME": str(self.root / ".client"), "GGUF_SURGERY_CACHE": str(self.root / ".cache")}
+        env = self.environment(self.root) | variables
         done = subprocess.run([sys.executable, "-c", CLIENT, *specs], env=env, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr
         self.said = done.stderr
@@ -143,10 +77,8 @@ def hub(tmp_path, tiny):
     (tmp_path / "GGUF" / "Q4").mkdir(parents=True)
     for number in (1, 2):
         (tmp_path / "GGUF" / "Q4" / f"m-0000{number}-of-00002.gguf").write_text(f"shard {number}")
-    with Hub(tmp_path) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with Hub(tmp_path).serving() as server:
         yield server
-        server.shutdown()
 
 
 def test_a_repository_is_converted_once_and_then_needs_neither_the_hub_nor_its_cache(hub, tiny):
