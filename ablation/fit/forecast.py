@@ -56,7 +56,7 @@ def foresee(options: FitOptions) -> Foreseen:
     files = [_file(network, sizes, options, goal, presets) for goal in goals]
     ctx, gradients = window_length([network], options.ctx), options.gradients and has_gradients()
     file_sizes, speeds = [one["bytes"] for one in files], speeds_of(network, ctx)
-    compared = {}
+    compared: dict[str, int] = {}
     if options.presets and ggml.is_available():
         made = [(one["goal"], one["bytes"]) for one in files]
         compared = compared_presets(options, presets, file.size, made, is_alone=len(files) == 1)
@@ -69,7 +69,7 @@ def foresee(options: FitOptions) -> Foreseen:
         )
         span = needs.span_in(memory_for(network, options.memory))
         return Workload(
-            network, ctx, effort, calibration, held_out, span, gradients, file_sizes, len(compared), rounds, speeds
+            network, ctx, effort, calibration, held_out, span, gradients, file_sizes, compared, rounds, speeds
         )
 
     workloads = {name: workload(effort) for name, effort in EFFORTS.items()}

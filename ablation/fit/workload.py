@@ -1,24 +1,27 @@
 """The time and the work disk of a fit's stages, counted from the shapes of its parent's matrices."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ablation.fit.calibration import tensors_of
 from ablation.fit.checkpoints import KEPT, SECONDS_BETWEEN_SAVES
 from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
+from ablation.fit.presets import PRESETS
 from ablation.fit.resources import Needs, input_widths, states_bytes
 from ablation.fit.speeds import Throughput
 from ablation.fit.workplace import work_room
 from ablation.sweep.sizing import flops
 from engine.encoding.hessians import spans
+from engine.encoding.lattices import LATTICES
 from engine.network import UNCUT, Network
 from surgery.plan.requantising import requantisable
 
 # For one weight, in the FLOPs that a plain product would do in the same time.
-_ROUNDING, _A_TRY, _GGML, _CHECKING = 2400, 110, 12_000, 100
-_COMPARING = 1500  # likewise, for one logit
+_ROUNDING, _A_TRY, _GGML, _GGML_LATTICE, _CHECKING = 1100, 110, 12_000, 100_000, 50
+_COMPARING, _WATCHING, _FACTORISING = 300, 1700, 1500  # likewise for a logit, an activation and an entry of a Hessian
+_STARTING_SECONDS = 5
 _SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
 _MOVES = 2500  # positions' worth of a pass that finding them costs
 _TRIED = 512
@@ -35,7 +38,7 @@ class Workload:
     span: int
     gradients: bool
     file_sizes: Sequence[int]
-    presets: int
+    presets: Collection[str]
     rounds: int  # of encoding
     speeds: Throughput
 
@@ -65,7 +68,7 @@ class Workload:
         total = 0.0
         for experts, columns, rows in self._inputs():
             widths = [part.stop - part.start for part in spans(columns, span)]
-            total += sum(positions * rows * n * (n + 256) + experts * n * n * (n / 3 + 3000) for n in widths)
+            total += sum(positions * rows * n * (n + 256) + experts * n * n * (n / 3 + _FACTORISING) for n in widths)
         return total / self.speeds.sums
 
     def _encoding(self, span: int, tries: int) -> float:
@@ -104,13 +107,19 @@ class Workload:
         encode += files ** (1 if effort.follows_child else 0.8) * self._encoding(self.span, effort.tries)
         encode += files * self._scoring(_TRIED, 2, 2, 1, speeds.fast) + sum(self.file_sizes) / _DISK_BYTES_A_SECOND
         prove = sum(self._scoring(self.held_out, files + 1, 2 * files, files, s) for s in (speeds.fast, speeds.exact))
-        presets = self._scoring(self.held_out, self.presets, self.presets + 1, self.presets, speeds.fast)
+        count = len(self.presets)
+        presets = self._scoring(self.held_out, count, count + 1, count, speeds.fast)
+        used = self.network.anatomy.experts_used or 1
+        activations = sum(sum(shape[-2:]) * (used if len(shape) == 3 else 1) for shape in self._shapes)
+        as_ggml = sum(_GGML_LATTICE if PRESETS[name] in LATTICES else _GGML for name in self.presets)
         return {
-            "check": self._weights * _CHECKING / speeds.host + self.network.file.size / 3 / _DISK_BYTES_A_SECOND,
-            "weigh": self._weighed * (3 * body + 2 * self._head) / speeds.gradients,
+            "check": _STARTING_SECONDS
+            + self._weights * _CHECKING / speeds.host
+            + self.network.file.size / 3 / _DISK_BYTES_A_SECOND,
+            "weigh": self._weighed * (3 * body + 2 * self._head + _WATCHING * activations) / speeds.gradients,
             "price": price,
             "encode": self.rounds * encode,
-            "prove": prove + bool(self.presets) * (presets + self.presets * self._weights * _GGML / speeds.host),
+            "prove": prove + bool(self.presets) * presets + self._weights * as_ggml / speeds.host,
         }
 
     @property
@@ -133,4 +142,4 @@ class Workload:
         peaks.append(with_streams(kept, streams * self.calibration, self.seconds["encode"]))
         states = states_bytes(network, self.held_out)
         kept += states if states <= room else 0
-        return max(*peaks, with_streams(kept, self.presets * self.held_out, self.seconds["prove"] / 3))
+        return max(*peaks, with_streams(kept, len(self.presets) * self.held_out, self.seconds["prove"] / 3))
