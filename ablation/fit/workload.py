@@ -8,18 +8,18 @@ from functools import cached_property
 from ablation.fit.calibration import tensors_of
 from ablation.fit.checkpoints import KEPT, SECONDS_BETWEEN_SAVES
 from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
-from ablation.fit.presets import PRESETS
+from ablation.fit.preset_names import PRESETS
 from ablation.fit.resources import Needs, input_widths, states_bytes
 from ablation.fit.speeds import Throughput
 from ablation.fit.workplace import work_room
 from ablation.sweep.sizing import flops
 from engine.encoding.hessians import spans
-from engine.encoding.lattices import LATTICES
 from engine.network import UNCUT, Network
 from surgery.plan.requantising import requantisable
 
 # For one weight, in the FLOPs that a plain product would do in the same time.
-_ROUNDING, _A_TRY, _GGML, _GGML_LATTICE, _CHECKING = 1100, 110, 12_000, 100_000, 50
+_ROUNDING, _A_TRY, _CHECKING = 1100, 110, 50
+_GGML = {"IQ2_XS": 85_000, "IQ": 38_000, "Q3_K": 8000, "Q6_K": 4000, "Q8_0": 600, "": 13_000}  # by how a type starts
 _COMPARING, _WATCHING, _FACTORISING = 300, 1700, 1500  # likewise for a logit, an activation and an entry of a Hessian
 _STARTING_SECONDS = 5
 _SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
@@ -111,7 +111,7 @@ class Workload:
         presets = self._scoring(self.held_out, count, count + 1, count, speeds.fast)
         used = self.network.anatomy.experts_used or 1
         activations = sum(sum(shape[-2:]) * (used if len(shape) == 3 else 1) for shape in self._shapes)
-        as_ggml = sum(_GGML_LATTICE if PRESETS[name] in LATTICES else _GGML for name in self.presets)
+        as_ggml = sum(next(n for start, n in _GGML.items() if PRESETS[name].startswith(start)) for name in self.presets)
         return {
             "check": _STARTING_SECONDS
             + self._weights * _CHECKING / speeds.host
