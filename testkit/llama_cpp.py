@@ -84,6 +84,12 @@ def planned_types(source, preset, *options):
     return {name: type_name.upper() for name, type_name in found}
 
 
+def perplexity(*arguments):
+    """What `llama-perplexity` prints."""
+    command = [program("llama-perplexity"), *map(str, arguments), "--threads", "1"]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stdout
+
+
 def buffers(path, options):
     """The bytes of each buffer that llama.cpp would allocate under these options, by its log. No weight is read."""
     command = [program("llama-fit-params"), "-m", path, *options, "--fit-print", "on", "--verbose"]

@@ -10,7 +10,7 @@ import pytest
 from testkit import llama_cpp
 from testkit.serving import llama_serving
 from tests.support.commands import PROGRAMS, run
-from tests.support.fitting import FASTEST, size_at
+from tests.support.fitting import FASTEST, other_text, size_at
 from tests.support.open_files import as_on_windows
 from tests.support.sweeps import corpus_file, graded_model
 from tests.support.tiny import tiny_model
@@ -69,7 +69,7 @@ def test_the_guide_ends_with_a_fitted_file_that_llama_cpp_serves(downloads):
 
 
 def test_the_examples_of_publishing_run(downloads):
-    corpus_file(downloads / "wiki.test.raw", 1000).write_text("One text, and then another. " * 30)
+    other_text(downloads / "wiki.test.raw")
     Path("questions.jsonl").write_text('{"question": "2 + 2 =", "choices": ["3", "4"], "answer": 1}')
     stand_ins = {
         "hf:ibm-granite/granite-3.1-1b-a400m-instruct": "model.gguf",

@@ -106,6 +106,12 @@ class _SizeList(ByteSize):
 )
 @click.option("--held-out-by", metavar="NAME", help="This person's word that the parent was not made with this text.")
 @click.option("--reference", metavar="MODEL", help="Measure against this original, if the model is already quantised.")
+@click.option(
+    "--proof-corpus",
+    metavar="FILE",
+    help="Prove on this plain text, such as WikiText-2, and score it as llama-perplexity does.",
+)
+@click.option("--rival", multiple=True, metavar="MODEL", help="Someone else's file, to measure beside the fit's.")
 @credit_options
 @click.option("--folder", metavar="DIR", help="For fit.json and the fit's state. [default: <output's stem>-fit]")
 @click.option(
@@ -200,8 +206,10 @@ def _show(document: FitDocument, inputs: FitInputs, verbose: bool) -> None:
     ladder = Ladder(document)
     for rung in ladder.rungs:
         show(f"{rung.name} takes {human_bytes(rung.file['bytes'])}. {_closeness(rung)}".rstrip())
+    for sentence in ladder.defeats():
+        show(sentence)
     lines = [line for line in ladder.lines if line.metrics]
-    names = [line.label if line.rung else f"{line.label} preset" for line in lines]
+    names = [line.label if line.rung else line.title for line in lines]
     rows = [line.metrics for line in lines if line.metrics]
     headings = ["file", "size", "KLD", "95% interval", "margin top-1", "top-1", "top-8", "bar"]
     table = [
@@ -214,8 +222,8 @@ def _show(document: FitDocument, inputs: FitInputs, verbose: bool) -> None:
         show_by_source("file", names, rows)
     show(
         f"\nKLD is the distance from {ladder.reference['name']} on {document['protocol']['held_out_positions']:,} "
-        f"{ladder.positions}, with activations rounded as llama.cpp rounds them. {document['limits']} The results are "
-        f"in {inputs.folder}."
+        f"{ladder.positions} of {ladder.text_name}, with activations rounded as llama.cpp rounds them. "
+        f"{document['limits']} The results are in {inputs.folder}."
     )
     show_command(["ablate", "publish", inputs.folder, "-o", "upload"], "To make a folder for the Hub: ")
     for file in document["files"]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("--repo", metavar="OWNER/NAME", help="Where it will be uploaded, for the card's commands.")
 @credit_options
 @click.option("--mmproj", metavar="FILE", help="A projector for images or sound, to publish and to count.")
+@click.option("--proof-text", metavar="FILE", help="The fit's --proof-corpus, to publish for readers to measure on.")
 @click.option(
     "--split-size",
     type=ByteSize(bare=True, decimal=True),

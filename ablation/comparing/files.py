@@ -82,7 +82,7 @@ def admit(
     usable, skipped = dict[Path, list[str]](), []
     for path in {path.resolve(): path for path in paths}.values():
         try:
-            usable[path] = _check(path, study, caches)
+            usable[path] = check_file(path, study, caches)
         except SurgeryError as error:
             if not skip_unusable:
                 raise SurgeryError(f"{error} To compare the other files without it, add --skip-unusable.") from error
@@ -94,7 +94,7 @@ def admit(
     return [_describe(path, warnings, study, caches) for path, warnings in usable.items()], skipped
 
 
-def _check(path: Path, study: Study, caches: Sequence[KvCache]) -> list[str]:
+def check_file(path: Path, study: Study, caches: Sequence[KvCache]) -> list[str]:
     """Refuse a file that cannot be measured, or return what is assumed about it."""
     network = Network(ModelFile.open(path), study.network.ops)
     check_whole(network.file, study.settings.allow_zeros)

@@ -150,6 +150,22 @@ class Preset(FinalMetrics, KldSpread):
     overflows: NotRequired[list[Overflow]]  # by the parent's inputs on the calibration text
 
 
+class RivalFacts(Hashed):
+    bytes: Positive
+    source: NotRequired[Annotated[str, Spec("owner/repo@commit, for a file from Hugging Face.")]]
+    not_held_out_because: NotRequired[str]
+
+
+class RivalRow(RivalFacts, FinalMetrics, KldSpread):
+    """Someone else's file, on the held-out text."""
+
+
+class ProofRecord(Hashed):
+    """The file of --proof-corpus, by the hash of its bytes. Its windows are then the held-out text."""
+
+    chunks: Annotated[Positive, Spec("As llama-perplexity's --chunks.")]
+
+
 class FitDocument(Conditions):
     """fit.json: the closest file that was found for each size, beside llama-quantize's presets."""
 
@@ -167,3 +183,5 @@ class FitDocument(Conditions):
     limits: str
     files: Annotated[list[FittedFile], Spec("The smallest first.")]
     presets: Annotated[list[Preset], Spec("The smallest first, each with an f16 cache.")]
+    rivals: NotRequired[Annotated[list[RivalRow], Spec("Likewise.")]]
+    proof: NotRequired[ProofRecord]

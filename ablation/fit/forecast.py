@@ -13,6 +13,7 @@ from ablation.fit.inputs import Goal, checked_sizes, goals_of, settled
 from ablation.fit.options import FitOptions
 from ablation.fit.outputs import output_of, output_paths
 from ablation.fit.preset_names import USUAL
+from ablation.fit.proof_text import read_proof_corpus
 from ablation.fit.resources import Needs, memory_for
 from ablation.fit.rungs import compared_presets, ratio
 from ablation.fit.sizes import Sizes, Structure
@@ -47,7 +48,11 @@ class Foreseen:
 
 def foresee(options: FitOptions) -> Foreseen:
     """It refuses all that the header rules out, and downloads no weights."""
+    if options.proof_corpus:
+        read_proof_corpus(Path(options.proof_corpus))
     file, download = open_header(options.model)
+    others = [options.reference, *cast(tuple[str | Path, ...], options.rival)]
+    download += sum(open_header(other)[1] for other in others if other)
     options = settled(options, file)
     mmproj = open_header(options.mmproj)[0] if options.mmproj else None
     network = Network(file, open_device(options, prefer_torch=True).with_activations(FASTEST))
@@ -60,6 +65,8 @@ def foresee(options: FitOptions) -> Foreseen:
     if options.presets and ggml.is_available():
         made = [(one["goal"], one["bytes"]) for one in files]
         compared = compared_presets(options, presets, file.size, made, is_alone=len(files) == 1)
+    # A rival takes one pass, as does the preset that costs next to nothing to encode.
+    peers = [*compared, *("Q8_0" for _ in cast(tuple[object, ...], options.rival))]
 
     def workload(effort: Effort) -> Workload:
         calibration, held_out = _positions(options, effort)
@@ -68,9 +75,7 @@ def foresee(options: FitOptions) -> Foreseen:
             1 if goals[0].limit else _ROUNDS_UNDER_THE_BAR,
         )
         span = needs.span_in(memory_for(network, options.memory))
-        return Workload(
-            network, ctx, effort, calibration, held_out, span, gradients, file_sizes, compared, rounds, speeds
-        )
+        return Workload(network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds)
 
     workloads = {name: workload(effort) for name, effort in EFFORTS.items()}
     totals = {name: round(sum(one.seconds.values()), 3) for name, one in workloads.items()}
@@ -79,7 +84,7 @@ def foresee(options: FitOptions) -> Foreseen:
         model=file.path.name,
         model_bytes=file.size,
         kv_ctx=options.kv_ctx,
-        download_bytes=download + (open_header(options.reference)[1] if options.reference else 0),
+        download_bytes=download,
         work_bytes=workloads[options.effort].work_bytes,
         device=network.ops.name,
         gradients=gradients,
@@ -118,6 +123,9 @@ def _positions(options: FitOptions, effort: Effort) -> tuple[int, int]:
     tokens = sum(file.stat().st_size for file in files) // _BYTES_A_TOKEN if paths else _DEFAULT_CORPUS_TOKENS
     spare = max(tokens // 3, 2 * tokens // 3 - _SELECTION, 1)
     calibration = options.fit_positions or min(options.positions or effort.calibration, spare)
+    if options.proof_corpus:  # half of each of its windows is scored
+        available = Path(options.proof_corpus).stat().st_size // _BYTES_A_TOKEN
+        return calibration, min(2 * (options.positions or effort.held_out), available)
     return calibration, options.positions or min(effort.held_out, tokens // 3)
 
 

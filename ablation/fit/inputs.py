@@ -13,7 +13,9 @@ from ablation.fit.options import FitOptions, budget_of
 from ablation.fit.outputs import output_of, output_paths, results_folder
 from ablation.fit.parent import check_is_stock, is_requantised, largest_weights, original_of
 from ablation.fit.presets import can_be_made, preset_sizes
+from ablation.fit.proof_text import ProofText, cut_proof_corpus
 from ablation.fit.resources import memory_for
+from ablation.fit.rivals import RivalFile, open_rivals
 from ablation.fit.rooms import most_bytes
 from ablation.fit.rungs import with_sizes
 from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
@@ -62,6 +64,12 @@ class FitInputs:
     folder: Path
     memory: int
     mmproj: ModelFile | None = None
+    proof: ProofText | None = None  # its windows are then `text.held_out`
+    rivals: Sequence[RivalFile] = ()
+
+    @property
+    def proof_study(self) -> Study:
+        return self.study.with_text(self.proof.text) if self.proof else self.study
 
     @property
     def choice_options(self) -> ChoiceOptions:
@@ -87,7 +95,7 @@ class FitInputs:
         conditions["corpus"]["fingerprint"] += text.calibration.fingerprint()
         conditions["protocol"] |= {
             "fit_positions": text.calibration.positions,
-            "held_out_positions": text.held_out.windows.positions,
+            "held_out_positions": text.held_out.windows.scored_positions,
             "kv_ctx": self.options.kv_ctx,
             "kv_cache": self.options.kv_cache,
         }
@@ -128,6 +136,8 @@ def check_inputs(options: FitOptions) -> FitInputs:
     parent, options = Network(file, study.network.ops.with_activations(FASTEST)), settled(options, file)
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
     text, out = split_for_fit(study, options), output_of(options, file)
+    proof = cut_proof_corpus(Path(options.proof_corpus), study, options, text) if options.proof_corpus else None
+    text = replace(text, held_out=proof.held_out) if proof else text
     provenance.records_beside(file.path)  # each child's record will need them
     largest = largest_weights(parent)
     options, sizes, presets = checked_sizes(parent, options, largest, mmproj)
@@ -138,6 +148,7 @@ def check_inputs(options: FitOptions) -> FitInputs:
         raise SurgeryError(f"{folder} is a file. The results need a folder.")
     check_results(*map(sidecar_path, outputs), folder / "fit.json", folder / "report.html")
     goals = goals_of(outputs, options, sizes)
+    rivals = open_rivals(options, study, text.held_out.windows)
     stands_in = not study.reference and is_requantised(parent)
     cautions = _cautions(parent, text, stands_in)
     warn(cautions)
@@ -146,7 +157,21 @@ def check_inputs(options: FitOptions) -> FitInputs:
     rounding = study.with_activations(LLAMA_CPP)
     source = source_of(options.model)
     return FitInputs(
-        rounding, parent, source, largest, stands_in, text, sizes, presets, options, goals, folder, memory, mmproj
+        rounding,
+        parent,
+        source,
+        largest,
+        stands_in,
+        text,
+        sizes,
+        presets,
+        options,
+        goals,
+        folder,
+        memory,
+        mmproj,
+        proof,
+        rivals,
     )
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast, get_args
 
 from ablation.fit.preset_names import NamedSize, size_or_name
 from ablation.settings import Credits, KvOptions, Lever, Positions, ProbeLength, Settings, Voucher, Words
-from surgery.support.arguments import Memory, PathName, byte_size, choice, listed
+from surgery.support.arguments import Memory, PathName, Paths, byte_size, choice, listed
 from surgery.support.errors import SurgeryError
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class FitOptions(Settings, KvOptions, Credits):
     with_: Words = ()  # levers
     without: Words = ()
     reference: PathName | None = None
+    proof_corpus: PathName | None = None
+    rival: Paths = ()
     folder: PathName | None = None
     fit_positions: Positions | None = None
     recall_ctx: ProbeLength | None = None

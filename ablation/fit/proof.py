@@ -1,46 +1,31 @@
-"""Measures each written file, and the presets beside it, on the held-out text. The reference is run once for all."""
+"""Measures each written file, and its peers, on the held-out text. The reference is run once for all."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 
 import numpy as np
 
-from ablation.documents.fit import FitDocument, FittedFile, Preset
-from ablation.fit.calibration import Calibration
-from ablation.fit.checkpoints import steps_left
-from ablation.fit.encoding import fresh_edit, matrix_of
+from ablation.documents.fit import FitDocument, FittedFile
 from ablation.fit.farm import Bench, Farm
 from ablation.fit.imatrix import save_imatrix
 from ablation.fit.inputs import FitInputs
 from ablation.fit.long_context import long_length
-from ablation.fit.parent import used_tensors
-from ablation.fit.presets import preset_types
-from ablation.fit.resources import Needs, states_bytes
+from ablation.fit.peers import measure_presets, measure_rival, scores_folder, sizer_of, study_for
+from ablation.fit.resources import states_bytes
 from ablation.fit.results import Results
-from ablation.fit.sizes import Structure
-from ablation.fit.trials import Edits, Entrant, Trial, Tried, in_groups, rows_of
 from ablation.fit.work import WorkFolder
 from ablation.fit.writing import calibration_of
 from ablation.measuring.proving import prove_child
 from ablation.measuring.scoring import Probes, Shared
-from ablation.probes.overflow import Peaks, PeakTap, overflow_sentence, overflows_of, peaks_on
+from ablation.probes.overflow import Peaks, PeakTap, overflow_sentence, peaks_on
 from ablation.probes.recall import recall_warning
-from ablation.settings import Bar
 from ablation.study.caches import UNROUNDED
 from ablation.study.soundness import chance_warnings
-from ablation.sweep.sizing import Sizer
-from ablation.sweep.states import ReferenceStates
 from ablation.sweep.store import window_key
-from ablation.windows import Window
-from engine.architectures.sublayer import Sublayer
 from engine.encoding import ggml
 from engine.encoding.peaks import Peak
-from engine.encoding.tensor import encode_as_ggml
-from engine.encoding.workers import workers
 from surgery.provenance.results import Measurement
 from surgery.provenance.surgery_json import without_quotes
-from surgery.support.console import progress, say
 
 
 def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> FitDocument:
@@ -49,10 +34,7 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
     if unproved:
         shared = replace(shared, peaks=_reference_peaks(inputs, shared, farm.here, work))
     for goal, file in unproved:
-        study = copy(inputs.study)
-        if farm.cluster and not farm.cluster.all_have(goal.out):
-            say(f"The workers cannot see {goal.out}, so it is measured on this machine.")
-            study.settings = replace(study.settings, scheduler=None)
+        study = study_for(goal.out, inputs, farm)
         # Short windows miss a loss of reach, which a cut or a coarse cache may bring.
         may_lose_reach = file["cuts"] or file["kv_type"] != UNROUNDED
         probes = Probes(study, None, long_length(inputs) if may_lose_reach else inputs.options.recall_ctx or 0)
@@ -62,7 +44,7 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
             file["output"]["sha256"],
             inputs.text.held_out,
             probes,
-            work.path,
+            scores_folder(inputs, work),
             file["kv_type"],
             stands_in_for_original=inputs.stands_in_for_original,
             shared=replace(shared, peaks=None) if file["cuts"] or file["experts_kept"] else shared,
@@ -75,8 +57,10 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
     if inputs.options.presets and not ggml.is_available():
         results.document["warnings"].append("ggml's encoders are not available here, so no preset was measured.")
     if missing := results.missing_presets():
-        for preset in _presets(inputs, missing, calibration_of(inputs, farm, work), shared, farm):
+        for preset in measure_presets(inputs, missing, calibration_of(inputs, farm, work), shared, farm):
             results.add_preset(preset)
+    for rival in results.missing_rivals():
+        results.add_rival(measure_rival(rival, inputs, shared, farm, work))
     results.save(finished=True)
     return results.document
 
@@ -87,20 +71,16 @@ def _shared(inputs: FitInputs, work: WorkFolder) -> Shared:
     return Shared(work.path if size <= work.room else None)
 
 
-def _sizer(bench: Bench, ctx: int) -> Sizer:
-    return Sizer(bench.reference, None, ctx, bench.memory, 1e15, bench.reference.ops.name, 1)
-
-
 def _reference_peaks(inputs: FitInputs, shared: Shared, bench: Bench, work: WorkFolder) -> Peaks:
     """They stand for those of any file that has all its sublayers, and come from the pass that leaves its states."""
-    study, ids = inputs.study, [window.ids for window in inputs.text.held_out.windows]
+    study, ids = inputs.proof_study, [window.ids for window in inputs.text.held_out.windows]
 
     def find() -> Peaks:
         if not shared.states_in:
             return peaks_on(bench.reference, ids, study.ctx, study.settings)
         with bench.encoder() as encoder:
             tap = PeakTap(encoder)
-            study.reference_states(shared.states_in).fill(ids, _sizer(bench, study.ctx), tap)
+            study.reference_states(shared.states_in).fill(ids, sizer_of(bench, study.ctx), tap)
         return tap.peaks
 
     found = work.once(f"peaks-{window_key(np.concatenate(ids))}.json", lambda: asdict(find()))
@@ -118,68 +98,3 @@ def _warnings(inputs: FitInputs, file: FittedFile, measurement: Measurement) -> 
         yield f"{name} cleared the bar on the selection text, but misses it on the held-out text."
     if not (file["cuts"] or file["experts_kept"] or any(tensor["changed"] for tensor in file["tensors"])):
         yield f"{name} has the parent's own tensors, since no change to them was needed or paid."
-
-
-def _presets(
-    inputs: FitInputs, sizes: Mapping[str, int], calibration: Calibration, shared: Shared, farm: Farm
-) -> Iterator[Preset]:
-    used, windows = used_tensors(inputs.parent), inputs.text.held_out.windows
-    types = {
-        name: {tensor: kind for tensor, kind in preset_types(inputs.parent.anatomy, name).items() if tensor in used}
-        for name in sizes
-    }
-    stream = Needs(inputs.parent, windows.positions, windows.ctx, False).stream
-    groups = list(in_groups(list(sizes), farm.here.memory // 3 // stream, farm.workers))
-    states = None
-    if shared.states_in and not farm.cluster:
-        states = inputs.study.reference_states(shared.states_in)
-        states.fill([window.ids for window in windows], _sizer(farm.here, windows.ctx))
-    tasks = [
-        _PresetTrial({name: types[name] for name in group}, calibration, windows, windows.ctx, inputs.study.bar, states)
-        for group in groups
-    ]
-    for group, found in zip(groups, farm.run(tasks), strict=True):
-        for name, tried in zip(group, found, strict=True):
-            overflows = overflows_of(types[name], calibration.peaks)
-            preset: Preset = {"name": name, "bytes": sizes[name], **tried["row"], **tried["spread"]}
-            preset["overflows"] = overflows
-            if overflows or inputs.stands_in_for_original:
-                preset["passes"] = False
-            yield preset
-
-
-@dataclass(frozen=True)
-class _PresetTrial:
-    """A task: llama-quantize's bytes, made a sublayer at a time and never stored."""
-
-    types: Mapping[str, Mapping[str, str]]  # by preset
-    calibration: Calibration
-    windows: Sequence[Window]
-    ctx: int
-    bar: Bar
-    states: ReferenceStates | None
-
-    def __call__(self, bench: Bench) -> list[Tried]:
-        network, names = bench.rounding, ", ".join(self.types)
-        with workers(bench.threads) as each, progress(f"Scoring {names}, to compare", len(network.steps)) as advance:
-
-            def table_rows(name: str, kind: str, ids: np.ndarray) -> np.ndarray:
-                return encode_as_ggml(rows_of(network, name, ids), kind, None, each)
-
-            def edits(sublayer: Sublayer) -> Edits:
-                return {
-                    (name, kind): fresh_edit(
-                        name,
-                        kind,
-                        encode_as_ggml(matrix_of(network, name), kind, self.calibration.importance(name), each),
-                    )
-                    for name, kind in trial.pairs(sublayer)
-                }
-
-            entrants = [Entrant(Structure(), types) for types in self.types.values()]
-            trial = Trial(network, entrants, self.windows, self.ctx, table_rows)
-            name = f"{'-'.join(self.types)}-{sum(len(window.ids) for window in self.windows)}"
-            for step in steps_left(network, bench.work, name, [], trial.streams):
-                trial.take(step, edits(step))
-                advance(1)
-            return trial.finish(edits(network.head), bench, self.bar, bench.reference, self.states)

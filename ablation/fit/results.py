@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from ablation.documents.fit import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, TensorChoice
+from ablation.documents.fit import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, RivalRow, TensorChoice
 from ablation.documents.llama_server import left_out, runs_in, server_command
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
 from ablation.fit.modelfiles import modelfile_path, set_aside, write_modelfile
 from ablation.fit.prices import block_and_role
+from ablation.fit.rivals import RivalFile
 from ablation.fit.rungs import compared_presets
 from ablation.fit.sizes import Structure
 from ablation.measuring.proving import taken, written_record
@@ -52,6 +53,8 @@ class Results:
             "files": [],
             "presets": [],
         }
+        if inputs.proof:
+            self.document["proof"] = inputs.proof.record
         if inputs.options.reference and (source := source_of(inputs.options.reference)):
             self.document["reference_source"] = source
         records = {goal.out.name: record for goal in inputs.goals if (record := self._record_of(goal))}
@@ -84,7 +87,9 @@ class Results:
             and (evidence["corpus"], evidence["bar"]) == (self.document["corpus"], self.document["bar"])
         ):
             return False
-        then, now = evidence["protocol"] or {}, self.document["protocol"]
+        now = self.document["protocol"]
+        # What a file is proved on does not decide it.
+        then = {**(evidence["protocol"] or {}), "held_out_positions": now["held_out_positions"]}
         if "options" in choice:
             return bool(choice["options"] == asked and then == now)
         # Release 0.1 recorded none, so its file is taken if it uses nothing that is now ruled out. Its budgets counted
@@ -128,13 +133,16 @@ class Results:
                     "lost. Give another --folder."
                 )
         if not is_alike:
+            self._supersedes |= stored.get("proof") != self.document.get("proof")
             return
         self.document["presets"] = stored["presets"]
+        if "rivals" in stored:
+            self.document["rivals"] = stored["rivals"]
         if "imatrix" in stored and (folder / stored["imatrix"]["name"]).is_file():
             self.document["imatrix"] = stored["imatrix"]
         proved = {file["output"]["name"] for file in self.document["files"] if file["held_out"]}
         is_whole = not stored["partial"] and goals.keys() <= proved and "imatrix" in self.document
-        self.is_finished = is_whole and not self.missing_presets()
+        self.is_finished = is_whole and not (self.missing_presets() or self.missing_rivals())
         if self.is_finished:
             self.document = stored
 
@@ -215,6 +223,14 @@ class Results:
         self.document["presets"] = sorted([*self.document["presets"], preset], key=lambda one: one["bytes"])
         self.save()
 
+    def missing_rivals(self) -> list[RivalFile]:
+        measured = {rival["sha256"] for rival in self.document.get("rivals", [])}
+        return [rival for rival in self._inputs.rivals if rival.facts["sha256"] not in measured]
+
+    def add_rival(self, rival: RivalRow) -> None:
+        self.document["rivals"] = sorted([*self.document.get("rivals", []), rival], key=lambda one: one["bytes"])
+        self.save()
+
     def save(self, *, finished: bool = False) -> None:
         document, options = self.document, self._inputs.options
         document["partial"] = not finished
@@ -237,4 +253,5 @@ def _basis(document: FitDocument) -> list[object]:
     """What the files of one ladder have in common."""
     models = [model and model["sha256"] for model in (document["model"], document["reference"])]
     activations = document["runtime"]["kernel_set"].get("activations")
-    return [*models, document["corpus"], document["protocol"], document["bar"], activations]
+    proof = document["proof"]["sha256"] if "proof" in document else None
+    return [*models, document["corpus"], proof, document["protocol"], document["bar"], activations]

@@ -40,7 +40,7 @@ def _finish(inputs: FitInputs, work: WorkFolder) -> FitDocument:
     else:
         say(
             f"Calibrating on {text.calibration.positions:,} positions, choosing on {text.select.positions:,} others, "
-            f"and proving on {text.held_out.windows.positions:,} more. The same command resumes."
+            f"and proving on {text.held_out.windows.scored_positions:,} more. The same command resumes."
         )
         work.claim()
         with open_farm(bench_of(inputs, work), inputs.study.settings) as farm:

@@ -34,14 +34,20 @@ def default_corpus(model: ModelFile) -> Corpus:
     return replace(corpus, name="fit corpus", documents=documents, model_written=True)
 
 
+def inherited_exposure(study: Study) -> Exposure:
+    """Against a reference, the text that chose the parent's own cuts would flatter the child too."""
+    if not study.reference:
+        return NO_EXPOSURE
+    return Exposure.of(study.network.file, history_of(study.network.file, [study.reference.file]), as_parent=True)
+
+
 def split_for_fit(study: Study, options: FitOptions) -> Split:
     """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
     effort = EFFORTS[options.effort]
     study.provide_for(options.fit_positions or (None if study.settings.positions else effort.calibration))
-    positions, parent, inherited = study.settings.positions, study.network.file, NO_EXPOSURE
-    if study.reference:  # against that, the text that chose the parent's own cuts would flatter the child too
-        inherited = Exposure.of(parent, history_of(parent, [study.reference.file]), as_parent=True)
-    thirds = Split.in_thirds(study, inherited, positions, options.held_out_by)
+    positions = study.settings.positions
+    proved_on = None if options.proof_corpus else positions  # another text may do that, and then the third is idle
+    thirds = Split.in_thirds(study, inherited_exposure(study), proved_on, options.held_out_by)
     held_out = thirds.held_out.windows
     if not positions:
         held_out = held_out.take(min(effort.held_out, held_out.positions))

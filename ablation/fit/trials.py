@@ -19,7 +19,7 @@ from ablation.sweep.metrics import row_of, spread_of
 from ablation.sweep.sizing import Sizer
 from ablation.sweep.states import ReferenceStates
 from ablation.walk import FASTEST_ROWS, Ids, batched
-from ablation.windows import Window
+from ablation.windows import Window, Windows
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Sublayer
 from engine.backend import Matrix
@@ -101,6 +101,7 @@ class Trial:
         network, variants = self._network, {str(n): variant for n, variant in enumerate(self._variants(edits))}
         tile_rows = Sizer(network, None, self._ctx, bench.memory // 2, 1.0, network.ops.name, 1).shape(1)[2]
         outcomes = defaultdict[str, list[Outcome]](list)
+        first_scored = self._windows.first_scored if isinstance(self._windows, Windows) else 0
         with guard_files(network, reference):
             for ids, streams in zip(self._batches, self.streams, strict=True):
                 parent_state = streams[0].x
@@ -109,7 +110,7 @@ class Trial:
                 elif reference:
                     parent_state = reference.forward(reference.batch(ids, self._ctx), UNCUT, {}).x
                 states = {name: (network, stream.x) for name, stream in zip(variants, streams, strict=True)}
-                job = SweepJob(ids, [variants], self._ctx, tile_rows)
+                job = SweepJob(ids, [variants], self._ctx, tile_rows, first_scored=first_scored)
                 for outcome in compare_states(reference or network, parent_state, states, job):
                     outcomes[outcome.row].append(outcome)
         return [self._tried(outcomes[name], bar) for name in variants]

@@ -29,7 +29,7 @@ from engine.network import UNCUT, Variant
 from engine.options import LLAMA_CPP
 from surgery.provenance.descent import history_of
 from surgery.provenance.envelope import EnvelopeDocument, sidecar_path
-from surgery.provenance.results import Details, Measurement
+from surgery.provenance.results import Details, KldSpread, Measurement, Metrics
 from surgery.provenance.surgery_json import record_file
 from surgery.support.atomic import check_results
 from surgery.support.cache import cache_dir
@@ -161,6 +161,14 @@ def measure(
     return measurement
 
 
+def measure_once(study: Study, windows: Windows, folder: Path, shared: Shared) -> tuple[Metrics, KldSpread]:
+    """In the study's own arithmetic only, with no probe and no verdict."""
+    with _swept(study, {_ROW: UNCUT}, windows, folder, shared) as sweep:
+        row = sweep.row(_ROW)
+        assert row
+        return row, {} if row["kld"] is None else spread_of(np.concatenate(list(sweep.kld_by_position(_ROW))))
+
+
 @contextmanager
 def _swept(
     study: Study, variants: Mapping[str, Variant], windows: Windows, folder: Path, shared: Shared
@@ -180,18 +188,19 @@ def _distribution(sweep: Sweep, name: str) -> Details:
     """Quantiles over all positions, and the mean in ranges of position that double."""
     by_window = list(sweep.kld_by_position(name))
     kld = np.concatenate(by_window)
-    positions = np.concatenate([np.arange(len(window)) for window in by_window])
+    positions = sweep.sizer.first_scored + np.concatenate([np.arange(len(window)) for window in by_window])
     ranges = np.frexp(positions)[1]  # 0, 1, 2-3, 4-7, ...
     counts, sums = np.bincount(ranges), np.bincount(ranges, kld)
     return {
         **spread_of(kld),
         "kld_by_position": [
             {
-                "first": (1 << i) // 2,
+                "first": max((1 << i) // 2, int(positions.min())),
                 "last": min((1 << i) - 1, int(positions.max())),
                 "kld": float(total / count),
                 "positions": int(count),
             }
             for i, (total, count) in enumerate(zip(sums, counts, strict=True))
+            if count
         ],
     }

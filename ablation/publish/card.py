@@ -9,6 +9,7 @@ from ablation.documents.fit import FitDocument
 from ablation.fit.labels import is_plain_label
 from ablation.publish.picks import Advice, Pick, advise, unbounded
 from ablation.publish.release import IMATRIX, PLOT, Release, ReleasedFile
+from ablation.publish.repeating import repetition_of
 from ablation.report import fit as view
 from ablation.report.fit import Ladder
 from ablation.report.markdown import for_readers, front_matter, render
@@ -34,6 +35,8 @@ def card_of(release: Release) -> str:
     picks = [row.in_one_pool for row in advice if row.in_one_pool] or [unbounded(release, release.files[0])]
     whole = [pick for pick in picks if not pick.file.shards]
     whole += [unbounded(release, file) for file in release.files[::-1] if not file.shards]
+    usual = (file for file in release.files if file.label == "Q4_K_M")
+    example = next(usual, release.files[len(release.files) // 2])
     return render(
         "card_ladder.md",
         front_matter=_front_matter(release, header),
@@ -47,12 +50,11 @@ def card_of(release: Release) -> str:
         first=picks[0],
         for_ollama=whole[0] if whole else None,  # it pulls no shards
         ollama_tag=_ollama_tag,
-        example=next(
-            (file for file in release.files if file.label == "Q4_K_M"), release.files[len(release.files) // 2]
-        ),
+        example=example,
         prompt=_prompt_format(header),
         has_template="tokenizer.chat_template" in header,
         on_hub=lambda model: for_readers(model).startswith(PREFIX),
+        repeat=repetition_of(release, example),
         plot=PLOT,
         imatrix=IMATRIX if IMATRIX in release.companions else None,
     )

@@ -14,6 +14,7 @@ class PublishOptions(Credits):
     _: KW_ONLY
     repo: RepositoryName | None = None
     mmproj: PathName | None = None
+    proof_text: PathName | None = None
     split_size: Annotated[int | str, byte_size(decimal=True)] | None = None
     kv_ctx: KvContext | None = None  # None: the fit's
     without: Words = ()  # labels

@@ -34,14 +34,15 @@ def published_envelope(file: ReleasedFile, shards: ModelFile | None) -> Envelope
 
 
 def _without_own_text(stored: _Stored) -> _Stored:
-    """With no passage, and no corpus's name but ours. Hashes still show anyone who has a text that it was used."""
+    """With no passage, and no corpus's name but ours and a proof corpus's, which readers are to look for."""
     copy, names = deepcopy(stored), set[str]()
     parts = list(_objects_in(copy))
     for part in parts:
         if "passages" in part:
             part["passages"] = []
         corpus = part.get("corpus")
-        if isinstance(corpus, dict) and not (corpus.get("model_written") or part.get("default_corpus")):
+        is_public = part.get("default_corpus") or "first_scored" in (part.get("protocol") or {})
+        if isinstance(corpus, dict) and not (is_public or corpus.get("model_written")):
             names.update(str(corpus.get("name", "")).split(", "))
             corpus["name"] = OWN_TEXT
             for ours in _objects_in(part):

@@ -27,7 +27,7 @@ from surgery.support.errors import SurgeryError
 from surgery.support.hashing import sha256_of
 from surgery.writing.shards import split
 
-IMATRIX, PLOT, CARD = "imatrix.gguf", "kld.png", "README.md"
+IMATRIX, PROOF_TEXT, PLOT, CARD = "imatrix.gguf", "proof.txt", "kld.png", "README.md"
 _FILE_TYPES = "|".join(kind.name.partition("_")[2] for kind in LlamaFileType if "_" in kind.name)
 # A label in the model's name would answer for every file, and llama.cpp takes a file with the others for no model.
 _MISLEADING = re.compile(
@@ -93,6 +93,8 @@ def plan_release(options: PublishOptions) -> Release:
     maker = options.quantized_by or _maker(header) or (options.repo.partition("/")[0] if options.repo else TOOL)
     context = min(options.kv_ctx or document["protocol"]["kv_ctx"], anatomy.context_length)
     companions, projector = _imatrix(document, folder), None
+    if options.proof_text:
+        companions[PROOF_TEXT] = _checked_proof_text(Path(options.proof_text), document)
     if options.mmproj:
         mmproj = ModelFile.open(locate(options.mmproj))
         projector = replace(Projector.of(mmproj), name=f"mmproj-{name}-{file_type_of(mmproj) or 'F16'}.gguf")
@@ -139,3 +141,11 @@ def _imatrix(document: FitDocument, folder: Path) -> dict[str, Path]:
     if sha256_of(path) != stated["sha256"]:
         raise SurgeryError(f"{path} has changed since the fit. Delete it, and run the `ablate fit` command again.")
     return {IMATRIX: path}
+
+
+def _checked_proof_text(path: Path, document: FitDocument) -> Path:
+    if not (proof := document.get("proof")):
+        raise SurgeryError("--proof-text publishes a fit's --proof-corpus, and this fit had none. Leave it out.")
+    if not path.is_file() or sha256_of(path) != proof["sha256"]:
+        raise SurgeryError(f"{path} is not the text that the fit was proved on, which is {proof['name']}.")
+    return path

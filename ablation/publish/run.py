@@ -10,6 +10,7 @@ from ablation.publish.folder import UploadFolder
 from ablation.publish.options import PublishOptions
 from ablation.publish.records import published_envelope, published_record
 from ablation.publish.release import CARD, PLOT, Release, ReleasedFile, plan_release
+from ablation.publish.repeating import text_for_readers
 from ablation.report.charts import fits_as_png
 from surgery.model_file import ModelFile
 from surgery.provenance import Record
@@ -76,6 +77,10 @@ def _cautions(release: Release, folder: UploadFolder) -> Iterator[str]:
             yield f"the files have the parent's {key}, which is a path: {headers[0].get(key)}."
     if not release.base_model:
         yield "the card names no base model, since none is recorded. Give --base-model OWNER/NAME."
+    if "proof" not in release.fit:
+        yield "readers cannot repeat the card's figures. Run the fit's command again with a --proof-corpus."
+    elif not text_for_readers(release):
+        yield f"readers must find {release.fit['proof']['name']} themselves. If it may be shared, give --proof-text."
     if not release.repo:
         yield "the card's commands download nothing, since its repository is not known. Give --repo OWNER/NAME."
     if not release.projector and any("projector" in file.proved.entry.get("server", {}) for file in release.files):

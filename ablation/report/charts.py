@@ -198,7 +198,7 @@ def _number_point(axes: Axes, number: int | str, place: tuple[float, float], col
 
 @_panel
 def fits_and_presets(axes: Axes, lines: Sequence[Line], max_kld: float) -> None:
-    """Fitted files by their numbers, and presets by their names. Every line has a KLD."""
+    """Fitted files by their numbers, presets by their names and rivals by their letters. Every line has a KLD."""
     cast(Figure, axes.figure).set_size_inches(5.2, 3.5)
     axes.set_position((0.13, 0.13, 0.84, 0.79))
     _draw_fits(axes, lines, [str(line.rung.number) if line.rung else line.label for line in lines], max_kld)
@@ -219,18 +219,23 @@ def _draw_fits(axes: Axes, lines: Sequence[Line], marks: Sequence[str], max_kld:
     unit, scale = ("GiB", 2**30) if lines[-1].bytes >= 2**31 else ("MiB", 2**20)
     points = [(line, line.bytes / scale, line.metrics) for line in lines if line.metrics]
     _kld_axis(axes, _extent([metrics for *_, metrics in points]), max_kld)
-    for is_fit, label, colour, face in ((False, "preset", GREY, "white"), (True, "fitted", BLUE, BLUE)):
-        if alike := [(size, metrics) for line, size, metrics in points if bool(line.rung) == is_fit]:
+    for kind, colour, face, shape, width in (
+        ("preset", GREY, "white", "o", 0.6),
+        ("other file", RED, RED, "D", 0),
+        ("fitted", BLUE, BLUE, "o", 1.2),
+    ):
+        if alike := [(size, metrics) for line, size, metrics in points if line.kind == kind]:
             sizes, rows = zip(*alike, strict=True)
-            axes.plot(sizes, [_on_axis(row["kld"]) for row in rows], color=colour, linewidth=1.2 if is_fit else 0.6)
-            _estimates(axes, sizes, rows, colour, markerfacecolor=face, label=label)
+            axes.plot(sizes, [_on_axis(row["kld"]) for row in rows], color=colour, linewidth=width)
+            _estimates(axes, sizes, rows, colour, shape, markerfacecolor=face, label=kind)
     least, most = points[0][1], points[-1][1]
     margin = max(0.08 * (most - least), 0.05 * most)  # files of nearly one size must look it
     axes.set(xlim=(least - margin, most + 2 * margin), xlabel=f"file, {unit}")
     taken: list[Bbox] = []
     for (line, size, metrics), mark in zip(points, marks, strict=True):
-        name = re.sub(r"[^A-Z0-9_]", "", mark)[:12]
-        _number_point(axes, name, (size, _on_axis(metrics["kld"])), BLUE if line.rung else INK, taken)
+        name = re.sub(r"[^A-Z0-9_]", "", line.letter or mark)[:12]
+        colour = BLUE if line.rung else RED if line.letter else INK
+        _number_point(axes, name, (size, _on_axis(metrics["kld"])), colour, taken)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=3, handletextpad=0)
 
 

@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
+from string import ascii_uppercase
 
 from gguf import GGML_QUANT_SIZES
 
-from ablation.documents.fit import FitDocument, FittedFile, GoalRecord, Preset, TensorChoice
+from ablation.documents.fit import FitDocument, FittedFile, GoalRecord, Preset, RivalRow, TensorChoice
 from ablation.probes.recall import recall_warning
 from engine.options import LLAMA_CPP
 from surgery.anatomy.roles import split_name
@@ -25,6 +26,7 @@ LEVERS = {
 }
 _MOST_BLOCKS_IN_A_STRIP = 32
 _SIMILAR_SIZE = 1.25  # beyond this ratio, a difference in KLD says more about the sizes than about the files
+_NO_LARGER = 1.005
 _NOTICEABLE = 0.05  # of a KLD
 _BITS = {kind.name: 8 * count / group for kind, (group, count) in GGML_QUANT_SIZES.items()}
 # A shade's lower bound, in bits a weight. The page has a colour for each.
@@ -105,17 +107,26 @@ class Rung:
 
 @dataclass(frozen=True)
 class Line:
-    """A fitted file or a preset, in a table of both."""
+    """A fitted file, a preset or a rival, in a table of them all."""
 
     label: str
     bytes: int
     metrics: Metrics | None
     rung: Rung | None
+    letter: str | None = None  # of a rival, by which the chart and the tables call it
+
+    @property
+    def kind(self) -> str:
+        return "fitted" if self.rung else "other file" if self.letter else "preset"
 
     @property
     def title(self) -> str:
-        """For a table in which a label alone could be either."""
-        return f"{self.label} {'fitted' if self.rung else 'preset'}"
+        """For a table in which a label alone could be of any kind."""
+        return f"{self.letter}: {self.label}" if self.letter else f"{self.label} {self.kind}"
+
+    @property
+    def kld(self) -> float:
+        return (self.metrics and self.metrics["kld"]) or 0.0
 
 
 class Ladder:
@@ -130,12 +141,27 @@ class Ladder:
         ]
         lines = [Line(rung.name, rung.file["bytes"], rung.file["held_out"], rung) for rung in self.rungs]
         lines += [Line(preset["name"], preset["bytes"], preset, None) for preset in self.presets]
+        lines += [
+            Line(_rival_name(rival), rival["bytes"], rival, None, _letter(number))
+            for number, rival in enumerate(document.get("rivals", []))
+        ]
         self.lines = sorted(lines, key=lambda line: line.bytes)
         self.measured = [line for line in self.lines if line.metrics and line.metrics["kld"] is not None]
         self.reference = document["reference"] or document["model"]
         self.is_rounded = document["runtime"]["kernel_set"].get("activations") == LLAMA_CPP
         self.is_held_out = all(file["held_out"]["held_out"] for file in document["files"] if file["held_out"])
         self.positions = "held-out positions" if self.is_held_out else "positions that are not held out"
+        self._document = document
+
+    @property
+    def text_name(self) -> str:
+        """Of what the files were measured on."""
+        return (self._document.get("proof") or self._document["corpus"])["name"]
+
+    def defeats(self) -> list[str]:
+        """A sentence for each preset or rival that does better than the fitted files."""
+        ours = [line for line in self.measured if line.rung]
+        return [found for line in self.measured if not line.rung and (found := _defeat(line, ours))]
 
     def _match(self, file: FittedFile) -> Preset | None:
         if not file["held_out"] or (kld := file["held_out"]["kld"]) is None:
@@ -153,6 +179,35 @@ class Ladder:
         ]
         distance, nearest = min(distances, key=lambda pair: pair[0], default=(math.inf, None))
         return nearest if distance <= math.log(_SIMILAR_SIZE) else None
+
+
+def _letter(number: int) -> str:
+    return ascii_uppercase[number % 26] + str(number // 26 or "")
+
+
+def _rival_name(rival: RivalRow) -> str:
+    return f"{rival['source'].partition('@')[0]}/{rival['name']}" if "source" in rival else rival["name"]
+
+
+def _defeat(other: Line, ours: Sequence[Line]) -> str | None:
+    """By being both no larger and closer than one of them, or by lying under the line that joins two."""
+    name = f"{other.label} ({other.letter})" if other.letter else f"The {other.label} preset"
+    if beaten := [line for line in ours if other.bytes <= _NO_LARGER * line.bytes and other.kld < line.kld]:
+        line = beaten[-1]
+        kld = _change(other.kld, line.kld, ".0%", "lower", "higher", "under 1% lower")
+        bulk = _change(other.bytes, line.bytes, ".1%", "smaller", "larger", "of the same size")
+        return f"{name} beats the fitted {line.label}: its KLD is {kld}, in a file {bulk}."
+    for small, large in pairwise(ours):
+        if small.bytes < other.bytes < large.bytes and small.kld and large.kld:
+            expected = small.kld * (large.kld / small.kld) ** (
+                (other.bytes - small.bytes) / (large.bytes - small.bytes)
+            )
+            if other.kld < (1 - _NOTICEABLE) * expected:
+                return (
+                    f"{name} does better for its size than the fitted files: its KLD is {1 - other.kld / expected:.0%} "
+                    f"under the line from {small.label} to {large.label}."
+                )
+    return None
 
 
 def _change(ours: float, theirs: float, spec: str, less: str, more: str, same: str) -> str:

@@ -86,7 +86,8 @@ def open_evaluator(
         if settings.scheduler:
             runner = stack.enter_context(connect(settings, [network, reference] if reference else [network]))
         backend, memory, speed, workers = runner.capacity(text.windows[0].ids, ctx)
-        sizer = Sizer(network, reference, ctx, settings.memory or memory, speed, backend, workers)
+        memory = settings.memory or memory
+        sizer = Sizer(network, reference, ctx, memory, speed, backend, workers, first_scored=text.windows.first_scored)
         sizer.shape(1)  # refuses too little memory before the folder is made
         if backend == "cpu":  # as a cluster's workers may turn out to be
             identity = {**identity, PRECISION: ("float32", "float32")}
@@ -125,6 +126,8 @@ def store_identity(network: Network, reference: Network | None, text: Text, sett
     # A CPU computes in float32 whatever is asked. A cluster's devices are not known here.
     precision = (settings.device_options if settings.scheduler else network.ops.describe()).get("precision", "float32")
     protocol = {"ctx": text.windows.ctx, "seed": text.windows.seed, "precision": precision}
+    if text.windows.first_scored:
+        protocol["proof-corpus"] = text.windows.first_scored
     identity = {
         "model": of_model(network),
         "reference": of_model(reference),

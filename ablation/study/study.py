@@ -65,6 +65,12 @@ class Study:
         study.networks = [study.network, study.reference]
         return study
 
+    def with_text(self, text: Text) -> "Study":
+        """The same models on another text."""
+        study = copy(self)
+        study.corpus, study.text, study.windows = text.corpus, text, text.windows
+        return study
+
     def with_activations(self, activations: str) -> "Study":
         """The same models and text in another arithmetic."""
         study, ops = copy(self), self.network.ops.with_activations(activations)

@@ -46,12 +46,14 @@ def describe_conditions(text: Text, used: Windows, bar: Bar, kernel_sets: Sequen
     protocol: ProtocolRecord = {
         "ctx": used.ctx,
         "seed": used.seed,
-        "positions": used.positions,
+        "positions": used.scored_positions,
         "windows": len(used),
         "margin_nats": MARGIN_NATS,
     }
     if used.parse_special:
         protocol["parse_special"] = True
+    if used.first_scored:
+        protocol["first_scored"] = used.first_scored
     return {
         "corpus": {
             "name": text.corpus.name,
@@ -70,9 +72,8 @@ def describe_conditions(text: Text, used: Windows, bar: Bar, kernel_sets: Sequen
 
 def worst_passages(sweep: Sweep, name: str, tokenizer: Tokenizer, count: int) -> list[Passage]:
     """Where a row differs most from the parent, at most once a window, with both models' choices."""
-    found = [
-        (tally.worst, window) for tally, window in zip(sweep.tallies(name), sweep.windows, strict=False) if tally.worst
-    ]
+    worst = zip((tally.worst for tally in sweep.tallies(name)), sweep.windows, strict=False)
+    found = [((sweep.sizer.first_scored + one[0], *one[1:]), window) for one, window in worst if one]
     found.sort(key=lambda item: -item[0][1])
     decode = tokenizer.decode
     return [

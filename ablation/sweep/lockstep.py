@@ -25,6 +25,7 @@ class SweepJob:
     tile_rows: int  # positions whose logits exist at once
     screened: Container[str] = ()  # the rows that take the fast path, from where they leave the uncut model
     reference_state: np.ndarray | None = None  # the final x, if it is known
+    first_scored: int = 0  # as `Windows` has it
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +122,11 @@ def compare_states(
             tiles[name].append(position_values(comparison, targets[rows]))
         del parent_logits
     ends, outcomes = np.cumsum([len(ids) for ids in job.windows]), []
+    scored = slice(job.first_scored, -1) if job.first_scored else slice(None)
     for name, parts in tiles.items():
         columns = {key: np.split(np.concatenate([part[key] for part in parts]), ends[:-1]) for key in parts[0]}
         for window in range(len(job.windows)):
-            values = {key: column[window] for key, column in columns.items()}
+            values = {key: column[window][scored] for key, column in columns.items()}
             outcomes.append(
                 Outcome(name, window, tally(values, name in job.screened), values["kld"].astype(np.float32))
             )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -61,6 +61,7 @@ class Sizer:
     speed: float  # FLOP/s
     backend: str
     workers: int
+    first_scored: int = field(default=0, kw_only=True)  # as `Windows` has it
 
     def cost(self, variant: Variant) -> float:
         """The FLOPs that a variant adds to a job at each position."""
@@ -124,7 +125,8 @@ class Sizer:
         _, most, tile_rows = self.shape(len(variants))
         allowance = SECONDS_BETWEEN_SAVES * self.speed / sum(map(len, windows))
         ordered = sorted(variants.items(), key=lambda item: branch_point(self.network, item[1]))
-        return SweepJob(windows, list(self._groups(ordered, most, allowance)), self.ctx, tile_rows, screened)
+        groups = list(self._groups(ordered, most, allowance))
+        return SweepJob(windows, groups, self.ctx, tile_rows, screened, first_scored=self.first_scored)
 
     def _groups(
         self, variants: Iterable[tuple[str, Variant]], most: int, allowance: float

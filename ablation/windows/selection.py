@@ -49,6 +49,7 @@ class Windows(Sequence[Window]):
     warnings: tuple[str, ...] = ()  # sentences on where the tokens are not simply those of the corpus's text
     sources: Sequence[str] = ()
     parse_special: bool = False
+    first_scored: int = 0  # unless it is 0, each is scored only from there, and not at its last position
     _more: "Callable[[int], Windows] | None" = field(default=None, repr=False)  # `at_least`, if text is left unread
 
     def __len__(self) -> int:
@@ -67,6 +68,10 @@ class Windows(Sequence[Window]):
     @property
     def positions(self) -> int:
         return _positions(self)
+
+    @property
+    def scored_positions(self) -> int:
+        return self.positions - (self.first_scored + 1) * len(self) if self.first_scored else self.positions
 
     def at_least(self, positions: int) -> "Windows":
         """These, and after them as many more of a large corpus as it takes, if it has them."""

@@ -46,6 +46,9 @@ class ProtocolRecord(TypedDict):
     windows: Count
     margin_nats: NotRequired[float]
     parse_special: NotRequired[bool]  # only when true, so that other protocols equal those stored without it
+    first_scored: NotRequired[
+        Annotated[Count, Spec("The windows are llama-perplexity's, scored from this position to the last but one.")]
+    ]
     kv_type: NotRequired[Annotated[str, Spec("The model's KV cache, in a score. Absent for f16.")]]
     error_rate: NotRequired[Rate | None]
     kv_ctx: NotRequired[Count]

@@ -10,7 +10,7 @@ from surgery.anatomy.budget import leanest_ways
 from surgery.anatomy.kv import KvCache
 from surgery.anatomy.memory import FileBytes
 from surgery.model_file import ModelFile
-from tests.support.sweeps import ablate
+from tests.support.sweeps import ablate, corpus_file
 from tests.support.tiny import tiny_model
 
 SHORT = ["--ctx", 64, "--positions", 256, "--fit-positions", 1024]
@@ -22,6 +22,12 @@ def fit(model, out, corpus, *options):
     result = ablate("fit", "-m", model, "-o", out, "--corpus", corpus, *options, "--json")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def other_text(path):
+    """It shares nothing with a `corpus_file` of up to 10,000 characters."""
+    path.write_text(corpus_file(path, 16_000).read_text("utf-8")[10_000:] + "\n", "utf-8")
+    return path
 
 
 def refusal(model, tmp_path, corpus, *options):

@@ -13,14 +13,16 @@ import ml_dtypes
 import pytest
 
 from surgery.model_file import ModelFile
+from surgery.sources.locate import locate
 from testkit import llama_cpp
 from testkit.serving import llama_serving
-from tests.support.fitting import FASTEST
+from tests.support.fitting import FASTEST, other_text
 from tests.support.hub import COMMIT, MockHub
 from tests.support.reports import card_tokens, succeed
 from tests.support.safetensors_model import safetensors_model
 from tests.support.sweeps import ABLATE, corpus_file
 
+FIGURES = ("Mean +KLD", "Median +KLD", "Same top p", r"Mean PPL\(Q\)/PPL\(base\)")
 SURGERY = [sys.executable, "-c", "from surgery.cli import main; main()"]
 
 
@@ -30,16 +32,20 @@ def hub(tmp_path_factory, tiny):
     root, home = tmp_path_factory.mktemp("hub"), tmp_path_factory.mktemp("publisher")
     folder = safetensors_model(root / "Tiny", tiny("llama"), dtype=ml_dtypes.bfloat16)
     (folder / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: other/Pretrained\n---\n")
+    (root / "Theirs").mkdir()
+    llama_cpp.quantize(locate(folder), root / "Theirs" / "Tiny-Q5_0.gguf", "Q5_0")
     with MockHub(root).serving() as server:
         env = server.environment(home) | {"NUMBA_CACHE_DIR": str(Path(os.environ["GGUF_SURGERY_CACHE"], "kernels"))}
         corpus = corpus_file(home / "mine.txt", 6000)
         words = ["fit", "-m", "hf:me/Tiny", "--ladder", "--quantized-by", "me", "--corpus", corpus, *FASTEST]
+        text = other_text(home / "other.txt")
+        words += ["--proof-corpus", text, "--positions", 1024, "--rival", "hf:me/Theirs:Q5_0"]
         done = subprocess.run([*ABLATE, *map(str, words)], cwd=home, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         server.results = home / "Tiny-fitted-fit"
         server.fit = json.loads((server.results / "fit.json").read_bytes())
         limit = server.fit["files"][-2]["bytes"]
-        options = ["--repo", "me/Tiny-GGUF", "--split-size", limit]
+        options = ["--repo", "me/Tiny-GGUF", "--split-size", limit, "--proof-text", text]
         server.said = succeed("publish", server.results, "-o", root / "Tiny-GGUF", *options).stderr
         yield server
 
@@ -88,6 +94,28 @@ def test_the_cards_check_runs_in_a_copy_of_the_folder_with_an_empty_cache(hub, t
     (check,) = commands(copy, "surgery verify")
 
     assert check[-1] == f"hf:me/Tiny@{COMMIT}" and "Verified" in as_a_reader(hub, check, copy)
+
+
+def test_the_cards_llama_perplexity_repeats_its_figures_there_too(hub, tmp_path):
+    copy = shutil.copytree(hub.root / "Tiny-GGUF", tmp_path / "copy")
+    *first, last = commands(copy, "surgery fetch", "llama-perplexity")
+    for words in first:
+        as_a_reader(hub, words, copy)
+
+    for file in hub.fit["files"]:
+        (name,) = (path.name for path in sorted(copy.glob(f"*-{file['label']}*.gguf"))[:1])
+        printed = as_a_reader(hub, [name if word == "Tiny-fitted-Q4_K_M.gguf" else word for word in last], copy)
+        theirs = [float(re.search(rf"{label} *: +([\d.]+)", printed)[1]) for label in FIGURES]
+        ours = file["held_out"]
+        assert theirs[:2] == pytest.approx([ours["kld"], ours["kld_median"]], rel=0.1)
+        assert theirs[2] == pytest.approx(100 * ours["top1"], abs=3)
+        assert theirs[3] == pytest.approx(ours["perplexity"] / ours["parent_perplexity"], abs=0.005)
+
+
+def test_a_rival_from_the_hub_is_in_the_cards_table(hub):
+    (rival,) = hub.fit["rivals"]
+    row = rf"\| A: me/Theirs/Tiny-Q5_0.gguf \|.*\| {rival['kld']:.4f} \|"
+    assert re.search(row, (hub.root / "Tiny-GGUF/README.md").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("subject", [".", "../Tiny-fitted-Q8_0.gguf"])

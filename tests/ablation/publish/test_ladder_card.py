@@ -12,12 +12,14 @@ from ablation.publish import picks
 from ablation.publish.card import card_of
 from ablation.publish.options import PublishOptions
 from ablation.publish.release import plan_release
+from ablation.publish.repeating import WIKITEXT_SHA256
 from surgery.anatomy.budget import Budget, ways_to_run
 from surgery.anatomy.kv import KvCache
 from surgery.anatomy.memory import FileBytes
 from surgery.model_file import ModelFile
 from testkit import sparse
 from tests.support.reports import PAYLOAD, card_tokens, edit, succeed
+from tests.support.sweeps import ablate
 
 OUR_WORDS = r"\b(parent|child|rungs?|ladder|bar|levers?|held.out|positions?|margin top|verdict|stock|nats|race)\b"
 
@@ -84,3 +86,31 @@ def test_each_memory_gets_the_closest_file_that_its_budget_holds(fit, tmp_path, 
     taken = [row.in_one_pool and files.index(row.in_one_pool.file) for row in advice]
     assert taken == ([None, 0, 0, 1, 1] if context == 4096 else [None, None, None, 0, 1])
     assert "| 8 GB | none fits |" in card_of(release)
+
+
+@pytest.mark.parametrize(
+    ("sha256", "words"),
+    [
+        (WIKITEXT_SHA256, "-f wikitext-2-raw/wiki.test.raw --chunks 9 "),
+        ("0" * 64, "Put the text `my.txt` in the folder"),
+    ],
+)
+def test_readers_are_told_where_the_text_is_and_where_a_rival_wins(fit, sha256, words):
+    def add(document):
+        ours = document["files"][1]
+        rival = {
+            "name": "theirs.gguf",
+            "sha256": "1" * 64,
+            "bytes": ours["bytes"],
+            "kld": ours["held_out"]["kld"] * 0.8,
+        }
+        document["rivals"] = [document["presets"][0] | rival]
+        document["proof"] = {"name": "my.txt", "sha256": sha256, "chunks": 9}
+
+    edit(Path("results/fit.json"), add)
+    text = card().text
+
+    assert words in text and ("hf download ggml-org/ci" in text) == (sha256 == WIKITEXT_SHA256)
+    assert "**theirs.gguf (A) beats the fitted Q4_K_M: its KLD is 20% lower, in a file of the same size.**" in text
+    refused = ablate("publish", "results", "-o", "up", "--proof-text", "acme-merger.txt")
+    assert "is not the text that the fit was proved on" in refused.stderr
