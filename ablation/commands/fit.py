@@ -112,6 +112,10 @@ class _SizeList(ByteSize):
     help="Prove on this plain text, such as WikiText-2, and score it as llama-perplexity does.",
 )
 @click.option("--rival", multiple=True, metavar="MODEL", help="Someone else's file, to measure beside the fit's.")
+@click.option(
+    "--behaviour", is_flag=True, help="Also test long recall, and how far each greedy reply stays the parent's."
+)
+@click.option("--task", metavar="FILE", help="The same, and multiple-choice questions from this JSON Lines file.")
 @credit_options
 @click.option("--folder", metavar="DIR", help="For fit.json and the fit's state. [default: <output's stem>-fit]")
 @click.option(
@@ -201,6 +205,7 @@ def _fit(foreseen: Foreseen) -> tuple[FitDocument, FitInputs]:
 
 
 def _show(document: FitDocument, inputs: FitInputs, verbose: bool) -> None:
+    from ablation.report.behaviour import behaviour_table
     from ablation.report.fit import Ladder
 
     ladder = Ladder(document)
@@ -218,6 +223,9 @@ def _show(document: FitDocument, inputs: FitInputs, verbose: bool) -> None:
     ]
     show()
     show_table(headings, table, right=range(1, 7))
+    if behaviour := behaviour_table(ladder):
+        show()
+        show_table(behaviour.headings, behaviour.rows, right=range(1, len(behaviour.headings)))
     if verbose:
         show_by_source("file", names, rows)
     show(

@@ -128,6 +128,32 @@ class Choice(Footprint):
     race: list[RaceEntry]
 
 
+class ScoreInterval(TypedDict):
+    """A mean over `count` trials, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+    count: Positive
+
+
+class BehaviourScores(TypedDict, total=False):
+    task: Annotated[ScoreInterval, Spec("The share of the questions that it answers rightly.")]
+    recall: Annotated[ScoreInterval, Spec("The share of the planted facts that it recalls.")]
+    replies: Annotated[ScoreInterval, Spec("The tokens for which its greedy reply is the reference's.")]
+
+
+class BehaviourProtocol(TypedDict):
+    task: Hashed | None
+    recall_ctx: Count
+    reply_tokens: Annotated[Positive, Spec("The most in a reply.")]
+
+
+class BehaviourRecord(TypedDict):
+    protocol: BehaviourProtocol
+    reference: BehaviourScores
+
+
 class FittedFile(Choice):
     output: Hashed
     directory: NotRequired[Annotated[str, Spec("The way from the fit's folder to the model's, unless that is `..`.")]]
@@ -140,6 +166,7 @@ class FittedFile(Choice):
     runs_in: NotRequired[Annotated[str, Spec("A sentence on the runtimes and builds that load it.")]]
     left_out: Annotated[str, Spec("What a budget does not count.")]
     held_out: Annotated[Measurement | None, Spec("Null until it has been measured.")]
+    behaviour: NotRequired[BehaviourScores]
 
 
 class Preset(FinalMetrics, KldSpread):
@@ -148,6 +175,7 @@ class Preset(FinalMetrics, KldSpread):
     name: str
     bytes: Positive
     overflows: NotRequired[list[Overflow]]  # by the parent's inputs on the calibration text
+    behaviour: NotRequired[BehaviourScores]
 
 
 class RivalFacts(Hashed):
@@ -158,6 +186,8 @@ class RivalFacts(Hashed):
 
 class RivalRow(RivalFacts, FinalMetrics, KldSpread):
     """Someone else's file, on the held-out text."""
+
+    behaviour: NotRequired[BehaviourScores]
 
 
 class ProofRecord(Hashed):
@@ -185,3 +215,4 @@ class FitDocument(Conditions):
     presets: Annotated[list[Preset], Spec("The smallest first, each with an f16 cache.")]
     rivals: NotRequired[Annotated[list[RivalRow], Spec("Likewise.")]]
     proof: NotRequired[ProofRecord]
+    behaviour: NotRequired[BehaviourRecord]

@@ -19,6 +19,8 @@ def check_disk(inputs: FitInputs, work: WorkFolder, unwritten: Sequence[Goal]) -
     wanted += [
         (goal.out.parent, min(goal.most_bytes or most // 2, most) - bytes_drafted(goal.out)) for goal in unwritten
     ]
+    if (inputs.options.behaviour or inputs.task) and inputs.options.presets:  # one at a time is then a file
+        wanted.append((inputs.folder, min(max(goal.most_bytes or most // 2 for goal in inputs.goals), most)))
     needed, homes = Counter[int](), dict[int, Path]()
     for folder, size in wanted:
         home = next(place for place in (folder, *folder.resolve().parents) if place.exists())

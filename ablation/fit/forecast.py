@@ -79,13 +79,14 @@ def foresee(options: FitOptions) -> Foreseen:
 
     workloads = {name: workload(effort) for name, effort in EFFORTS.items()}
     totals = {name: round(sum(one.seconds.values()), 3) for name, one in workloads.items()}
+    stored_preset = max(compared.values(), default=0) if options.behaviour or options.task else 0
     document = Forecast(
         schema_version=FORECAST_VERSION,
         model=file.path.name,
         model_bytes=file.size,
         kv_ctx=options.kv_ctx,
         download_bytes=download,
-        work_bytes=workloads[options.effort].work_bytes,
+        work_bytes=workloads[options.effort].work_bytes + stored_preset,
         device=network.ops.name,
         gradients=gradients,
         effort=options.effort,
@@ -151,6 +152,8 @@ def in_words(foreseen: Foreseen) -> Iterator[str]:
         f"It needs {download}{human_bytes(document['work_bytes'])} of disk for its work beside the files, and about "
         f"{human_duration(document['seconds'])} on this machine ({document['device']}). At another --effort: {others}."
     )
+    if foreseen.options.behaviour or foreseen.options.task:
+        yield "The probes of behaviour take more time, which is not counted in that."
     if foreseen.options.gradients and not document["gradients"]:
         yield 'With the torch extra (pip install ".[torch]") it would use gradients, which give a closer file.'
 

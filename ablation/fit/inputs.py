@@ -22,6 +22,7 @@ from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
 from ablation.fit.structures import smallest_structure
 from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
 from ablation.probes.recall import probe_length
+from ablation.probes.task import Task
 from ablation.settings import Credits
 from ablation.study import Study
 from ablation.study.split import Split
@@ -66,6 +67,7 @@ class FitInputs:
     mmproj: ModelFile | None = None
     proof: ProofText | None = None  # its windows are then `text.held_out`
     rivals: Sequence[RivalFile] = ()
+    task: Task | None = None
 
     @property
     def proof_study(self) -> Study:
@@ -135,6 +137,7 @@ def check_inputs(options: FitOptions) -> FitInputs:
     file = study.network.file
     parent, options = Network(file, study.network.ops.with_activations(FASTEST)), settled(options, file)
     probe_length(study.networks, study.ctx, options.recall_ctx)  # refuses one that is too long
+    task = Task(Path(options.task), study.tokenizer, study.networks) if options.task else None
     text, out = split_for_fit(study, options), output_of(options, file)
     proof = cut_proof_corpus(Path(options.proof_corpus), study, options, text) if options.proof_corpus else None
     text = replace(text, held_out=proof.held_out) if proof else text
@@ -172,6 +175,7 @@ def check_inputs(options: FitOptions) -> FitInputs:
         mmproj,
         proof,
         rivals,
+        task,
     )
 
 

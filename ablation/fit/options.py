@@ -43,6 +43,8 @@ class FitOptions(Settings, KvOptions, Credits):
     reference: PathName | None = None
     proof_corpus: PathName | None = None
     rival: Paths = ()
+    behaviour: bool = False
+    task: PathName | None = None  # which implies that
     folder: PathName | None = None
     fit_positions: Positions | None = None
     recall_ctx: ProbeLength | None = None

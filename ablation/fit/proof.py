@@ -1,16 +1,17 @@
 """Measures each written file, and its peers, on the held-out text. The reference is run once for all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
 
 from ablation.documents.fit import FitDocument, FittedFile
+from ablation.fit.behaviour import Exam
 from ablation.fit.farm import Bench, Farm
 from ablation.fit.imatrix import save_imatrix
-from ablation.fit.inputs import FitInputs
+from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.long_context import long_length
-from ablation.fit.peers import measure_presets, measure_rival, scores_folder, sizer_of, study_for
+from ablation.fit.peers import Peers, scores_folder, sizer_of, study_for
 from ablation.fit.resources import states_bytes
 from ablation.fit.results import Results
 from ablation.fit.work import WorkFolder
@@ -19,7 +20,7 @@ from ablation.measuring.proving import prove_child
 from ablation.measuring.scoring import Probes, Shared
 from ablation.probes.overflow import Peaks, PeakTap, overflow_sentence, peaks_on
 from ablation.probes.recall import recall_warning
-from ablation.study.caches import UNROUNDED
+from ablation.study.caches import UNROUNDED, with_cache
 from ablation.study.soundness import chance_warnings
 from ablation.sweep.store import window_key
 from engine.encoding import ggml
@@ -30,7 +31,8 @@ from surgery.provenance.surgery_json import without_quotes
 
 def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> FitDocument:
     """fit.json is saved after each measurement."""
-    unproved, shared = [(goal, file) for goal, file in results.files() if not file["held_out"]], _shared(inputs, work)
+    files, shared = results.files(), _shared(inputs, work)
+    unproved = [(goal, file) for goal, file in files if not file["held_out"]]
     if unproved:
         shared = replace(shared, peaks=_reference_peaks(inputs, shared, farm.here, work))
     for goal, file in unproved:
@@ -56,13 +58,30 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
         results.document["imatrix"] = save_imatrix(inputs, calibration_of(inputs, farm, work))
     if inputs.options.presets and not ggml.is_available():
         results.document["warnings"].append("ggml's encoders are not available here, so no preset was measured.")
+    peers = Peers(inputs, shared, _examine(inputs, results, files), farm, work)
     if missing := results.missing_presets():
-        for preset in measure_presets(inputs, missing, calibration_of(inputs, farm, work), shared, farm):
+        for preset in peers.presets(missing, calibration_of(inputs, farm, work)):
             results.add_preset(preset)
     for rival in results.missing_rivals():
-        results.add_rival(measure_rival(rival, inputs, shared, farm, work))
+        results.add_rival(peers.rival(rival))
     results.save(finished=True)
     return results.document
+
+
+def _examine(inputs: FitInputs, results: Results, files: Sequence[tuple[Goal, FittedFile]]) -> Exam | None:
+    """Score the behaviour of the reference and the files, if that was asked for. Their peers take the same exam."""
+    if not results.behaviour:
+        return None
+    exam = Exam(inputs, results.behaviour)
+    if "behaviour" not in results.document:
+        results.document["behaviour"] = {"protocol": results.behaviour, "reference": exam.score(exam.reference)}
+        results.save()
+    for goal, file in files:
+        if "behaviour" not in file:
+            network = inputs.study.of_child(goal.out).network
+            file["behaviour"] = exam.score(network, with_cache(network, file["kv_type"]))
+            results.save()
+    return exam
 
 
 def _shared(inputs: FitInputs, work: WorkFolder) -> Shared:

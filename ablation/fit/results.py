@@ -12,6 +12,7 @@ from typing import cast
 
 from ablation.documents.fit import FIT_VERSION, Choice, FitDocument, FittedFile, Preset, RivalRow, TensorChoice
 from ablation.documents.llama_server import left_out, runs_in, server_command
+from ablation.fit.behaviour import protocol_of
 from ablation.fit.inputs import FitInputs, Goal
 from ablation.fit.menus import bits
 from ablation.fit.modelfiles import modelfile_path, set_aside, write_modelfile
@@ -39,7 +40,7 @@ class Results:
 
     def __init__(self, inputs: FitInputs) -> None:
         self._inputs, self.path = inputs, inputs.folder / "fit.json"
-        study = inputs.study
+        study, self.behaviour = inputs.study, protocol_of(inputs)
         self.earlier_warnings = without_file_names(study.warnings, study.settings)  # which the user has been shown
         self.document: FitDocument = {
             "schema_version": FIT_VERSION,
@@ -140,11 +141,25 @@ class Results:
             self.document["rivals"] = stored["rivals"]
         if "imatrix" in stored and (folder / stored["imatrix"]["name"]).is_file():
             self.document["imatrix"] = stored["imatrix"]
-        proved = {file["output"]["name"] for file in self.document["files"] if file["held_out"]}
+        self._take_behaviour(stored)
+        files = self.document["files"]
+        proved = {file["output"]["name"] for file in files if file["held_out"] and self._is_measured(file)}
         is_whole = not stored["partial"] and goals.keys() <= proved and "imatrix" in self.document
         self.is_finished = is_whole and not (self.missing_presets() or self.missing_rivals())
         if self.is_finished:
             self.document = stored
+
+    def _take_behaviour(self, stored: FitDocument) -> None:
+        """Scores on other questions, or at another length, cannot stand in one table with this run's."""
+        if "behaviour" not in stored:
+            return
+        if self.behaviour in (None, stored["behaviour"]["protocol"]):
+            self.document["behaviour"] = stored["behaviour"]
+            return
+        self._supersedes = True
+        for entries in (stored["files"], stored["presets"], stored.get("rivals", [])):
+            for entry in entries:
+                entry.pop("behaviour", None)
 
     def _listing(self, goal: Goal) -> Path:
         return self._inputs.folder / f"{goal.out.stem}.tensor-types.txt"
@@ -206,29 +221,33 @@ class Results:
                 file["directory"] = way
         return file, planned.tensor_type_file()
 
+    def _is_measured(self, entry: FittedFile | Preset | RivalRow) -> bool:
+        return not self.behaviour or "behaviour" in entry
+
     def missing_presets(self) -> dict[str, int]:
         """With their bytes: those near this fit's files."""
-        inputs = self._inputs
+        inputs, files = self._inputs, self.document["files"]
         if not (inputs.options.presets and ggml.is_available()):
             return {}
-        names, measured = {goal.out.name for goal in inputs.goals}, {one["name"] for one in self.document["presets"]}
-        files = self.document["files"]
+        names = {goal.out.name for goal in inputs.goals}
         ours = [(file["goal"], file["bytes"]) for file in files if file["output"]["name"] in names]
-        near = compared_presets(
-            inputs.options, inputs.preset_sizes, inputs.parent.file.size, ours, is_alone=len(files) == 1
-        )
+        parent_bytes = inputs.parent.file.size
+        near = compared_presets(inputs.options, inputs.preset_sizes, parent_bytes, ours, is_alone=len(files) == 1)
+        measured = {preset["name"] for preset in self.document["presets"] if self._is_measured(preset)}
         return {name: size for name, size in near.items() if name not in measured}
 
     def add_preset(self, preset: Preset) -> None:
-        self.document["presets"] = sorted([*self.document["presets"], preset], key=lambda one: one["bytes"])
+        others = (other for other in self.document["presets"] if other["name"] != preset["name"])
+        self.document["presets"] = sorted([*others, preset], key=lambda one: one["bytes"])
         self.save()
 
     def missing_rivals(self) -> list[RivalFile]:
-        measured = {rival["sha256"] for rival in self.document.get("rivals", [])}
+        measured = {rival["sha256"] for rival in self.document.get("rivals", []) if self._is_measured(rival)}
         return [rival for rival in self._inputs.rivals if rival.facts["sha256"] not in measured]
 
     def add_rival(self, rival: RivalRow) -> None:
-        self.document["rivals"] = sorted([*self.document.get("rivals", []), rival], key=lambda one: one["bytes"])
+        others = (other for other in self.document.get("rivals", []) if other["sha256"] != rival["sha256"])
+        self.document["rivals"] = sorted([*others, rival], key=lambda one: one["bytes"])
         self.save()
 
     def save(self, *, finished: bool = False) -> None:

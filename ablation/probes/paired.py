@@ -27,17 +27,18 @@ class Rating:
     logprobs: np.ndarray  # float64 [2]: of all its tokens; -inf where one is barred or a logit is NaN
     greedy: np.ndarray  # bool [2]: whether each of its tokens is the model's first choice
     kld: float  # of the child from the parent, summed over its tokens
+    leading: np.ndarray  # int [2]: how many of its tokens are the model's first choice, before one is not
 
 
 def rate(
-    parent: Network,
+    parent: Network | None,
     child: Network,
     prompts: Sequence[RatedPrompt],
     ctx: int,
     description: str,
     variant: Variant = UNCUT,
 ) -> list[Rating]:
-    """Every answer of every prompt, in order. The child runs as `variant`."""
+    """Every answer of every prompt, in order. The child runs as `variant`. With no parent it is both models."""
     ratings = []
     with progress(description, sum(len(prompt.ids) for prompt in prompts)) as advance:
         for batch in _batches(prompts):
@@ -59,31 +60,31 @@ def _batches(prompts: Sequence[RatedPrompt]) -> Iterator[list[RatedPrompt]]:
 
 
 def _rate_batch(
-    parent: Network, child: Network, prompts: list[RatedPrompt], ctx: int, variant: Variant
+    parent: Network | None, child: Network, prompts: list[RatedPrompt], ctx: int, variant: Variant
 ) -> list[Rating]:
     ops, sequences = child.ops, [np.asarray(prompt.ids, np.int32) for prompt in prompts]
     starts = np.cumsum([0, *map(len, sequences[:-1])])
     answers = [start + np.array(run) for start, prompt in zip(starts, prompts, strict=True) for run in prompt.answers]
     rows = np.concatenate(answers)
     targets = np.concatenate(sequences)[rows]
+    models = [(parent, UNCUT), (child, variant)] if parent else [(child, variant)]
     states = [
-        ops.download(network.forward(network.batch(sequences, ctx), how, {}).x)[rows - 1]
-        for network, how in ((parent, UNCUT), (child, variant))
+        ops.download(network.forward(network.batch(sequences, ctx), how, {}).x)[rows - 1] for network, how in models
     ]
-    heads = parent.head, child.head_of(variant)
+    heads = [network.head_of(how) for network, how in models]
     logprobs, greedy = np.empty((len(rows), 2)), np.empty((len(rows), 2), bool)
     kld = np.empty(len(rows))
     for start in range(0, len(rows), _TILE_ROWS):
         tile = slice(start, start + _TILE_ROWS)
         logits = [head(ops, ops.upload(x[tile])) for head, x in zip(heads, states, strict=True)]
-        comparison = ops.compare(logits[0], logits[1], ops.upload(targets[tile]))
+        comparison = ops.compare(logits[0], logits[-1], ops.upload(targets[tile]))
         finite = np.isfinite(comparison.target_logprobs)
         logprobs[tile] = np.where(finite, comparison.target_logprobs, -np.inf)
         greedy[tile] = finite & (comparison.top_ids[:, :, 0] == targets[tile, None])
         kld[tile] = comparison.kld
     ends = np.cumsum([len(answer) for answer in answers])[:-1]
     return [
-        Rating(logprobs[part].sum(0), np.logical_and.reduce(greedy[part]), float(kld[part].sum()))
+        Rating(logprobs[part].sum(0), greedy[part].all(0), float(kld[part].sum()), greedy[part].cumprod(0).sum(0))
         for part in np.split(np.arange(len(rows)), ends)
     ]
 

@@ -19,7 +19,7 @@ from ablation.corpus.files import json_records
 from ablation.probes.paired import RatedPrompt, paired_accuracy, rate
 from engine.network import UNCUT, Network, Variant
 from engine.tokenizer import Tokenizer
-from surgery.provenance.results import TaskResult
+from surgery.provenance.results import Hashed, TaskResult
 from surgery.support.errors import SurgeryError
 
 _EXAMPLE = '{"question": "2 + 2 =", "choices": ["3", "4"], "answer": 1}'
@@ -56,19 +56,24 @@ class Task:
         if not self._questions:
             raise SurgeryError(f"the task {path} has no questions. Give JSON Lines such as {_EXAMPLE}.")
 
+    @property
+    def record(self) -> Hashed:
+        questions = json.dumps(list(map(astuple, self._questions)))
+        return {"name": self._name, "sha256": hashlib.sha256(questions.encode()).hexdigest()}
+
     def run(self, parent: Network, child: Network, variant: Variant = UNCUT) -> TaskResult:
+        right = self.right(parent, child, variant)
+        return {**self.record, "questions": len(right), **paired_accuracy(right)}
+
+    def right(self, parent: Network | None, child: Network, variant: Variant = UNCUT) -> np.ndarray:
+        """bool [questions, 2], the parent first."""
         longest = max(len(prompt.ids) for prompt in self._prompts)
         ratings = iter(rate(parent, child, self._prompts, longest, "Answering questions", variant))
         right = []
         for question in self._questions:
             scores = np.array([next(ratings).logprobs / len(choice) for choice in question.choices])
             right.append(scores[question.answer] > np.delete(scores, question.answer, 0).max(0))
-        return {
-            "name": self._name,
-            "sha256": hashlib.sha256(json.dumps(list(map(astuple, self._questions))).encode()).hexdigest(),
-            "questions": len(right),
-            **paired_accuracy(np.array(right)),
-        }
+        return np.array(right)
 
 
 def _records(path: Path) -> list[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from ablation.publish.picks import Advice, Pick, advise, unbounded
 from ablation.publish.release import IMATRIX, PLOT, Release, ReleasedFile
 from ablation.publish.repeating import repetition_of
 from ablation.report import fit as view
+from ablation.report.behaviour import behaviour_table
 from ablation.report.fit import Ladder
 from ablation.report.markdown import for_readers, front_matter, render
 from engine.generation.chat import ChatTemplate
@@ -31,7 +32,7 @@ def ladder_of(release: Release) -> Ladder:
 
 
 def card_of(release: Release) -> str:
-    advice, header = advise(release), release.files[0].proved.file
+    advice, ladder, header = advise(release), ladder_of(release), release.files[0].proved.file
     picks = [row.in_one_pool for row in advice if row.in_one_pool] or [unbounded(release, release.files[0])]
     whole = [pick for pick in picks if not pick.file.shards]
     whole += [unbounded(release, file) for file in release.files[::-1] if not file.shards]
@@ -42,7 +43,8 @@ def card_of(release: Release) -> str:
         front_matter=_front_matter(release, header),
         release=release,
         fit=release.fit,
-        ladder=ladder_of(release),
+        ladder=ladder,
+        behaviour=behaviour_table(ladder),
         view=view,
         link=_link,
         advice=advice,

@@ -151,12 +151,12 @@ class Ladder:
         self.is_rounded = document["runtime"]["kernel_set"].get("activations") == LLAMA_CPP
         self.is_held_out = all(file["held_out"]["held_out"] for file in document["files"] if file["held_out"])
         self.positions = "held-out positions" if self.is_held_out else "positions that are not held out"
-        self._document = document
+        self.document = document
 
     @property
     def text_name(self) -> str:
         """Of what the files were measured on."""
-        return (self._document.get("proof") or self._document["corpus"])["name"]
+        return (self.document.get("proof") or self.document["corpus"])["name"]
 
     def defeats(self) -> list[str]:
         """A sentence for each preset or rival that does better than the fitted files."""

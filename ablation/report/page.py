@@ -12,6 +12,7 @@ from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from ablation.report import fit
+from ablation.report.behaviour import behaviour_table
 from ablation.report.comparison import Standings
 from ablation.report.stored import StoredResults, best_count, best_cut, read_results, suggestion
 from ablation.report.templating import environment, local
@@ -118,7 +119,9 @@ def _render(results: StoredResults, model: str | Path | None) -> str:
     if results.compare:
         values |= {"standings": Standings(results.compare), "folder": results.path.absolute().parent.name}
     if results.fit:
-        values |= {"ladder": fit.Ladder(results.fit), "view": fit, "folder": results.path.absolute().parent.name}
+        ladder = fit.Ladder(results.fit)
+        values |= {"ladder": ladder, "behaviour": behaviour_table(ladder), "view": fit}
+        values["folder"] = results.path.absolute().parent.name
     if document := results.map:
         cuts = {row["cut"]: row for row in document["rows"]}
         values |= {
