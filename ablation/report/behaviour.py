@@ -34,7 +34,7 @@ def behaviour_table(ladder: Ladder) -> BehaviourTable | None:
             "Same reply for",
             "Same reply for is the mean number of tokens before a model's greedy reply first differs from the "
             f"original's, over {reference['replies']['count']} replies of up to {protocol['reply_tokens']} tokens. "
-            "A reply that differs need not be worse.",
+            "The original's own figure is the most that can be expected, and a reply that differs need not be worse.",
         )
     scored = [("The original", reference), *((line.title, _scores(line)) for line in ladder.lines)]
     rows = [[name, *(_cell(scores.get(probe), probe) for probe in columns)] for name, scores in scored]

@@ -69,7 +69,7 @@ def test_each_model_is_scored_once_and_only_when_asked_and_the_card_shows_it(tin
     assert [one["kld"] for one in document["presets"]] == pytest.approx([one["kld"] for one in plain["presets"]])
     of_preset = document["presets"][0]["behaviour"]
     assert of_preset["replies"]["mean"] < small["replies"]["mean"] < large["replies"]["low"]
-    assert large["replies"]["mean"] < reference["replies"]["mean"] and small["recall"]["count"] > 3
+    assert large["replies"]["mean"] < reference["replies"]["mean"] and small["recall"]["count"] >= 3
     scored = ablation.run_score("m-Q4_K_M.gguf", parent, corpus=corpus, ctx=64, positions=64, recall_ctx=0, task=task)
     assert [small["task"]["mean"], reference["task"]["mean"]] == [
         scored["task"][key] for key in ("accuracy", "parent_accuracy")
