@@ -1,6 +1,6 @@
 """A quick `ablate fit --ladder` against its rungs fitted one by one.
 
-python -m benchmarks.ladder MODEL FOLDER [--alone Q2_K,Q4_K_M,Q8_0] [-- more options of ablate fit]
+python -m benchmarks.ladder MODEL FOLDER [--alone Q2_K,Q4_K_M,Q8_0] [--own-presets] [-- more options of ablate fit]
 
 The ladder stays in FOLDER/ladder, ready for `ablate publish`. A rung alone does the same work for its file: it measures
 its preset only if the ladder did. Each time is kept, so a run goes on with the fits that are left.
@@ -40,7 +40,8 @@ def timed_fit(model: str, folder: Path, options: Sequence[str]) -> tuple[float, 
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.argument("options", nargs=-1)
 @click.option("--alone", metavar="LIST", help="Time only these rungs alone, and estimate the others. [default: all]")
-def main(model: str, folder: Path, options: tuple[str, ...], alone: str | None) -> None:
+@click.option("--own-presets", is_flag=True, help="Let each rung alone measure its preset, as the plain command does.")
+def main(model: str, folder: Path, options: tuple[str, ...], alone: str | None, own_presets: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     kept = folder / "seconds.json"
     times: dict[str, Any] = json.loads(kept.read_bytes()) if kept.exists() else {"of": [model, *options]}
@@ -52,18 +53,20 @@ def main(model: str, folder: Path, options: tuple[str, ...], alone: str | None) 
         write_json(kept, times)
     ladder: FitDocument = json.loads((folder / "ladder" / "fitted-fit" / "fit.json").read_bytes())
     rungs = {file["goal"]["name"]: file for file in ladder["files"] if "name" in file["goal"]}
-    presets = {preset["name"] for preset in ladder["presets"]}
+    presets = set(rungs) if own_presets else {preset["name"] for preset in ladder["presets"]}
+    keys = {name: f"{name} with its preset" if name in presets else name for name in rungs}
     if unknown := set(wanted := alone.upper().split(",") if alone else list(rungs)) - rungs.keys():
         raise click.UsageError(f"{min(unknown)} is no rung. They are {', '.join(rungs)}.")
-    for name in (name for name in wanted if name not in times):
+    for name in (name for name in wanted if keys[name] not in times):
         own = ["--file-size", name, *options] + ([] if name in presets else ["--no-presets"])
         seconds, document = timed_fit(model, folder / "alone", own)
-        times[name] = [seconds, document["files"][0]["output"]["sha256"] == rungs[name]["output"]["sha256"]]
+        times[keys[name]] = [seconds, document["files"][0]["output"]["sha256"] == rungs[name]["output"]["sha256"]]
         write_json(kept, times)
         scratch.discard(folder / "alone")
 
-    timed, alones = [name for name in rungs if name in times], {name: times[name][0] for name in rungs if name in times}
-    if estimated := [name for name in rungs if name not in times]:
+    timed = {name: times[key] for name, key in keys.items() if key in times}
+    alones = {name: seconds for name, (seconds, _) in timed.items()}
+    if estimated := [name for name in rungs if name not in timed]:
         gradients = "--no-gradients" not in options
         foreseen = {
             name: ablation.forecast_fit(
@@ -75,7 +78,7 @@ def main(model: str, folder: Path, options: tuple[str, ...], alone: str | None) 
         alones |= {name: scale * foreseen[name] for name in estimated}
 
     def row(name: str) -> list[str]:
-        how = "estimated" if name in estimated else "the same file" if times[name][1] else "another file"
+        how = "estimated" if name in estimated else "the same file" if timed[name][1] else "another file"
         return [
             name,
             human_bytes(rungs[name]["bytes"]),
