@@ -27,7 +27,8 @@ def test_the_windows_are_llama_perplexitys(tiny, tmp_path, adds_bos):
 
     theirs = np.fromfile(tmp_path / "base", "<i4", 5 * 32, offset=20).reshape(5, 32)  # as they were before BOS went in
     np.testing.assert_array_equal([window.ids[adds_bos:] for window in ours], theirs[:, adds_bos:])
-    assert {window.ids[0] == theirs[0, 0] for window in ours} == {True} or not adds_bos
+    if adds_bos:
+        assert {window.ids[0] for window in ours} == {ModelFile.open(model).get("tokenizer.ggml.bos_token_id")}
 
 
 def test_a_finished_fit_is_proved_again_with_rivals_and_not_fitted_again(tiny, tmp_path, corpus, monkeypatch):
