@@ -17,7 +17,7 @@ from engine.tokenizer import Tokenizer
 from surgery.support.console import progress
 
 REPLY_TOKENS = 64
-_ANY_DAY = date(2025, 1, 1)  # some templates print the date
+ANY_DAY = date(2025, 1, 1)  # some templates print the date, on which no result may depend
 # Model-written, and none is in a corpus of ours.
 REQUESTS = (
     "Why do some lakes freeze from the top down?",
@@ -101,5 +101,5 @@ def _step(
 def _prompts(network: Network, tokenizer: Tokenizer) -> list[list[int]]:
     if not can_render_chats(network.file):
         return [tokenizer.encode(f"Question: {request}\nAnswer:", add_eos=False) for request in REQUESTS]
-    template = ChatTemplate(network.file, tokenizer, _ANY_DAY)
+    template = ChatTemplate(network.file, tokenizer, ANY_DAY)
     return [template.ids(template.lay_out([{"role": "user", "content": request}]).text) for request in REQUESTS]

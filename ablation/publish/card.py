@@ -1,12 +1,12 @@
 """The card of a ladder, for people who have come to download a file and know nothing of this project."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date
 
 from markupsafe import Markup
 
 from ablation.documents.fit import FitDocument
 from ablation.fit.labels import is_plain_label
+from ablation.probes.replies import ANY_DAY
 from ablation.publish.picks import Advice, Pick, advise, unbounded
 from ablation.publish.release import IMATRIX, PLOT, Release, ReleasedFile
 from ablation.publish.repeating import repetition_of
@@ -20,7 +20,6 @@ from surgery.model_file import ModelFile
 from surgery.sources.hub_names import PREFIX
 from surgery.support.errors import SurgeryError
 
-_ANY_DAY = date(2025, 1, 1)  # some templates print the date, and the same results must give the same card
 _LONGEST_OLLAMA_TAG = 80
 
 
@@ -47,6 +46,7 @@ def card_of(release: Release) -> str:
         behaviour=behaviour_table(ladder),
         view=view,
         link=_link,
+        mean_kld=lambda metrics: f"{metrics['kld']:.6f}",  # as llama-perplexity prints it
         advice=advice,
         commands=list(_commands(advice)) or [("", pick.command) for pick in picks if pick.command],
         first=picks[0],
@@ -107,6 +107,6 @@ def _prompt_format(file: ModelFile) -> str | None:
     messages = [{"role": "system", "content": "{system_prompt}"}, {"role": "user", "content": "{prompt}"}]
     try:
         tokenizer = Tokenizer.of(file)
-        return tokenizer.unmask(ChatTemplate(file, tokenizer, _ANY_DAY).lay_out(messages).text)
+        return tokenizer.unmask(ChatTemplate(file, tokenizer, ANY_DAY).lay_out(messages).text)
     except SurgeryError:
         return None

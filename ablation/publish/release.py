@@ -68,7 +68,8 @@ class Release:
     quantized_by: str
     kv: KvCache
     projector: Projector | None  # under its published name
-    companions: dict[str, Path]  # by their published names: the files that are no models, and go as they are
+    companions: dict[str, Path]  # by their published names: the imatrix and the projector
+    proof_text: bytes | None  # never linked, since an edit of the user's own file would then be published
 
     @property
     def parent(self) -> FileName:
@@ -93,8 +94,7 @@ def plan_release(options: PublishOptions) -> Release:
     maker = options.quantized_by or _maker(header) or (options.repo.partition("/")[0] if options.repo else TOOL)
     context = min(options.kv_ctx or document["protocol"]["kv_ctx"], anatomy.context_length)
     companions, projector = _imatrix(document, folder), None
-    if options.proof_text:
-        companions[PROOF_TEXT] = _checked_proof_text(Path(options.proof_text), document)
+    text = _checked_proof_text(Path(options.proof_text), document) if options.proof_text else None
     if options.mmproj:
         mmproj = ModelFile.open(locate(options.mmproj))
         projector = replace(Projector.of(mmproj), name=f"mmproj-{name}-{file_type_of(mmproj) or 'F16'}.gguf")
@@ -102,7 +102,7 @@ def plan_release(options: PublishOptions) -> Release:
         companions[projector.name] = mmproj.path
     files = [_released(one, f"{name}-fitted-{one.label}", cast(int | None, options.split_size)) for one in proved]
     kv = KvCache(context, document["protocol"]["kv_cache"])
-    return Release(document, name, files, options.repo, licences, base, maker, kv, projector, companions)
+    return Release(document, name, files, options.repo, licences, base, maker, kv, projector, companions, text)
 
 
 def _released(proved: ProvedFile, stem: str, most_bytes: int | None) -> ReleasedFile:
@@ -143,9 +143,9 @@ def _imatrix(document: FitDocument, folder: Path) -> dict[str, Path]:
     return {IMATRIX: path}
 
 
-def _checked_proof_text(path: Path, document: FitDocument) -> Path:
+def _checked_proof_text(path: Path, document: FitDocument) -> bytes:
     if not (proof := document.get("proof")):
         raise SurgeryError("--proof-text publishes a fit's --proof-corpus, and this fit had none. Leave it out.")
     if not path.is_file() or sha256_of(path) != proof["sha256"]:
         raise SurgeryError(f"{path} is not the text that the fit was proved on, which is {proof['name']}.")
-    return path
+    return path.read_bytes()

@@ -35,7 +35,7 @@ def text_for_readers(release: Release) -> ReadersText | None:
     if not (proof := release.fit.get("proof")):
         return None
     is_wikitext = proof["sha256"] == WIKITEXT_SHA256
-    if PROOF_TEXT in release.companions:
+    if release.proof_text:
         return ReadersText(
             "WikiText-2" if is_wikitext else f"{proof['name']}, which is {PROOF_TEXT} here", PROOF_TEXT, []
         )

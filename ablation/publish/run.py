@@ -9,7 +9,7 @@ from ablation.publish.card import card_of, ladder_of
 from ablation.publish.folder import UploadFolder
 from ablation.publish.options import PublishOptions
 from ablation.publish.records import published_envelope, published_record
-from ablation.publish.release import CARD, PLOT, Release, ReleasedFile, plan_release
+from ablation.publish.release import CARD, PLOT, PROOF_TEXT, Release, ReleasedFile, plan_release
 from ablation.publish.repeating import text_for_readers
 from ablation.report.charts import fits_as_png
 from surgery.model_file import ModelFile
@@ -30,6 +30,8 @@ def publish(options: PublishOptions) -> Publication:
     folder = UploadFolder(Path(options.out))
     release = plan_release(options)
     pages = {PLOT: fits_as_png(ladder_of(release).measured), CARD: card_of(release).encode()}
+    if release.proof_text:
+        pages[PROOF_TEXT] = release.proof_text
     linked = release.companions | {file.name: file.proved.file.path for file in release.files if not file.shards}
     shards = {shard.path.name: shard.size for file in release.files for shard in file.shards}
     copied = {name: path.stat().st_size for name, path in linked.items() if folder.needs_copy(path)}

@@ -16,8 +16,9 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=
 
 
 def render(template: str, **values: object) -> str:
-    templates = environment(lambda text: _MARKUP.sub(r"\\\g<0>", printable(text)), html=False)
+    templates = environment(_escaped, html=False)
     templates.filters |= {"code": _code, "commands": _commands, "verbatim": _verbatim, "for_readers": for_readers}
+    templates.filters["unbroken"] = lambda text: Markup(_escaped(text).replace(" ", "&nbsp;"))
     return templates.get_template(template).render(values)
 
 
@@ -44,6 +45,10 @@ def front_matter(
 def for_readers(model: FileName) -> str:
     """A recorded model as an argument: by its name on the Hub, since no reader has the publisher's cache."""
     return name_on_the_hub(model.get("source"), model.get("revision"), model["name"]) or local(model["name"])
+
+
+def _escaped(text: object) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def _fence(text: str, least: int) -> str:

@@ -13,7 +13,7 @@ import ml_dtypes
 import pytest
 
 from surgery.model_file import ModelFile
-from surgery.sources.locate import locate
+from surgery.writing.copies import fetch
 from testkit import llama_cpp
 from testkit.serving import llama_serving
 from tests.support.fitting import FASTEST, other_text
@@ -33,7 +33,7 @@ def hub(tmp_path_factory, tiny):
     folder = safetensors_model(root / "Tiny", tiny("llama"), dtype=ml_dtypes.bfloat16)
     (folder / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: other/Pretrained\n---\n")
     (root / "Theirs").mkdir()
-    llama_cpp.quantize(locate(folder), root / "Theirs" / "Tiny-Q5_0.gguf", "Q5_0")
+    llama_cpp.quantize(fetch(folder, home / "whole"), root / "Theirs" / "Tiny-Q5_0.gguf", "Q5_0")
     with MockHub(root).serving() as server:
         env = server.environment(home) | {"NUMBA_CACHE_DIR": str(Path(os.environ["GGUF_SURGERY_CACHE"], "kernels"))}
         corpus = corpus_file(home / "mine.txt", 6000)
@@ -97,6 +97,7 @@ def test_the_cards_check_runs_in_a_copy_of_the_folder_with_an_empty_cache(hub, t
 
 
 def test_the_cards_llama_perplexity_repeats_its_figures_there_too(hub, tmp_path):
+    assert not (hub.root / "Tiny-GGUF/proof.txt").samefile(hub.results.parent / "other.txt")
     copy = shutil.copytree(hub.root / "Tiny-GGUF", tmp_path / "copy")
     *first, last = commands(copy, "surgery fetch", "llama-perplexity")
     for words in first:
@@ -114,7 +115,7 @@ def test_the_cards_llama_perplexity_repeats_its_figures_there_too(hub, tmp_path)
 
 def test_a_rival_from_the_hub_is_in_the_cards_table(hub):
     (rival,) = hub.fit["rivals"]
-    row = rf"\| A: me/Theirs/Tiny-Q5_0.gguf \|.*\| {rival['kld']:.4f} \|"
+    row = rf"\| A: me/Theirs/Tiny-Q5_0.gguf \|.*\| {rival['kld']:.6f} \|"
     assert re.search(row, (hub.root / "Tiny-GGUF/README.md").read_text("utf-8"))
 
 

@@ -38,7 +38,7 @@ def test_it_has_front_matter_the_figures_the_commands_and_the_prompt_format_and_
     assert re.findall(r"^## (.*)", text, re.M)[:3] == ["Which file to take", "How close they are", "Run it"]
     assert re.findall(r"^\| (\d+) GB \| \*\*Q8_0", text, re.M) == ["8", "12", "16", "24", "32"]
     for row in [*(file["held_out"] for file in fit["files"]), *fit["presets"]]:
-        figures = [f"{row[key]:.4f}" for key in ("kld", "kld_median", "kld_p999")]
+        figures = [f"{row['kld']:.6f}", f"{row['kld_median']:.4f}", f"{row['kld_p999']:.4f}"]
         figures += [f"{row['top1']:.2%}", f"{row['perplexity'] / row['parent_perplexity']:.4f}"]
         assert re.search(".*".join(figures), text) and row["kld_median"] < row["kld_p99"] < row["kld_p999"]
     for line in (
