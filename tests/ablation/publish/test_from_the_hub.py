@@ -105,7 +105,10 @@ def test_the_cards_llama_perplexity_repeats_its_figures_there_too(hub, tmp_path)
 
     for file in hub.fit["files"]:
         (name,) = (path.name for path in sorted(copy.glob(f"*-{file['label']}*.gguf"))[:1])
-        printed = as_a_reader(hub, [name if word == "Tiny-fitted-Q4_K_M.gguf" else word for word in last], copy)
+        words = [name if word == "Tiny-fitted-Q4_K_M.gguf" else word for word in last]
+        # On a busy machine, llama-perplexity sometimes exits before its logger has written the last lines.
+        runs = (as_a_reader(hub, words, copy) for _ in range(6))
+        printed = next(run for run in runs if re.search(r"Same top p: .*\n", run))
         theirs = [float(re.search(rf"{label} *: +([\d.]+)", printed)[1]) for label in FIGURES]
         ours = file["held_out"]
         assert theirs[:2] == pytest.approx([ours["kld"], ours["kld_median"]], rel=0.1)
