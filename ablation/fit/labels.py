@@ -50,7 +50,7 @@ def _wishes(file: Unlabelled, presets: Mapping[str, int]) -> list[str]:
     commonest = Counter(file.types).most_common(1)[0][0]
     if commonest in _FLOATS and file.bytes > _FLOATS_OVER_Q8 * presets["Q8_0"]:
         return [commonest]
-    if file.asked in presets and ratio(file.bytes, presets[file.asked]) <= _NEAR:
+    if file.asked and file.asked in presets and ratio(file.bytes, presets[file.asked]) <= _NEAR:
         return [file.asked]
     nearest, *others = sorted(_BY_SIZE, key=lambda name: ratio(file.bytes, presets[name]))
     return [nearest, *(name for name in others if ratio(file.bytes, presets[name]) <= _NEAR)]

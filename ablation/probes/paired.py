@@ -84,7 +84,9 @@ def _rate_batch(
         kld[tile] = comparison.kld
     ends = np.cumsum([len(answer) for answer in answers])[:-1]
     return [
-        Rating(logprobs[part].sum(0), greedy[part].all(0), float(kld[part].sum()), greedy[part].cumprod(0).sum(0))
+        Rating(
+            logprobs[part].sum(0), np.all(greedy[part], axis=0), float(kld[part].sum()), greedy[part].cumprod(0).sum(0)
+        )
         for part in np.split(np.arange(len(rows)), ends)
     ]
 

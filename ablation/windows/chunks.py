@@ -23,9 +23,9 @@ def perplexity_chunks(text: str, name: str, tokenizer: Tokenizer, ctx: int, most
         length *= 2
         ids, starts = tokenizer.encode_with_offsets(text[:length])
     text = text[:length]
-    ids, starts = np.concatenate([bos, ids]), [*([0] * len(bos)), *starts.tolist(), len(text)]
+    ids, places = np.concatenate([bos, ids]), [*([0] * len(bos)), *starts.tolist(), len(text)]
     windows = [
-        Window(np.concatenate([bos, ids[first + len(bos) : first + ctx]]), 0, (starts[first], starts[first + ctx]))
+        Window(np.concatenate([bos, ids[first + len(bos) : first + ctx]]), 0, (places[first], places[first + ctx]))
         for first in range(0, min(most, len(ids) // ctx) * ctx, ctx)
     ]
     whole = np.array([[0, len(text)]])
