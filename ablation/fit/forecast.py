@@ -10,6 +10,7 @@ from ablation.documents.llama_server import memory_in_words, server_command, wit
 from ablation.fit.effort import EFFORTS, Effort
 from ablation.fit.footprints import likely_footprint, parents_footprint
 from ablation.fit.inputs import Goal, checked_sizes, goals_of, settled
+from ablation.fit.long_context import length_for
 from ablation.fit.options import FitOptions
 from ablation.fit.outputs import output_of, output_paths
 from ablation.fit.preset_names import USUAL
@@ -18,7 +19,9 @@ from ablation.fit.resources import Needs, memory_for
 from ablation.fit.rungs import compared_presets, ratio
 from ablation.fit.sizes import Sizes, Structure
 from ablation.fit.speeds import speeds_of
-from ablation.fit.workload import Workload
+from ablation.fit.structures import cache_types
+from ablation.fit.workload import CacheTrials, Workload
+from ablation.study.caches import UNROUNDED
 from ablation.study.models import open_device, window_length
 from engine.devices import has_gradients
 from engine.encoding import ggml
@@ -68,14 +71,19 @@ def foresee(options: FitOptions) -> Foreseen:
     # A rival takes one pass, as does the preset that costs next to nothing to encode.
     peers = [*compared, *("Q8_0" for _ in cast(tuple[object, ...], options.rival))]
 
+    memory, rounds = memory_for(network, options.memory), 1 if goals[0].limit else _ROUNDS_UNDER_THE_BAR
+    caches = CacheTrials(
+        len(cache_types(network.anatomy, options)),
+        sum(one["kv_type"] != UNROUNDED for one in files),
+        length_for([network], ctx, options, memory),
+    )
+
     def workload(effort: Effort) -> Workload:
         calibration, held_out = _positions(options, effort)
-        needs, rounds = (
-            Needs(network, calibration, ctx, effort.follows_child),
-            1 if goals[0].limit else _ROUNDS_UNDER_THE_BAR,
+        span = Needs(network, calibration, ctx, effort.follows_child).span_in(memory)
+        return Workload(
+            network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds, caches
         )
-        span = needs.span_in(memory_for(network, options.memory))
-        return Workload(network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds)
 
     workloads = {name: workload(effort) for name, effort in EFFORTS.items()}
     totals = {name: round(sum(one.seconds.values()), 3) for name, one in workloads.items()}

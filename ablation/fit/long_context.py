@@ -1,16 +1,19 @@
 """What short windows cannot show: a coarse cache or a cut attention may cost little there, and much in a long text."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
 
 from ablation.fit.inputs import FitInputs
+from ablation.fit.options import FitOptions
 from ablation.fit.sizes import Structure
 from ablation.fit.work import WorkFolder
 from ablation.probes import recall
 from ablation.probes.paired import RatedPrompt, rate
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.sizing import Sizer
+from engine.network import Network
 from surgery.support.hashing import hashed_name
 
 LONGEST = 16_384  # by default, since attention's work grows as the square of the length
@@ -24,17 +27,20 @@ class LongScore(TypedDict):
     loses_recall: bool
 
 
-def long_length(inputs: FitInputs) -> int:
+def length_for(networks: Sequence[Network], ctx: int, options: FitOptions, memory: int) -> int:
     """The context that the file is meant for, as far as the models, the memory and `LONGEST` allow."""
-    study, options = inputs.study, inputs.options
-    usual = recall.probe_length(study.networks, study.ctx, options.recall_ctx)
+    usual = recall.probe_length(networks, ctx, options.recall_ctx)
     if options.recall_ctx is not None:
         return usual
-    length = min(max(usual, min(options.kv_ctx, LONGEST)), *(network.context_length for network in study.networks))
-    sizer = Sizer(study.network, study.reference, length, inputs.memory, 1.0, study.network.ops.name, 1)
-    while length > usual and sizer.bytes_needed(length, 0, _TILE_ROWS) > inputs.memory:
+    length = min(max(usual, min(options.kv_ctx, LONGEST)), *(network.context_length for network in networks))
+    sizer = Sizer(networks[0], networks[-1], length, memory, 1.0, networks[0].ops.name, 1)
+    while length > usual and sizer.bytes_needed(length, 0, _TILE_ROWS) > memory:
         length = max(usual, length // 2)
     return length
+
+
+def long_length(inputs: FitInputs) -> int:
+    return length_for(inputs.study.networks, inputs.study.ctx, inputs.options, inputs.memory)
 
 
 def score_at_length(inputs: FitInputs, structure: Structure, work: WorkFolder) -> LongScore | None:

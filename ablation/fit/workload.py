@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ablation.fit.calibration import tensors_of
 from ablation.fit.checkpoints import KEPT, SECONDS_BETWEEN_SAVES
@@ -12,6 +13,7 @@ from ablation.fit.preset_names import PRESETS
 from ablation.fit.resources import Needs, input_widths, states_bytes
 from ablation.fit.speeds import Throughput
 from ablation.fit.workplace import work_room
+from ablation.probes.recall import sequences_for
 from ablation.sweep.sizing import flops
 from engine.encoding.hessians import spans
 from engine.network import UNCUT, Network
@@ -28,6 +30,12 @@ _TRIED = 512
 _DISK_BYTES_A_SECOND = 500e6  # written, read back and hashed
 
 
+class CacheTrials(NamedTuple):
+    types: int  # beside f16
+    files: int  # that will have one of those
+    length: int
+
+
 @dataclass(frozen=True)
 class Workload:
     network: Network
@@ -41,6 +49,7 @@ class Workload:
     presets: Collection[str]
     rounds: int  # of encoding
     speeds: Throughput
+    caches: CacheTrials
 
     @cached_property
     def _head(self) -> float:
@@ -79,6 +88,12 @@ class Workload:
         logits = compared * _COMPARING * self.network.anatomy.vocabulary_size
         return positions * (passes * self._body + heads * self._head + logits) / speed
 
+    def _recalling(self, positions: int) -> float:
+        """Of the parent and one other."""
+        length = self.caches.length
+        tokens = sequences_for(positions, length) * length if length else 0
+        return 2 * tokens * (flops(self.network, UNCUT, length) - self._head) / self.speeds.fast
+
     @property
     def _sample(self) -> int:
         return min(self.effort.sample, self.calibration)
@@ -97,6 +112,9 @@ class Workload:
         if not self.gradients:  # a probe leaves the parent's stream half way, on average
             price += self._encoding(ROUGH_SPAN, ROUGH_TRIES) + _MOVES * body / speeds.fast
             price += self._scoring(effort.probed, effort.probes // 2 + 3, effort.probes, effort.probes, speeds.fast)
+        if tried := self.caches.types:
+            price += self._scoring(1024, tried + 1, 3 * tried, tried, speeds.fast)
+            price += tried * self._recalling(self.calibration)
         hessians, forward = self._hessians(self.calibration, self.span), self.calibration * body / speeds.fast
         encode = forward + hessians
         if effort.follows_child:  # twice through each step; the writers have most of the Hessians and a third more
@@ -107,6 +125,7 @@ class Workload:
         encode += files ** (1 if effort.follows_child else 0.8) * self._encoding(self.span, effort.tries)
         encode += files * self._scoring(_TRIED, 2, 2, 1, speeds.fast) + sum(self.file_sizes) / _DISK_BYTES_A_SECOND
         prove = sum(self._scoring(self.held_out, files + 1, 2 * files, files, s) for s in (speeds.fast, speeds.exact))
+        prove += self.caches.files * self._recalling(self.held_out)
         count = len(self.presets)
         presets = self._scoring(self.held_out, count, count + 1, count, speeds.fast)
         used = self.network.anatomy.experts_used or 1

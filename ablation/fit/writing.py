@@ -104,7 +104,7 @@ def finish(inputs: FitInputs, drafted: Drafted, calibration: Calibration, encodi
         *chosen.warnings,
         *unreached_warning([name for name in unreached if name in gone], dropped),
         *unreached_warning(
-            [name for name in unreached if name not in gone], "they are rounded for other experts' text"
+            [name for name in unreached if name not in gone], "they are rounded with no text of their own"
         ),
     ]
     race = [*chosen.race, race_entry(chosen.candidate, drafted.row, True)]

@@ -57,15 +57,18 @@ def summarise(ratings: Sequence[Rating], distances: Sequence[int], ctx: int, seq
     return {"ctx": ctx, "sequences": sequences, "by_distance": [at(distance) for distance in sorted(set(distances))]}
 
 
+def sequences_for(positions: int, ctx: int) -> int:
+    return min(max(1, positions // (_SHARE_OF_POSITIONS * ctx)), _MOST_SEQUENCES)
+
+
 def generate(tokenizer: Tokenizer, windows: Windows, ctx: int) -> tuple[list[RatedPrompt], list[int]]:
     """The sequences, and for each of their answers how many tokens earlier it was stated."""
     if not ctx:
         return [], []
     random, opening = np.random.default_rng([windows.seed, ctx]), tokenizer.encode("", add_eos=False)
-    count = min(max(1, windows.positions // (_SHARE_OF_POSITIONS * ctx)), _MOST_SEQUENCES)
     text = np.concatenate([window.ids[len(opening) :] for window in windows])
     prompts, distances = [], []
-    for ids in np.resize(text, (count, ctx)):
+    for ids in np.resize(text, (sequences_for(windows.positions, ctx), ctx)):
         ids[: len(opening)] = opening
         if planted := list(_plant(ids, max(1, len(opening)), _facts(tokenizer, random), random)):
             prompts.append(RatedPrompt(ids.tolist(), [answer for answer, _ in planted]))
