@@ -21,12 +21,13 @@ from ablation.sweep.lockstep import SweepJob, run_job
 from ablation.walk import Side, Walk
 from benchmarks.common import machine
 from engine.devices import open_backend
-from engine.encoding.encoder import HessianShape
+from engine.encoding.encoder import Factors, HessianShape
 from engine.encoding.opening import open_encoder
 from engine.encoding.tensor import encodable_types
 from engine.network import Network, Variant
 from engine.options import FASTEST, LLAMA_CPP
 from surgery.model_file import ModelFile
+from surgery.plan.edits import Requantise
 from surgery.support.console import show, show_table
 from testkit.synthetic import narrow_llama, wide_llama
 
@@ -46,12 +47,12 @@ def stages(file: ModelFile, positions: int, threads: int) -> dict[str, float]:
     numba.set_num_threads(threads)
     network = Network(file, open_backend("cpu", activations=FASTEST))
     windows = list(np.random.default_rng(0).integers(0, network.anatomy.vocabulary_size, (positions // CTX, CTX)))
-    walk, tap, edits = Walk(network, [windows], CTX), InputTap(), []
+    walk, tap, edits = Walk(network, [windows], CTX), InputTap(), list[Requantise]()
     with open_encoder(network.ops) as encoder:
         for step in network.steps:
             with timed("forward pass"):
                 walk.take(step, Side(tap))
-            factors = {}
+            factors: dict[str, Factors] = {}
             for seen in tap.inputs(tensors_of(step)):
                 with timed("Hessians"):
                     encoder.meter(1, seen.x.shape[1]).add(seen.x, None)

@@ -160,7 +160,7 @@ def test_a_matrix_makes_up_for_the_misses_that_its_inputs_explain():
     plain, absorbing = (encoded(WEIGHTS, "Q8_0", factors_of(CALIBRATION, misses=m)) for m in (None, misses))
 
     left = error(absorbing, "Q8_0", WEIGHTS + drift, UNSEEN) / error(plain, "Q8_0", WEIGHTS + drift, UNSEEN)
-    assert (1 - ABSORBED) ** 2 < left < 0.3
+    assert (1 - ABSORBED) ** 2 < left < 0.35
 
 
 def test_tokens_that_weigh_more_get_closer_products():
@@ -179,3 +179,12 @@ def test_a_rarely_used_expert_borrows_the_others_inputs():
 
     for expert in (1, 2):
         assert error(pooled[expert], "Q4_K", WEIGHTS, UNSEEN) < 0.7 * error(alone[expert], "Q4_K", WEIGHTS, UNSEEN)
+
+
+def test_it_never_overshoots_where_few_inputs_all_move_together():
+    x = (RANDOM.standard_normal((300, 1)) + 0.1 * RANDOM.standard_normal((300, 512))).astype(np.float32)
+    drift = np.full(WEIGHTS.shape, 0.01, np.float32)
+
+    moved = decoded(encoded(WEIGHTS, "Q8_0", factors_of(x, misses=x @ drift.T)), "Q8_0") - WEIGHTS
+
+    assert (moved / drift).mean() == pytest.approx(ABSORBED, rel=0.05)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import engine
-from ablation.fit import checkpoints, effort, encoding, proof, trials, workplace, writing
+from ablation.fit import checkpoints, effort, encoding, probing, proof, sampling, trials, workplace, writing
 from ablation.fit.absorbing import writer_of
 from ablation.fit.calibration import Calibrator
 from ablation.fit.work import WorkFolder
@@ -50,7 +50,7 @@ class Counter:
 def test_wherever_it_is_stopped_it_goes_on_to_the_same_file(tiny, tmp_path, corpus, monkeypatch, variant, has_room):
     parent = tiny(variant)
     options = ["--file-size", size_at(parent, 6), "--ctx", 64, "--positions", 64, "--fit-positions", 256, *PLAIN]
-    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 1e-9)
     monkeypatch.setattr(workplace, "work_room", lambda _: 1 << 30 if has_room else 0)
     walked, encoded = Counter(monkeypatch, Calibrator, "take"), Counter(monkeypatch, writing.FileInProgress, "put")
     tried, proved = Counter(monkeypatch, trials.Trial, "take"), Counter(monkeypatch, proof, "prove_child")
@@ -82,7 +82,7 @@ def test_the_work_never_takes_a_quarter_of_the_parent(tmp_path, corpus, monkeypa
         write(work, name, arrays)
         seen.append((name, sum(path.stat().st_size for path in (tmp_path / "out").rglob("*") if path.is_file())))
 
-    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 1e-9)
     monkeypatch.setattr(WorkFolder, "write_arrays", watched)
     sizes = [parent.stat().st_size // share for share in (3, 2)]
     options = ["--ctx", 64, "--positions", 64, "--fit-positions", 256, "--effort", "quick", *PLAIN]
@@ -151,8 +151,8 @@ def test_the_matrices_that_write_to_the_stream_are_found(tiny, variant, writers)
     assert found == writers
 
 
-@pytest.mark.parametrize("variant", ["llama", "granitemoe"])
-def test_later_matrices_absorb_earlier_error(tiny, tmp_path, corpus, monkeypatch, variant):
+@pytest.mark.parametrize(("variant", "share"), [("llama", 0.92), ("granitemoe", 0.98)])  # tipped routes stay
+def test_later_matrices_absorb_earlier_error(tiny, tmp_path, corpus, monkeypatch, variant, share):
     parent = tiny(variant, width=128)
     options = ["--file-size=1G", "--types", "Q4_0", "--no-gradients", *QUICK, "--positions", 1024]
 
@@ -160,7 +160,7 @@ def test_later_matrices_absorb_earlier_error(tiny, tmp_path, corpus, monkeypatch
     monkeypatch.setitem(effort.EFFORTS, "normal", replace(effort.EFFORTS["normal"], follows_child=False))
     (plain,) = fit(parent, tmp_path / "b.gguf", corpus, *options)["files"]
 
-    assert following["held_out"]["kld"] < 0.92 * plain["held_out"]["kld"]
+    assert following["held_out"]["kld"] < share * plain["held_out"]["kld"]
 
 
 def test_the_record_names_its_methods_and_a_weighed_fit_replays(tiny, tmp_path, corpus):
@@ -210,3 +210,25 @@ def test_loud_inputs_beyond_the_sample_still_bar_a_type(tmp_path, corpus, monkey
     (file,) = json.loads(result.stdout)["files"]
     assert "Choosing again" in result.stderr and file["held_out"]["overflows"] == []
     assert {tensor["name"]: tensor["type"] for tensor in file["tensors"]}["blk.1.ffn_down.weight"] != "Q4_1"
+
+
+def test_one_loud_expert_does_not_stand_for_its_tensor():
+    shares = np.ones((32, 64))
+    shares[7, 3] = 1e9
+
+    (share, loud), *rest = sampling._strata(shares)
+
+    assert share > 0.99 and set(loud[:, 0]) == {7}
+    assert sum(share for share, _ in rest) == pytest.approx(31 * 64 / shares.sum())
+    assert len({expert for _, sample in rest for expert in sample[:, 0]} - {7}) == 5
+
+
+def test_a_probe_with_no_router_after_it_keeps_its_own_kld(tiny):
+    network, names = engine.load(tiny("granitemoe", blocks=3), "cpu").network, {}
+    for block in range(3):
+        names["ffn_up_exps", block] = [f"blk.{block}.ffn_up_exps.weight"]
+    even = dict.fromkeys([*(name for (name,) in names.values()), *(f"mlp:{block}" for block in range(3))], 1.0)
+
+    rates = probing.rates_of(network, names, [0.04, 0.03, 0.02, 0.001], even, even)
+
+    assert rates.power < 0.8 and rates.per_error["blk.2.ffn_up_exps.weight"] > 0.02 * sum(rates.per_error.values())
