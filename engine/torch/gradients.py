@@ -88,15 +88,19 @@ def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: 
     """The labels, and the gradient by the last stream."""
     ops, labels, gradients = cast(TorchBackend, network.ops), [], []
     for tile in x.split(max(_LEAST_TILE_ROWS, ops.device.panel // network.anatomy.vocabulary_size)):
-        tape, inputs = _Tape(ops, network.head), _Carried(x=tile.detach().requires_grad_())
+        tape, inputs = _Tape(ops, network.head), _only_x(tile.detach().requires_grad_())
         with torch.enable_grad():
             logits = network.head(cast(Backend, tape), inputs["x"], tap=tape)
         labels.append(_sampled(logits, rng, ops.upload))
         by_logits = logits.softmax(1).neg_()
         by_logits.scatter_add_(1, labels[-1][:, None], torch.ones_like(by_logits[:, :1]))
-        gradients.append(tape.unwind(_Carried(x=logits), _Carried(x=by_logits), inputs, watch)["x"])
+        gradients.append(tape.unwind(_only_x(logits), _only_x(by_logits), inputs, watch)["x"])
         del tape, logits, by_logits
     return torch.cat(labels), torch.cat(gradients)
+
+
+def _only_x(x: Tensor) -> _Carried:
+    return {"x": x}
 
 
 def _sampled(logits: Tensor, rng: np.random.Generator, upload: Callable[[np.ndarray], Tensor]) -> Tensor:
