@@ -71,7 +71,7 @@ class Calibrator:
         advance: Callable[[float], None] = lambda flops: None,
     ) -> None:
         self.parent, self.encoder, self.ctx, self.span, self._weights = parent, encoder, ctx, span, weights or {}
-        self.batches = batched(windows, ctx, batch_rows(parent))
+        self.batches = batched(windows, max(map(len, windows)), batch_rows(parent))
         self.walk = Walk(parent, self.batches, ctx, advance=advance)
         ends = accumulate(sum(map(len, batch)) for batch in self.batches)
         self._positions = [slice(*pair) for pair in pairwise([0, *ends])]

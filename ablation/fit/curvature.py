@@ -23,7 +23,6 @@ from engine.tensor_types import ACTIVATION_BLOCKS
 from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
 
-_ROUNDED_POSITIONS = 1024  # on which the rounding of inputs is priced, since that is slow
 _PLAIN_SHARE = 0.3  # of a Hessian's trace: one sampled label says little of a token
 
 
@@ -37,11 +36,8 @@ class Curvature:
     def _of(self, kind: str) -> dict[str, np.ndarray]:
         return {key.partition("/")[2]: value for key, value in self.sums.items() if key.startswith(f"{kind}/")}
 
-    def _costs(self, kind: str, positions: int = 0) -> dict[str, float]:
-        return {
-            name: float(sums.sum(dtype=np.float64)) / 2 / (positions or self.positions)
-            for name, sums in self._of(kind).items()
-        }
+    def _costs(self, kind: str) -> dict[str, float]:
+        return {name: float(sums.sum(dtype=np.float64)) / 2 / self.positions for name, sums in self._of(kind).items()}
 
     @cached_property
     def of_rows(self) -> dict[str, np.ndarray]:
@@ -62,7 +58,7 @@ class Curvature:
 
     @cached_property
     def of_rounding(self) -> dict[str, float]:
-        return self._costs("rounding", int(self.sums["rounded positions"]))
+        return self._costs("rounding")
 
     @cached_property
     def of_removal(self) -> dict[str, float]:
@@ -81,16 +77,18 @@ def gradients_platform(network: Network) -> dict[str, str]:
     return {**network.ops.describe(), "torch": version("torch")}
 
 
-def curvature_of(network: Network, windows: Ids, ctx: int, rows: int, work: WorkFolder) -> Curvature | None:
+def curvature_of(
+    network: Network, windows: Ids, ctx: int, rows: int, work: WorkFolder, *, for_prices: bool = False
+) -> Curvature | None:
     """`network` is on the torch back end, and a batch has that many rows. None if a gradient is not finite."""
     from engine.torch.gradients import Watch, backward
 
-    batches, file = batched(windows, ctx, rows), "curvature.npz"
+    batches, file = batched(windows, max(map(len, windows)), rows), "curvature.npz" if for_prices else "tokens.npz"
     sums = work.read_arrays(file) if work.has(file) else {}
     done = int(sums.pop("batches", 0))
-    with progress("Weighing tokens", len(batches) - done) as advance:
+    with progress("Weighing tensors" if for_prices else "Weighing tokens", len(batches) - done) as advance:
         for number, ids in enumerate(batches[done:], done):
-            watch = _FisherSums(network, sum(map(len, ids)), rounds=number * rows < _ROUNDED_POSITIONS)
+            watch = _FisherSums(network, sum(map(len, ids)), rounds=for_prices)
             with guard_files(network):
                 backward(network, network.batch(ids, ctx), number, cast(Watch, watch))
             for key, found in watch.downloaded():
@@ -112,8 +110,7 @@ class _FisherSums:
         self._rows_seen = Counter[TensorRef]()  # the head comes in tiles
 
     def downloaded(self) -> Iterable[tuple[str, np.ndarray]]:
-        yield "rounded positions", np.array(self._tokens if self._roundings else 0)
-        yield from ((key, np.array(self._network.ops.download(sums))) for key, sums in self._sums.items())
+        return ((key, np.array(self._network.ops.download(sums))) for key, sums in self._sums.items())
 
     def _total(self, kind: str, name: str, like: Array, *shape: int) -> Array:
         if (key := f"{kind}/{name}") not in self._sums:

@@ -18,7 +18,7 @@ from surgery.support.errors import SurgeryError
 
 KINDS = ("prose", "code", "chat", "languages", "maths")
 FIT_POSITIONS, SELECT_POSITIONS = EFFORTS["normal"].calibration, 4_096
-_PROBE_WINDOW = 256
+_PROBE_WINDOW, _OPENING = 256, 64
 _LEAST_FIT_POSITIONS = 256
 
 
@@ -74,5 +74,10 @@ def probe_windows(text: Split, positions: int = 1024) -> list[Window]:
 
 
 def sample_of(text: Split, effort: Effort) -> list[np.ndarray]:
-    """The first of the calibration windows, on which types are priced."""
-    return [window.ids for window in text.calibration[: -(-effort.sample // text.calibration.ctx)]]
+    """The openings of calibration windows, on which types are priced.
+
+    A text's first tokens make the massive activations on which all later attention rests. Only some openings leave
+    those in the balance, so many short ones show what a few whole windows would miss.
+    """
+    length = min(text.calibration.ctx, max(_OPENING, -(-effort.sample // len(text.calibration))))
+    return [window.ids[:length] for window in text.calibration[: -(-effort.sample // length)]]

@@ -19,12 +19,9 @@ from surgery.support.console import say, warn
 
 @dataclass(frozen=True)
 class Weighing:
-    curvature: Curvature | None = None
-    record: GradientsRecord | None = None  # if the bytes depend on it
-
-    @property
-    def token_weights(self) -> TokenWeights | None:
-        return self.curvature.token_weights if self.curvature and self.record else None
+    curvature: Curvature | None = None  # of the sample
+    token_weights: TokenWeights | None = None  # of all the calibration text
+    record: GradientsRecord | None = None  # of those
 
 
 def with_gradients(network: Network) -> Network:
@@ -46,9 +43,11 @@ def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:
         )
         return Weighing()
     network = with_gradients(inputs.parent)
-    windows = [window.ids for window in text] if effort.weighs_tokens else sample_of(inputs.text, effort)
-    if not (curvature := curvature_of(network, windows, text.ctx, rows, work)):
+    if not (curvature := curvature_of(network, sample_of(inputs.text, effort), text.ctx, rows, work, for_prices=True)):
         warn([f"{inputs.parent.file.path.name} has gradients that are not finite, so the fit goes without them."])
         return Weighing()
-    record = GradientsRecord(rows=rows, platform=gradients_platform(network))
-    return Weighing(curvature, record if effort.weighs_tokens else None)
+    if effort.weighs_tokens and (whole := curvature_of(network, [w.ids for w in text], text.ctx, rows, work)):
+        return Weighing(
+            curvature, whole.token_weights, GradientsRecord(rows=rows, platform=gradients_platform(network))
+        )
+    return Weighing(curvature)

@@ -100,7 +100,7 @@ class Workload:
 
     @property
     def _weighed(self) -> int:
-        return self.gradients * (self.calibration if self.effort.weighs_tokens else self._sample)
+        return self.gradients * (self._sample + self.effort.weighs_tokens * self.calibration)
 
     @cached_property
     def seconds(self) -> dict[str, float]:
