@@ -79,6 +79,7 @@ def measured(file: FittedFile, context: int, command: list[object], rpc_server: 
             device, flags = stack.enter_context(rpc_device(rpc_server, threads))
             devices, env = [device], os.environ | UNMAPPED
         server = stack.enter_context(llama_serving([command[0], *flags, *command[1:], "-t", threads], env))
+        server.patience = None  # a long prompt may take an hour
         return peaks(server, context, [server.process, *devices])
 
 

@@ -35,6 +35,7 @@ class Server:
     def __init__(self, process: subprocess.Popen, port: int, log: Path, key: str | None = None) -> None:
         self.process, self.port, self._log, self.key = process, port, log, key
         self.url = f"http://127.0.0.1:{port}"
+        self.patience: float | None = PATIENCE
 
     @property
     def log(self) -> str:
@@ -42,7 +43,7 @@ class Server:
 
     def send(self, path: str, body: Any = None, headers: dict | None = None, method: str | None = None):
         """The connection, with its response still to be read. A body of bytes goes as it is, and any other as JSON."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
         usual = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         data = json.dumps(body).encode() if isinstance(body, dict | list) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, usual | (headers or {}))
