@@ -34,7 +34,7 @@ class _Assignment:
     version: str
     models: tuple[tuple[str, str], ...]  # the path here and the SHA-256, of the model and then of any reference
     device: tuple[tuple[str, Any], ...]
-    workers: tuple[str, ...]  # their addresses; those of one machine take its GPUs in turn
+    workers: tuple[str, ...] = ()  # their addresses; those of one machine take its GPUs in turn
 
 
 @contextmanager
@@ -166,6 +166,8 @@ def _open(assignment: _Assignment) -> LocalRunner:
 def _rank(workers: Sequence[str]) -> int:
     from distributed import get_worker
 
+    if len(workers) < 2:
+        return 0
     own = get_worker().address
     return sum(other < own and other.rpartition(":")[0] == own.rpartition(":")[0] for other in workers)
 

@@ -55,9 +55,9 @@ def passes(monkeypatch):
     """The positions that each file has been run on, by name."""
     counts, forward, finish = Counter(), Network.forward, Walk.finish
 
-    def counted(network, batch, *arguments):
+    def counted(network, batch, *arguments, **keywords):
         counts[network.file.path.name] += sum(batch.lengths)
-        return forward(network, batch, *arguments)
+        return forward(network, batch, *arguments, **keywords)
 
     def walked(walk):
         counts[walk._network.file.path.name] += sum(sum(streams[0].batch.lengths) for streams in walk._streams)

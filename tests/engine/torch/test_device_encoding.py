@@ -218,17 +218,22 @@ def test_the_fused_search_agrees_in_tritons_interpreter():
 @pytest.mark.optional
 @needs_triton
 @pytest.mark.parametrize("target", [("cuda", 90, 32), ("hip", "gfx942", 64)], ids=lambda target: target[0])
-def test_the_fused_search_compiles(target, tmp_path, monkeypatch):
-    import triton
-    from triton.backends.compiler import GPUTarget
+def test_the_fused_search_compiles(target, tmp_path):
+    """In a process of its own, since Triton's linker leaves a handler that swallows bus errors."""
+    script = f"""
+import triton
+from triton.backends.compiler import GPUTarget
+from engine.encoding.grids import GRIDS
+from engine.torch.encoding import fused
 
-    from engine.torch.encoding import fused
+fixed = fused.constants(GRIDS["Q3_K"], 48)
+types = dict(best="*i64", rows="i32", tries="i32", halves="i32") | dict.fromkeys(fixed, "constexpr")
+source = triton.compiler.ASTSource(fused.kernel, {{n: types.get(n, "*fp32") for n in fused.kernel.arg_names}}, fixed)
+compiled = triton.compile(source, GPUTarget(*{target}))
+print(bool(compiled.kernel), "double" in compiled.asm["llir"])
+"""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    fixed = fused.constants(GRIDS["Q3_K"], 48)
-    types = {"best": "*i64", "rows": "i32", "tries": "i32", "halves": "i32"} | dict.fromkeys(fixed, "constexpr")
-    source = triton.compiler.ASTSource(fused.kernel, {n: types.get(n, "*fp32") for n in fused.kernel.arg_names}, fixed)
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
 
-    compiled = triton.compile(source, GPUTarget(*target))
-
-    assert compiled.kernel and "double" not in compiled.asm["llir"]
+    assert result.stdout == "True False\n", result.stderr
