@@ -60,7 +60,7 @@ def passes(monkeypatch):
         return forward(network, batch, *arguments, **keywords)
 
     def walked(walk):
-        counts[walk._network.file.path.name] += sum(sum(streams[0].batch.lengths) for streams in walk._streams)
+        counts[walk._network.file.path.name] += sum(sum(stream.batch.lengths) for stream in walk.streams)
         finish(walk)
 
     monkeypatch.setattr(Network, "forward", counted)

@@ -8,6 +8,8 @@ import pytest
 import ablation
 from surgery.model_file import ModelFile
 from surgery.support import console
+from testkit import published, synthetic
+from testkit.sparse import sparse_model
 from tests.support.fitting import QUICK, budget_for, size_at
 from tests.support.sweeps import ablate
 
@@ -77,3 +79,12 @@ def test_progress_counts_the_stages_that_are_to_come(monkeypatch, capsys):
             advance(1)
 
     assert capsys.readouterr().err == "Working: 50%, about 1 h 02 min left in all\n"
+
+
+@pytest.mark.parametrize("shape", [synthetic.gemma4_31b_shape, published.qwen3_30b_a3b])
+def test_a_large_models_work_takes_under_a_quarter_of_its_parent(shape, tmp_path):
+    parent = sparse_model(tmp_path / "large.gguf", shape(), mix="F16")
+
+    found = ablation.forecast_fit(parent, file_size="14G", memory="16G")
+
+    assert 0 < found["work_bytes"] < found["model_bytes"] / 4 and 3 < found["files"][0]["bits_per_weight"] < 4.5
