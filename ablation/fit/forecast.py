@@ -1,9 +1,12 @@
 """What a fit will make and take, from its parent's header alone. A real fit opens with the same."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
+
+import numpy as np
 
 from ablation.documents.forecast import FORECAST_VERSION, Forecast, ForeseenFile
 from ablation.documents.llama_server import memory_in_words, server_command, with_paths
@@ -29,6 +32,7 @@ from engine.network import Network
 from engine.options import FASTEST
 from surgery.sources.locate import open_header
 from surgery.support.console import as_file, command_line, human_bytes, human_duration
+from surgery.support.errors import SurgeryError
 
 _DEFAULT_CORPUS_TOKENS, _BYTES_A_TOKEN = 84_000, 4
 _SELECTION = 4096
@@ -58,7 +62,8 @@ def foresee(options: FitOptions) -> Foreseen:
     download += sum(open_header(other)[1] for other in others if other)
     options = settled(options, file)
     mmproj = open_header(options.mmproj)[0] if options.mmproj else None
-    network = Network(file, open_device(options, prefer_torch=True).with_activations(FASTEST))
+    with np.errstate(all="ignore"):  # RoPE's factors read as zeros too, until they are downloaded
+        network = Network(file, open_device(options, prefer_torch=True).with_activations(FASTEST))
     options, sizes, presets = checked_sizes(network, options, {}, mmproj)
     goals = goals_of(output_paths(options, output_of(options, file)), options, sizes)
     files = [_file(network, sizes, options, goal, presets) for goal in goals]
@@ -85,7 +90,10 @@ def foresee(options: FitOptions) -> Foreseen:
             network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds, caches
         )
 
-    workloads = {name: workload(effort) for name, effort in EFFORTS.items()}
+    workloads = {options.effort: workload(EFFORTS[options.effort])}
+    for name, effort in EFFORTS.items():
+        with suppress(SurgeryError):  # another effort may need more memory than there is
+            workloads[name] = workload(effort)
     totals = {name: round(sum(one.seconds.values()), 3) for name, one in workloads.items()}
     stored_preset = max(compared.values(), default=0) if options.behaviour or options.task else 0
     document = Forecast(
@@ -156,9 +164,10 @@ def in_words(foreseen: Foreseen) -> Iterator[str]:
         for name, seconds in document["seconds_by_effort"].items()
         if name != document["effort"]
     )
+    others = f" At another --effort: {others}." if others else ""
     yield (
         f"It needs {download}{human_bytes(document['work_bytes'])} of disk for its work beside the files, and about "
-        f"{human_duration(document['seconds'])} on this machine ({document['device']}). At another --effort: {others}."
+        f"{human_duration(document['seconds'])} on this machine ({document['device']}).{others}"
     )
     if foreseen.options.behaviour or foreseen.options.task:
         yield "The probes of behaviour take more time, which is not counted in that."

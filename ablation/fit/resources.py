@@ -89,7 +89,7 @@ class Needs:
             entries = [(part.stop - part.start) ** 2 for part in spans(columns, span)]
             sums += 4 * experts * sum(entries)
             largest = max(largest, 4 * min(experts * sum(entries), max(FACTORISED_AT_ONCE, *entries)))
-        pull = 4 * max(weights) if self.follows_child and sublayer is not self.network.head else 0
+        pull = 4 * max(weights, default=0) if self.follows_child and sublayer is not self.network.head else 0
         return int(pull + max(sums + 2 * working, sums + 1.5 * largest, sums + _BYTES_A_WEIGHT * sum(weights)))
 
     def span_in(self, memory: int) -> int:

@@ -251,7 +251,7 @@ def test_a_reference_takes_the_place_of_a_quantised_parent(tiny, tmp_path, corpu
     assert against["files"][0]["held_out"]["kld"] > 1.2 * alone["files"][0]["held_out"]["kld"]
 
 
-@pytest.mark.parametrize("variant", ["gemma4-e", "gpt2", "qwen35moe-mtp", "deepseek2", "gpt-oss"])
+@pytest.mark.parametrize("variant", ["gemma4", "gemma4-e", "gpt2", "qwen35moe-mtp", "deepseek2", "gpt-oss"])
 def test_other_families_fit(tiny, tmp_path, variant):
     """On the default corpus, from Python."""
     parent = tiny(variant)

@@ -88,3 +88,9 @@ def test_a_large_models_work_takes_under_a_quarter_of_its_parent(shape, tmp_path
     found = ablation.forecast_fit(parent, file_size="14G", memory="16G")
 
     assert 0 < found["work_bytes"] < found["model_bytes"] / 4 and 3 < found["files"][0]["bits_per_weight"] < 4.5
+
+
+def test_an_effort_that_would_not_fit_in_memory_does_not_bar_another(tmp_path):
+    parent = sparse_model(tmp_path / "large.gguf", synthetic.llama3_8b_shape(), mix="F16")
+    found = ablation.forecast_fit(parent, file_size="4G", effort="quick", memory="2G")
+    assert "quick" in found["seconds_by_effort"] and "best" not in found["seconds_by_effort"]
