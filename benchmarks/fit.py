@@ -10,6 +10,7 @@ All work is kept in FOLDER, so a run resumes.
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import click
 import numba
@@ -17,6 +18,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ablation.corpus import read_corpus
+from ablation.fit.effort import EFFORTS
 from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs, check_inputs
 from ablation.fit.options import FitOptions
@@ -87,7 +89,8 @@ def judge(parent: Path, files: Sequence[Path], windows: Sequence[np.ndarray], ke
 @click.option("--unseen", multiple=True, type=click.Path(exists=True, path_type=Path), help="Text of another kind.")
 @click.option("--preset", "presets", multiple=True, default=PRESETS, show_default=True, help="A size to fit.")
 @click.option("--positions", default=4096, show_default=True, help="Of each text that is judged.")
-@click.option("--fit-positions", default=32768, show_default=True)
+@click.option("--fit-positions", type=int, help="[default: the effort's own]")
+@click.option("--effort", type=click.Choice([*EFFORTS]), default="normal", show_default=True)
 def main(
     model: str,
     folder: Path,
@@ -95,7 +98,8 @@ def main(
     unseen: Sequence[Path],
     presets: Sequence[str],
     positions: int,
-    fit_positions: int,
+    fit_positions: int | None,
+    effort: Literal["quick", "normal", "best"],
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     parent = quantized(quantize, locate(model), folder / "parent-F16.gguf")
@@ -107,7 +111,8 @@ def main(
             file_size=sizes,
             folder=folder / "fit",
             positions=positions,
-            fit_positions=fit_positions,
+            fit_positions=fit_positions or EFFORTS[effort].calibration,
+            effort=effort,
             presets=False,
             keep_work=True,
             device="cpu",
