@@ -61,13 +61,16 @@ def next_size(inputs: FitInputs, prices: Prices, attempts: Sequence[Attempt]) ->
 
 def will_do(inputs: FitInputs, sizes: Sizes, attempts: Sequence[Attempt]) -> bool:
     """Whether to keep the last of them."""
-    last, (least, most) = attempts[-1], _limits(inputs, sizes)
-    if last["excess"] <= 1:
-        return last["excess"] >= _NEAR or len(attempts) >= _MOST_TO_SHRINK or last["size"] <= least
-    if last["size"] >= most:
-        kld = last["entry"]["kld"]
+    last, least = attempts[-1], _limits(inputs, sizes)[0]
+    return last["excess"] <= 1 and (
+        last["excess"] >= _NEAR or len(attempts) >= _MOST_TO_SHRINK or last["size"] <= least
+    )
+
+
+def check_hope(inputs: FitInputs, sizes: Sizes, failed: Attempt) -> None:
+    if failed["excess"] > 1 and failed["size"] >= _limits(inputs, sizes)[1]:
+        kld = failed["entry"]["kld"]
         raise SurgeryError(
             f"no file clears the bar: even the largest {'does not run' if kld is None else f'has a KLD of {kld:.4f}'}, "
             "so no model was written. Loosen --max-kld and --min-margin-top1, or give --file-size."
         )
-    return False

@@ -14,8 +14,6 @@ from surgery.support.hashing import hashed_name
 from surgery.support.json_files import read_json
 from surgery.writing.draft_file import DraftFile
 
-_FILE, _PROGRESS = "unfinished", "progress.json"
-
 
 def folder_of(out: Path) -> Path:
     return out.with_name(f".fit-{hashed_name(out.name)}")
@@ -23,10 +21,8 @@ def folder_of(out: Path) -> Path:
 
 def bytes_drafted(out: Path) -> int:
     """What an earlier run has written of it. The file is sparse where it can be."""
-    if not (path := folder_of(out) / _FILE).exists():
-        return 0
-    status = path.stat()
-    return min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+    found = (path.stat() for path in folder_of(out).glob("*.part"))
+    return sum(min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size)) for status in found)
 
 
 def plan_name(structure: Structure, types: Iterable[tuple[str, str]]) -> str:
@@ -43,13 +39,14 @@ class FileInProgress:
         self.types: Types = changed(parent, types)
         self.name = hashed_name(f"{identity} {plan_name(structure, types.items())} {planned.header.hex()}")
         scratch.claim(folder)
-        progress, path = folder / _PROGRESS, folder / _FILE
-        stored = read_json(progress, "a fit's progress, which may be deleted") if progress.exists() else {}
-        if stored.get("plan") == self.name and path.exists() and path.stat().st_size == planned.size:
-            self.stages = stored["stages"]
+        # Named by the plan, so that another fit to the same output can never write into this one's file.
+        path, self._progress = folder / f"{self.name}.part", folder / f"{self.name}.json"
+        for other in {*folder.glob("*.json"), *folder.glob("*.part")} - {path, self._progress}:
+            other.unlink()
+        if self._progress.exists() and path.exists() and path.stat().st_size == planned.size:
+            self.stages = read_json(self._progress, "a fit's progress, which may be deleted")["stages"]
         else:
-            progress.unlink(missing_ok=True)
-            path.unlink(missing_ok=True)
+            self._progress.unlink(missing_ok=True)
         self.draft = DraftFile(planned, path)
 
     def put(self, edit: Requantise) -> None:
@@ -60,7 +57,7 @@ class FileInProgress:
 
     def finish_stage(self, stages: int) -> None:
         self.draft.sync()
-        write_json(self._folder / _PROGRESS, {"plan": self.name, "stages": stages})
+        write_json(self._progress, {"stages": stages})
         self.stages = stages
 
     def discard(self) -> None:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from ablation.fit.bar import Attempt, excess_of, next_size, will_do
+from ablation.fit.bar import Attempt, check_hope, excess_of, next_size, will_do
 from ablation.fit.calibration import Calibration
 from ablation.fit.choosing import race_entry
 from ablation.fit.inputs import FitInputs
@@ -51,6 +51,8 @@ class Setbacks:
         attempts = [*self.attempts, Attempt(size=size, excess=excess, entry=race_entry(candidate, drafted.row, False))]
         if will_do(inputs, prices.sizes, attempts):
             return True
+        drafted.file.discard()
+        check_hope(inputs, prices.sizes, attempts[-1])
         say(f"{human_bytes(candidate.bytes)} is too {'much' if excess <= 1 else 'little'} for the bar. Trying again.")
         self.attempts = attempts
         return False

@@ -232,3 +232,11 @@ def test_a_probe_with_no_router_after_it_keeps_its_own_kld(tiny):
     rates = probing.rates_of(network, names, [0.04, 0.03, 0.02, 0.001], even, even)
 
     assert rates.power < 0.8 and rates.per_error["blk.2.ffn_up_exps.weight"] > 0.02 * sum(rates.per_error.values())
+
+
+def test_a_bar_that_nothing_clears_leaves_no_hidden_file(tiny, tmp_path, corpus):
+    options = ["--corpus", corpus, "--max-kld", 1e-9, *QUICK, "--effort", "quick", *PLAIN]
+
+    result = ablate("fit", "-m", tiny(blocks=2), "-o", tmp_path / "m.gguf", *options)
+
+    assert "no file clears the bar" in result.stderr and [path.name for path in tmp_path.iterdir()] == ["m-fit"]
