@@ -90,7 +90,7 @@ def foresee(options: FitOptions) -> Foreseen:
             network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds, caches
         )
 
-    workloads = {options.effort: workload(EFFORTS[options.effort])}
+    workloads: dict[str, Workload] = {options.effort: workload(EFFORTS[options.effort])}
     for name, effort in EFFORTS.items():
         with suppress(SurgeryError):  # another effort may need more memory than there is
             workloads[name] = workload(effort)
