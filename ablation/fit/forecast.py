@@ -23,6 +23,7 @@ from ablation.fit.rungs import compared_presets, ratio
 from ablation.fit.sizes import Sizes, Structure
 from ablation.fit.speeds import speeds_of
 from ablation.fit.structures import cache_types
+from ablation.fit.text import SELECT_POSITIONS
 from ablation.fit.workload import CacheTrials, Workload
 from ablation.study.caches import UNROUNDED
 from ablation.study.models import open_device, window_length
@@ -35,7 +36,6 @@ from surgery.support.console import as_file, command_line, human_bytes, human_du
 from surgery.support.errors import SurgeryError
 
 _DEFAULT_CORPUS_TOKENS, _BYTES_A_TOKEN = 84_000, 4
-_SELECTION = 4096
 _BITS_UNDER_THE_BAR, _ROUNDS_UNDER_THE_BAR = 5.0, 2  # as is usual with the default bar
 _FEWEST_USEFUL_BITS = 2.0
 
@@ -138,7 +138,7 @@ def _positions(options: FitOptions, effort: Effort) -> tuple[int, int]:
     paths = [Path(path) for path in cast(tuple[str | Path, ...], options.corpus)]
     files = [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
     tokens = sum(file.stat().st_size for file in files) // _BYTES_A_TOKEN if paths else _DEFAULT_CORPUS_TOKENS
-    spare = max(tokens // 3, 2 * tokens // 3 - _SELECTION, 1)
+    spare = max(tokens // 3, 2 * tokens // 3 - SELECT_POSITIONS, 1)
     calibration = options.fit_positions or min(options.positions or effort.calibration, spare)
     if options.proof_corpus:  # half of each of its windows is scored
         available = Path(options.proof_corpus).stat().st_size // _BYTES_A_TOKEN

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ablation.fit.calibration import tensors_of
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
 from engine.backend import Array, Backend, Matrix, Routing
@@ -48,7 +49,7 @@ def _changed(
     network: Network, stream: Stream, step: Step, edits: Mapping[str, Requantise]
 ) -> Iterator[tuple[str, Stream]]:
     yield f"{step.kind}:{step.block}", stream
-    for name in (f"{name}.weight" for name in step.matrices):
+    for name in tensors_of(step):
         if name in edits:
             yield name, network.advance(stream, step, Variant([edits[name]]))
     if step.kind != "kv":  # shared keys and values move no stream by themselves

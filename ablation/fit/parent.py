@@ -7,6 +7,7 @@ from functools import partial
 import gguf
 import numpy as np
 
+from ablation.fit.calibration import tensors_of
 from ablation.study.models import is_stock
 from engine.encoding.floats import FLOATS
 from engine.encoding.workers import runs, workers
@@ -37,7 +38,7 @@ def check_is_stock(name: str, child: Anatomy) -> None:
 
 def used_tensors(network: Network) -> set[str]:
     """The matrices that text runs through."""
-    return {f"{name}.weight" for part in (network.embedding, *network.steps, network.head) for name in part.matrices}
+    return {name for part in (network.embedding, *network.sublayers) for name in tensors_of(part)}
 
 
 def is_requantised(network: Network) -> bool:

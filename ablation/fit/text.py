@@ -18,6 +18,7 @@ from surgery.support.errors import SurgeryError
 
 KINDS = ("prose", "code", "chat", "languages", "maths")
 FIT_POSITIONS, SELECT_POSITIONS = EFFORTS["normal"].calibration, 4_096
+TRIED_POSITIONS = 512  # of the selection text, on which a file is tried before it gets its name
 _PROBE_WINDOW, _OPENING = 256, 64
 _LEAST_FIT_POSITIONS = 256
 

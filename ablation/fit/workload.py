@@ -12,6 +12,7 @@ from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
 from ablation.fit.preset_names import PRESETS
 from ablation.fit.resources import Needs, input_widths, states_bytes
 from ablation.fit.speeds import Throughput
+from ablation.fit.text import TRIED_POSITIONS
 from ablation.fit.workplace import work_room
 from ablation.probes.recall import sequences_for
 from ablation.sweep.sizing import flops
@@ -26,7 +27,6 @@ _COMPARING, _WATCHING, _FACTORISING = 300, 1700, 1500  # likewise for a logit, a
 _STARTING_SECONDS = 5
 _SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
 _MOVES = 2500  # positions' worth of a pass that finding them costs
-_TRIED = 512
 _DISK_BYTES_A_SECOND = 500e6  # written, read back and hashed
 
 
@@ -123,7 +123,9 @@ class Workload:
             )
         # Files that do not follow their own streams share a tensor where they give it the same type.
         encode += files ** (1 if effort.follows_child else 0.8) * self._encoding(self.span, effort.tries)
-        encode += files * self._scoring(_TRIED, 2, 2, 1, speeds.fast) + sum(self.file_sizes) / _DISK_BYTES_A_SECOND
+        encode += (
+            files * self._scoring(TRIED_POSITIONS, 2, 2, 1, speeds.fast) + sum(self.file_sizes) / _DISK_BYTES_A_SECOND
+        )
         prove = sum(self._scoring(self.held_out, files + 1, 2 * files, files, s) for s in (speeds.fast, speeds.exact))
         prove += self.caches.files * self._recalling(self.held_out)
         count = len(self.presets)

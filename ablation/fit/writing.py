@@ -12,7 +12,7 @@ from ablation.fit.effort import EFFORTS
 from ablation.fit.encoding import EncodePass, changed, matrix_of, read_totals
 from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs
-from ablation.fit.text import probe_windows
+from ablation.fit.text import TRIED_POSITIONS, probe_windows
 from ablation.fit.trials import Edits, Entrant, Trial, in_groups
 from ablation.fit.work import WorkFolder
 from ablation.fit.workplace import needs_of
@@ -26,8 +26,6 @@ from surgery.provenance.results import Metrics, Row, Savings
 from surgery.support.console import progress
 from surgery.support.errors import SurgeryError
 from surgery.support.hashing import hashed_name
-
-_TRIED_POSITIONS = 512
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def _run_pass(
 
 def _try(inputs: FitInputs, chosen: Chosen, file: FileInProgress, farm: Farm) -> Metrics:
     """Only the bar needs all of the selection text."""
-    windows = probe_windows(inputs.text, _TRIED_POSITIONS) if chosen.goal.limit else inputs.text.select
+    windows = probe_windows(inputs.text, TRIED_POSITIONS) if chosen.goal.limit else inputs.text.select
     bench, network = farm.here, farm.here.rounding
 
     def edits(sublayer: Sublayer) -> Edits:
