@@ -53,7 +53,7 @@ def measured(priced, plans):
     return np.array([tried["row"]["kld"] for tried in trial(farm.here)])
 
 
-def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):
+def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced, request):
     prices, random = priced[2], np.random.default_rng(0)
     shares = [(coarse, (1 - coarse) * middle, (1 - coarse) * (1 - middle)) for coarse, middle in random.random((16, 2))]
     plans = [{name: str(random.choice(TYPES, p=share)) for name in prices.sizes.menus} for share in shares]
@@ -64,7 +64,9 @@ def test_it_predicts_the_held_out_kld_of_plans_that_it_never_measured(priced):
     assert spearmanr(predicted, found).statistic > 0.9
     factors = np.maximum(predicted / found, found / predicted)
     # Among four experts, a few tipped routes can double a plan's KLD, and no sum of costs foresees which will tip.
-    assert np.median(factors) < 1.25 and factors.max() < (3 if priced[0].parent.anatomy.experts else 1.5)
+    # Probes are scaled to a measured KLD, and gradients are not.
+    usual, routed = (1.15, 2.5) if "probes" in request.node.name else (1.25, 3)
+    assert np.median(factors) < usual and factors.max() < (routed if priced[0].parent.anatomy.experts else 1.5)
 
 
 def test_its_choice_beats_chance_choices_of_no_more_bytes(priced):
