@@ -82,6 +82,12 @@ def judge(parent: Path, files: Sequence[Path], windows: Sequence[np.ndarray], ke
     return {file: np.array([np.load(place(file, ids)) for ids in windows]) for file in files}
 
 
+def lower_by(ours: np.ndarray, theirs: np.ndarray, sizes: np.ndarray) -> str:
+    """With its paired 95% interval, from the KLD's sums over windows of those sizes."""
+    gain, low, high = (100 * (gap or 0) * sizes.sum() / theirs.sum() for gap in paired_difference(theirs - ours, sizes))
+    return f"{gain:.0f}% ({low:.0f} to {high:.0f})"
+
+
 @click.command(help=__doc__)
 @click.argument("model")
 @click.argument("folder", type=click.Path(path_type=Path))
@@ -134,17 +140,16 @@ def main(
             sizes = np.array([len(window.ids) for window in windows])
             klds = judge(parent, [preset, ours], [window.ids for window in windows], folder / "judged")
             theirs, mine = (klds[file].sum() / sizes.sum() for file in (preset, ours))
-            gain, low, high = (100 * (gap or 0) / theirs for gap in paired_difference(klds[preset] - klds[ours], sizes))
             cells = [*(f"{file.stat().st_size:,}" for file in (preset, ours)), f"{theirs:.4f}", f"{mine:.4f}"]
-            lines.append([name, text, *cells, f"{gain:.0f}% ({low:.0f} to {high:.0f})"])
+            lines.append([name, text, *cells, lower_by(klds[ours], klds[preset], sizes)])
             if text == "held-out" and proof:
-                own, exact = proof["kld"] or 0, proof["exact"]["kld"] or 0
-                gains.append(gain)
-                accounts.append([name, *(f"{kld:.4f}" for kld in (mine, own, exact)), f"{own / mine - 1:+.1%}"])
+                own = proof["kld"] or 0
+                gains.append(100 * (1 - mine / theirs))
+                accounts.append([name, f"{mine:.4f}", f"{own:.4f}", f"{own / mine - 1:+.1%}"])
     show(f"{locate(model).name} on {machine()}, judged by {describe()} on {positions:,} positions of each text")
     show_table(["preset", "text", "its bytes", "ours", "its KLD", "ours", "lower by (95%)"], lines, right=range(2, 7))
     show(f"On the held-out text, ours is {np.mean(gains):.0f}% lower on average. The fit's own account of it:")
-    show_table(["size of", "llama.cpp's KLD", "the fit's", "exact", "the fit's is off by"], accounts, right=range(1, 5))
+    show_table(["size of", "llama.cpp's KLD", "the fit's", "the fit's is off by"], accounts, right=range(1, 4))
 
 
 if __name__ == "__main__":

@@ -1,65 +1,104 @@
 """The time, disk and closeness of each `--effort` on a real model, beside its dry run and another release's fit.
 
-python -m benchmarks.fit_effort MODEL FOLDER --file-size BYTES [--effort quick] [--against 886d562]
+python -m benchmarks.fit_effort MODEL FOLDER --file-size SIZE [--effort quick] [--against 886d562] [-- FIT'S OPTIONS]
 
-Each file is then scored by this checkout on the same held-out windows, as llama.cpp rounds.
+llama.cpp then judges each file against MODEL, on the same held-out windows. With --quantize it also judges the presets
+that the last fit was measured beside, made with that fit's imatrix. FOLDER keeps all the work, so a run goes on after
+its last finished fit.
 """
 
+import json
+import shlex
 import tempfile
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import click
+import numpy as np
 
 from ablation.fit.inputs import check_inputs
 from ablation.fit.options import FitOptions
-from ablation.study.race import scores
 from benchmarks.common import machine
-from benchmarks.fitting import foreseen, watched
+from benchmarks.fit import judge, lower_by, quantized
+from benchmarks.fitting import ROOT, Watched, Words, folder_of, foreseen, watched
+from benchmarks.peer import describe
 from benchmarks.regression import checkout
-from engine.network import UNCUT
+from surgery.sources.locate import locate
 from surgery.support.console import human_bytes, human_duration, show, show_table
 
 
+def watched_once(words: Words, out: Path, tree: Path = ROOT) -> Watched:
+    kept = out.with_suffix(".watched.json")
+    if not kept.exists():
+        if folder_of(out).exists():
+            raise click.ClickException(f"a fit that resumes would seem faster. Delete {folder_of(out)}.")
+        kept.write_text(json.dumps(asdict(watched(words, out, tree))))
+    return Watched(**json.loads(kept.read_text()))
+
+
+def costs(run: Watched, expected: dict[str, float] | None = None) -> list[str]:
+    times = map(human_duration, (run.seconds, run.processor_seconds))
+    work = f"{human_bytes(run.work_bytes)} ({run.work_bytes / run.document['model']['bytes']:.0%})"
+    errors = [f"{expected[key] / getattr(run, key) - 1:+.0%}" if expected else "" for key in ("seconds", "work_bytes")]
+    return [*times, human_bytes(run.memory), work, *errors]
+
+
 @click.command(help=__doc__)
-@click.argument("model", type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path))
+@click.argument("model")
 @click.argument("folder", type=click.Path(resolve_path=True, path_type=Path))
+@click.argument("options", nargs=-1)
 @click.option("--file-size", required=True)
 @click.option("--effort", "efforts", multiple=True, default=["quick", "normal"], show_default=True)
-@click.option("--no-gradients", is_flag=True)
-@click.option("--against", metavar="PATH_OR_COMMIT", help="Also run its default fit.")
-@click.option("--positions", default=4096, show_default=True, help="Of the common score.")
+@click.option("--against", metavar="PATH_OR_COMMIT", help="Also run its fit.")
+@click.option("--its-options", default="", help="For that fit alone.")
+@click.option("--quantize", type=click.Path(exists=True, path_type=Path), help="llama-quantize.")
+@click.option("--positions", default=4096, show_default=True, help="That llama.cpp judges.")
 def main(
-    model: Path,
+    model: str,
     folder: Path,
+    options: Sequence[str],
     file_size: str,
     efforts: Sequence[str],
-    no_gradients: bool,
     against: str | None,
+    its_options: str,
+    quantize: Path | None,
     positions: int,
 ) -> None:
-    folder.mkdir(parents=True)
-    goal, lines = ["-m", str(model), "--file-size", file_size], []
-    text = FitOptions(model, folder / "unused.gguf", file_size=file_size, positions=positions)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in [*efforts, *(["other"] if against else [])]:
-            out, errors = folder / f"{name}.gguf", ["", ""]
-            if against and name == "other":
-                run = watched(goal, out, checkout(against, Path(scratch)))
-            else:
-                words = [*goal, "--effort", name, *(["--no-gradients"] if no_gradients else [])]
-                expected, run = foreseen(words)[0], watched(words, out)
-                ratios = expected["seconds"] / run.seconds, expected["work_bytes"] / run.work_bytes
-                errors = [f"{ratio - 1:+.0%}" for ratio in ratios]
-            inputs = check_inputs(text)
-            with inputs.study.of_child(out).evaluator(Path(scratch, f"score-{name}")) as evaluator:
-                kld = scores(evaluator, {name: UNCUT}, inputs.text.held_out.windows, f"Scoring {name}")[name].kld
-            work = f"{human_bytes(run.work_bytes)} ({run.work_bytes / model.stat().st_size:.0%})"
-            times = map(human_duration, (run.seconds, run.processor_seconds))
-            lines.append([name, f"{kld:.4f}", *times, human_bytes(run.memory), work, *errors])
-    show(f"{model.name} in {file_size} on {machine()}")
-    headings = ["fit", "KLD", "time", "processor", "memory", "work disk", "dry run's time", "and disk"]
-    show_table(headings, lines, range(1, 8))
+    folder.mkdir(parents=True, exist_ok=True)
+    model = str(Path(model).resolve()) if Path(model).exists() else model  # each fit runs in its own checkout
+    goal, lines = ["-m", model, "--file-size", file_size, *options], dict[Path, list[str]]()
+    if against:
+        with tempfile.TemporaryDirectory() as scratch:
+            out, tree = folder / "other.gguf", checkout(against, Path(scratch))
+            lines[out] = costs(watched_once([*goal, *shlex.split(its_options)], out, tree))
+    for effort in efforts:
+        out, words = folder / f"{effort}.gguf", [*goal, "--effort", effort]
+        run = watched_once(words, out)
+        lines[out] = costs(run, foreseen(words)[0])
+    show_table(
+        ["fit", "time", "processor", "memory", "work disk", "dry run's time", "and disk"],
+        ([file.stem, *cells] for file, cells in lines.items()),
+        range(1, 7),
+    )
+
+    parent, files = locate(model), list(lines)
+    if quantize:
+        imatrix = "--imatrix", folder_of(out) / run.document["imatrix"]["name"]
+        names = [preset["name"] for preset in run.document["presets"]]
+        files[:0] = [quantized(quantize, parent, folder / f"preset-{name}.gguf", *imatrix) for name in names]
+    text = check_inputs(FitOptions(parent, folder / "unused.gguf", file_size=file_size, positions=positions)).text
+    windows = [window.ids for window in text.held_out.windows]
+    klds, sizes = judge(parent, files, windows, folder / "judged"), np.array(list(map(len, windows)))
+    show(f"\n{parent.name} on {machine()}, judged by {describe()} on {positions:,} positions")
+    show_table(
+        ["file", "bytes", "KLD", f"{out.stem}'s is lower by (95%)"],
+        (
+            [file.stem, f"{file.stat().st_size:,}", f"{kld.sum() / sizes.sum():.4f}", lower_by(klds[out], kld, sizes)]
+            for file, kld in klds.items()
+        ),
+        range(1, 4),
+    )
 
 
 if __name__ == "__main__":

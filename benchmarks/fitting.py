@@ -28,6 +28,10 @@ class Watched:
     work_bytes: int  # the most in the fit's folder
 
 
+def folder_of(out: Path) -> Path:
+    return out.with_name(f"{out.stem}-fit")
+
+
 def _command(words: Words) -> list[str]:
     return [sys.executable, "-c", "from ablation.cli import main; main()", "fit", *map(str, words), "--json"]
 
@@ -43,7 +47,7 @@ def foreseen(words: Words) -> tuple[dict[str, Any], float]:
 
 def watched(words: Words, out: Path, tree: Path = ROOT, environment: Mapping[str, str] | None = None) -> Watched:
     """With the product in `tree`."""
-    folder, variables = out.with_name(f"{out.stem}-fit"), {**os.environ, **(environment or {}), "PYTHONPATH": str(tree)}
+    folder, variables = folder_of(out), {**os.environ, **(environment or {}), "PYTHONPATH": str(tree)}
     with tempfile.TemporaryFile() as printed:
         started, memory, work_bytes, used = time.perf_counter(), 0, 0, 0.0
         process = psutil.Popen(_command([*words, "-o", out]), cwd=tree, env=variables, stdout=printed)

@@ -13,10 +13,11 @@ class Effort:
     tries: int  # of scales, for each group of weights
     follows_child: bool  # each file has a stream of its own, so that later matrices absorb earlier error
     weighs_tokens: bool  # by their gradients, where those can be had
+    proves_briefly: bool = False  # beside one preset, and in exact arithmetic only if that could change the verdict
 
 
 EFFORTS = {
-    "quick": Effort(16_384, 4_096, 2_048, 512, 28, 16, follows_child=False, weighs_tokens=False),
+    "quick": Effort(16_384, 4_096, 2_048, 512, 28, 16, follows_child=False, weighs_tokens=False, proves_briefly=True),
     "normal": Effort(32_768, 20_480, 4_096, 1_024, 48, 48, follows_child=True, weighs_tokens=True),
     "best": Effort(131_072, 20_480, 16_384, 2_048, 70, 96, follows_child=True, weighs_tokens=True),
 }

@@ -92,7 +92,7 @@ class EncodePass:
         multiplied = {tensor for sublayer in parent.sublayers for tensor in tensors_of(sublayer)}
         unfinished = [file for file in self.files if not file.stages]
         for tensor in dict.fromkeys(name for file in unfinished for name in file.types if name not in multiplied):
-            self._encode(unfinished, [tensor], {})
+            self._encode(dict.fromkeys(unfinished, (tensor,)), {})
         for file in unfinished:
             file.finish_stage(1)
         stages = enumerate(parent.sublayers, 2)
@@ -122,44 +122,39 @@ class EncodePass:
 
     def _take(self, sublayer: Sublayer, children: Mapping[Destination, Walk], writer: StreamWriter | None) -> None:
         stage, tensors = self.calibrator.parent.sublayers.index(sublayer) + 2, tensors_of(sublayer)
-        files, absorbing = self._behind(stage), list[Destination]()
-        if writer and isinstance(sublayer, Step):
-            absorbing = [file for file in files if writer.tensor in file.types and _keeps(file, sublayer)]
-        others, plain = (
-            [name for name in tensors if not writer or name != writer.tensor],
-            [f for f in files if f not in absorbing],
-        )
+        files = self._behind(stage)
+        left = {file: writer.tensor for file in files if writer and _absorbs(file, sublayer, writer)}
         if files or not self._has_totals(stage):
-            wanted = {name for name in tensors for file in (files if name in others else plain) if name in file.types}
-            factors, totals = self.calibrator.take(sublayer, wanted)
-            _save_totals(self.work, stage - 2, totals)
-            self._encode(plain, tensors, factors)
-            self._encode(absorbing, others, factors)
-            del factors
+            self._take_parent(sublayer, {file: [name for name in tensors if name != left.get(file)] for file in files})
         else:
             self.calibrator.walk.take(sublayer)
-        for file in absorbing:
+        for file in left:
             assert writer and isinstance(sublayer, Step)
-            variant = _variant(file, others)
-            own = absorbing_factors(self.calibrator, children[file], sublayer, variant, writer)
-            self._encode([file], [writer.tensor], {writer.tensor: own})
-            del own
+            variant = _variant(file, set(tensors) - {writer.tensor})
+            factors = absorbing_factors(self.calibrator, children[file], sublayer, variant, writer)
+            self._encode({file: [writer.tensor]}, {writer.tensor: factors})
+            del factors
         for file in files:
             file.finish_stage(stage)
         for file, child in children.items():
             child.take(sublayer, Side(variant=_variant(file, tensors)))
         self.advance(sublayer.flops)
 
-    def _encode(self, files: Sequence[Destination], tensors: Sequence[str], factors: Mapping[str, Factors]) -> None:
+    def _take_parent(self, sublayer: Sublayer, tensors: Mapping[Destination, Sequence[str]]) -> None:
+        """Encode those tensors of each file, by the Hessians of the parent's own inputs."""
+        wanted = {name for file, names in tensors.items() for name in names if name in file.types}
+        factors, totals = self.calibrator.take(sublayer, wanted)
+        _save_totals(self.work, self.calibrator.parent.sublayers.index(sublayer), totals)
+        self._encode(tensors, factors)
+
+    def _encode(self, tensors: Mapping[Destination, Sequence[str]], factors: Mapping[str, Factors]) -> None:
         """A file at a time, to bound the memory. A tensor is encoded once for all that give it the same type."""
-        wanted = [[(name, file.types[name]) for name in tensors if name in file.types] for file in files]
-        done = set[tuple[str, str]]()
-        for pairs in wanted:
+        wanted = {file: [(n, file.types[n]) for n in names if n in file.types] for file, names in tensors.items()}
+        parent, encoder, done = self.calibrator.parent, self.calibrator.encoder, set[tuple[str, str]]()
+        for pairs in wanted.values():
             new = [pair for pair in pairs if pair not in done]
-            for pair, edit in encoded(
-                self.calibrator.parent, self.calibrator.encoder, new, factors, self.tries
-            ).items():
-                for file in (file for file, own in zip(files, wanted, strict=True) if pair in own):
+            for pair, edit in encoded(parent, encoder, new, factors, self.tries).items():
+                for file in (file for file, own in wanted.items() if pair in own):
                     file.put(edit)
             done.update(new)
 
@@ -169,9 +164,11 @@ def _variant(file: Destination, tensors: Iterable[str]) -> Variant:
     return Variant([*file.structure.edits, *(file.edit(name) for name in tensors if name in file.types)])
 
 
-def _keeps(file: Destination, step: Step) -> bool:
-    """Whether the step is neither cut nor repaired in it."""
-    return not any(edit.cut.block == step.block and edit.cut.covers(step.kind) for edit in file.structure.cuts)
+def _absorbs(file: Destination, step: Sublayer, writer: StreamWriter) -> bool:
+    """Whether the writer changes in it, and the step is neither cut nor repaired."""
+    assert isinstance(step, Step)
+    is_cut = any(edit.cut.block == step.block and edit.cut.covers(step.kind) for edit in file.structure.cuts)
+    return writer.tensor in file.types and not is_cut
 
 
 def _totals_file(sublayer: int) -> str:
@@ -182,6 +179,10 @@ def _save_totals(work: WorkFolder, sublayer: int, totals: Mapping[str, InputTota
     if not work.has(_totals_file(sublayer)):
         arrays = {f"{name}:{field}": value for name, one in totals.items() for field, value in one._asdict().items()}
         work.write_arrays(_totals_file(sublayer), arrays)
+
+
+def has_totals(network: Network, work: WorkFolder) -> bool:
+    return all(work.has(_totals_file(number)) for number in range(len(network.sublayers)))
 
 
 def read_totals(network: Network, work: WorkFolder) -> dict[str, InputTotals]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import cache, partial
 
 import numpy as np
 
 from ablation.documents.fit import FitDocument, FittedFile
 from ablation.fit.behaviour import Exam
+from ablation.fit.effort import EFFORTS
 from ablation.fit.farm import Bench, Farm
 from ablation.fit.imatrix import save_imatrix
 from ablation.fit.inputs import FitInputs, Goal
@@ -54,13 +56,14 @@ def prove(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> 
         file["held_out"] = without_quotes(measurement)
         file["warnings"] = [*file.get("warnings", []), *_warnings(inputs, file, measurement)]
         results.save()
+    calibration = cache(partial(calibration_of, inputs, farm, work))
     if "imatrix" not in results.document:
-        results.document["imatrix"] = save_imatrix(inputs, calibration_of(inputs, farm, work))
+        results.document["imatrix"] = save_imatrix(inputs, calibration())
     if inputs.options.presets and not ggml.is_available():
         results.document["warnings"].append("ggml's encoders are not available here, so no preset was measured.")
     peers = Peers(inputs, shared, _examine(inputs, results, files), farm, work)
     if missing := results.missing_presets():
-        for preset in peers.presets(missing, calibration_of(inputs, farm, work)):
+        for preset in peers.presets(missing, calibration()):
             results.add_preset(preset)
     for rival in results.missing_rivals():
         results.add_rival(peers.rival(rival))
@@ -87,7 +90,8 @@ def _examine(inputs: FitInputs, results: Results, files: Sequence[tuple[Goal, Fi
 def _shared(inputs: FitInputs, work: WorkFolder) -> Shared:
     """Only a toy's states are too large for the work folder, and it is soon run again."""
     size = states_bytes(inputs.parent, inputs.text.held_out.windows.positions)
-    return Shared(work.path if size <= work.room else None)
+    is_brief = EFFORTS[inputs.options.effort].proves_briefly
+    return Shared(work.path if size <= work.room else None, only_for_verdict=is_brief)
 
 
 def _reference_peaks(inputs: FitInputs, shared: Shared, bench: Bench, work: WorkFolder) -> Peaks:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ablation.documents.fit import GoalRecord
+from ablation.fit.effort import EFFORTS
 from ablation.fit.options import FitOptions
 from ablation.fit.preset_names import PRESETS, USUAL, NamedSize
 from ablation.fit.sizes import Sizes, Structure
@@ -64,11 +65,13 @@ def compared_presets(
 ) -> dict[str, int]:
     """Of `presets`: each file's own, or else the usual one nearest to its bytes. A file alone gets one on each side.
 
-    ggml encodes the IQ types far more slowly than the others, so a quick ladder measures only those that were named.
+    A brief proof has only the nearer side. ggml encodes the IQ types far more slowly than the others, so in a ladder it
+    has only those that were named.
     """
     named = {size.name for size in options.sizes if isinstance(size, NamedSize) and not size.is_of_ladder}
     usable = {name: size for name, size in presets.items() if size < parent_bytes}
-    if options.ladder and options.effort == "quick":
+    is_brief = EFFORTS[options.effort].proves_briefly
+    if options.ladder and is_brief:
         usable = {name: size for name, size in usable.items() if name in named or not PRESETS[name].startswith("IQ")}
     by_size = {usable[name]: name for name in reversed(USUAL) if name in usable}
     chosen = set[str]()
@@ -78,7 +81,7 @@ def compared_presets(
             continue
         below, above = [n for n in sorted(by_size) if n <= size], [n for n in sorted(by_size) if n >= size]
         sides = sorted({*below[-1:], *above[:1]}, key=lambda other: ratio(other, size))
-        if not is_alone or (sides and ratio(sides[0], size) <= _SAME_SIZE):
+        if is_brief or not is_alone or (sides and ratio(sides[0], size) <= _SAME_SIZE):
             sides = sides[:1]
         chosen.update(by_size[side] for side in sides)
     return {name: usable[name] for name in sorted(chosen, key=lambda name: (usable[name], name))}

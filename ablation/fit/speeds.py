@@ -16,7 +16,7 @@ from engine.encoding.workers import workers
 from engine.network import Network
 
 _SIDE, _SECONDS = 768, 0.1
-_FAST, _EXACT, _SUMS, _GRADIENTS = 1.25, 0.92, 0.65, 0.85  # each kind's FLOP/s, over the plain product's
+_FAST, _EXACT, _SUMS, _GRADIENTS = 1.25, 0.92, 0.72, 0.85  # each kind's FLOP/s, over the plain product's
 _SEARCH_ON_A_GPU = 0.1  # of its forward pass's
 
 

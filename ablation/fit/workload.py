@@ -77,7 +77,7 @@ class Workload:
         total = 0.0
         for experts, columns, rows in self._inputs():
             widths = [part.stop - part.start for part in spans(columns, span)]
-            total += sum(positions * rows * n * (n + 256) + experts * n * n * (n / 3 + _FACTORISING) for n in widths)
+            total += sum(positions * rows * n * n + experts * n * n * (n / 3 + _FACTORISING) for n in widths)
         return total / self.speeds.sums
 
     def _encoding(self, span: int, tries: int) -> float:
@@ -126,7 +126,8 @@ class Workload:
         encode += (
             files * self._scoring(TRIED_POSITIONS, 2, 2, 1, speeds.fast) + sum(self.file_sizes) / _DISK_BYTES_A_SECOND
         )
-        prove = sum(self._scoring(self.held_out, files + 1, 2 * files, files, s) for s in (speeds.fast, speeds.exact))
+        ways = (speeds.fast,) if effort.proves_briefly else (speeds.fast, speeds.exact)
+        prove = sum(self._scoring(self.held_out, files + 1, 2 * files, files, speed) for speed in ways)
         prove += self.caches.files * self._recalling(self.held_out)
         count = len(self.presets)
         presets = self._scoring(self.held_out, count, count + 1, count, speeds.fast)
@@ -162,5 +163,5 @@ class Workload:
         streams = 1 + effort.follows_child * len(self.file_sizes)
         peaks.append(with_streams(kept, streams * self.calibration, self.seconds["encode"]))
         states = states_bytes(network, self.held_out)
-        kept += states if states <= room else 0
+        kept += states // (1 + effort.proves_briefly) if states <= room else 0
         return max(*peaks, with_streams(kept, len(self.presets) * self.held_out, self.seconds["prove"] / 3))

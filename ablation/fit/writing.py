@@ -9,7 +9,7 @@ from ablation.fit.choosing import Chosen, race_entry
 from ablation.fit.describing import choice_of, plan_of
 from ablation.fit.drafts import FileInProgress, folder_of
 from ablation.fit.effort import EFFORTS
-from ablation.fit.encoding import EncodePass, changed, matrix_of, read_totals
+from ablation.fit.encoding import EncodePass, changed, has_totals, matrix_of, read_totals
 from ablation.fit.farm import Farm
 from ablation.fit.inputs import FitInputs
 from ablation.fit.text import TRIED_POSITIONS, probe_windows
@@ -47,7 +47,8 @@ def encode(
 
 def calibration_of(inputs: FitInputs, farm: Farm, work: WorkFolder) -> Calibration:
     """The encode pass leaves it. Where the files are from an earlier fit, it takes a pass of its own."""
-    _run_pass(inputs, [], None, farm, work)
+    if not has_totals(inputs.parent, work):
+        _run_pass(inputs, [], None, farm, work)
     return Calibration(read_totals(inputs.parent, work))
 
 

@@ -45,6 +45,7 @@ class Shared:
 
     states_in: Path | None = None  # the folder for the reference's final states
     peaks: Peaks | None = None  # of a model that is much like the child
+    only_for_verdict: bool = False  # a file that misses the bar as llama.cpp rounds is not measured exactly too
 
 
 NOTHING_SHARED = Shared()
@@ -123,6 +124,13 @@ def measure(
     assert study.reference
     windows, variant = held_out.windows, with_cache(study.network, kv_type)
     name = _ROW if kv_type == UNROUNDED else f"{_ROW}:{kv_type}"
+
+    def again(activations: str) -> Metrics | None:
+        if all(tensor.type.name == "F32" for network in study.networks for tensor in network.file.tensors.values()):
+            return None  # llama.cpp rounds nothing
+        with _swept(study.with_activations(activations), {name: variant}, windows, folder, shared) as sweep:
+            return sweep.row(name)
+
     with _swept(study, {name: variant}, windows, folder, shared) as sweep:
         row, described = sweep.row(name), study.describe(windows, sweep.store)
         assert row
@@ -144,12 +152,12 @@ def measure(
         **details,
     }
     if row["status"] != "failed" and is_stock(study.network.anatomy):
-        is_rounded, other = rounds_as_llama_cpp(described["runtime"]["kernel_set"]), row
-        if any(tensor.type.name != "F32" for network in study.networks for tensor in network.file.tensors.values()):
-            otherwise = study.with_activations("float32" if is_rounded else LLAMA_CPP)
-            with _swept(otherwise, {name: variant}, windows, folder, shared) as sweep:
-                other = sweep.row(name) or row
-        measurement["exact"], measurement["llama_cpp"] = (other, row) if is_rounded else (row, other)
+        if not rounds_as_llama_cpp(described["runtime"]["kernel_set"]):
+            measurement["exact"], measurement["llama_cpp"] = row, again(LLAMA_CPP) or row
+        else:
+            measurement["llama_cpp"] = row
+            if row["passes"] or not shared.only_for_verdict:
+                measurement["exact"] = again("float32") or row
         peaks = shared.peaks or peaks_on(study.network, [window.ids for window in windows], study.ctx, study.settings)
         measurement["overflows"] = peaks.overflows(study.network)
     if held_out.vouched_by:

@@ -15,7 +15,7 @@ CERTIFYING_POSITIONS = 20_000
 
 def _ways(measurement: Measurement) -> dict[str, Metrics]:
     """Its figures in each arithmetic, by the words that name that one in a reason."""
-    if "llama_cpp" not in measurement:
+    if "exact" not in measurement:
         return {"": measurement}
     return {" in exact arithmetic": measurement["exact"], " as llama.cpp rounds activations": measurement["llama_cpp"]}
 

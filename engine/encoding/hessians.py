@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import combinations_with_replacement, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from engine.encoding.workers import Each, runs
 LEAST_SHRINKAGE = 0.2
 ABSORBED = 0.75  # of the misses that the inputs can explain; the rest of that is chance, on other text
 FACTORISED_AT_ONCE = 1 << 26  # entries; each is copied meanwhile
-_TILE = 4 * PANEL  # the most rows of a sum in one task
+_TILE = 2 * PANEL  # the side of one task's sums; BLAS copies both inputs, so a square wastes least
 _SCALED_ROWS = 64
 
 
@@ -75,11 +75,11 @@ class HostHessians:
             own = slice(starts[expert], starts[expert + 1])
             for index, part in enumerate(self._spans):
                 rows, sums = x[own, part], self._sums[expert, index]
-                for panel in panels(len(sums))[::-1]:  # only the upper triangle
-                    yield from ((sums[t, panel], rows[:, t], rows[:, panel]) for t in runs(panel.stop, _TILE))
+                for up, across in combinations_with_replacement(runs(len(sums), _TILE), 2):  # the upper triangle
+                    yield sums[up, across], rows[:, up], rows[:, across]
             if misses is not None:
-                for tile, panel in product(runs(self._shape.rows, _TILE), panels(self._shape.columns)):
-                    yield self._pulls[expert, tile, panel], misses[own, tile], x[own, panel]
+                for up, across in product(runs(self._shape.rows, _TILE), runs(self._shape.columns, _TILE)):
+                    yield self._pulls[expert, up, across], misses[own, up], x[own, across]
 
         self._each(add, (task for expert in np.flatnonzero(np.diff(starts)).tolist() for task in tasks(expert)))
 

@@ -242,7 +242,8 @@ class InferredHistory(TypedDict):
 class Measurement(Conditions, FinalMetrics, Details):
     """One written model against a reference. Its own figures have the arithmetic that `runtime` names.
 
-    A file that llama.cpp runs has `exact`, `llama_cpp` and `overflows`, and passes only if both ways do.
+    A file that llama.cpp runs has `exact`, `llama_cpp` and `overflows`, and passes only if both ways do. A quick
+    fit leaves out `exact` where `llama_cpp` has missed the bar already.
     """
 
     reference: ModelRecord

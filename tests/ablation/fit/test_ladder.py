@@ -77,6 +77,7 @@ def test_each_file_is_measured_beside_one_preset_unless_it_is_alone():
         return list(compared_presets(FitOptions("m", **options), sizes, 1100, goals, is_alone=len(files) == 1))
 
     assert compared("IQ3_M") == ["IQ3_M"] and compared(503) == ["Q2_K"] and compared(530) == ["Q2_K", "Q3_K_M"]
+    assert compared(530, effort="quick") == ["Q2_K"] and compared(570, effort="quick") == ["Q3_K_M"]
     assert compared(530, "Q4_K_M") == ["Q2_K", "Q4_K_M"]
     assert compared("Q8_0") == ["Q6_K"], "a preset that is as large as the parent shows nothing"
     assert compared("IQ4_XS", "IQ3_M", ladder=True) == ["IQ3_M", "IQ4_XS"]

@@ -15,10 +15,14 @@ from ablation.fit.absorbing import writer_of
 from ablation.fit.calibration import Calibrator
 from ablation.fit.work import WorkFolder
 from ablation.walk import Walk
+from engine.devices import open_backend
+from engine.encoding.opening import open_encoder
+from engine.network import Network
 from surgery.model_file import ModelFile
+from surgery.model_file.transformed import Transformed
 from surgery.provenance.replay import replay
 from tests.support.clusters import cluster
-from tests.support.fitting import QUICK, SHORT, fit, scaled, size_at, tensors_of
+from tests.support.fitting import FASTEST, QUICK, SHORT, fit, scaled, size_at, tensors_of
 from tests.support.sweeps import ablate
 from tests.support.tiny import TOKENS, tiny_model
 
@@ -240,3 +244,30 @@ def test_a_bar_that_nothing_clears_leaves_no_hidden_file(tiny, tmp_path, corpus)
     result = ablate("fit", "-m", tiny(blocks=2), "-o", tmp_path / "m.gguf", *options)
 
     assert "no file clears the bar" in result.stderr and [path.name for path in tmp_path.iterdir()] == ["m-fit"]
+
+
+def test_a_quick_fit_measures_exactly_only_where_that_could_change_the_verdict(tiny, tmp_path, corpus):
+    parent = tiny()
+    options = ["--file-size", size_at(parent, 6), *FASTEST, "--no-presets", "--min-margin-top1", 0]
+    near, far = (
+        fit(parent, tmp_path / f"{bar}.gguf", corpus, *options, "--max-kld", bar)["files"][0]["held_out"]
+        for bar in (10, 1e-9)
+    )
+    assert near["passes"] and near["exact"]["kld"] != near["llama_cpp"]["kld"] == near["kld"] == far["kld"]
+    assert not far["passes"] and "exact" not in far and "it misses the bar" in far["not_certified_because"]
+    assert "in exact arithmetic" not in (tmp_path / "1e-09-fit" / "report.html").read_text("utf-8")
+
+
+def test_a_transformed_parent_is_calibrated_and_encoded_as_a_file_of_it_would_be(tiny):
+    file, scales = ModelFile.open(tiny(blocks=2)), np.geomspace(0.1, 10, 64)
+    norm, matrix = "blk.1.ffn_norm.weight", "blk.1.ffn_up.weight"
+    source = Transformed(file, {norm: lambda values: values * scales, matrix: lambda values: values / scales})
+    written = ModelFile.open(tiny(blocks=2, tensors={name: source.values(name) for name in (norm, matrix)}))
+
+    def packed(parent):
+        network = Network(parent, open_backend("cpu"))
+        with open_encoder(network.ops) as encoder:
+            factors, _ = Calibrator(network, encoder, [np.array(TOKENS)], 64, 256).take(network.steps[-1], [matrix])
+            return encoding.encoded(network, encoder, [(matrix, "Q4_0")], factors, 8)[matrix, "Q4_0"].packed.tobytes()
+
+    assert packed(source) == packed(written) != packed(file)
