@@ -27,14 +27,14 @@ from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file,
 from engine.generation.bench import watching_memory
 from engine.generation.session import append, decode_step
 from engine.network import UNCUT
-from engine.options import FASTEST
+from engine.options import FAST_PATHS, FASTEST
 from surgery.support.console import human_bytes, say, show, show_table
 from testkit.synthetic import PURE
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
 FILES += ["granite-Q4_K_M", "granite-Q8_0"]
 RARER_FILES = [f"wide-{kind}" for kind in PURE]
-ACTIVATIONS = ("float32", FASTEST)
+ACTIVATIONS, DECODING = ("float32", FASTEST), ("float32", *FAST_PATHS)
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
 
 
@@ -111,19 +111,18 @@ def each_file(rounds: int, files: Sequence[str]) -> None:
             ratios.append(np.median([theirs / ours, theirs / fast], axis=1))
             speeds = (f"{PREFILL / np.median(side):.0f}" for side in (ours, fast, theirs))
             prefills.append([c.name, *speeds, spread(theirs / ours), spread(theirs / fast), spread(rate / blas)])
-            exact, rounded, theirs = alternate(
-                rounds, partial(c.decode, "float32"), partial(c.decode, "int16"), c.peer_decode
-            )
-            speeds = (f"{1 / np.median(side):.1f}" for side in (exact, rounded, theirs))
-            share = c.bytes_a_token() / np.median(rounded) / bandwidth
-            decodes.append([c.name, *speeds, spread(theirs / exact), spread(theirs / rounded), f"{share:.2f}"])
+            *sides, theirs = alternate(rounds, *(partial(c.decode, kind) for kind in DECODING), c.peer_decode)
+            speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
+            shares = (f"{c.bytes_a_token() / np.median(side) / bandwidth:.2f}" for side in sides[1:])
+            decodes.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
     headings = ["file", *ACTIVATIONS, "llama.cpp", "float32 ratio", "int16 ratio"]
     show(f"\nPrefill of {PREFILL} tokens with logits at every position, tokens/s")
     show_table([*headings, "float32 share of BLAS"], prefills, range(1, 7))
     means = (f"{statistics.geometric_mean(column):.2f}" for column in np.transpose(ratios))
     show(f"Geometric means of the ratios: {' and '.join(means)}")
     show(f"\nDecode, tokens/s; memory is read at {bandwidth / 1e9:.1f} GB/s")
-    show_table([*headings, "int16 share of bandwidth"], decodes, range(1, 7))
+    headings = ["file", *DECODING, "llama.cpp", *(f"{kind} ratio" for kind in DECODING)]
+    show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS)], decodes, range(1, 10))
 
 
 def several_rows(rounds: int, files: Sequence[str]) -> None:
@@ -183,13 +182,13 @@ def rounding(rounds: int) -> None:
                 model.session(PREFILL, "f32", FASTEST),
             )
             sides = [batched.logits_of(*append({batched: ids}))]
-            for session in (model.session(PREFILL, "f32", activations) for activations in ACTIVATIONS):
+            for session in (model.session(PREFILL, "f32", activations) for activations in DECODING):
                 sides.append(np.array([session.decode(token).copy() for token in ids]))
             gaps = (exact - log_softmax(logits.astype(np.float64), axis=1) for logits in sides)
             found.append([(np.exp(exact) * gap).sum(1).mean() for gap in gaps])
         lines.append([name, *(f"{kld:.1e}" for kld in np.mean(found, axis=0))])
     show(f"\nMean KLD from exact prefill, over {rounds * PREFILL:,} tokens of the starter corpus")
-    show_table(["file", "int16 prefill", "float32 decode", "int16 decode"], lines, range(1, 4))
+    show_table(["file", "int16 prefill", *(f"{kind} decode" for kind in DECODING)], lines, range(1, 5))
 
 
 def start_up(rounds: int) -> None:

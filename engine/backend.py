@@ -167,9 +167,10 @@ class Backend(Protocol):
     def with_activations(self, activations: str) -> "Backend":
         """This back end, with leave to round the inputs of a batch's matrix products to "int16" where that is faster.
 
-        PyTorch takes that as leave to use bfloat16. With "float32", or where rounding gains nothing, it is the exact
-        one. With "llama.cpp", every product's input first goes through `round_activations` for its matrix, and on the
-        CPU the product has that same leave. The choice replaces any earlier one. All share their arrays.
+        "int8" gives the same leave, and more only to `capture`. PyTorch takes either as leave to use bfloat16. With
+        "float32", or where rounding gains nothing, it is the exact one. With "llama.cpp", every product's input first
+        goes through `round_activations` for its matrix, and on the CPU the product has that same leave. The choice
+        replaces any earlier one. All share their arrays.
         """
 
     def memory_limit(self) -> int | None:

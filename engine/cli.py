@@ -44,7 +44,7 @@ def _generation_options(activations: str, kv_type: str | None = "f32") -> _Decor
                 default=activations,
                 show_default=True,
                 help="float32 is exact. int16 rounds the inputs of matrix products, which is faster on a CPU; "
-                "llama.cpp rounds them as llama.cpp's CPU does.",
+                "int8 is coarser and faster still; llama.cpp rounds them as llama.cpp's CPU does.",
             ),
             click.option(
                 "--kv-type",

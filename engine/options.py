@@ -13,7 +13,8 @@ from surgery.support.sizes import ByteSize
 DEVICES = "auto, cpu, cuda, torch, torch:cpu, torch:mps, torch:cuda or torch:cuda:N"
 PRECISIONS = ("float32", "tf32", "bfloat16")
 LLAMA_CPP = "llama.cpp"  # a matrix's input is rounded as llama.cpp's CPU rounds it for that type of weights
-ACTIVATIONS = ("float32", "int16", LLAMA_CPP)
+FAST_PATHS = ("int16", "int8")  # they differ only in generating
+ACTIVATIONS = ("float32", *FAST_PATHS, LLAMA_CPP)
 FASTEST = "int16"  # of those that add a KLD under 1e-4. PyTorch has bfloat16 in its place.
 
 

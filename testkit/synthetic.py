@@ -19,7 +19,10 @@ from testkit import published
 from testkit.blueprint import Blueprint, Shape, header_writer, proportional_rope, tensor_rng
 from testkit.random_weights import random_blocks
 
-PURE = ("Q2_K", "IQ4_XS", "IQ3_XXS", "IQ2_XS")  # as with `llama-quantize --pure`
+PURE = (  # as with `llama-quantize --pure`
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL"),
+    *("Q2_K", "Q3_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1", "BF16"),
+)
 MIXES = ("F16", "Q8_0", "Q4_0", "Q4_K_S", "Q4_K_M", "MXFP4_MOE", *PURE)
 _RUN = 256  # values; a whole number of blocks in every type
 _POOL_RUNS = 4096
@@ -170,7 +173,7 @@ def matrix_type(plan: Blueprint, name: str, mix: str) -> Type:
 def write(path: str | Path, plan: Blueprint, mix: str) -> Path:
     if mix not in MIXES:
         raise ValueError(f"{mix} is not one of {', '.join(MIXES)}")
-    file_type = int(gguf.LlamaFileType[f"MOSTLY_{mix}"])
+    file_type = int(next(kind for kind in gguf.LlamaFileType if kind.name in (f"MOSTLY_{mix}", f"MOSTLY_{mix}_S")))
     writer = header_writer(plan.header() | {"general.file_type": file_type})
     contents: list[Iterator[np.ndarray]] = []
     for name, shape in plan.shapes().items():

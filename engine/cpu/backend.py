@@ -23,10 +23,10 @@ from engine.backend import (
     State,
 )
 from engine.cpu.kernels import attention, kv_types, ranking, recurrent, rowwise
-from engine.cpu.products import activation_types, decode, matmul, matmul_int16, matvec, matvec_int16, rounded_rows
+from engine.cpu.products import activation_types, decode, matmul, matmul_int16, matvec, matvec_rounded, rounded_rows
 from engine.cpu.runtime import launch, memory
 from engine.cpu.simd.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
-from engine.options import LLAMA_CPP
+from engine.options import FAST_PATHS, LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type, block_shape, is_quantised
 
 Array = np.ndarray
@@ -67,7 +67,7 @@ class CpuBackend:
     def with_activations(self, activations: str) -> Backend:
         if activations == LLAMA_CPP:
             return _AsLlamaCpp()
-        return _Rounding() if activations == "int16" and INTEGERS_ARE_FASTER else CpuBackend()
+        return _Rounding() if activations in FAST_PATHS and INTEGERS_ARE_FASTER else CpuBackend()
 
     def memory_limit(self) -> int | None:
         return None
@@ -339,11 +339,12 @@ class _Recorder(CpuBackend):
             self._derived[key] = self.round_activations(x, type_name)
         return self._derived[key]
 
-    def _rounded(self, x: Array, layout: str) -> Array:
-        if (key := (layout, id(x))) not in self._derived:
-            (rows, depth), length = x.shape, rounded_rows.rounded_length(x.shape[1])
+    def _rounded(self, x: Array, layout: str, integers: str) -> Array:
+        if (key := (f"{integers} for {layout}", id(x))) not in self._derived:
+            (rows, depth), length = x.shape, rounded_rows.rounded_length(x.shape[1], integers)
             self._derived[key] = self.empty((rows, length))
-            self._launch(rounded_rows.round_row, rows, x, self._derived[key], layout, depth, length)
+            kernel = rounded_rows.round_to_int8 if integers == "int8" else rounded_rows.round_to_int16
+            self._launch(kernel, rows, x, self._derived[key], layout, depth, length)
         return self._derived[key]
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
@@ -359,11 +360,12 @@ class _Recorder(CpuBackend):
             experts, starts, expert_bytes = routing.experts, routing.starts, matrix.data.strides[0]
         shares = threads * max(1, width * row_bytes // (threads * _BYTES_A_TASK))
         tasks, common = len(experts) * shares, (decode.HALVES, matrix.data, _bias(matrix), out, experts, starts, kind)
-        if self._activations != "float32" and matvec_int16.suits(kind, depth, width):
-            x = self._rounded(x, rounded_rows.layout_of(kind)) if is_quantised(kind) else x
+        if self._activations != "float32" and matvec_rounded.suits(kind, depth, width):
+            integers = rounded_rows.kind_for(kind, self._activations)
+            x = self._rounded(x, rounded_rows.layout_of(kind), integers) if is_quantised(kind) else x
             crowd = "one" if len(x if routing is None else routing.slots) == 1 else "many"
             sizes = x.shape[1], width, row_bytes, expert_bytes
-            self._launch(matvec_int16.multiply_rows, tasks, x, *common, crowd, *sizes, shares)
+            self._launch(matvec_rounded.multiply_rows, tasks, x, *common, integers, crowd, *sizes, shares)
         else:
             inputs, step = (self._arranged(x), 1 / matvec.GAIN) if is_quantised(kind) else ((x, x), 1.0)  # no sums
             self._launch(matvec.multiply_vectors, tasks, *inputs, *common, depth, width, expert_bytes, shares, step)

@@ -346,7 +346,7 @@ class CudaBackend:
         return Comparison(values[:, 0], self.download(ids), values[:, 3:].reshape(rows, 2, 2, -1), values[:, 1:3])
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
-        """Activations stay float32 even if int16 is allowed: memory, not arithmetic, bounds a token here."""
+        """Activations stay float32 even if integers are allowed: memory, not arithmetic, bounds a token here."""
         return capture(self, step, activations)
 
 

@@ -55,7 +55,7 @@ class Model:
     def session(self, context: int, kv_type: str = "f32", activations: str = "float32") -> Session:
         """An empty KV cache for up to `context` tokens, of "f32", "f16", "q8_0" or "q4_0".
 
-        `activations="int16"` is the fast path, which rounds the inputs of matrix products.
+        `activations="int16"` is the fast path, which rounds the inputs of matrix products. "int8" is coarser.
         """
         return Session(self.network, self.variant, context, kv_type, activations)
 

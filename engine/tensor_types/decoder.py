@@ -8,6 +8,9 @@ import numpy as np
 # An integer or float, one per lane. Decoders use only arithmetic, comparisons and bit operators on it, so that the
 # same function runs on NumPy arrays and, traced by `staging`, becomes machine code.
 Value = Any
+# From a long block and the number of a run of its weights. It always has 32 bits to work in.
+OfRun = Callable[["Block", Value], Value]
+SIGNS_WITH_PARITY = np.array([bits | bits.bit_count() % 2 << 7 for bits in range(128)], np.uint8)
 
 
 class Block(Protocol):
@@ -18,6 +21,9 @@ class Block(Protocol):
     def word(self, offset: Value) -> Value:
         """An unsigned 16-bit integer."""
 
+    def two_words(self, offset: Value) -> Value:
+        return self.word(offset) | self.word(offset + 2) << 16
+
     def single(self, offset: Value) -> Value:
         """A float32."""
 
@@ -26,16 +32,24 @@ class Block(Protocol):
     def lookup(self, table: np.ndarray, index: Value) -> Value:
         """`table[index]`, for a constant one-dimensional table of int8, uint8 or float32."""
 
-    def point(self, grid: np.ndarray, index: Callable[["Block", Value], Value], i: Value) -> Value:
-        """Weight `i`'s value in a table of int8 whose rows are runs of weights, of which `index` finds its run's.
-
-        `index` is given a block and the run's number, and always has 32 bits to work in.
-        """
+    def point(self, grid: np.ndarray, index: OfRun, i: Value) -> Value:
+        """Weight `i`'s value in a table of int8 whose rows are runs of weights, of which `index` finds its run's."""
         run = grid.shape[1]
         return self.lookup(grid.ravel(), index(self, i // run) * run + i % run)
 
+    def eight_signs(self, seven: OfRun, i: Value, per_word: int) -> Value:
+        """For weight `i`'s run of eight: the seven bits that are stored, under one that makes their number even.
+
+        `per_word` runs keep theirs in one word.
+        """
+        return self.lookup(SIGNS_WITH_PARITY, seven(self, i // 8))
+
     def where(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
         """Both sides are evaluated, so both must read inside the block."""
+
+    def negated(self, values: Value, byte: Value, bit: Value) -> Value:
+        """Where that bit of the byte is set. It must be a code's last step."""
+        return self.where(is_clear(byte, bit), values, -values)
 
 
 class Decoder:
@@ -46,7 +60,7 @@ class Decoder:
     """
 
     group = 32
-    lowest = -128  # no code is below it. The nearer it is to the lowest, the less unpacking has to do.
+    lowest, highest = -128, 127  # no code is beyond them. The nearer they are, the less a product has to do.
     bytewise = True  # whether `code` is still right if every value in it is held in 8 bits, which is faster
 
     def code(self, block: Block, i: Value) -> Value:
@@ -61,6 +75,15 @@ class Decoder:
 
 def half(block: Block, offset: Value) -> Value:
     return block.half_from_bits(block.word(offset))
+
+
+def negative_half(block: Block, offset: Value) -> Value:
+    return block.half_from_bits(block.word(offset) ^ 0x8000)
+
+
+def is_clear(byte: Value, bit: Value) -> Value:
+    """Tested in place, because shifting each byte by its own amount is slow."""
+    return byte & (1 << bit) < 1
 
 
 def field(block: Block, start: int, i: Value, *, bits: int, run: int) -> Value:

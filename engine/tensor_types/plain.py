@@ -3,7 +3,7 @@
 import numpy as np
 from gguf import quants
 
-from engine.tensor_types.decoder import Block, Decoder, Value, field, half
+from engine.tensor_types.decoder import Block, Decoder, Value, field, half, is_clear
 
 NONLINEAR_LEVELS = np.array(quants.IQ4_NL.kvalues, np.int8)
 FP4_LEVELS = np.array(quants.MXFP4.kvalues, np.int8)
@@ -33,7 +33,7 @@ class BF16(F32):
 class Q4_0(Decoder):
     """d; 16 bytes of nibbles."""
 
-    lowest = -8
+    lowest, highest = -8, 7
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 2, i, bits=4, run=16) - 8
@@ -42,7 +42,7 @@ class Q4_0(Decoder):
 class Q4_1(Decoder):
     """d; m; 16 bytes of nibbles."""
 
-    lowest = 0
+    lowest, highest = 0, 15
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 4, i, bits=4, run=16)
@@ -54,22 +54,19 @@ class Q4_1(Decoder):
 class Q5_0(Decoder):
     """d; 32 fifth bits; 16 bytes of nibbles."""
 
-    lowest = -16
+    lowest, highest = -16, 15
 
     def code(self, block: Block, i: Value) -> Value:
-        return field(block, 6, i, bits=4, run=16) + block.where(_fifth_bit(block, 2, i) < 1, -16, 0)
+        return field(block, 6, i, bits=4, run=16) + block.where(is_clear(block.byte(2 + i // 8), i % 8), -16, 0)
 
 
 class Q5_1(Q4_1):
     """d; m; 32 fifth bits; 16 bytes of nibbles."""
 
+    highest = 31
+
     def code(self, block: Block, i: Value) -> Value:
-        return field(block, 8, i, bits=4, run=16) + block.where(_fifth_bit(block, 4, i) < 1, 0, 16)
-
-
-def _fifth_bit(block: Block, start: int, i: Value) -> Value:
-    """Tested in place, because shifting each byte by its own amount is slow."""
-    return block.byte(start + i // 8) & (1 << i % 8)
+        return field(block, 8, i, bits=4, run=16) + block.where(is_clear(block.byte(4 + i // 8), i % 8), 0, 16)
 
 
 class Q8_0(Decoder):
@@ -89,6 +86,8 @@ class IQ4_NL(Decoder):
 class MXFP4(Decoder):
     """An exponent byte; 16 bytes of 4-bit floats."""
 
+    lowest, highest = -12, 12
+
     def code(self, block: Block, i: Value) -> Value:
         return block.lookup(FP4_LEVELS, field(block, 1, i, bits=4, run=16))
 
@@ -101,7 +100,7 @@ class MXFP4(Decoder):
 class NVFP4(Decoder):
     """Four 8-bit float scales; 32 bytes of 4-bit floats."""
 
-    group = 16
+    group, lowest, highest = 16, -12, 12
 
     def code(self, block: Block, i: Value) -> Value:
         return block.lookup(FP4_LEVELS, field(block, 4, i, bits=4, run=8))

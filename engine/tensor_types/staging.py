@@ -87,6 +87,7 @@ class Staged:
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__ = __rand__ = _operator("and_")
     __or__ = __ror__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", reflected=True)
     _shift_right = _operator("lshr")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from engine.tensor_types.decoder import Block, Decoder, Value, field, half
+from engine.tensor_types.decoder import Block, Decoder, Value, field, half, negative_half
 from engine.tensor_types.plain import NONLINEAR_LEVELS
 
 POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)
@@ -11,7 +11,7 @@ POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)
 class Q2_K(Decoder):
     """16 bytes of scale and minimum nibbles; 64 bytes of 2-bit codes; d; dmin."""
 
-    group, lowest = 16, 0
+    group, lowest, highest = 16, 0, 3
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 16, i, bits=2, run=32)
@@ -20,16 +20,17 @@ class Q2_K(Decoder):
         return half(block, 80) * (block.byte(g) & 15)
 
     def offset(self, block: Block, g: Value) -> Value:
-        return -half(block, 82) * (block.byte(g) >> 4)
+        return negative_half(block, 82) * (block.byte(g) >> 4)
 
 
 class Q3_K(Decoder):
     """32 bytes of third bits; 64 bytes of 2-bit codes; 12 bytes of 6-bit scales; d."""
 
-    group, lowest = 16, -4
+    group, lowest, highest = 16, -4, 3
 
     def code(self, block: Block, i: Value) -> Value:
-        return (field(block, 32, i, bits=2, run=32) | field(block, 0, i, bits=1, run=32) << 2) - 4
+        thirds = (block.byte(i % 32) >> i // 128 * 4 & 15) << 2  # of four runs, so that they share this much
+        return (field(block, 32, i, bits=2, run=32) | thirds >> i // 32 % 4 & 4) - 4
 
     def scale(self, block: Block, g: Value) -> Value:
         return half(block, 108) * ((field(block, 96, g, bits=4, run=8) | field(block, 104, g, bits=2, run=4) << 4) - 32)
@@ -38,7 +39,7 @@ class Q3_K(Decoder):
 class Q4_K(Decoder):
     """d; dmin; 12 bytes of 6-bit scales and minimums; 128 bytes of nibbles."""
 
-    lowest = 0
+    lowest, highest = 0, 15
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 16, i, bits=4, run=32)
@@ -47,7 +48,7 @@ class Q4_K(Decoder):
         return half(block, 0) * self._six_bits(block, g, 0)
 
     def offset(self, block: Block, g: Value) -> Value:
-        return -half(block, 2) * self._six_bits(block, g, 4)
+        return negative_half(block, 2) * self._six_bits(block, g, 4)
 
     @staticmethod
     def _six_bits(block: Block, g: Value, which: int) -> Value:
@@ -59,6 +60,8 @@ class Q4_K(Decoder):
 class Q5_K(Q4_K):
     """As Q4_K, with 32 bytes of fifth bits before the nibbles."""
 
+    highest = 31
+
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
 
@@ -66,7 +69,7 @@ class Q5_K(Q4_K):
 class Q6_K(Decoder):
     """128 bytes of low nibbles; 64 bytes of top bit pairs; 16 signed scales; d."""
 
-    group, lowest = 16, -32
+    group, lowest, highest = 16, -32, 31
 
     def code(self, block: Block, i: Value) -> Value:
         return (field(block, 0, i, bits=4, run=64) | field(block, 128, i, bits=2, run=32) << 4) - 32
@@ -88,7 +91,7 @@ class IQ4_XS(Decoder):
 class TQ1_0(Decoder):
     """Base-3 digits as fixed-point fractions: runs of 32 and 16 bytes with five each, 4 bytes with four each; d."""
 
-    bytewise = False
+    lowest, highest, bytewise = -1, 1, False
 
     def code(self, block: Block, i: Value) -> Value:
         offset = block.where(i < 160, i % 32, block.where(i < 240, 32 + i % 16, 48 + i % 4))
@@ -102,7 +105,7 @@ class TQ1_0(Decoder):
 class TQ2_0(Decoder):
     """64 bytes of 2-bit codes; d."""
 
-    lowest = -1
+    lowest, highest = -1, 2
 
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 0, i, bits=2, run=32) - 1

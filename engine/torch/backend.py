@@ -17,7 +17,7 @@ from torch.nn import functional
 from engine.backend import Activation, Backend, Comparison, Gating, Matrix, Routing
 from engine.encoding.encoder import Encoder
 from engine.encoding.workers import Each
-from engine.options import FASTEST, LLAMA_CPP
+from engine.options import FAST_PATHS, FASTEST, LLAMA_CPP
 from engine.tensor_types import activation_type
 from engine.torch import ranking, rounding, sequences
 from engine.torch.decoding import decode
@@ -64,7 +64,8 @@ class TorchBackend:
     def __init__(self, weights: DeviceWeights, activations: str = "float32") -> None:
         self.weights, self.device = weights, weights.device
         self.name = f"torch:{self.device.place.type}"
-        self._activations = "float32" if activations == FASTEST and not self.device.has_bfloat16 else activations
+        fast = FASTEST if self.device.has_bfloat16 else "float32"
+        self._activations = fast if activations in FAST_PATHS else activations
 
     def describe(self) -> dict[str, str]:
         exact = {"backend": self.name, "instruction_set": self.device.description, "precision": "float32"}

@@ -34,7 +34,7 @@ class _Blocks(Block):
         return self.byte(offset) | self.byte(offset + 1) << 8
 
     def single(self, offset: Value) -> Tensor:
-        return self.single_from_bits(self.word(offset) | self.word(offset + 2) << 16)
+        return self.single_from_bits(self.two_words(offset))
 
     def half_from_bits(self, bits: Tensor) -> Tensor:
         return ((bits ^ 0x8000) - 0x8000).short().view(torch.float16).float()

@@ -15,6 +15,7 @@ import numba
 import numpy as np
 
 from engine.backend import MAX_HEAD_SIZE, Batch, Gating, Heads, Matrix, Past, ScanRule, State
+from engine.cpu.products.rounded_rows import kind_for
 from engine.reference.backend import ReferenceBackend
 from engine.shapes import empty_past, held_as
 from engine.tensor_types import ACTIVATION_BLOCKS, DECODERS
@@ -126,6 +127,9 @@ def tensor_types(on):
         yield Case(f"each_type-{name}-token", one_row)
         if on == "cpu":  # a GPU ignores the option
             yield Case(f"each_type-{name}-int16", partial(one_row, activations="int16"), atol=5e-4)
+        if on == "cpu" and kind_for(name, "int8") == "int8":  # which holds -1, 0 and 1 exactly
+            step = partial(as_a_token, operation("matmul"), [np.rint(normal(2, depth)).clip(-1, 1)], [matrix])
+            yield Case(f"each_type-{name}-int8", partial(step, activations="int8"))
 
 
 def products(on):
@@ -177,10 +181,18 @@ def hardest_for_integers(ops):
     yield ops.capture(lambda ops: ops.matmul(x, matrix), "int16")()
 
 
+def hardest_for_bytes(ops):
+    """The highest codes meet the largest values, in 16-bit sums. Zeros have no peak, and a NaN must stay."""
+    block = np.concatenate([np.full(192, 255), np.ones(16), [0, 0x3C]]).astype(np.uint8)
+    x = np.float32([np.ones(256), -np.ones(256), np.zeros(256), np.where(np.arange(256) == 70, np.nan, 1)])
+    yield ops.capture(lambda ops: ops.matmul(x, Matrix("Q6_K", 256, np.tile(block, (4, 1)))), "int8")()
+
+
 def lone_outliers(ops):
     """A group's offset is applied in another lane than its values, and that lane may hold nothing but zeros."""
     x, matrix = ops.upload(np.eye(256, dtype=np.float32)[::23] * 2**40), random_matrix("Q4_K", 7, 256)
-    yield ops.capture(lambda ops: ops.matmul(x, matrix), "int16")() / 2**40
+    for activations in ("int16", "int8"):
+        yield ops.capture(lambda ops: ops.matmul(x, matrix), activations)() / 2**40
 
 
 def fast_products(on):
@@ -194,6 +206,7 @@ def fast_products(on):
 
     yield Case("int16-hardest", hardest_for_integers, rtol=1e-4, atol=3e-3)
     yield Case("int16-outliers", lone_outliers)
+    yield Case("int8-hardest", hardest_for_bytes, rtol=1e-6)
     for type_name, rows, depth, width in [("Q5_1", 40, 1184, 333), ("Q4_K", 7, 512, 65), ("F16", 7, 192, 19)]:
         dense = operation("matmul"), [normal(rows, depth)], [random_matrix(type_name, width, depth, bias=normal(width))]
         routed = through_experts, [normal(rows, depth), normal(rows, 3)], [random_matrix(type_name, 3, width, depth)]
@@ -201,6 +214,7 @@ def fast_products(on):
             name = f"{type_name}-{kind}"
             yield Case(f"int16-{name}-batch", partial(in_a_batch, rounded(step), x, constants), atol=6e-4)
             yield Case(f"int16-{name}-tokens", partial(several_tokens, step, x, constants, "int16"), atol=3e-4)
+            yield Case(f"int8-{name}-tokens", partial(several_tokens, step, x, constants, "int8"), atol=0.03)
             yield Case(f"float32-{name}-tokens", partial(several_tokens, step, x, constants, "float32"))
     ragged = rounded(operation("matmul")), [normal(7, 45)], [random_matrix("F16", 19, 45)]
     yield Case("int16-ragged-batch", partial(in_a_batch, *ragged), atol=6e-4)

@@ -5,8 +5,9 @@ from scipy.special import log_softmax
 
 import engine
 from engine.cpu.simd.target import INTEGERS_ARE_FASTER
+from engine.cuda.kernels.twins import _HostBlock
 from engine.generation.session import append
-from engine.tensor_types import DECODERS
+from engine.tensor_types import DECODERS, block_shape, is_quantised
 from surgery.sources.hub import DownloadError
 from surgery.sources.locate import locate
 from testkit import llama_cpp
@@ -49,6 +50,28 @@ def test_int16_activations_barely_move_the_real_model(smollm2):
     for logits, is_rounded in ((decoded, True), (prefilled, INTEGERS_ARE_FASTER)):
         kld = (np.exp(exact) * (exact - log_softmax(np.float64(logits), axis=1))).sum(1).mean()
         assert kld < 1e-5 and (kld > 1e-10) == is_rounded
+
+
+def test_int8_activations_move_it_far_less_than_llama_cpps_own(smollm2):
+    model = engine.load(smollm2("Q4_K_M"), "cpu")
+    ids = model.tokenize(TEXT)[:24]
+    exact = log_softmax(model.logits(ids).astype(np.float64), axis=1)
+
+    def kld(activations):
+        session = model.session(24, activations=activations)
+        logits = np.float64([session.decode(token).copy() for token in ids])
+        return (np.exp(exact) * (exact - log_softmax(logits, axis=1))).sum(1).mean()
+
+    assert 1e-5 < kld("int8") < kld("llama.cpp") / 3
+
+
+@pytest.mark.parametrize("name", [name for name in DECODERS if is_quantised(name)])
+def test_no_code_is_beyond_its_types_bounds(name):
+    """The integer products count on them."""
+    decoder, (count, size) = DECODERS[name], block_shape(name)
+    blocks = np.random.default_rng(0).integers(0, 256, (50, size), np.uint8)
+    codes = np.array([decoder.code(_HostBlock(block), np.arange(count)) for block in blocks])
+    assert decoder.lowest <= codes.min() and codes.max() <= decoder.highest
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ def main(triple, *models):
     launch._compile, launch.run = remembering, lambda tape: None
     for path in models:
         model = engine.load(path, "cpu")
-        for activations in ("float32", "int16"):
+        for activations in ("float32", "int16", "int8"):
             session = model.session(8, "f16", activations)
             session.prefill([1, 2])
             session.decode(3)

@@ -1,6 +1,8 @@
 """Expands stored weights to float32. One code serves all types."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 from llvmlite import ir
@@ -8,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.simd.quads import NEGATES_BYTES, emit_signed
 from engine.cpu.simd.target import FEATURES, LANES
 from engine.cpu.simd.vector import (
     FLOATS,
@@ -18,13 +21,15 @@ from engine.cpu.simd.vector import (
     constant,
     emit_fma,
     emit_halves_to_singles,
+    emit_opaque,
     instructions,
 )
 from engine.tensor_types import DECODERS, block_shape
-from engine.tensor_types.decoder import Block, Value
+from engine.tensor_types.decoder import OfRun, Value
 from engine.tensor_types.staging import (
     BYTE,
     INTEGER,
+    SINGLE,
     WORD,
     Staged,
     StagedBlock,
@@ -36,10 +41,16 @@ from engine.tensor_types.staging import (
 )
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_RUNS_OF_EIGHT = 32  # in a long block
 
 
 class CpuBlock(StagedBlock):
     """Uses the processor's own float16 conversion and byte-table lookup where it has them."""
+
+    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, known: dict[str, ir.Value] | None = None) -> None:
+        """`known` is what has been worked out for the whole block, for those who read it in several parts."""
+        super().__init__(builder, pointer)
+        self._known = {} if known is None else known
 
     def half_from_bits(self, bits: Staged) -> Staged:
         words = self.builder.trunc(bits.llvm, shaped_like(bits.llvm, WORD))
@@ -57,17 +68,40 @@ class CpuBlock(StagedBlock):
         found = call_llvm(builder, name, register, register(table.tolist() * (width // 16)), indices)
         return self._widen(shuffle(builder, found, range(lanes)), signed=True)
 
-    def point(self, grid: np.ndarray, index: Callable[[Block, Value], Value], i: Value) -> Value:
+    def two_words(self, offset: Value) -> Value:
+        return Staged(self.builder, self._load(offset, INTEGER, 4))
+
+    def point(self, grid: np.ndarray, index: OfRun, i: Value) -> Value:
         """One index is worked out for each run, in scalars, and its whole row is one load."""
-        builder, run, scalars = self.builder, grid.shape[1], StagedBlock(self.builder, self.pointer)
-        (numbers, places), word = np.unique(i // run, return_inverse=True), ir.IntType(8 * run)
+        builder, run = self.builder, grid.shape[1]
+        assert np.array_equal(i % run, np.arange(len(i)) % run), "a run was parted"
+        # Or LLVM would pick the scalars out of any vector that it has loaded from the block.
+        scalars = CpuBlock(builder, self._once("bytes", emit_opaque, builder, self.pointer))
+        word = {4: SINGLE, 8: ir.DoubleType()}[run]  # x86 puts a float into a vector in one step
         table = builder.bitcast(self._constant_table(grid.ravel()), word.as_pointer())
-        rows = ir.VectorType(word, len(numbers))(None)
-        for place, number in enumerate(numbers.tolist()):
+        rows = ir.VectorType(word, len(i) // run)(None)
+        for place, number in enumerate((i[::run] // run).tolist()):
             row = builder.load(builder.gep(table, [index(scalars, number).llvm]), align=1)
             rows = builder.insert_element(rows, row, INTEGER(place))
-        values = builder.bitcast(rows, ir.VectorType(BYTE, run * len(numbers)))
-        return self._widen(shuffle(builder, values, places * run + i % run), signed=True)
+        return self._widen(builder.bitcast(rows, ir.VectorType(BYTE, len(i))), signed=True)
+
+    def eight_signs(self, seven: OfRun, i: Value, per_word: int) -> Value:
+        signs = self._once("signs", self._all_signs, seven, per_word)
+        return self._widen(shuffle(self.builder, signs, i // 8), signed=False)
+
+    def _all_signs(self, seven: OfRun, per_word: int) -> ir.Value:
+        """Runs that share a word take the same lane of several vectors, so that no word need be moved."""
+        builder, kind = self.builder, ir.VectorType(BYTE, _RUNS_OF_EIGHT)
+        block, runs = CpuBlock(builder, self.pointer), np.arange(0, kind.count, per_word)
+        words = reduce(operator.or_, (seven(block, runs + k) << 8 * k for k in range(per_word))).llvm
+        bits = builder.bitcast(builder.trunc(words, shaped_like(words, ir.IntType(8 * per_word))), kind)
+        count = call_llvm(builder, f"ctpop.v{kind.count}i8", kind, bits)
+        return (Staged(builder, bits) | Staged(builder, count) << 7).llvm
+
+    def _once(self, name: str, make: Callable[..., ir.Value], *arguments: object) -> ir.Value:
+        if name not in self._known:
+            self._known[name] = make(*arguments)
+        return self._known[name]
 
 
 class ByteBlock(CpuBlock):
@@ -75,6 +109,16 @@ class ByteBlock(CpuBlock):
 
     def _widen(self, value: ir.Value, *, signed: bool) -> Staged:
         return Staged(self.builder, value)
+
+    def negated(self, values: Value, byte: Value, bit: Value) -> Value:
+        if not (NEGATES_BYTES and len(bit) == 32):
+            return super().negated(values, byte, bit)
+        return Staged(self.builder, emit_signed(self.builder, values.llvm, signs_of(byte, bit)))
+
+
+def signs_of(byte: Staged, bit: np.ndarray) -> ir.Value:
+    """Bytes that are negative where that bit is set, and positive elsewhere. Adding carries the bit to the top."""
+    return ((byte & (1 << bit)) + np.maximum(128 - (1 << bit), 1)).llvm
 
 
 class ScaleBlock(CpuBlock):

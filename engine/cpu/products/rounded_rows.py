@@ -1,10 +1,13 @@
-"""Rounds a few rows to 16-bit integers, in the order in which `spans` unpacks a type's codes.
+"""Rounds a few rows to integers of a `kind`, in the order in which `spans` unpacks a type's codes.
 
-A rounded row is each lane's step and then the spans, so an outlier coarsens only the values in its lane. A span is four
-vectors of pairs and a fifth for what the codes leave out. For a type with offsets that holds the totals which they
-multiply, as floats; for any other it is each lane's sum times the lowest code.
+As int16, a row is each lane's step and then the spans, so an outlier coarsens only the values in its lane. A span is
+four vectors of pairs. As int8, a span is two vectors of bytes and its own steps, each for the eight values in a lane.
+
+A span's last vector is for what the codes leave out. For a type with offsets it holds the totals which they multiply,
+as floats; for any other it is each lane's sum times the lowest code.
 """
 
+import operator
 from collections.abc import Iterator
 from functools import cache, partial, reduce
 
@@ -12,8 +15,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from engine.cpu.products.spans import SPAN, has_offsets, is_long, lanes_of_groups, places, stride
-from engine.cpu.simd.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
+from engine.cpu.products.spans import SPAN, is_long, lanes_of_groups, offset_unit, places, stride
+from engine.cpu.simd.pairs import PEAK, ROUNDER, WORDS, emit_multiply_add, emit_peak, emit_rounded
+from engine.cpu.simd.quads import BYTE_PEAK, LARGEST_CODE
 from engine.cpu.simd.target import LANES
 from engine.cpu.simd.vector import (
     FLOATS,
@@ -32,14 +36,28 @@ from engine.cpu.simd.vector import (
 from engine.tensor_types import DECODERS, is_quantised
 from engine.tensor_types.staging import INTEGER, SINGLE, Staged, emit, shuffle, spread
 
-SPAN_LENGTH = 5 * LANES
+SPAN_VECTORS = {"int16": 5, "int8": 4}
 _FINEST = 2.0**-20  # of one lane's step over another's, so that a total is finite in any lane's units
+_LEAST_PEAK = 1e-30
+_ROUNDED_ZERO = int(np.float32(ROUNDER).view(np.int32))
 
 _stride_weights = constant(lambda name: stride(name)[0])
+_PAIRS_LENGTH, _BYTES_LENGTH = (SPAN_VECTORS[kind] * LANES for kind in ("int16", "int8"))
 
 
-def rounded_length(depth: int) -> int:
-    return LANES + -(-depth // SPAN) * SPAN_LENGTH
+def kind_for(type_name: str, activations: str) -> str:
+    decoder = DECODERS[type_name]
+    is_narrow = decoder.highest - decoder.lowest <= LARGEST_CODE
+    return "int8" if activations == "int8" and is_narrow else "int16"
+
+
+def steps_length(kind: str) -> int:
+    """Of those that come before the spans."""
+    return LANES if kind == "int16" else 0
+
+
+def rounded_length(depth: int, kind: str) -> int:
+    return steps_length(kind) + -(-depth // SPAN) * SPAN_VECTORS[kind] * LANES
 
 
 @cache
@@ -47,7 +65,7 @@ def layout_of(type_name: str) -> str:
     """The first type whose rounded rows are the same."""
 
     def needs(name: str) -> tuple[object, ...]:
-        return places(name).tobytes(), DECODERS[name].group, DECODERS[name].lowest, has_offsets(name)
+        return places(name).tobytes(), DECODERS[name].group, DECODERS[name].lowest, offset_unit(name)
 
     return next(name for name in DECODERS if is_quantised(name) and needs(name) == needs(type_name))
 
@@ -68,12 +86,11 @@ def _peaks(builder: ir.IRBuilder, type_name: str, x: ir.Value, peaks: ir.Value) 
     return reduce(partial(emit_peak, builder), _in_order(builder, type_name, x, 0), peaks)
 
 
-def _totals(builder: ir.IRBuilder, type_name: str, sums: list[ir.Value], factors: ir.Value) -> list[ir.Value]:
-    """For each of a stride's offsets, the total of its group, in the units of the lane that the offset is in."""
-    totals = [builder.sitofp(vector, FLOATS) for vector in sums]
+def _totals(builder: ir.IRBuilder, type_name: str, totals: list[ir.Value]) -> list[ir.Value]:
+    """From each span's totals by lane: for each of a stride's offsets, the total of its group."""
     if not is_long(type_name):  # every lane has its own copy of the offset
         return totals
-    totals = [builder.fdiv(vector, factors) for vector in totals]
+    parts = np.arange(len(totals) * LANES).reshape(-1, LANES)
     while len(totals) > 1:
         both = np.arange(2 * totals[0].type.count)
         totals = [
@@ -81,34 +98,66 @@ def _totals(builder: ir.IRBuilder, type_name: str, sums: list[ir.Value], factors
         ]
     lanes = lanes_of_groups(type_name)
     by_group = reduce(builder.fadd, (shuffle(builder, totals[0], members) for members in lanes.T))
-    parts = np.arange(len(sums) * LANES).reshape(-1, LANES).clip(max=len(lanes))  # 0 after the last group
-    return [builder.fmul(shuffle(builder, by_group, part, by_group.type(None)), factors) for part in parts]
+    return [shuffle(builder, by_group, part.clip(max=len(lanes)), by_group.type(None)) for part in parts]  # then 0
+
+
+def _store_spans(builder: ir.IRBuilder, spans: list[list[ir.Value]], lasts: list[ir.Value], target: ir.Value) -> None:
+    vectors = (vector for span, last in zip(spans, lasts, strict=True) for vector in (*span, last))
+    for i, vector in enumerate(vectors):
+        builder.store(vector, address_of(builder, target, i * LANES, vector.type))
 
 
 @instructions(types.void)
-def _round_stride(
+def _round_to_pairs(
     builder: ir.IRBuilder, type_name: str, x: ir.Value, skipped: ir.Value, factors: ir.Value, target: ir.Value
 ) -> None:
+    """Totals are in the units of the lane that the offset is in."""
     rounded = [Staged(builder, emit_rounded(builder, v, factors)) for v in _in_order(builder, type_name, x, skipped)]
     registers = [(low & 0xFFFF | high << 16).llvm for low, high in zip(rounded[::2], rounded[1::2], strict=True)]
     spans = [registers[first : first + 4] for first in range(0, len(registers), 4)]
-    times = WORDS([1 if has_offsets(type_name) else DECODERS[type_name].lowest] * WORDS.count)
-    sums = [reduce(partial(emit_multiply_add, builder, b=times), span, INTEGERS(None)) for span in spans]
-    fifths = _totals(builder, type_name, sums, factors) if has_offsets(type_name) else sums
-    for number, (span, fifth) in enumerate(zip(spans, fifths, strict=True)):
-        for i, vector in enumerate([*span, fifth]):
-            builder.store(vector, address_of(builder, target, number * SPAN_LENGTH + i * LANES, vector.type))
+    times = WORDS([offset_unit(type_name) or DECODERS[type_name].lowest] * WORDS.count)
+    lasts = [reduce(partial(emit_multiply_add, builder, b=times), span, INTEGERS(None)) for span in spans]
+    if offset_unit(type_name):
+        totals = [builder.fdiv(builder.sitofp(sums, FLOATS), factors) for sums in lasts]
+        lasts = [builder.fmul(total, factors) for total in _totals(builder, type_name, totals)]
+    _store_spans(builder, spans, lasts, target)
 
 
-def round_row(
+@instructions(types.void)
+def _round_to_bytes(builder: ir.IRBuilder, type_name: str, x: ir.Value, skipped: ir.Value, target: ir.Value) -> None:
+    vectors, spans, lasts = list(_in_order(builder, type_name, x, skipped)), [], []
+    for values in (vectors[first : first + 8] for first in range(0, len(vectors), 8)):
+        peaks = reduce(partial(emit_peak, builder), values, FLOATS([_LEAST_PEAK] * LANES))
+        steps = Staged(builder, peaks) * (1 / BYTE_PEAK)
+        factors = builder.fdiv(FLOATS([1.0] * LANES), steps.llvm)
+        rounded = [Staged(builder, emit_rounded(builder, vector, factors)) - _ROUNDED_ZERO for vector in values]
+        fours = (rounded[:4], rounded[4:])  # as `places` has them, the even bytes come before the odd ones
+        packed = (a & 255 | (b & 255) << 8 | (c & 255) << 16 | d << 24 for a, c, b, d in fours)
+        spans.append([*(register.llvm for register in packed), steps.llvm])
+        total, unit = reduce(operator.add, rounded), offset_unit(type_name)
+        lasts.append((total * unit * steps if unit else total * DECODERS[type_name].lowest).llvm)
+    _store_spans(builder, spans, _totals(builder, type_name, lasts) if offset_unit(type_name) else lasts, target)
+
+
+def round_to_int16(
     row: int, scratch: Pointer, x: Pointer, rounded: Pointer, type_name: str, depth: int, length: int
 ) -> None:
     """The last stride ends with the row, and so may overlap."""
-    x, rounded, peaks, count = at(x, row * depth), at(rounded, row * length), splat(1e-30), _stride_weights(type_name)
+    x, rounded, count = at(x, row * depth), at(rounded, row * length), _stride_weights(type_name)
+    peaks = splat(_LEAST_PEAK)
     for first in range(0, depth, count):
         peaks = _peaks(type_name, at(x, min(first, depth - count)), peaks)
     peaks = maximum(peaks, splat(largest(peaks) * _FINEST))
     store(rounded, 0, peaks / PEAK)
     for first in range(0, depth, count):
-        start, target = min(first, depth - count), at(rounded, LANES + first // SPAN * SPAN_LENGTH)
-        _round_stride(type_name, at(x, start), first - start, PEAK / peaks, target)
+        start, target = min(first, depth - count), at(rounded, LANES + first // SPAN * _PAIRS_LENGTH)
+        _round_to_pairs(type_name, at(x, start), first - start, PEAK / peaks, target)
+
+
+def round_to_int8(
+    row: int, scratch: Pointer, x: Pointer, rounded: Pointer, type_name: str, depth: int, length: int
+) -> None:
+    x, rounded, count = at(x, row * depth), at(rounded, row * length), _stride_weights(type_name)
+    for first in range(0, depth, count):
+        start = min(first, depth - count)
+        _round_to_bytes(type_name, at(x, start), first - start, at(rounded, first // SPAN * _BYTES_LENGTH))

@@ -1,17 +1,19 @@
-"""Unpacks any type's codes to 16-bit integers, a span at a time, for the fast product of a few tokens.
+"""Unpacks any type's codes to bytes, a span at a time, for the fast product of a few tokens.
 
-A span is four registers of codes, laid out so that the eight which share a 32-bit lane also share a group. Four
-integer multiplications then need one scale. A stride is the least run of whole blocks that is also whole spans.
+A span is two registers of codes, laid out so that the eight which share a 32-bit lane also share a group. Their
+products then need one scale. A stride is the least run of whole blocks that is also whole spans.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from engine.cpu.products.decode import ByteBlock, CpuBlock, ScaleBlock
-from engine.cpu.simd.pairs import WORDS
+from engine.cpu.products.decode import ByteBlock, CpuBlock, ScaleBlock, signs_of
+from engine.cpu.simd.quads import NEGATES_BYTES
 from engine.cpu.simd.target import FEATURES, IS_X86, LANES
 from engine.cpu.simd.vector import address_of, emit_opaque
 from engine.tensor_types import DECODERS, block_shape, is_quantised
@@ -36,8 +38,13 @@ def is_long(type_name: str) -> bool:
     return block_shape(type_name)[0] >= SPAN
 
 
-def has_offsets(type_name: str) -> bool:
-    return type(DECODERS[type_name]).offset is not Decoder.offset
+def offset_unit(type_name: str) -> int:
+    """What a row's totals are multiplied by, for a type's offsets; 0 if it needs none.
+
+    A long block's scales stand for offsets too, to make up for the lowest code in fewer steps than its spans would.
+    """
+    decoder = DECODERS[type_name]
+    return 1 if type(decoder).offset is not Decoder.offset else decoder.lowest * is_long(type_name)
 
 
 def _bytes(type_name: str) -> np.ndarray:
@@ -67,11 +74,14 @@ def lanes_of_groups(type_name: str) -> np.ndarray:
 
 
 class _Lanes(CpuBlock):
-    """Consecutive blocks of `size` bytes in all, where each lane reads from its own, at `starts`."""
+    """The blocks of a stride, where each lane reads from the one that holds its weight `i`."""
 
-    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, size: int, starts: np.ndarray) -> None:
-        super().__init__(builder, pointer)
-        self._size, self._starts = size, starts
+    def __init__(
+        self, builder: ir.IRBuilder, pointer: ir.Value, type_name: str, i: np.ndarray, known: dict[str, ir.Value]
+    ) -> None:
+        super().__init__(builder, pointer, known)
+        weights, size = block_shape(type_name)
+        self._size, self._starts, self._lowest = stride(type_name)[1], i // weights * size, DECODERS[type_name].lowest
 
     def _load(self, offset: Value, element: ir.Type, size: int) -> ir.Value:
         """In whole registers, from which LLVM picks with fewer shuffles, and never past the blocks' end."""
@@ -79,6 +89,8 @@ class _Lanes(CpuBlock):
         if np.ptp(offset) == 0:
             return super()._load(offset, element, size)
         wanted = (offset[:, None] + np.arange(size)).ravel()
+        if _BY_HALVES and "avx2" in FEATURES and len(wanted) == 32 and np.ptp(wanted) >= 16:
+            return self.builder.bitcast(self._by_halves(wanted), ir.VectorType(element, len(offset)))
         width = _LOAD_BYTES if np.ptp(wanted) >= 16 and self._size >= _LOAD_BYTES else 16
         kind, picked = ir.VectorType(BYTE, width), ir.VectorType(BYTE, len(wanted))(None)
         lanes, missing = np.arange(len(wanted)), np.ones(len(wanted), bool)
@@ -97,11 +109,53 @@ class _Lanes(CpuBlock):
             missing &= ~found
         return self.builder.bitcast(picked, ir.VectorType(element, len(offset)))
 
+    def _by_halves(self, wanted: np.ndarray) -> ir.Value:
+        """Each half of the register picks from pieces of 16 bytes that are loaded into that half."""
+        builder, kind, lanes = self.builder, ir.VectorType(BYTE, 16), np.arange(32)
+        picked = ir.VectorType(BYTE, 32)(None)
+        for starts in zip_longest(*(_pieces(half, self._size) for half in np.split(wanted, 2))):
+            starts = tuple(max(filter(None, starts), default=0) if start is None else start for start in starts)
+            low, high = (builder.load(address_of(builder, self.pointer, start, kind), align=1) for start in starts)
+            both, places = emit_opaque(builder, shuffle(builder, low, lanes, high)), wanted - np.repeat(starts, 16)
+            found = (places >= 0) & (places < 16)
+            picked = shuffle(builder, picked, np.where(found, 32 + lanes // 16 * 16 + places, lanes), both)
+        return picked
+
+
+def _pieces(wanted: np.ndarray, size: int) -> list[int]:
+    """The starts of the fewest loads of 16 that hold those bytes. Aligned ones are likelier to be needed again."""
+    starts: list[int] = []
+    for byte in np.unique(wanted).tolist():
+        if not starts or byte >= starts[-1] + 16:
+            starts.append(byte)
+    aligned = np.unique(wanted // 16 * 16).tolist()
+    return [min(start, size - 16) for start in (aligned if len(aligned) == len(starts) else starts)]
+
 
 class _ByteLanes(_Lanes, ByteBlock):
     def lookup(self, table: np.ndarray, index: Value) -> Value:
         """From a table without signs, so that taking `lowest` off afterwards cancels and costs nothing."""
-        return super().lookup(table ^ -128, index) - 128 if table.dtype == np.int8 else super().lookup(table, index)
+        if table.dtype != np.int8:
+            return super().lookup(table, index)
+        return super().lookup((table.astype(int) - self._lowest).astype(np.int8), index) + self._lowest
+
+
+class _SignsApart(_ByteLanes):
+    """Leaves a code's magnitude, for the values to take its sign."""
+
+    signs: ir.Value | None = None
+
+    def negated(self, values: Value, byte: Value, bit: Value) -> Value:
+        self.signs = signs_of(byte, bit)
+        return values
+
+
+@dataclass(frozen=True)
+class Span:
+    codes: list[ir.Value]  # two registers of bytes: less the lowest code, or else magnitudes
+    signs: list[ir.Value]  # of any magnitudes
+    scale: ir.Value  # of each lane
+    offsets: ir.Value | None  # a long block's meet the totals of whole groups, so its first spans bring them all
 
 
 def _found_in(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -109,22 +163,19 @@ def _found_in(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def emit_spans(
-    builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.Value, apart: bool
-) -> Iterator[tuple[list[ir.Value], ir.Value, ir.Value | None]]:
-    """For each span of a stride: four registers of codes, less the lowest, each lane's scale, and offsets or None.
-
-    A long block's offsets meet the totals of whole groups, so its first spans bring them all.
-
-    With `apart`, no span keeps anything in registers for the next, since the caller needs them in between.
-    """
-    decoder, (_, size), (block_weights, block_size) = DECODERS[type_name], stride(type_name), block_shape(type_name)
+    builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.Value, *, apart: bool, as_bytes: bool
+) -> Iterator[Span]:
+    """With `apart`, no span keeps anything in registers for the next, since the caller needs them in between."""
+    decoder, block_weights, known = DECODERS[type_name], block_shape(type_name)[0], dict[str, ir.Value]()
+    reader = _SignsApart if as_bytes and NEGATES_BYTES and LANES == 8 else _ByteLanes
 
     def read(kind: type[_Lanes], i: np.ndarray) -> tuple[CpuBlock, np.ndarray]:
-        return kind(builder, source, size, i // block_weights * block_size), i % block_weights
+        return kind(builder, source, type_name, i, known), i % block_weights
 
-    def unpack(weights: np.ndarray) -> ir.Value:
-        codes = decoder.code(*read(_ByteLanes if decoder.bytewise else _Lanes, weights)) - decoder.lowest
-        return builder.trunc(codes.llvm, ir.VectorType(BYTE, len(weights)))
+    def unpack(weights: np.ndarray) -> tuple[ir.Value, ir.Value | None]:
+        block, i = read(reader if decoder.bytewise else _Lanes, weights)
+        codes, signs = decoder.code(block, i), getattr(block, "signs", None)
+        return builder.trunc((codes if signs else codes - decoder.lowest).llvm, ir.VectorType(BYTE, len(i))), signs
 
     lanes = places(type_name)[:, 0, 0]
     if not is_long(type_name):
@@ -136,18 +187,10 @@ def emit_spans(
     factors = [part(block, groups) for part in (decoder.scale, decoder.offset)]
     slots = [cgutils.alloca_once_value(builder, emit(builder, f, len(groups))) for f in factors if f is not None]
     for number, (span, order) in enumerate(zip(_bytes(type_name), orders, strict=True)):
-        registers, stored, offsets = [], span, None
+        offsets = None
         if apart and len(orders) > 1:
             source, *slots = (emit_opaque(builder, pointer, anew=True) for pointer in (source, *slots))
-        if _BY_HALVES and len(orders) > 1:  # unpacked as they lie, 16 at a time
-            stored = np.sort(span.ravel()).reshape(2, 2, 16).swapaxes(0, 1).reshape(2, -1)
-        first, second = map(unpack, stored)
-        for weights in span:
-            words = builder.bitcast(shuffle(builder, first, _found_in(stored.ravel(), weights), second), WORDS)
-            registers += [
-                builder.and_(words, WORDS([255] * WORDS.count)),
-                builder.lshr(words, WORDS([8] * WORDS.count)),
-            ]
-        if has_offsets(type_name) and number * LANES < len(groups):
-            offsets = shuffle(builder, builder.load(slots[1]), (number * LANES + np.arange(LANES)) % len(groups))
-        yield registers, shuffle(builder, builder.load(slots[0]), order), offsets
+        codes, signs = zip(*map(unpack, span), strict=True)
+        if offset_unit(type_name) and not any(signs) and number * LANES < len(groups):
+            offsets = shuffle(builder, builder.load(slots[-1]), (number * LANES + np.arange(LANES)) % len(groups))
+        yield Span([*codes], [*filter(None, signs)], shuffle(builder, builder.load(slots[0]), order), offsets)

@@ -144,7 +144,7 @@ class _HostBlock(Block):
         return self._bytes[offset] | self._bytes[offset + 1] << 8
 
     def single(self, offset: Value) -> Value:
-        return self.single_from_bits(self.word(offset) | self.word(offset + 2) << 16)
+        return self.single_from_bits(self.two_words(offset))
 
     def half_from_bits(self, bits: Value) -> Value:
         return np.asarray(bits).astype(np.uint16).view(np.float16).astype(np.float32)

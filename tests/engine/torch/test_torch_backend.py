@@ -27,7 +27,7 @@ from tests.support.tiny import EVERY_VARIANT, TOKENS
 from tests.support.torch_devices import WideProducts, like_a_gpu
 
 DEVICES = ["torch:cpu", *([f"torch:{gpu}"] if (gpu := find_gpu()) else [])]
-CASES = [case for case in cases("torch") if "int16" not in case.name]
+CASES = [case for case in cases("torch") if "int16" not in case.name and "int8" not in case.name]
 
 
 def network_on(ops, path):

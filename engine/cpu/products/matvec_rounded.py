@@ -1,4 +1,4 @@
-"""The fast matrix product for a few tokens: weights are unpacked once, exactly, and meet each row as 16-bit integers.
+"""The fast matrix product for a few tokens: weights are unpacked once, exactly, and meet each row as integers.
 
 Float weights take the same walk, with nothing rounded. Every row goes through the same arithmetic, so its bits do not
 depend on the other rows. Columns that are multiplied together lie far apart, so that each is part of a long stream of
@@ -7,6 +7,7 @@ addresses: memory serves a few of those faster than one, or than many short ones
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -15,9 +16,10 @@ from numba import types
 from numba.core import cgutils
 
 from engine.cpu.products.decode import CpuBlock
-from engine.cpu.products.rounded_rows import SPAN_LENGTH
-from engine.cpu.products.spans import SPAN, emit_spans, has_offsets, is_long, stride
-from engine.cpu.simd.pairs import emit_multiply_add
+from engine.cpu.products.rounded_rows import SPAN_VECTORS, steps_length
+from engine.cpu.products.spans import SPAN, Span, emit_spans, is_long, offset_unit, stride
+from engine.cpu.simd.pairs import WORDS, emit_multiply_add
+from engine.cpu.simd.quads import emit_byte_products, emit_signed
 from engine.cpu.simd.target import LANES
 from engine.cpu.simd.vector import (
     FLOATS,
@@ -55,15 +57,19 @@ def suits(type_name: str, depth: int, width: int) -> bool:
 
 _columns_at_once, _is_one = constant(_columns), constant("one".__eq__)
 _stride_bytes = constant(lambda name: stride(name)[1])
-_steps_length = constant(lambda name: LANES * is_quantised(name))
-_stride_length = constant(lambda name: stride(name)[0] * (SPAN_LENGTH if is_quantised(name) else SPAN) // SPAN)
+_steps_length = constant(lambda name, kind: steps_length(kind) * is_quantised(name))
+_stride_length = constant(
+    lambda name, kind: stride(name)[0] * (SPAN_VECTORS[kind] * LANES if is_quantised(name) else SPAN) // SPAN
+)
 
 Adder = Callable[[ir.Value, ir.Value], ir.Value]  # of a row and a vector of running sums, to the sums after
 
 
-def _adders(builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.Value, apart: bool) -> Iterator[Adder]:
+def _adders(
+    builder: ir.IRBuilder, type_name: str, kind: str, source: ir.Value, halves: ir.Value, apart: bool
+) -> Iterator[Adder]:
     """Unpacks one stride of a column, span by span, and gives what multiplies a row by each."""
-    decoder = DECODERS[type_name]
+    decoder, count = DECODERS[type_name], SPAN_VECTORS[kind]
 
     def add_floats(weights: list[ir.Value], row: ir.Value, running: ir.Value) -> ir.Value:
         for i, weight in enumerate(weights):
@@ -72,23 +78,42 @@ def _adders(builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.
             )
         return running
 
-    def add_codes(
-        first: int, codes: list[ir.Value], scale: ir.Value, offset: ir.Value, row: ir.Value, running: ir.Value
-    ) -> ir.Value:
-        *pairs, fifth = (builder.load(address_of(builder, row, first + i * LANES, INTEGERS)) for i in range(5))
-        products = INTEGERS(None) if has_offsets(type_name) else fifth
-        for sides in zip(codes, pairs, strict=True):
-            products = emit_multiply_add(builder, products, *sides)
-        if offset is not None:
-            running = emit_fma(builder, builder.bitcast(fifth, FLOATS), offset, running)
+    def add_codes(number: int, span: Span, row: ir.Value, running: ir.Value) -> ir.Value:
+        places = range(number * count * LANES, (number + 1) * count * LANES, LANES)
+        *values, last = (builder.load(address_of(builder, row, place, INTEGERS)) for place in places)
+        products, scale = INTEGERS(None) if offset_unit(type_name) else last, span.scale
+        if kind == "int8":
+            scale, largest = (
+                builder.fmul(scale, builder.bitcast(values.pop(), FLOATS)),
+                decoder.highest - decoder.lowest,
+            )
+            if span.signs:
+                values, largest = [*map(partial(emit_signed, builder), values, span.signs)], decoder.highest
+            products = emit_byte_products(builder, products, span.codes, values, largest)
+        else:
+            for sides in zip(span.codes, values, strict=True):
+                products = emit_multiply_add(builder, products, *sides)
+        if span.offsets is not None:
+            running = emit_fma(builder, builder.bitcast(last, FLOATS), span.offsets, running)
         return emit_fma(builder, builder.sitofp(products, FLOATS), scale, running)
 
     if is_quantised(type_name):
-        for number, span in enumerate(emit_spans(builder, type_name, source, halves, apart)):
-            yield partial(add_codes, number * SPAN_LENGTH, *span)
+        for number, span in enumerate(
+            emit_spans(builder, type_name, source, halves, apart=apart, as_bytes=kind == "int8")
+        ):
+            yield partial(
+                add_codes, number, span if kind == "int8" else replace(span, codes=_widened(builder, span.codes))
+            )
     else:
         vectors = np.arange(stride(type_name)[0]).reshape(-1, LANES)
         yield partial(add_floats, [decoder.code(CpuBlock(builder, source), i).llvm for i in vectors])
+
+
+def _widened(builder: ir.IRBuilder, registers: list[ir.Value]) -> list[ir.Value]:
+    """Each one's even bytes, and then its odd ones."""
+    low, eight = WORDS([255] * WORDS.count), WORDS([8] * WORDS.count)
+    pairs = (builder.bitcast(register, WORDS) for register in registers)
+    return [side for words in pairs for side in (builder.and_(words, low), builder.lshr(words, eight))]
 
 
 @contextmanager
@@ -110,6 +135,7 @@ def _each_of(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
 def _add_stride(
     builder: ir.IRBuilder,
     type_name: str,
+    kind: str,
     crowd: str,
     source: ir.Value,
     spacing: ir.Value,
@@ -123,7 +149,7 @@ def _add_stride(
     sources = [
         builder.gep(source, [builder.mul(spacing, _INDEX(column))]) for column in range(_columns(type_name, crowd))
     ]
-    columns = [_adders(builder, type_name, source, halves, crowd == "many") for source in sources]
+    columns = [_adders(builder, type_name, kind, source, halves, crowd == "many") for source in sources]
     if crowd == "one":  # nothing need be kept for another row
         fits = LANES == 16 or not is_long(type_name)  # the row in registers; if not, LLVM would copy it to the stack
         for column, adders in enumerate(columns):
@@ -152,6 +178,7 @@ def _room_for_sums(builder: ir.IRBuilder, type_name: str, crowd: str, scratch: i
 def _finish(
     builder: ir.IRBuilder,
     type_name: str,
+    kind: str,
     crowd: str,
     sums: ir.Value,
     row: ir.Value,
@@ -164,7 +191,7 @@ def _finish(
     for column in range(columns):
         vectors.append(builder.load(slot := address_of(builder, sums, column * LANES, FLOATS)))
         builder.store(FLOATS(None), slot)
-    if is_quantised(type_name):
+    if is_quantised(type_name) and steps_length(kind):
         vectors = [builder.fmul(vector, builder.load(address_of(builder, row, 0, FLOATS))) for vector in vectors]
     for lanes_each in LANES >> np.arange(1, LANES.bit_length()):
         lanes = np.arange(vectors[0].type.count * min(2, len(vectors))).reshape(-1, 2, lanes_each)
@@ -188,6 +215,7 @@ def multiply_rows(
     experts: Pointer,
     starts: Pointer,
     type_name: str,
+    kind: str,
     crowd: str,
     length: int,
     width: int,
@@ -215,14 +243,14 @@ def multiply_rows(
         for i in range(rows * columns):
             store(sums, i * LANES, 0.0)
         for column in range(share * turns // shares, (share + 1) * turns // shares):
-            source, values = at(weights, column * row_bytes), at(x, first * length + _steps_length(type_name))
+            source, values = at(weights, column * row_bytes), at(x, first * length + _steps_length(type_name, kind))
             for byte in range(0, row_bytes, size):
                 for c in range(columns):
                     for line in range(0, size, 64):
                         prefetch(source, c * apart * row_bytes + byte + _AHEAD_BYTES + line)
                 start = at(source, min(byte, row_bytes - size))
-                _add_stride(type_name, crowd, start, apart * row_bytes, halves, values, length, rows, sums)
-                values = at(values, _stride_length(type_name))
+                _add_stride(type_name, kind, crowd, start, apart * row_bytes, halves, values, length, rows, sums)
+                values = at(values, _stride_length(type_name, kind))
             for i in range(rows):
                 row, target = at(x, (first + i) * length), at(out, (first + i) * width + column)
-                _finish(type_name, crowd, at(sums, i * columns * LANES), row, at(bias, column), target, apart)
+                _finish(type_name, kind, crowd, at(sums, i * columns * LANES), row, at(bias, column), target, apart)
