@@ -30,6 +30,8 @@ from ablation.sweep.store import window_key
 from ablation.windows import cut_windows
 from benchmarks.common import machine
 from benchmarks.peer import Peer, describe
+from surgery.anatomy import Anatomy
+from surgery.model_file import ModelFile
 from surgery.model_file.imatrix import Importance, write_imatrix
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
@@ -109,6 +111,7 @@ def main(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     parent = quantized(quantize, locate(model), folder / "parent-F16.gguf")
+    experts = Anatomy.of(ModelFile.open(parent)).experts
 
     def inputs_for(out: Path, *sizes: int) -> FitInputs:
         options = FitOptions(
@@ -117,7 +120,7 @@ def main(
             file_size=sizes,
             folder=folder / "fit",
             positions=positions,
-            fit_positions=fit_positions or EFFORTS[effort].calibration,
+            fit_positions=fit_positions or EFFORTS[effort].calibration_for(experts),
             effort=effort,
             presets=False,
             keep_work=True,

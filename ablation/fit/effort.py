@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_LEAST_FOR_EXPERTS = 32_768
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -14,6 +16,10 @@ class Effort:
     follows_child: bool  # each file has a stream of its own, so that later matrices absorb earlier error
     weighs_tokens: bool  # by their gradients, where those can be had
     proves_briefly: bool = False  # beside one preset, and in exact arithmetic only if that could change the verdict
+
+    def calibration_for(self, experts: int) -> int:
+        """Each expert sees only a share of the text, and a token costs only that share of the weights."""
+        return max(self.calibration, _LEAST_FOR_EXPERTS) if experts else self.calibration
 
 
 EFFORTS = {

@@ -84,7 +84,7 @@ def foresee(options: FitOptions) -> Foreseen:
     )
 
     def workload(effort: Effort) -> Workload:
-        calibration, held_out = _positions(options, effort)
+        calibration, held_out = _positions(options, effort, network.anatomy.experts)
         span = Needs(network, calibration, ctx, effort.follows_child).span_in(memory)
         return Workload(
             network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds, caches
@@ -133,13 +133,13 @@ def _file(network: Network, sizes: Sizes, options: FitOptions, goal: Goal, prese
     )
 
 
-def _positions(options: FitOptions, effort: Effort) -> tuple[int, int]:
+def _positions(options: FitOptions, effort: Effort, experts: int) -> tuple[int, int]:
     """To calibrate on and to prove on, by the size of the corpus, which is not read."""
     paths = [Path(path) for path in cast(tuple[str | Path, ...], options.corpus)]
     files = [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
     tokens = sum(file.stat().st_size for file in files) // _BYTES_A_TOKEN if paths else _DEFAULT_CORPUS_TOKENS
     spare = max(tokens // 3, 2 * tokens // 3 - SELECT_POSITIONS, 1)
-    calibration = options.fit_positions or min(options.positions or effort.calibration, spare)
+    calibration = options.fit_positions or min(options.positions or effort.calibration_for(experts), spare)
     if options.proof_corpus:  # half of each of its windows is scored
         available = Path(options.proof_corpus).stat().st_size // _BYTES_A_TOKEN
         return calibration, min(2 * (options.positions or effort.held_out), available)

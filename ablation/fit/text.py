@@ -45,7 +45,8 @@ def inherited_exposure(study: Study) -> Exposure:
 def split_for_fit(study: Study, options: FitOptions) -> Split:
     """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
     effort = EFFORTS[options.effort]
-    study.provide_for(options.fit_positions or (None if study.settings.positions else effort.calibration))
+    usual = effort.calibration_for(study.network.anatomy.experts)
+    study.provide_for(options.fit_positions or (None if study.settings.positions else usual))
     positions = study.settings.positions
     proved_on = None if options.proof_corpus else positions  # another text may do that, and then the third is idle
     thirds = Split.in_thirds(study, inherited_exposure(study), proved_on, options.held_out_by)
@@ -58,7 +59,7 @@ def split_for_fit(study: Study, options: FitOptions) -> Split:
     if options.fit_positions:
         calibration = spare.take(options.fit_positions, "--fit-positions")
     else:
-        calibration = spare.take(min(max(positions or effort.calibration, _LEAST_FIT_POSITIONS), spare.positions))
+        calibration = spare.take(min(max(positions or usual, _LEAST_FIT_POSITIONS), spare.positions))
         if calibration.positions < _LEAST_FIT_POSITIONS:
             raise SurgeryError(
                 f"the corpus leaves {calibration.positions:,} positions to calibrate on, and a fit needs at least "

@@ -6,6 +6,8 @@ import time
 import pytest
 
 import ablation
+from ablation.fit.inputs import check_inputs
+from ablation.fit.options import FitOptions
 from surgery.model_file import ModelFile
 from surgery.support import console
 from testkit import published, synthetic
@@ -45,6 +47,14 @@ def test_it_reads_no_weight_writes_nothing_and_a_real_run_opens_with_its_lines(t
 def test_more_effort_is_priced_at_more_time(tiny):
     seconds = ablation.forecast_fit(tiny(width=256), file_size="1M")["seconds_by_effort"]
     assert 0 < seconds["quick"] < seconds["normal"] < seconds["best"]
+
+
+def test_a_quick_fit_gives_experts_twice_the_text(tiny):
+    def calibrates_on(variant):
+        options = FitOptions(tiny(variant), "out.gguf", file_size="1G", effort="quick", ctx=64)
+        return check_inputs(options).text.calibration.positions
+
+    assert (calibrates_on("llama"), calibrates_on("qwen3moe")) == (16_384, 32_768)
 
 
 def test_a_parent_that_fits_is_told_so_at_once_with_its_command(tiny, tmp_path):
