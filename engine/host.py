@@ -1,7 +1,9 @@
 """The memory and the cores that this process may use, which in a container or a batch job are not the machine's."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -14,6 +16,12 @@ _PROCESS = Path("/proc/self")
 def available_memory() -> int:
     """The bytes that can still be taken, by the tightest limit. Cached file pages count as free."""
     return max(0, min([psutil.virtual_memory().available, *_cgroup_room(), *_slurm_room(), *_rlimit_room()]))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the gaps in its heap, and a pass of PyTorch leaves gigabytes of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_quota() -> int | None:

@@ -18,6 +18,7 @@ from ablation.fit.work import WorkFolder
 from ablation.walk import Ids, batched
 from engine.architectures.sublayer import Step, TensorRef
 from engine.backend import Array, Routing
+from engine.host import return_freed_memory
 from engine.network import Network, guard_files
 from engine.tensor_types import ACTIVATION_BLOCKS
 from surgery.plan.requantising import requantisable
@@ -95,6 +96,8 @@ def curvature_of(
                 joins = key.startswith("tokens/") and key in sums
                 sums[key] = np.concatenate([sums[key], found]) if joins else found + sums.get(key, 0)
             work.write_arrays(file, sums | {"batches": number + 1})
+            del watch
+            return_freed_memory()
             advance(1)
     return Curvature(sums, sum(map(len, windows))) if all(np.isfinite(one).all() for one in sums.values()) else None
 

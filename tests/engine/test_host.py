@@ -1,6 +1,7 @@
 """Limits, from files laid out as the kernel's cgroup documentation gives them."""
 
 import os
+import platform
 from types import SimpleNamespace
 
 import numba
@@ -99,3 +100,11 @@ def test_threads_keep_to_the_quota_unless_their_number_was_set(machine, monkeypa
     devices.open_backend("cpu")
 
     assert asked == [4]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps them")
+def test_gaps_in_the_heap_go_back_to_the_system():
+    kept = [b"x" * 50_000 + bytes([number % 256]) for number in range(4000)][::20]
+    before = psutil.Process().memory_info().rss
+    host.return_freed_memory()
+    assert before - psutil.Process().memory_info().rss > 10 * sum(map(len, kept))
