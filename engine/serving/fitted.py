@@ -37,7 +37,7 @@ def _fitted(file: ModelFile) -> Slots | None:
     except (SurgeryError, OSError) as error:
         warn([f"no fit of {file.path.name} could be looked up. {error}"])
         return None
-    if not any("fit" in record and record["child"]["bytes"] == file.size for record in records):
+    if not any("fit" in record and _may_be_of(record, file) for record in records):
         return None  # so no other file is hashed
     record = provenance.find_record(file.path, file.sha256(show_progress=True))
     if not (record and "fit" in record and record["evidence"]):
@@ -48,3 +48,7 @@ def _fitted(file: ModelFile) -> Slots | None:
         return None
     # A budget has room for one cache.
     return Slots(context, kv_type, 1 if goal.get("kind") in ("budget", "vram") else Slots.parallel)
+
+
+def _may_be_of(record: provenance.Record, file: ModelFile) -> bool:
+    return record["child"]["bytes"] == file.size or ("shards" in record and file.path.name in record["shards"]["names"])

@@ -103,6 +103,12 @@ def _lay_over(mapped: MappedFile, flags: int, descriptor: int) -> bool:
     return bool(_libc().mmap(address, len(mapped), mmap.PROT_READ, flags | _MAP_FIXED, descriptor, 0) == address)
 
 
+def catch_bus_errors_again() -> None:
+    """After a library has put a handler of its own in the place of ours."""
+    if handler := _catch_bus_errors():
+        _libc().signal(signal.SIGBUS, ctypes.cast(handler, ctypes.c_void_p))
+
+
 @cache
 def _catch_bus_errors() -> Any:
     """Returns the handler, so that the cache keeps it alive.

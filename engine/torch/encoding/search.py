@@ -12,6 +12,7 @@ from torch import Tensor
 from engine.compiling import say_once
 from engine.encoding.grids import Grid
 from engine.torch.device import constant, upload
+from surgery.model_file.mapping import catch_bus_errors_again
 
 # Of targets [experts, group, rows], the group's own `within`, and steps and offsets [experts, rows, tries].
 # It gives the best try, int64 [experts, rows], and that try's misses, [experts, group, rows].
@@ -66,6 +67,8 @@ def search_for(place: torch.device, grid: Grid, tries: int) -> Search:
         raise
     except Exception as error:  # it needs a C compiler, and a GPU and a driver that its release knows
         reason = f"it could not start ({type(error).__name__})"
+    finally:
+        catch_bus_errors_again()  # Triton's linker for AMD leaves a handler that swallows them
     say_once(f"Rounding without Triton, which is slower: {reason}.")
     return search
 

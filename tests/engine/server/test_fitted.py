@@ -9,7 +9,10 @@ from click.testing import CliRunner
 
 from engine.cli import main
 from engine.generation.scheduler import Scheduler
+from surgery.model_file import ModelFile
 from surgery.support.errors import SurgeryError
+from surgery.writing.copies import write_out
+from surgery.writing.shards import split
 
 FITTED = Path(__file__).parents[2] / "released/886d562/files/fitted"
 
@@ -45,6 +48,17 @@ def test_the_fit_gives_what_the_user_does_not(model, slots, command):
 def test_only_a_budget_means_one_slot(model, slots):
     assert "[3 of 96 in q8_0]" in slots("serve", "--port", 0, "-m", model, "--parallel", 3)
     assert "[4 of 64 in f16]" in slots("serve", "--port", 0, "-m", FITTED / "small.gguf", "-c", 64)
+
+
+def test_published_shards_run_as_their_whole_file_does(model, slots):
+    shards = split(ModelFile.open(model), "small", model.stat().st_size // 2)
+    paths = [model.with_name(shard.path.name) for shard in shards]
+    for shard, path in zip(shards, paths, strict=True):
+        write_out(shard, path)
+    document = json.loads(model.with_name("SURGERY.json").read_bytes())
+    document["surgeries"][0]["shards"] = {"names": [p.name for p in paths], "sha256": ModelFile.open(paths[0]).sha256()}
+    model.with_name("SURGERY.json").write_text(json.dumps(document))
+    assert "[1 of 96 in q8_0]" in slots("chat", "-m", paths[0])
 
 
 def test_another_file_of_the_same_size_takes_nothing_from_that_record(model, slots):
