@@ -129,3 +129,9 @@ def smollm2():
         return target
 
     return model
+
+
+@pytest.fixture
+def float_sums(monkeypatch):
+    """Hessians in float32 on any processor, for tests of what is done with them."""
+    monkeypatch.setattr("engine.encoding.byte_sums.IS_FASTER", False)

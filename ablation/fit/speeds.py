@@ -12,11 +12,13 @@ import numba
 import numpy as np
 
 from ablation.sweep.sizing import measure_speed
+from engine.encoding import byte_sums
 from engine.encoding.workers import workers
 from engine.network import Network
 
 _SIDE, _SECONDS = 768, 0.1
 _FAST, _EXACT, _SUMS, _GRADIENTS = 1.25, 0.92, 0.72, 0.85  # each kind's FLOP/s, over the plain product's
+_IN_BYTES = 2.3
 _SEARCH_ON_A_GPU = 0.1  # of its forward pass's
 
 
@@ -26,7 +28,8 @@ class Throughput:
 
     fast: float  # a forward pass on the fast path
     exact: float
-    sums: float  # Hessians, their factors and feedback
+    hessians: float
+    sums: float  # of the Hessians' factors, and of feedback
     gradients: float
     search: float  # for rounding, whose cost is counted in the plain product's FLOPs
     host: float  # the plain product's
@@ -34,14 +37,17 @@ class Throughput:
 
 def speeds_of(network: Network, ctx: int) -> Throughput:
     host, name = _plain_product(numba.get_num_threads()), network.ops.name
+    sums = (_IN_BYTES if byte_sums.IS_FASTER else _SUMS) * host, _SUMS * host
     if name == "cpu":
-        return Throughput(_FAST * host, _EXACT * host, _SUMS * host, _GRADIENTS * host, host, host)
+        return Throughput(_FAST * host, _EXACT * host, *sums, _GRADIENTS * host, host, host)
     if name == "torch:cpu":
-        return Throughput(_EXACT * host, _EXACT * host, _SUMS * host, _GRADIENTS * host, host, host)
+        return Throughput(_EXACT * host, _EXACT * host, *sums, _GRADIENTS * host, host, host)
     device = measure_speed(network, np.zeros(ctx, np.int32), ctx)
     if name.startswith("torch"):
-        return Throughput(device, device, _SUMS * device, _GRADIENTS * device, _SEARCH_ON_A_GPU * device, host)
-    return Throughput(device, device, _SUMS * host, _GRADIENTS * device, host, host)
+        return Throughput(
+            device, device, _SUMS * device, _SUMS * device, _GRADIENTS * device, _SEARCH_ON_A_GPU * device, host
+        )
+    return Throughput(device, device, *sums, _GRADIENTS * device, host, host)
 
 
 @cache

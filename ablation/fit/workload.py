@@ -24,6 +24,7 @@ from surgery.plan.requantising import requantisable
 _ROUNDING, _A_TRY, _CHECKING = 1100, 110, 50
 _GGML = {"IQ2_XS": 85_000, "IQ": 38_000, "Q3_K": 8000, "Q6_K": 4000, "Q8_0": 600, "": 13_000}  # by how a type starts
 _COMPARING, _WATCHING, _FACTORISING = 300, 1700, 1500  # likewise for a logit, an activation and an entry of a Hessian
+_READING = 500  # columns' worth of products that it costs to meter an input and prepare it for its Hessian
 _STARTING_SECONDS = 5
 _SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
 _MOVES = 2500  # positions' worth of a pass that finding them costs
@@ -74,11 +75,12 @@ class Workload:
                 yield experts, columns, min(experts, self.network.anatomy.experts_used or 1)
 
     def _hessians(self, positions: int, span: int) -> float:
-        total = 0.0
+        summing = factorising = 0.0
         for experts, columns, rows in self._inputs():
             widths = [part.stop - part.start for part in spans(columns, span)]
-            total += sum(positions * rows * n * n + experts * n * n * (n / 3 + _FACTORISING) for n in widths)
-        return total / self.speeds.sums
+            summing += sum(positions * rows * n * (n + _READING) for n in widths)
+            factorising += sum(experts * n * n * (n / 3 + _FACTORISING) for n in widths)
+        return summing / self.speeds.hessians + factorising / self.speeds.sums
 
     def _encoding(self, span: int, tries: int) -> float:
         feedback = sum(math.prod(shape) * spans(shape[-1], span)[0].stop for shape in self._shapes)
@@ -119,7 +121,8 @@ class Workload:
         encode = forward + hessians
         if effort.follows_child:  # twice through each step; the writers have most of the Hessians and a third more
             encode += (
-                files * (2 * forward + 0.75 * hessians + self.calibration * body / 3 / speeds.sums) - 0.75 * hessians
+                files * (2 * forward + 0.75 * hessians + self.calibration * body / 3 / speeds.hessians)
+                - 0.75 * hessians
             )
         # Files that do not follow their own streams share a tensor where they give it the same type.
         encode += files ** (1 if effort.follows_child else 0.8) * self._encoding(self.span, effort.tries)

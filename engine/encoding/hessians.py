@@ -9,13 +9,14 @@ import numpy as np
 
 from engine.encoding.encoder import HessianShape
 from engine.encoding.feedback import PANEL, Feedback, even_feedback, factorise, panels
+from engine.encoding.operands import Operand, add_product
 from engine.encoding.workers import Each, runs
 
 LEAST_SHRINKAGE = 0.2
 ABSORBED = 0.75  # of the misses that the inputs can explain; the rest of that is chance, on other text
 FACTORISED_AT_ONCE = 1 << 26  # entries; each is copied meanwhile
-_TILE = 2 * PANEL  # the side of one task's sums; BLAS copies both inputs, so a square wastes least
-_SCALED_ROWS = 64
+_TILE = 2 * PANEL  # the side of one task's sums; a square reads least for its work
+_BORROWED_ROWS = 64
 
 
 def spans(columns: int, longest: int) -> list[slice]:
@@ -62,31 +63,26 @@ class HostHessians:
         """Rows `starts[e]` to `starts[e + 1]` go to expert e. Each has a weight and a miss."""
         if weights is None:
             weights = np.ones(len(x), np.float32)
-        else:
-            x, misses = self._scaled(x, weights), None if misses is None else self._scaled(misses, weights)
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         self._weights += [np.bincount(owners, values, len(starts) - 1) for values in (weights, np.square(weights))]
+        rows = {
+            expert: slice(starts[expert], starts[expert + 1]) for expert in np.flatnonzero(np.diff(starts)).tolist()
+        }
+        inputs = Operand.of_each(x, weights, rows, self._each)
+        missed = {} if misses is None else Operand.of_each(misses, weights, rows, self._each)
 
-        def add(task: tuple[np.ndarray, np.ndarray, np.ndarray]) -> None:
-            total, left, right = task
-            total += left.T @ right
-
-        def tasks(expert: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-            own = slice(starts[expert], starts[expert + 1])
+        def tasks(expert: int) -> Iterator[tuple[np.ndarray, Operand, Operand]]:
+            own = inputs[expert]
             for index, part in enumerate(self._spans):
-                rows, sums = x[own, part], self._sums[expert, index]
-                for up, across in combinations_with_replacement(runs(len(sums), _TILE), 2):  # the upper triangle
-                    yield sums[up, across], rows[:, up], rows[:, across]
-            if misses is not None:
+                sums, within = self._sums[expert, index], own[part]
+                tiles = [(tile, within[tile]) for tile in runs(len(sums), _TILE)]
+                for (up, left), (across, right) in combinations_with_replacement(tiles, 2):  # the upper triangle
+                    yield sums[up, across], left, right
+            if missed:
                 for up, across in product(runs(self._shape.rows, _TILE), runs(self._shape.columns, _TILE)):
-                    yield self._pulls[expert, up, across], misses[own, up], x[own, across]
+                    yield self._pulls[expert, up, across], missed[expert][up], own[across]
 
-        self._each(add, (task for expert in np.flatnonzero(np.diff(starts)).tolist() for task in tasks(expert)))
-
-    def _scaled(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        out, roots = np.empty_like(x), np.sqrt(weights)[:, None]
-        self._each(lambda rows: np.multiply(x[rows], roots[rows], out[rows]), runs(len(x), _SCALED_ROWS))
-        return out
+        self._each(lambda task: add_product(*task), (task for expert in rows for task in tasks(expert)))
 
     def factorise(self) -> HostFactors:
         """Each sum is dropped as soon as it is factorised."""
@@ -128,5 +124,5 @@ class HostHessians:
             for part, share in zip(parts, shares.tolist(), strict=True):
                 part += share * pool
 
-        stripes = (runs(part.stop - part.start, _SCALED_ROWS) for part in self._spans)
+        stripes = (runs(part.stop - part.start, _BORROWED_ROWS) for part in self._spans)
         self._each(borrow, ((index, rows) for index, stripe in enumerate(stripes) for rows in stripe))

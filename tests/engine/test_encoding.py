@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 
 from engine.backend import Matrix
-from engine.encoding import ggml
+from engine.encoding import byte_sums, ggml
 from engine.encoding.encoder import Encoding, HessianShape
 from engine.encoding.grids import GRIDS
 from engine.encoding.hessians import ABSORBED, HostHessians, spans
+from engine.encoding.operands import Operand, add_product
 from engine.encoding.rows import TRIES, pack, round_rows
 from engine.encoding.tensor import encode, encode_as_ggml, sample_error
 from engine.encoding.workers import workers
@@ -140,6 +141,7 @@ def test_one_weight_beyond_f16_is_never_stored_as_infinity():
             way()
 
 
+@pytest.mark.usefixtures("float_sums")
 def test_the_factors_solve_with_the_shrunk_hessian_whatever_the_threads():
     x, rows = inputs(2048, 576), RANDOM.standard_normal((5, 576)).astype(np.float32)
     hessian = x.T.astype(np.float64) @ x
@@ -188,3 +190,25 @@ def test_it_never_overshoots_where_few_inputs_all_move_together():
     moved = decoded(encoded(WEIGHTS, "Q8_0", factors_of(x, misses=x @ drift.T)), "Q8_0") - WEIGHTS
 
     assert (moved / drift).mean() == pytest.approx(ABSORBED, rel=0.05)
+
+
+@pytest.mark.parametrize("tokens", [1, 256, 771])
+def test_sums_in_bytes_are_near_and_never_overflow(tokens, monkeypatch):
+    """Equal columns fill the 16-bit sums, in both halves of a lane or in one; equal peaks fill a pair of products."""
+    monkeypatch.setattr(byte_sums, "IS_FASTER", True)
+    x, weights, place = inputs(tokens, 300), RANDOM.uniform(0.5, 2, tokens).astype(np.float32), np.arange(tokens)
+    hard = [place >= 0, place % 4 < 2, place < 2, place < 0, 1 + 1e9 * (place == 0)]
+    x[:, :15] = np.stack([sign * column / np.sqrt(weights) for column in hard for sign in (1, 1, -1)], 1)
+    whole, part = np.ones((300, 300), np.float32), np.zeros((300, 300), np.float32)
+    with workers() as each:
+        rounded = Operand.of_each(x, weights, {0: slice(0, tokens)}, each)[0]
+
+    add_product(whole, rounded, rounded)
+    add_product(part[:256, 256:], rounded[0:256], rounded[256:300])
+
+    exact = (x.T * weights.astype(np.float64)) @ x
+    lengths = np.sqrt(np.outer(exact.diagonal(), exact.diagonal()))
+    assert (np.abs(whole - 1 - exact) <= 0.04 * lengths + 1e-6).all()
+    assert np.median(np.abs(whole - 1 - exact)[15:, 15:] / lengths[15:, 15:]) < 0.002
+    np.testing.assert_allclose(part[:256, 256:] + 1, whole[:256, 256:], rtol=1e-6)
+    assert not part[256:].any() and not part[:, :256].any()

@@ -81,6 +81,7 @@ def error_of(packed, type_name, weights):
     ],
     ids=["dense", "experts", "pooled"],
 )
+@pytest.mark.usefixtures("float_sums")
 def test_the_factors_are_the_hosts(encoders, shape):
     ours, theirs = (factors_of(*pair, shape) for pair in encoders)
 
@@ -125,6 +126,7 @@ def test_the_error_is_within_3_percent_of_the_hosts(encoders, type_name):
 
 
 @pytest.mark.parametrize("shape", [HessianShape(4, 544, 300, rows=24), HessianShape(1, 288, 512), None], ids=str)
+@pytest.mark.usefixtures("float_sums")
 def test_experts_get_the_hosts_weights_from_their_own_factors_or_shared_ones_or_none(encoders, shape):
     matrix = as_matrix(normal(4, 24, shape.columns if shape else 288) / 50)
 
