@@ -87,18 +87,14 @@ def main(
         imatrix = "--imatrix", folder_of(out) / run.document["imatrix"]["name"]
         names = [preset["name"] for preset in run.document["presets"]]
         files[:0] = [quantized(quantize, parent, folder / f"preset-{name}.gguf", *imatrix) for name in names]
-    text = check_inputs(FitOptions(parent, folder / "unused.gguf", file_size=file_size, positions=positions)).text
-    windows = [window.ids for window in text.held_out.windows]
+    text = check_inputs(FitOptions(parent, folder / "unused.gguf", file_size=file_size)).text
+    windows = [window.ids for window in text.held_out.windows.take(positions)]
     klds, sizes = judge(parent, files, windows, folder / "judged"), np.array(list(map(len, windows)))
     show(f"\n{parent.name} on {machine()}, judged by {describe()} on {positions:,} positions")
-    show_table(
-        ["file", "bytes", "KLD", f"{out.stem}'s is lower by (95%)"],
-        (
-            [file.stem, f"{file.stat().st_size:,}", f"{kld.sum() / sizes.sum():.4f}", lower_by(klds[out], kld, sizes)]
-            for file, kld in klds.items()
-        ),
-        range(1, 4),
-    )
+    rows = [[file.stem, f"{file.stat().st_size:,}", f"{kld.sum() / sizes.sum():.4f}"] for file, kld in klds.items()]
+    gains = ("" if file == out else lower_by(klds[out], kld, sizes) for file, kld in klds.items())
+    headings = ["file", "bytes", "KLD", f"{out.stem}'s is lower by (95%)"]
+    show_table(headings, ([*row, gain] for row, gain in zip(rows, gains, strict=True)), range(1, 4))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from testkit.schemas import DOCUMENTS, generate
 from tests.support.schemas import PUBLISHED, faults, validators, written_under
 
 ROOT = Path(__file__).parents[1]
-STORED = sorted([*(ROOT / "tests/released").rglob("*.json"), *(ROOT / "manifests").glob("[re]*/*.json")])
+STORED = sorted([*(ROOT / "tests/released").rglob("*.json"), *(ROOT / "manifests").glob("[ref]*/*.json")])
 OURS = [path for path in STORED if version_of(json.loads(path.read_bytes()))]
 
 
