@@ -15,7 +15,7 @@ class Effort:
     tries: int  # of scales, for each group of weights
     follows_child: bool  # each file has a stream of its own, so that later matrices absorb earlier error
     weighs_tokens: bool  # by their gradients, where those can be had
-    proves_briefly: bool = False  # beside one preset, and in exact arithmetic only if that could change the verdict
+    proves_briefly: bool = False  # beside one preset, and in exact arithmetic only if that could certify a file
 
     def calibration_for(self, experts: int) -> int:
         """Each expert sees only a share of the text, and a token costs only that share of the weights."""

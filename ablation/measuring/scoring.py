@@ -11,7 +11,7 @@ import numpy as np
 
 from ablation.measuring.envelopes import check_room, store_measurement
 from ablation.measuring.options import ScoreOptions
-from ablation.measuring.verdict import checks_of, verdict_of
+from ablation.measuring.verdict import CERTIFYING_POSITIONS, checks_of, verdict_of
 from ablation.probes import recall
 from ablation.probes.overflow import Peaks, peaks_on
 from ablation.probes.task import Task
@@ -45,7 +45,7 @@ class Shared:
 
     states_in: Path | None = None  # the folder for the reference's final states
     peaks: Peaks | None = None  # of a model that is much like the child
-    only_for_verdict: bool = False  # a file that misses the bar as llama.cpp rounds is not measured exactly too
+    only_for_verdict: bool = False  # a file is measured exactly too only if that could get it certified
 
 
 NOTHING_SHARED = Shared()
@@ -156,7 +156,7 @@ def measure(
             measurement["exact"], measurement["llama_cpp"] = row, again(LLAMA_CPP) or row
         else:
             measurement["llama_cpp"] = row
-            if row["passes"] or not shared.only_for_verdict:
+            if not shared.only_for_verdict or (row["passes"] and row["positions"] >= CERTIFYING_POSITIONS):
                 measurement["exact"] = again("float32") or row
         peaks = shared.peaks or peaks_on(study.network, [window.ids for window in windows], study.ctx, study.settings)
         measurement["overflows"] = peaks.overflows(study.network)

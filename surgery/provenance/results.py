@@ -243,7 +243,7 @@ class Measurement(Conditions, FinalMetrics, Details):
     """One written model against a reference. Its own figures have the arithmetic that `runtime` names.
 
     A file that llama.cpp runs has `exact`, `llama_cpp` and `overflows`, and passes only if both ways do. A quick
-    fit leaves out `exact` where `llama_cpp` has missed the bar already.
+    fit leaves out `exact` unless the file could be certified, and `llama_cpp` alone then decides `passes`.
     """
 
     reference: ModelRecord

@@ -14,6 +14,7 @@ from ablation.fit import checkpoints, effort, encoding, probing, proof, sampling
 from ablation.fit.absorbing import writer_of
 from ablation.fit.calibration import Calibrator
 from ablation.fit.work import WorkFolder
+from ablation.measuring import scoring
 from ablation.walk import Walk
 from engine.devices import open_backend
 from engine.encoding.opening import open_encoder
@@ -246,16 +247,21 @@ def test_a_bar_that_nothing_clears_leaves_no_hidden_file(tiny, tmp_path, corpus)
     assert "no file clears the bar" in result.stderr and [path.name for path in tmp_path.iterdir()] == ["m-fit"]
 
 
-def test_a_quick_fit_measures_exactly_only_where_that_could_change_the_verdict(tiny, tmp_path, corpus):
+def test_a_quick_fit_measures_exactly_only_a_file_that_could_be_certified(tiny, tmp_path, corpus, monkeypatch):
     parent = tiny()
     options = ["--file-size", size_at(parent, 6), *FASTEST, "--no-presets", "--min-margin-top1", 0]
-    near, far = (
-        fit(parent, tmp_path / f"{bar}.gguf", corpus, *options, "--max-kld", bar)["files"][0]["held_out"]
-        for bar in (10, 1e-9)
-    )
+
+    def measured(name, bar):
+        return fit(parent, tmp_path / f"{name}.gguf", corpus, *options, "--max-kld", bar)["files"][0]["held_out"]
+
+    brief = measured("brief", 10)
+    monkeypatch.setattr(scoring, "CERTIFYING_POSITIONS", brief["positions"])
+    near, far = measured("near", 10), measured("far", 1e-9)
+
+    assert brief["passes"] and "exact" not in brief and brief["verdict"] == "experimental"
     assert near["passes"] and near["exact"]["kld"] != near["llama_cpp"]["kld"] == near["kld"] == far["kld"]
     assert not far["passes"] and "exact" not in far and "it misses the bar" in far["not_certified_because"]
-    assert "in exact arithmetic" not in (tmp_path / "1e-09-fit" / "report.html").read_text("utf-8")
+    assert "in exact arithmetic" not in (tmp_path / "far-fit" / "report.html").read_text("utf-8")
 
 
 def test_a_transformed_parent_is_calibrated_and_encoded_as_a_file_of_it_would_be(tiny):
