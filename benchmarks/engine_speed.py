@@ -45,8 +45,8 @@ class Contest:
         self.name, self.model, self.peer = path.stem, engine.load(path, "cpu"), peer.Peer(path, context)
         self.ids = self.model.tokenize("\n\n".join(map(str, read_corpus([]).documents)))[:context]
         for activations in ACTIVATIONS:
-            self.prefill(PREFILL, activations)
-        self.peer_prefill(PREFILL)
+            self.prefill(PROMPT, activations)
+        self.peer_prefill(PROMPT)
 
     def close(self) -> None:
         self.peer.close()
@@ -94,35 +94,39 @@ def alternate(rounds: int, *contenders: Callable[[], float]) -> np.ndarray:
     return np.array([[contender() for contender in contenders] for _ in range(rounds)]).T
 
 
-def each_file(rounds: int, files: Sequence[str]) -> None:
-    bandwidth, prefills, decodes, ratios = memory_bandwidth(), [], [], []
+def prefill(rounds: int, files: Sequence[str]) -> None:
+    lines, ratios = [], []
     for name in files:
         say(name)
         with closing(Contest(model_file(*name.split("-")))) as c:
             network = c.model.network
             shape = PREFILL, network.anatomy.width, network.anatomy.blocks[0].mlp_width
-            ours, fast, theirs, blas = alternate(
-                rounds,
-                *(partial(c.prefill, PREFILL, activations) for activations in ACTIVATIONS),
-                partial(c.peer_prefill, PREFILL),
-                partial(blas_flops, *shape),
-            )
+            jobs = [*(partial(c.prefill, PREFILL, kind) for kind in ACTIVATIONS), partial(c.peer_prefill, PREFILL)]
+            alternate(1, *jobs)  # compiles, and reads the file
+            ours, fast, theirs, blas = alternate(rounds, *jobs, partial(blas_flops, *shape))
             rate = PREFILL * flops(network, UNCUT, PREFILL) / ours
             ratios.append(np.median([theirs / ours, theirs / fast], axis=1))
             speeds = (f"{PREFILL / np.median(side):.0f}" for side in (ours, fast, theirs))
-            prefills.append([c.name, *speeds, spread(theirs / ours), spread(theirs / fast), spread(rate / blas)])
+            lines.append([c.name, *speeds, spread(theirs / ours), spread(theirs / fast), spread(rate / blas)])
+    show(f"\nPrefill of {PREFILL} tokens with logits at every position, tokens/s")
+    headings = ["file", *ACTIVATIONS, "llama.cpp", "float32 ratio", "int16 ratio", "float32 share of BLAS"]
+    show_table(headings, lines, range(1, 7))
+    means = (f"{statistics.geometric_mean(column):.2f}" for column in np.transpose(ratios))
+    show(f"Geometric means of the ratios: {' and '.join(means)}")
+
+
+def decode(rounds: int, files: Sequence[str]) -> None:
+    bandwidth, lines = memory_bandwidth(), []
+    for name in files:
+        say(name)
+        with closing(Contest(model_file(*name.split("-")))) as c:
             *sides, theirs = alternate(rounds, *(partial(c.decode, kind) for kind in DECODING), c.peer_decode)
             speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
             shares = (f"{c.bytes_a_token() / np.median(side) / bandwidth:.2f}" for side in sides[1:])
-            decodes.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
-    headings = ["file", *ACTIVATIONS, "llama.cpp", "float32 ratio", "int16 ratio"]
-    show(f"\nPrefill of {PREFILL} tokens with logits at every position, tokens/s")
-    show_table([*headings, "float32 share of BLAS"], prefills, range(1, 7))
-    means = (f"{statistics.geometric_mean(column):.2f}" for column in np.transpose(ratios))
-    show(f"Geometric means of the ratios: {' and '.join(means)}")
+            lines.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
     show(f"\nDecode, tokens/s; memory is read at {bandwidth / 1e9:.1f} GB/s")
     headings = ["file", *DECODING, "llama.cpp", *(f"{kind} ratio" for kind in DECODING)]
-    show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS)], decodes, range(1, 10))
+    show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS)], lines, range(1, 10))
 
 
 def several_rows(rounds: int, files: Sequence[str]) -> None:
@@ -216,7 +220,8 @@ def start_up(rounds: int) -> None:
 
 
 PARTS: dict[str, Callable[..., None]] = {
-    "files": each_file,
+    "prefill": prefill,
+    "decode": decode,
     "rows": several_rows,
     "long": long_prefill,
     "scaling": scaling,
@@ -232,12 +237,12 @@ PARTS: dict[str, Callable[..., None]] = {
     "files",
     multiple=True,
     type=click.Choice(FILES + RARER_FILES),
-    help="For `files` and `rows`. [default: the first ten]",
+    help="For `prefill`, `decode` and `rows`. [default: the first ten]",
 )
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 def main(rounds: int, files: tuple[str, ...], parts: tuple[str, ...]) -> None:
     show(f"{machine()}; {peer.describe()}")
-    chosen = PARTS | {part: partial(PARTS[part], files=files or FILES) for part in ("files", "rows")}
+    chosen = PARTS | {part: partial(PARTS[part], files=files or FILES) for part in ("prefill", "decode", "rows")}
     for part in parts or PARTS:
         chosen[part](rounds)
 
