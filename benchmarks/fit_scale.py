@@ -42,7 +42,7 @@ def fitted(shape: Blueprint, options: Words, scratch: Path | None) -> tuple[Watc
 @click.command(help=__doc__)
 @click.argument("more", nargs=-1)
 @click.option("--shape", "shapes", multiple=True, type=click.Choice([*SHAPES]), default=[*SHAPES], show_default=True)
-@click.option("--depths", nargs=2, type=click.IntRange(1), default=(1, 3), show_default=True)
+@click.option("--depths", nargs=2, type=click.IntRange(1), default=(2, 4), show_default=True, help="Gemma needs 2.")
 @click.option("--whole", is_flag=True, help="Make the second depth the model's own, and so project nothing.")
 @click.option("--effort", default="quick", show_default=True)
 @click.option("--positions", type=int, help="Less text, to calibrate and to prove on.")
