@@ -84,6 +84,7 @@ def main(positions: int) -> None:
         serial = max(0.0, (cores * many[stage] / seconds - 1) / (cores - 1))
         figures = (seconds, many[stage], seconds / many[stage], 100 * serial, 1 / (serial + (1 - serial) / 16))
         lines.append([stage, *(f"{figure:.2f}" for figure in figures)])
+    numba.set_num_threads(cores)
     show(machine())
     show_table(["stage", "s on 1", f"s on {cores}", "speed-up", "serial %", "16, projected"], lines, range(1, 6))
 
