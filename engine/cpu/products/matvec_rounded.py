@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from engine.cpu.products.decode import CpuBlock
 from engine.cpu.products.rounded_rows import SPAN_VECTORS, steps_length
-from engine.cpu.products.spans import SPAN, Span, emit_spans, is_long, offset_unit, stride
+from engine.cpu.products.spans import SPAN, UnpackedSpan, emit_spans, is_long, offset_unit, stride
 from engine.cpu.simd.pairs import WORDS, emit_multiply_add
 from engine.cpu.simd.quads import emit_byte_products, emit_signed
 from engine.cpu.simd.target import LANES
@@ -78,7 +78,7 @@ def _adders(
             )
         return running
 
-    def add_codes(number: int, span: Span, row: ir.Value, running: ir.Value) -> ir.Value:
+    def add_codes(number: int, span: UnpackedSpan, row: ir.Value, running: ir.Value) -> ir.Value:
         places = range(number * count * LANES, (number + 1) * count * LANES, LANES)
         *values, last = (builder.load(address_of(builder, row, place, INTEGERS)) for place in places)
         products, scale = INTEGERS(None) if offset_unit(type_name) else last, span.scale

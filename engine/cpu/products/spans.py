@@ -151,7 +151,7 @@ class _SignsApart(_ByteLanes):
 
 
 @dataclass(frozen=True)
-class Span:
+class UnpackedSpan:
     codes: list[ir.Value]  # two registers of bytes: less the lowest code, or else magnitudes
     signs: list[ir.Value]  # of any magnitudes
     scale: ir.Value  # of each lane
@@ -164,7 +164,7 @@ def _found_in(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 def emit_spans(
     builder: ir.IRBuilder, type_name: str, source: ir.Value, halves: ir.Value, *, apart: bool, as_bytes: bool
-) -> Iterator[Span]:
+) -> Iterator[UnpackedSpan]:
     """With `apart`, no span keeps anything in registers for the next, since the caller needs them in between."""
     decoder, block_weights, known = DECODERS[type_name], block_shape(type_name)[0], dict[str, ir.Value]()
     reader = _SignsApart if as_bytes and NEGATES_BYTES and LANES == 8 else _ByteLanes
@@ -193,4 +193,4 @@ def emit_spans(
         codes, signs = zip(*map(unpack, span), strict=True)
         if offset_unit(type_name) and not any(signs) and number * LANES < len(groups):
             offsets = shuffle(builder, builder.load(slots[-1]), (number * LANES + np.arange(LANES)) % len(groups))
-        yield Span([*codes], [*filter(None, signs)], shuffle(builder, builder.load(slots[0]), order), offsets)
+        yield UnpackedSpan([*codes], [*filter(None, signs)], shuffle(builder, builder.load(slots[0]), order), offsets)
