@@ -24,6 +24,12 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def ask_torch_for_huge_pages() -> None:
+    """Before its first array. Faults on small pages otherwise take a third of a pass for gradients."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def cpu_quota() -> int | None:
     """The cores that a cgroup or Slurm allows, rounded up. Affinity is another limit, which numba sees by itself."""
     quotas = [int(cores)] if (cores := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal() else []

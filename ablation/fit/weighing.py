@@ -1,6 +1,7 @@
 """The stage that needs gradients, and so PyTorch. A fit without them does all the rest."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from ablation.documents.encoding import GradientsRecord
 from ablation.fit.calibration import TokenWeights
@@ -13,7 +14,6 @@ from ablation.fit.work import WorkFolder
 from ablation.fit.workplace import uses_gradients
 from engine.devices import open_backend
 from engine.network import Network
-from engine.options import FASTEST
 from surgery.support.console import say, warn
 
 
@@ -25,12 +25,14 @@ class Weighing:
 
 
 def with_gradients(network: Network) -> Network:
-    if network.ops.name.startswith("torch"):
-        return network
-    if network.ops.name == "cpu":
-        return Network(network.source, open_backend("torch:cpu", activations=FASTEST))
-    # numba's CUDA back end keeps the rest of the same GPU.
-    return Network(network.source, open_backend("torch", network.ops.memory_limit(), activations=FASTEST))
+    from engine.torch.backend import TorchBackend
+
+    ops = network.ops
+    if ops.name == "cpu":
+        ops = open_backend("torch:cpu")
+    elif not isinstance(ops, TorchBackend):  # numba's CUDA back end keeps the rest of the same GPU
+        ops = open_backend("torch", ops.memory_limit())
+    return Network(network.source, cast(TorchBackend, ops).for_gradients())
 
 
 def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:

@@ -8,6 +8,8 @@ is one product.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import call
 
 import numpy as np
 from scipy.linalg import lapack
@@ -71,11 +73,12 @@ def factorise(
     """
     roots = list(map(_Root, hessians, scales, shrinkages))
     for prepare in (_Root.mirror, _Root.reorder):
-        each(lambda task: task[0](*task[1:]), ((prepare, root, rows) for root in roots for rows in root.stripes))
+        each(call, (partial(prepare, root, rows) for root in roots for rows in root.stripes))
     while pending := [root for root in roots if root.panels]:
-        each(lambda task: task[0].update(task[1]), ((root, rows) for root in pending for rows in root.through_panel()))
-        each(_Root.invert_corner, pending)
-        each(lambda task: task[0].finish(task[1]), ((root, rows) for root in pending for rows in root.above_panel()))
+        stripes = [(root, rows) for root in pending for rows in runs(root.panels[-1].columns.start, _STRIPE)]
+        # A corner is one core's work, so it starts first and the stripes go on beside it.
+        each(call, [*(root.invert_corner for root in pending), *(partial(root.update, rows) for root, rows in stripes)])
+        each(call, (partial(root.finish, rows) for root, rows in stripes))
         for root in pending:
             root.panels.pop()
     return [root.feedback for root in roots]
@@ -104,18 +107,13 @@ class _Root:
         stripe *= np.float32(self._off_diagonal)
         np.fill_diagonal(stripe[:, rows], self._diagonal[order[rows]])
 
-    def through_panel(self) -> list[slice]:
-        return runs(self.panels[-1].columns.stop, _STRIPE)
-
-    def above_panel(self) -> list[slice]:
-        return runs(self.panels[-1].columns.start, _STRIPE)
-
     def update(self, rows: slice) -> None:
         root, part = self._root, self.panels[-1].columns
         root[rows, part] -= root[rows, part.stop :] @ root[part, part.stop :].T
 
     def invert_corner(self) -> None:
         panel = self.panels[-1]
+        self.update(panel.columns)
         corner = np.linalg.cholesky(self._root[panel.columns, panel.columns][::-1, ::-1])[::-1, ::-1]
         self._inverse = lapack.strtri(corner)[0]
         panel.within[:] = (corner.diagonal()[:, None] * self._inverse).T

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backend import Activation, Backend, Comparison, Gating, Matrix, Routing
+from engine.cpu.simd.target import HAS_BFLOAT16
 from engine.encoding.encoder import Encoder
 from engine.encoding.workers import Each
 from engine.options import FAST_PATHS, FASTEST, LLAMA_CPP
@@ -29,6 +30,7 @@ from engine.torch.weights import DeviceWeights, MatrixPanels
 
 _TURN = 1 << 42  # a whole turn, in the integers that stand in for float64 angles
 _COMPARISON_ARRAYS = 8  # as large as both sides' logits, that are alive at once
+_BFLOAT16_RESULTS = "bfloat16"
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -74,6 +76,11 @@ class TorchBackend:
     def with_activations(self, activations: str) -> Backend:
         return TorchBackend(self.weights, activations)
 
+    def for_gradients(self) -> Backend:
+        """They can bear a CPU's bfloat16, which rounds each product's result too."""
+        on_host = self.device.is_host and HAS_BFLOAT16
+        return TorchBackend(self.weights, _BFLOAT16_RESULTS if on_host else FASTEST)
+
     def memory_limit(self) -> int | None:
         return None if self.device.is_host else self.device.budget // 2
 
@@ -102,7 +109,8 @@ class TorchBackend:
 
     def matmul(self, x: Tensor, matrix: Matrix, routing: Routing | None = None) -> Tensor:
         # F32 matrices stay exact on the fast path, as on the CPU: routers are among them.
-        dtype = torch.bfloat16 if self._activations == FASTEST and matrix.type_name != "F32" else torch.float32
+        is_rounded = self._activations in (FASTEST, _BFLOAT16_RESULTS) and matrix.type_name != "F32"
+        dtype = torch.bfloat16 if is_rounded else torch.float32
         input_type = activation_type(matrix.type_name) if self._activations == LLAMA_CPP else "F32"
         product = PackedProduct(MatrixPanels(self.weights, matrix), routing, dtype, input_type)(x)
         return product if matrix.bias is None else product + matrix.bias

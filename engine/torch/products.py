@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,17 +21,22 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return product(a, b) if a.dtype == torch.float32 else product(a, b, out_dtype=torch.float32)
 
 
+def _product(a: Tensor, b: Tensor, panels: MatrixPanels) -> Tensor:
+    """A CPU has no product of bfloat16 that gives float32, so only gradients use its own."""
+    return (a @ b).float() if panels.weights.device.is_host else multiply(a, b)
+
+
 def _forward(x: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
     if len(panels.runs) == 1:
-        return multiply(x, panels.floats(panels.runs[0], x.dtype, experts).mT)
+        return _product(x, panels.floats(panels.runs[0], x.dtype, experts).mT, panels)
     out = x.new_empty((*x.shape[:-1], panels.matrix.rows), dtype=torch.float32)
     for rows in panels.runs:
-        out[..., rows] = multiply(x, panels.floats(rows, x.dtype, experts).mT)
+        out[..., rows] = _product(x, panels.floats(rows, x.dtype, experts).mT, panels)
     return out
 
 
 def _backward(gradient: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
-    parts = (multiply(gradient[..., rows], panels.floats(rows, gradient.dtype, experts)) for rows in panels.runs)
+    parts = (_product(gradient[..., rows], panels.floats(rows, gradient.dtype, experts), panels) for rows in panels.runs)
     return reduce(Tensor.add_, parts)
 
 
@@ -47,19 +53,22 @@ class PackedProduct:
         return _Differentiable.apply(x, self) if x.requires_grad else self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._routed(_forward, round_activations(x, self.input_type).to(self.dtype))
+        return self._routed(_forward, round_activations(x, self.input_type), self.panels.matrix.rows)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._routed(_backward, gradient.to(self.dtype))
+        return self._routed(_backward, gradient, self.panels.matrix.columns)
 
-    def _routed(self, times: Callable[[Tensor, MatrixPanels, Tensor | None], Tensor], x: Tensor) -> Tensor:
+    def _routed(self, times: Callable[[Tensor, MatrixPanels, Tensor | None], Tensor], x: Tensor, width: int) -> Tensor:
         if self.routing is None:
-            return times(x, self.panels, None)
-        if self.panels.weights.device.is_host:  # where padding would cost more than a product for each expert
-            by_expert = enumerate(x.split(self.routing.starts.diff().tolist()))
-            return torch.cat([times(own, self.panels.of_expert(e), None) for e, own in by_expert if len(own)])
-        tiles = ExpertTiles(self.routing)
-        return tiles.gather(times(tiles.spread(x), self.panels, tiles.experts))
+            return times(x.to(self.dtype), self.panels, None)
+        if not self.panels.weights.device.is_host:
+            tiles = ExpertTiles(self.routing)
+            return tiles.gather(times(tiles.spread(x.to(self.dtype)), self.panels, tiles.experts))
+        out = x.new_empty((len(x), width))  # here padding would cost more than a product for each expert
+        for expert, (start, stop) in enumerate(pairwise(self.routing.starts.tolist())):
+            if start < stop:
+                out[start:stop] = times(x[start:stop].to(self.dtype), self.panels.of_expert(expert), None)
+        return out
 
 
 class _Differentiable(torch.autograd.Function):

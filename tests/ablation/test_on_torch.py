@@ -70,7 +70,8 @@ def test_the_importance_matrix_is_the_same():
         np.testing.assert_allclose(found.data, expected.data, rtol=1e-3, atol=1e-6)
 
 
-def test_a_fit_comes_within_3_percent_on_the_cpu_and_by_a_gpus_encoder(tiny, monkeypatch):
+def test_a_fit_comes_within_3_percent_on_the_cpu_and_by_a_gpus_encoder(tiny, monkeypatch, float_sums):
+    """Sums in bytes would tip other weights on each side, and so few weights' KLD is a tenth chance."""
     parent, encoded = tiny("qwen3moe", blocks=2), []
 
     def kld_on(device, out):

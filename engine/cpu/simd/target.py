@@ -12,6 +12,7 @@ _features = get_host_cpu_features() if _override is None else _override
 FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
 IS_X86 = binding.get_process_triple().startswith("x86_64")
 CONVERTS_HALVES = "f16c" in FEATURES or not IS_X86
+HAS_BFLOAT16 = "avx512bf16" in FEATURES  # as does every processor with AMX
 INSTRUCTION_SET = next((name for name in ("avx512f", "avx2") if name in FEATURES), f"generic {platform.machine()}")
 
 LANES = 16 if "avx512f" in FEATURES else 8
