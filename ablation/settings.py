@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from surgery.anatomy.kv import KvCache
 
 DEFAULT_ERROR_RATE = 0.05
-Lever = Literal["types", "experts", "cuts", "repairs", "cache"]  # the ways in which a fit frees bytes
+Lever = Literal["types", "experts", "cuts", "repairs", "cache", "folds"]  # a fit's ways to fewer bytes for a KLD
 _LONGEST_NAME = 200
 LICENCE_ID = r"[a-z0-9][a-z0-9.+_-]{0,99}"
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, dequantize
 
 from engine.architectures.sublayer import Step, Sublayer, TensorRef
 from engine.backend import Matrix
@@ -49,19 +49,19 @@ class Variant:
         self.cuts = frozenset(cuts_of(self.edits))
         self.slices = tuple(edit for edit in self.edits if isinstance(edit, Slice))
         self.repaired = frozenset(edit.cut.block for edit in self.edits if isinstance(edit, Replace))
-        self._by_matrix: dict[str, Requantise] = {}
+        self._by_tensor: dict[str, Requantise] = {}
         self._by_block = defaultdict[int, list[CutEdit | Slice]](list)
         for edit in self.edits:
             if isinstance(edit, Requantise):
-                self._by_matrix[edit.tensor.removesuffix(".weight")] = edit
+                self._by_tensor[edit.tensor.removesuffix(".weight")] = edit
             else:
                 self._by_block[edit.block if isinstance(edit, Slice) else edit.cut.block].append(edit)
-        self.requantised = tuple(self._by_matrix.values())
+        self.requantised = tuple(self._by_tensor.values())
 
     def with_types(self, sublayer: AnySublayer) -> AnySublayer:
-        """A step, the embedding or the head with this variant's new matrices: itself if it has none of them."""
-        for name in sublayer.matrices if self._by_matrix else ():
-            if edit := self._by_matrix.get(name):
+        """A step, the embedding or the head with this variant's new tensors: itself if it has none of them."""
+        for name in (*sublayer.matrices, *sublayer.vectors) if self._by_tensor else ():
+            if edit := self._by_tensor.get(name):
                 sublayer = _once(_requantised, sublayer, edit)
         return sublayer
 
@@ -101,6 +101,10 @@ def _once(apply: Callable[[Part, Any], Part], part: Part, edit: Edit) -> Part:
 
 def _requantised(sublayer: AnySublayer, edit: Requantise) -> AnySublayer:
     name = edit.tensor.removesuffix(".weight")
+    if name in sublayer.vectors:
+        assert edit.packed is not None, f"{edit.tensor} has no values yet"
+        values = dequantize(edit.packed, edit.type).reshape(sublayer.vectors[name].shape)
+        return sublayer.swapped({name: sublayer.home.upload(values.copy())})
     return sublayer.swapped({name: _once(_encoded, sublayer.matrices[name], edit)})
 
 

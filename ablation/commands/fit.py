@@ -95,7 +95,8 @@ class _SizeList(ByteSize):
     "with_",
     multiple=True,
     metavar="LIST",
-    help="Also weigh any of experts,cuts,repairs. They may lose what your corpus does not reach.",
+    help="Also use any of experts,cuts,repairs, which may lose what your corpus does not reach, or folds, which "
+    "break LoRA adapters.",
 )
 @click.option("--without", multiple=True, metavar="LIST", help="Levers to leave alone, such as types or cache.")
 @click.option(

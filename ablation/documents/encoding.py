@@ -28,5 +28,6 @@ class EncodingRecord(TypedDict):
     span: int
     tries: Annotated[int, Spec(ge=4, le=1024)]
     follows_child: bool
+    folds: NotRequired[bool]  # only if channel scales were folded
     gradients: Annotated[GradientsRecord | None, Spec("Null unless tokens were weighed by them.")]
     platform: dict[str, str]  # what else the bytes depend on

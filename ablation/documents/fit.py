@@ -22,6 +22,7 @@ from surgery.provenance.results import (
 from surgery.support.validation import Spec, one_of, with_keys
 
 FIT_VERSION = "gguf-surgery.fit.v1"
+BREAKS_ADAPTERS = "a LoRA adapter that was made for the original loads, but gives wrong results"
 
 
 class GoalRecord(TypedDict):

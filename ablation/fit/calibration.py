@@ -20,6 +20,7 @@ from surgery.support.errors import SurgeryError
 _BATCH_ROWS = 2048  # fixed, since the order of the sums decides the bytes
 _TIED_EVENNESS = 0.3
 TokenWeights = Mapping[str, np.ndarray]  # by tensor, for each position of the calibration text
+SharedHessians = dict[tuple[str, ...], Hessians]  # by the tensors that take one input
 
 
 def batch_rows(network: Network) -> int:
@@ -33,6 +34,12 @@ def tensors_of(sublayer: Sublayer) -> list[str]:
 def experts_of(network: Network, tensor: str) -> int:
     shape = network.source.tensors[tensor].shape
     return shape[0] if len(shape) == 3 else 1
+
+
+def factorised(hessians: SharedHessians) -> dict[str, Factors]:
+    """Each sum is dropped as it is used."""
+    factors = {names: hessians.pop(names).factorise() for names in list(hessians)}
+    return {name: found for names, found in factors.items() for name in names}
 
 
 @dataclass(frozen=True)
@@ -79,8 +86,13 @@ class Calibrator:
 
     def take(self, sublayer: Sublayer, wanted: Collection[str]) -> tuple[dict[str, Factors], dict[str, InputTotals]]:
         """The factors of the tensors that are wanted, and the totals of all that could be given a type."""
+        hessians, totals = self.sums(sublayer, wanted)
+        return factorised(hessians), totals
+
+    def sums(self, sublayer: Sublayer, wanted: Collection[str]) -> tuple[SharedHessians, dict[str, InputTotals]]:
+        """The same, before they are factorised."""
         tap = InputTap()
-        meters, hessians = dict[tuple[str, ...], InputMeter](), dict[tuple[str, ...], Hessians]()
+        meters, hessians = dict[tuple[str, ...], InputMeter](), SharedHessians()
         for batch, _ in enumerate(self.walk.taking(sublayer, Side(tap))):
             for seen in tap.inputs(self._metered):
                 names = seen.tensors
@@ -98,11 +110,7 @@ class Calibrator:
                     f"{self.parent.source.path.name} gives values that are not finite by "
                     f"{names[0].removesuffix('.weight')}, so no fit is made."
                 )
-        factors = {names: hessians.pop(names).factorise() for names in list(hessians)}
-        return (
-            {name: found for names, found in factors.items() for name in names},
-            {name: found for names, found in totals.items() for name in names},
-        )
+        return hessians, {name: found for names, found in totals.items() for name in names}
 
     def shape_of(self, seen: "Input", rows: int = 0) -> HessianShape:
         name = seen.tensors[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ablation.documents.fit import Lever, LeverRecord, RaceEntry
+from ablation.documents.fit import BREAKS_ADAPTERS, Lever, LeverRecord, RaceEntry
 from ablation.fit.allocation import Allocator, Candidate
 from ablation.fit.bar import Attempt, next_size
 from ablation.fit.drafts import plan_name
@@ -17,7 +17,7 @@ from ablation.fit.levers import Levers
 from ablation.fit.long_context import score_at_length
 from ablation.fit.prices import Prices
 from ablation.fit.sizes import Sizes, Structure
-from ablation.fit.survey import Survey
+from ablation.fit.survey import LeverFacts, Survey
 from ablation.fit.text import sample_of
 from ablation.fit.trials import Entrant, RoughTrial, Tried, in_groups
 from ablation.fit.work import WorkFolder
@@ -59,11 +59,11 @@ def choose(
         leader = field[0] if len(field) == 1 else min(field, key=lambda one: _kld(*races.measure([one])))
         winner, findings = races.earned(leader, survey)
         retyped = any(kind != inputs.parent.file.tensors[name].type.name for name, kind in winner.types.items())
-        records = survey.records(
-            winner.structure, inputs.options, findings, retyped=retyped, has_experts=bool(inputs.parent.anatomy.experts)
-        )
+        facts = LeverFacts(retyped, bool(inputs.parent.anatomy.experts), sum(map(len, inputs.fold_sites.values())))
+        records = survey.records(winner.structure, inputs.options, findings, facts)
         entries = races.entries([weighed.candidate for weighed in survey.ranked])
-        chosen.append(Chosen(goal, winner, prices.sizes, records, entries, prices.warnings))
+        of_folds = [f"{goal.out.name} has folded scales, so {BREAKS_ADAPTERS}."] if facts.folds else []
+        chosen.append(Chosen(goal, winner, prices.sizes, records, entries, [*prices.warnings, *of_folds]))
     return chosen
 
 
@@ -92,7 +92,7 @@ class _Races:
         tasks = [
             RoughTrial(
                 hashed_name(" ".join(files[one] for one in group)),
-                [Entrant(one.structure, one.types) for one in group],
+                [Entrant.of(inputs.parent, one.structure, one.types) for one in group],
                 sample,
                 inputs.text.select,
                 inputs.study.ctx,

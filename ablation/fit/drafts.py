@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ablation.fit.encoding import Types, changed, fresh_edit
+from ablation.fit.encoding import Types, fresh_edit
 from ablation.fit.sizes import Structure
-from engine.network import Network
 from surgery.plan import Plan
 from surgery.plan.edits import Requantise
 from surgery.support import scratch
@@ -32,11 +31,8 @@ def plan_name(structure: Structure, types: Iterable[tuple[str, str]]) -> str:
 class FileInProgress:
     """`identity` stands for all that the bytes depend on beside the plan. The draft of anything else is replaced."""
 
-    def __init__(
-        self, parent: Network, folder: Path, planned: Plan, structure: Structure, types: Types, identity: str
-    ) -> None:
-        self.structure, self.stages, self._folder = structure, 0, folder
-        self.types: Types = changed(parent, types)
+    def __init__(self, folder: Path, planned: Plan, structure: Structure, types: Types, identity: str) -> None:
+        self.structure, self.types, self.stages, self._folder = structure, types, 0, folder
         self.name = hashed_name(f"{identity} {plan_name(structure, types.items())} {planned.header.hex()}")
         scratch.claim(folder)
         # Named by the plan, so that another fit to the same output can never write into this one's file.

@@ -85,7 +85,7 @@ def foresee(options: FitOptions) -> Foreseen:
 
     def workload(effort: Effort) -> Workload:
         calibration, held_out = _positions(options, effort, network.anatomy.experts)
-        span = Needs(network, calibration, ctx, effort.follows_child).span_in(memory)
+        span = Needs(network, calibration, ctx, effort.follows_child, "folds" in options.levers).span_in(memory)
         return Workload(
             network, ctx, effort, calibration, held_out, span, gradients, file_sizes, peers, rounds, speeds, caches
         )

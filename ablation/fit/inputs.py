@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 
 from ablation.documents.fit import ChoiceOptions, GoalRecord
 from ablation.fit import shortfall
 from ablation.fit.credits import credit_keys
+from ablation.fit.fold_sites import FoldSites, fold_sites
 from ablation.fit.machine import read_machine, with_budget_of
 from ablation.fit.menus import menus_of
 from ablation.fit.options import FitOptions, budget_of
@@ -68,6 +70,10 @@ class FitInputs:
     proof: ProofText | None = None  # its windows are then `text.held_out`
     rivals: Sequence[RivalFile] = ()
     task: Task | None = None
+
+    @cached_property
+    def fold_sites(self) -> FoldSites:
+        return fold_sites(self.parent) if "folds" in self.options.levers else {}
 
     @property
     def proof_study(self) -> Study:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from surgery.anatomy.budget import Budget
 
 LEVERS: tuple[Lever, ...] = get_args(Lever)
-# These give up what the text never reaches, which no proof on that text can see.
-OFF_BY_DEFAULT: tuple[Lever, ...] = ("experts", "cuts", "repairs")
+# These give up what no proof can see: what the text never reaches, or with folds the parent's LoRA adapters.
+OFF_BY_DEFAULT: tuple[Lever, ...] = ("experts", "cuts", "repairs", "folds")
 MOST_GOALS = 32
 AUTO = "auto"
 _Sizes = int | str | Sequence[int | str]  # kept as a tuple of bytes
@@ -77,6 +77,8 @@ class FitOptions(Settings, KvOptions, Credits):
             off.add("repairs")
         if on & off:
             raise SurgeryError(f"--with names {min(on & off)}, which --without rules out. Leave one of them out.")
+        if {"folds", "repairs"} <= on:
+            raise SurgeryError("--with names folds, which change the norm that a repair reads. Leave one of them out.")
         object.__setattr__(self, "with_", tuple(sorted(on)))
         object.__setattr__(self, "without", tuple(sorted(off)))
 

@@ -142,7 +142,7 @@ class Peers:
 
 
 def _as_ggml(network: Network, tensor: str, kind: str, calibration: Calibration, each: Each) -> Requantise:
-    packed = encode_as_ggml(matrix_of(network, tensor), kind, calibration.importance(tensor), each)
+    packed = encode_as_ggml(matrix_of(network.source, tensor), kind, calibration.importance(tensor), each)
     return fresh_edit(tensor, kind, packed)
 
 
@@ -167,7 +167,7 @@ class _PresetTrial:
             def edits(sublayer: Sublayer) -> Edits:
                 return {pair: _as_ggml(network, *pair, self.calibration, each) for pair in trial.pairs(sublayer)}
 
-            entrants = [Entrant(Structure(), types) for types in self.types.values()]
+            entrants = [Entrant.of(network, Structure(), types) for types in self.types.values()]
             trial = Trial(network, entrants, self.windows, self.ctx, table_rows)
             name = f"{'-'.join(self.types)}-{window_key(np.concatenate([window.ids for window in self.windows]))}"
             for step in steps_left(network, bench.work, name, [], trial.streams):

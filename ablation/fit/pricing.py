@@ -158,7 +158,7 @@ class _PricePass:
         parent, weights = bench.parent, self.curvature.token_weights if self.curvature else None
         notes: dict[str, Any] = {"errors": {}, "looked_up": {}, "peaks": {}, "moves": {}, "klds": []}
         calibrator = Calibrator(parent, encoder, self.sample, self.ctx, ROUGH_SPAN, weights)
-        entrants = [Entrant(Structure(), types) for types in ({}, *self.probes)]
+        entrants = [Entrant.of(parent, Structure(), types) for types in ({}, *self.probes)]
         trial = Trial(parent, entrants, self.windows, self.ctx, rough_rows(parent, encoder)) if self.probes else None
         short = [window.ids[:_MOVED_TOKENS] for window in self.windows[:_MOVED_WINDOWS]]
         moving = Walk(parent, [short] if short and self.menus else [], self.ctx)

@@ -10,7 +10,9 @@ from ablation.documents.encoding import EncodingRecord
 from ablation.fit.calibration import Calibrator, TokenWeights
 from ablation.fit.curvature import curvature_of, gradients_platform
 from ablation.fit.effort import EFFORTS
-from ablation.fit.encoding import METHOD, EncodePass, Types, changed, fresh_edit, matrix_of, platform_of
+from ablation.fit.encode_pass import EncodePass
+from ablation.fit.encoding import METHOD, Types, changed, fresh_edit, matrix_of, platform_of
+from ablation.fit.fold_sites import fold_sites, rewritten
 from ablation.fit.inputs import FitInputs
 from ablation.fit.levers import repairs_of
 from ablation.fit.resources import SPANS
@@ -59,6 +61,8 @@ def describe_encoding(inputs: FitInputs, work: WorkFolder, weighing: Weighing) -
     )
     if study.settings.text_field:
         record["text_field"] = study.settings.text_field
+    if inputs.fold_sites:
+        record["folds"] = True
     return record
 
 
@@ -77,18 +81,23 @@ def encode(
     network = Network(parent, open_backend(backend, precision=precision, activations=FASTEST))
     _warn_of_changes(platform_of(network), then)
     types = {edit.tensor: edit.type_name for edit in edits if isinstance(edit, Requantise)}
-    if unknown := types.keys() - {tensor.name for tensor in requantisable(network.anatomy)}:
+    sites = fold_sites(network) if record.get("folds") else {}
+    folded = rewritten(network, sites)
+    if unknown := types.keys() - folded.keys() - {tensor.name for tensor in requantisable(network.anatomy)}:
         raise SurgeryError(f"the recipe gives {min(unknown)} a type, which no fit does.")
     work, ids = WorkFolder(scratch, record["span"]), [window.ids for window in windows]
     blocks = [edit.cut.block for edit in edits if isinstance(edit, Replace)]
     repairs = repairs_of(network, windows, blocks, work) if blocks else []
     cuts: tuple[CutEdit, ...] = (*(edit for edit in edits if isinstance(edit, Remove)), *repairs)
-    file = _Tensors(scratch, Structure(cuts, tuple(e for e in edits if isinstance(e, Slice))), changed(network, types))
+    structure = Structure(cuts, tuple(edit for edit in edits if isinstance(edit, Slice)))
+    file = _Tensors(scratch, structure, folded | changed(network, types))
     weights = _token_weights(network, windows, record, work)
     with open_encoder(network.ops) as encoder, progress("Encoding", sum(s.flops for s in network.steps)) as advance:
         calibrator = Calibrator(network, encoder, ids, windows.ctx, work.span, weights)
-        EncodePass(calibrator, [file], record["tries"], record["follows_child"], work, advance).run("replay")
-    made = {name: file.edit(name).packed if name in file.types else matrix_of(network, name).data for name in types}
+        EncodePass(calibrator, [file], record["tries"], record["follows_child"], work, advance, sites).run("replay")
+    made = {
+        name: file.edit(name).packed if name in file.types else matrix_of(network.source, name).data for name in types
+    }
     made |= {str(edit.cut): edit.packed for edit in repairs}
     return {name: packed for name, packed in made.items() if packed is not None}
 

@@ -52,6 +52,7 @@ class Needs:
     positions: int
     ctx: int
     follows_child: bool
+    folds: bool = False
 
     @property
     def _sizer(self) -> Sizer:
@@ -90,7 +91,8 @@ class Needs:
             sums += 4 * experts * sum(entries)
             largest = max(largest, 4 * min(experts * sum(entries), max(FACTORISED_AT_ONCE, *entries)))
         pull = 4 * max(weights, default=0) if self.follows_child and sublayer is not self.network.head else 0
-        return int(pull + max(sums + 2 * working, sums + 1.5 * largest, sums + _BYTES_A_WEIGHT * sum(weights)))
+        folded = 8 * max(weights, default=0) if self.folds and sublayer is not self.network.head else 0
+        return int(pull + sums + max(2 * working + folded / 2, 1.5 * largest, _BYTES_A_WEIGHT * sum(weights) + folded))
 
     def span_in(self, memory: int) -> int:
         """The longest."""

@@ -26,7 +26,7 @@ def sample_errors(
     """The mean over rows, each by its share of [experts, rows], or else all alike. A type that holds it has none."""
     tensors, found = network.source.tensors, {name: dict.fromkeys(menu, 0.0) for name, menu in menus.items()}
     pairs = [(name, kind) for name, menu in menus.items() for kind in menu if kind != tensors[name].type.name]
-    matrices = {name: matrix_of(network, name) for name in menus}
+    matrices = {name: matrix_of(network.source, name) for name in menus}
     pairs = [(name, kind) for name, kind in pairs if as_trained(matrices[name], kind) is None]
     strata = {
         name: _strata(shares.get(name, np.ones((experts_of(network, name), matrix.rows))))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ablation.documents.fit import Lever, LeverRecord
+from ablation.documents.fit import BREAKS_ADAPTERS, Lever, LeverRecord
 from ablation.fit.allocation import Candidate
 from ablation.fit.options import LEVERS, FitOptions
 from ablation.fit.sizes import Structure
@@ -14,7 +14,15 @@ _WHY_NOT = {
     "cuts": "No sublayer can be cut from a stock file of this model.",
     "repairs": "No attention could be repaired in a stock file for so little KLD that it was worth fitting.",
     "cache": "The cache counts only in a --budget or --vram, and only where its heads can be quantised.",
+    "folds": "No scale can be folded into this model without changing it, or taking its weights off their grid.",
 }
+
+
+@dataclass(frozen=True)
+class LeverFacts:
+    retyped: bool
+    has_experts: bool
+    folds: int  # inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,27 +80,28 @@ class Survey:
         return next((rival for rival in rivals if rival.structure.kv_type == structure.kv_type), None)
 
     def records(
-        self, chosen: Structure, options: FitOptions, findings: Mapping[Lever, str], *, retyped: bool, has_experts: bool
+        self, chosen: Structure, options: FitOptions, findings: Mapping[Lever, str], facts: LeverFacts
     ) -> list[LeverRecord]:
         """`findings` are sentences on what the race showed."""
         records = []
         for lever in LEVERS:
-            record = self._record(lever, self.of(chosen), options, retyped, has_experts)
+            record = self._record(lever, self.of(chosen), options, facts)
             notes = (record["note"], self.findings.get(lever), findings.get(lever))
             records.append(record | {"note": " ".join(filter(None, notes))})
         return records
 
-    def _record(
-        self, lever: Lever, taken: Weighed, options: FitOptions, retyped: bool, has_experts: bool
-    ) -> LeverRecord:
+    def _record(self, lever: Lever, taken: Weighed, options: FitOptions, facts: LeverFacts) -> LeverRecord:
         if lever in options.without:
             return LeverRecord(lever=lever, state="switched off", note=f"--without {lever} was given.")
-        if lever not in options.levers and (has_experts or lever != "experts"):
-            note = f"It may lose what the text does not reach, so it is used only by --with {lever}."
-            return LeverRecord(lever=lever, state="switched off", note=note)
+        if lever not in options.levers and (facts.has_experts or lever != "experts"):
+            harm = f"With it, {BREAKS_ADAPTERS}" if lever == "folds" else "It may lose what the text does not reach"
+            return LeverRecord(lever=lever, state="switched off", note=f"{harm}, so it is used only by --with {lever}.")
+        if lever == "folds" and facts.folds:
+            note = f"Scales are folded into {facts.folds:,} inputs, so {BREAKS_ADAPTERS}."
+            return LeverRecord(lever=lever, state="used", note=note)
         if lever == "types":
             note = f"The types add an estimated KLD of {taken.candidate.types_kld:.4f}."
-            return LeverRecord(lever=lever, state="used" if retyped else "does not pay", note=note)
+            return LeverRecord(lever=lever, state="used" if facts.retyped else "does not pay", note=note)
         if lever in taken.levers:
             rest = "Nothing fits without it."
             if rival := next((weighed for weighed in self.ranked if lever not in weighed.levers), None):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypedDict
 
 import numpy as np
@@ -37,7 +37,11 @@ TableRows = Callable[[str, str, np.ndarray], np.ndarray]  # the bytes of a table
 @dataclass(frozen=True)
 class Entrant:
     structure: Structure
-    types: Types
+    types: Types  # of the tensors that change
+
+    @classmethod
+    def of(cls, network: Network, structure: Structure, types: Types) -> "Entrant":
+        return cls(structure, changed(network, types))
 
 
 class Tried(TypedDict):
@@ -57,8 +61,7 @@ class Trial:
         ctx: int,
         table_rows: TableRows,
     ) -> None:
-        self._network, self._windows, self._ctx = network, windows, ctx
-        self._entrants = [replace(one, types=changed(network, one.types)) for one in entrants]
+        self._network, self._entrants, self._windows, self._ctx = network, entrants, windows, ctx
         self._batches = batched([window.ids for window in windows], ctx, FASTEST_ROWS[network.ops.name])
         used, tables = np.unique(np.concatenate([window.ids for window in windows])), {}
         for name, kind in self.pairs(network.embedding):
@@ -124,7 +127,7 @@ class Trial:
 
 
 def rows_of(network: Network, table: str, ids: np.ndarray) -> Matrix:
-    whole = matrix_of(network, table)
+    whole = matrix_of(network.source, table)
     return Matrix(whole.type_name, whole.columns, whole.data[ids])
 
 

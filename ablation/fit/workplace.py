@@ -17,7 +17,8 @@ _SHARE_FOR_STREAMS = 0.8  # of the work disk; the rest is for what is saved afte
 
 def needs_of(inputs: FitInputs) -> Needs:
     windows = inputs.text.calibration
-    return Needs(inputs.parent, windows.positions, windows.ctx, EFFORTS[inputs.options.effort].follows_child)
+    follows_child, folds = EFFORTS[inputs.options.effort].follows_child, "folds" in inputs.options.levers
+    return Needs(inputs.parent, windows.positions, windows.ctx, follows_child, folds)
 
 
 def uses_gradients(inputs: FitInputs) -> bool:

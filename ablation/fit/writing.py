@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ablation.documents.encoding import EncodingRecord
-from ablation.fit.calibration import Calibration, Calibrator, TokenWeights, tensors_of
+from ablation.fit.calibration import Calibration, Calibrator, TokenWeights
 from ablation.fit.choosing import Chosen, race_entry
 from ablation.fit.describing import choice_of, plan_of
 from ablation.fit.drafts import FileInProgress, folder_of
 from ablation.fit.effort import EFFORTS
-from ablation.fit.encoding import EncodePass, changed, has_totals, matrix_of, read_totals
+from ablation.fit.encode_pass import EncodePass
+from ablation.fit.encoding import changed, matrix_of
 from ablation.fit.farm import Farm
+from ablation.fit.fold_sites import rewritten, with_norms
 from ablation.fit.inputs import FitInputs
 from ablation.fit.text import TRIED_POSITIONS, probe_windows
+from ablation.fit.totals import has_totals, read_totals
 from ablation.fit.trials import Edits, Entrant, Trial, in_groups
 from ablation.fit.work import WorkFolder
 from ablation.fit.workplace import needs_of
@@ -54,12 +57,13 @@ def calibration_of(inputs: FitInputs, farm: Farm, work: WorkFolder) -> Calibrati
 
 def _begin(inputs: FitInputs, chosen: Chosen, identity: str) -> FileInProgress:
     parent, candidate = inputs.parent, chosen.candidate
-    edits = [Requantise(*pair) for pair in changed(parent, candidate.types).items()]
+    types = rewritten(parent, inputs.fold_sites) | changed(parent, candidate.types)
+    edits = [Requantise(*pair) for pair in types.items()]
     if not edits:  # a file that needs no change is still written, so that every goal has one, with its record
         name = min(candidate.types, key=lambda name: parent.file.tensors[name].nbytes)
-        edits = [Requantise(name, candidate.types[name], matrix_of(parent, name).data)]
+        edits = [Requantise(name, candidate.types[name], matrix_of(parent.source, name).data)]
     planned = plan_of(inputs, chosen, edits)
-    return FileInProgress(parent, folder_of(chosen.goal.out), planned, candidate.structure, candidate.types, identity)
+    return FileInProgress(folder_of(chosen.goal.out), planned, candidate.structure, types, identity)
 
 
 def _run_pass(
@@ -69,8 +73,8 @@ def _run_pass(
     flops = sum(step.flops for step in parent.steps)
     with farm.encoder() as encoder, progress("Encoding" if files else "Calibrating", flops) as advance:
         calibrator = Calibrator(parent, encoder, [window.ids for window in text], text.ctx, work.span, weights)
-        name = hashed_name(" ".join(file.name for file in files))
-        EncodePass(calibrator, files, effort.tries, effort.follows_child, work, advance).run(name)
+        name, sites = hashed_name(" ".join(file.name for file in files)), inputs.fold_sites if files else {}
+        EncodePass(calibrator, files, effort.tries, effort.follows_child, work, advance, sites).run(name)
 
 
 def _try(inputs: FitInputs, chosen: Chosen, file: FileInProgress, farm: Farm) -> Metrics:
@@ -79,7 +83,7 @@ def _try(inputs: FitInputs, chosen: Chosen, file: FileInProgress, farm: Farm) ->
     bench, network = farm.here, farm.here.rounding
 
     def edits(sublayer: Sublayer) -> Edits:
-        return {(name, file.types[name]): file.edit(name) for name in tensors_of(sublayer) if name in file.types}
+        return {(name, file.types[name]): file.edit(name) for name in with_norms(sublayer) if name in file.types}
 
     entrant = Entrant(file.structure, file.types)
     trial = Trial(

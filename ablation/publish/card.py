@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from markupsafe import Markup
 
-from ablation.documents.fit import FitDocument
+from ablation.documents.fit import BREAKS_ADAPTERS, FitDocument
 from ablation.fit.labels import is_plain_label
 from ablation.probes.replies import ANY_DAY
 from ablation.publish.picks import Advice, Pick, advise, unbounded
@@ -57,6 +57,8 @@ def card_of(release: Release) -> str:
         has_template="tokenizer.chat_template" in header,
         on_hub=lambda model: for_readers(model).startswith(PREFIX),
         repeat=repetition_of(release, example),
+        folded=[file.label for file in release.files if file.proved.record["recipe"].get("encoding", {}).get("folds")],
+        breaks_adapters=BREAKS_ADAPTERS,
         plot=PLOT,
         imatrix=IMATRIX if IMATRIX in release.companions else None,
     )

@@ -23,6 +23,7 @@ LEVERS = {
     "cuts": "Sublayers cut",
     "repairs": "Attentions repaired",
     "cache": "A smaller KV cache",
+    "folds": "Channel scales folded",
 }
 _MOST_BLOCKS_IN_A_STRIP = 32
 _SIMILAR_SIZE = 1.25  # beyond this ratio, a difference in KLD says more about the sizes than about the files

@@ -46,6 +46,9 @@ class Hessians(Protocol):
         over the sum of its token's gates' squares: the least changes whose weighted sum is the miss.
         """
 
+    def rescale(self, scales: np.ndarray) -> None:
+        """As if each input had been that many times as large: float32 [experts or 1, columns]. There are no misses."""
+
     def factorise(self) -> Factors:
         """It uses up the sums, which must be finite."""
 

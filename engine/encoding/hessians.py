@@ -84,6 +84,14 @@ class HostHessians:
 
         self._each(lambda task: add_product(*task), (task for expert in rows for task in tasks(expert)))
 
+    def rescale(self, scales: np.ndarray) -> None:
+        def multiply(task: tuple[int, int, slice]) -> None:
+            expert, index, rows = task
+            own = scales[expert % len(scales), self._spans[index]]
+            self._sums[expert, index][rows] *= own[rows, None] * own
+
+        self._each(multiply, ((*key, rows) for key, sums in self._sums.items() for rows in runs(len(sums), PANEL)))
+
     def factorise(self) -> HostFactors:
         """Each sum is dropped as soon as it is factorised."""
         shape, (total, squares) = self._shape, self._weights

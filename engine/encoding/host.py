@@ -70,5 +70,8 @@ class _FetchedHessians:
                 misses = misses[sources] * (gates / totals[sources])[:, None]
         self._sums.add(download(x), _starts(self._ops, x, routing), weights, misses)
 
+    def rescale(self, scales: np.ndarray) -> None:
+        self._sums.rescale(scales)
+
     def factorise(self) -> HostFactors:
         return self._sums.factorise()

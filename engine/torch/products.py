@@ -36,7 +36,9 @@ def _forward(x: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
 
 
 def _backward(gradient: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
-    parts = (_product(gradient[..., rows], panels.floats(rows, gradient.dtype, experts), panels) for rows in panels.runs)
+    parts = (
+        _product(gradient[..., rows], panels.floats(rows, gradient.dtype, experts), panels) for rows in panels.runs
+    )
     return reduce(Tensor.add_, parts)
 
 

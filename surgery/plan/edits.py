@@ -82,6 +82,8 @@ class Slice:
 class Requantise:
     """One matrix, by its full name in the parent, gets another type. It can be priced before it has its bytes.
 
+    A norm can get new values in the same way, in the type that it has.
+
     `packed` is uint8 [..., rows, row bytes], with all of the parent's experts. It may be a large read-only map, and is
     never copied. `known_digest` is any name that changes whenever those bytes do, and saves reading them for one.
     """

@@ -57,6 +57,11 @@ def _is_matrix(tensor: TensorInfo) -> bool:
     return has_rows and tensor.name.endswith(".weight") and not any(part in tensor.name for part in _NOT_MULTIPLIED)
 
 
+def takes_new_values(tensor: TensorInfo) -> bool:
+    """In its own type, at least. A norm does, and the one row that gates a shared expert."""
+    return _is_matrix(tensor) or "_norm" in tensor.name or tensor.name.endswith("ffn_gate_inp_shexp.weight")
+
+
 def packed_shape(tensor: TensorInfo, type_name: str) -> tuple[int, ...]:
     return tuple(quant_shape_to_byte_shape(tensor.shape, GGMLQuantizationType[type_name]))
 
@@ -68,7 +73,7 @@ def check_requantise(anatomy: Anatomy, edit: Requantise) -> TensorInfo:
             f"cannot requantise {edit.tensor}: the model has no such tensor. Give a full name, such as "
             "blk.3.ffn_down.weight."
         )
-    if not _is_matrix(old):
+    if not (_is_matrix(old) or (edit.type == old.type and takes_new_values(old))):
         raise SurgeryError(
             f"cannot requantise {old.name}: it is not a matrix that the model multiplies by. Vectors, norms and "
             "convolution kernels keep their type."

@@ -15,7 +15,7 @@ from engine.encoding.encoder import HessianShape, InputTotals
 from engine.encoding.hessians import SpanFactors, absorbed_share, shrinkage, spans
 from engine.encoding.peaks import GROUP, Peak
 from engine.encoding.workers import runs
-from engine.torch.device import TorchDevice, download, within_memory
+from engine.torch.device import TorchDevice, download, upload, within_memory
 from engine.torch.encoding.feedback import DeviceFeedback, factorise, median, nonzero_or
 from engine.torch.tiles import ExpertTiles
 
@@ -118,6 +118,11 @@ class DeviceHessians:
             return
         for rows in runs(total.shape[1], max(1, self._device.panel // (tiles.count * total.shape[2]))):
             total[:, rows] += _sums_from(tiles.firsts, left[..., rows].mT @ right)
+
+    def rescale(self, scales: np.ndarray) -> None:
+        factors = upload(scales, self._device.place)
+        for part, sums in zip(self._spans, self._sums, strict=True):
+            sums.mul_(factors[:, part, None]).mul_(factors[:, None, part])
 
     @within_memory()
     def factorise(self) -> DeviceFactors:

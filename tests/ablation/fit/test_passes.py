@@ -10,17 +10,14 @@ import numpy as np
 import pytest
 
 import engine
-from ablation.fit import checkpoints, effort, encoding, probing, proof, sampling, trials, workplace, writing
+from ablation.fit import checkpoints, effort, probing, proof, sampling, trials, workplace, writing
 from ablation.fit.absorbing import writer_of
 from ablation.fit.calibration import Calibrator
 from ablation.fit.work import WorkFolder
 from ablation.measuring import scoring
 from ablation.walk import Walk
-from engine.devices import open_backend
-from engine.encoding.opening import open_encoder
-from engine.network import Network
+from engine.encoding.peaks import Peak
 from surgery.model_file import ModelFile
-from surgery.model_file.transformed import Transformed
 from surgery.provenance.replay import replay
 from tests.support.clusters import cluster
 from tests.support.fitting import FASTEST, QUICK, SHORT, fit, scaled, size_at, tensors_of
@@ -57,7 +54,7 @@ def test_wherever_it_is_stopped_it_goes_on_to_the_same_file(tiny, tmp_path, corp
     options = ["--file-size", size_at(parent, 6), "--ctx", 64, "--positions", 64, "--fit-positions", 256, *PLAIN]
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 1e-9)
     monkeypatch.setattr(workplace, "work_room", lambda _: 1 << 30 if has_room else 0)
-    walked, encoded = Counter(monkeypatch, Calibrator, "take"), Counter(monkeypatch, writing.FileInProgress, "put")
+    walked, encoded = Counter(monkeypatch, Calibrator, "sums"), Counter(monkeypatch, writing.FileInProgress, "put")
     tried, proved = Counter(monkeypatch, trials.Trial, "take"), Counter(monkeypatch, proof, "prove_child")
     whole = fit(parent, tmp_path / "whole.gguf", corpus, *options)
     needed = {counter: counter.calls for counter in (walked, encoded, tried, proved)}
@@ -201,14 +198,14 @@ def test_a_parent_that_was_trained_on_a_grid_keeps_it(tmp_path, corpus):
 
 def test_loud_inputs_beyond_the_sample_still_bar_a_type(tmp_path, corpus, monkeypatch):
     parent = scaled(tmp_path / "p.gguf", "llama", {"blk.1.ffn_up.weight": 1e5, "blk.1.ffn_down.weight": 1e-5}, blocks=2)
-    take = Calibrator.take
+    sums = Calibrator.sums
 
     def quiet_sample(calibrator, sublayer, wanted):
-        factors, totals = take(calibrator, sublayer, wanted)
+        hessians, totals = sums(calibrator, sublayer, wanted)
         is_sample = calibrator.span == effort.ROUGH_SPAN
-        return factors, {name: one._replace(peak=encoding.Peak()) if is_sample else one for name, one in totals.items()}
+        return hessians, {name: one._replace(peak=Peak()) if is_sample else one for name, one in totals.items()}
 
-    monkeypatch.setattr(Calibrator, "take", quiet_sample)
+    monkeypatch.setattr(Calibrator, "sums", quiet_sample)
     options = ["--corpus", corpus, f"--file-size={size_at(parent, 6)}", *QUICK, "--no-gradients", "--types", "Q4_1"]
     result = ablate("fit", "-m", parent, "-o", tmp_path / "m.gguf", *options, "--json")
 
@@ -262,18 +259,3 @@ def test_a_quick_fit_measures_exactly_only_a_file_that_could_be_certified(tiny, 
     assert near["passes"] and near["exact"]["kld"] != near["llama_cpp"]["kld"] == near["kld"] == far["kld"]
     assert not far["passes"] and "exact" not in far and "it misses the bar" in far["not_certified_because"]
     assert "in exact arithmetic" not in (tmp_path / "far-fit" / "report.html").read_text("utf-8")
-
-
-def test_a_transformed_parent_is_calibrated_and_encoded_as_a_file_of_it_would_be(tiny):
-    file, scales = ModelFile.open(tiny(blocks=2)), np.geomspace(0.1, 10, 64)
-    norm, matrix = "blk.1.ffn_norm.weight", "blk.1.ffn_up.weight"
-    source = Transformed(file, {norm: lambda values: values * scales, matrix: lambda values: values / scales})
-    written = ModelFile.open(tiny(blocks=2, tensors={name: source.values(name) for name in (norm, matrix)}))
-
-    def packed(parent):
-        network = Network(parent, open_backend("cpu"))
-        with open_encoder(network.ops) as encoder:
-            factors, _ = Calibrator(network, encoder, [np.array(TOKENS)], 64, 256).take(network.steps[-1], [matrix])
-            return encoding.encoded(network, encoder, [(matrix, "Q4_0")], factors, 8)[matrix, "Q4_0"].packed.tobytes()
-
-    assert packed(source) == packed(written) != packed(file)

@@ -99,6 +99,20 @@ def test_the_factors_are_the_hosts(encoders, shape):
                 np.testing.assert_allclose(growth, expected.feedback.solve(expected.pull), atol=1e-4)
 
 
+@pytest.mark.usefixtures("float_sums")
+def test_rescaled_sums_are_those_of_scaled_inputs(encoders):
+    shape, scales = HessianShape(4, 544, 300), np.exp(normal(4, 544))
+
+    for ops, encoder in encoders:
+        (x, routing), later, at_first = routed(ops, shape), encoder.hessians(shape), encoder.hessians(shape)
+        later.add(x, routing)
+        later.rescale(scales)
+        at_first.add(ops.upload(ops.download(x) * scales[ops.download(routing.experts)]), routing)
+
+        for found, expected in zip(later.factorise()[1], at_first.factorise()[1], strict=True):
+            np.testing.assert_allclose(found.feedback.factors, expected.feedback.factors, rtol=1e-2, atol=1e-2)
+
+
 @pytest.mark.parametrize("shape", [HessianShape(1, 20, 20), HessianShape(4, 80, 80)], ids=["dense", "experts"])
 def test_the_meter_is_the_hosts(encoders, shape):
     def totals(ops, encoder):

@@ -120,6 +120,17 @@ def test_the_embeddings_gradient_predicts_the_references_change(tiny, variant):
     assert (loss(1) - loss(-1)) / 2 == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.parametrize("variant", ["llama", "gpt-oss"])
+def test_a_cpus_bfloat16_serves_gradients_alone(tiny, monkeypatch, variant):
+    monkeypatch.setattr("engine.torch.backend.HAS_BFLOAT16", True)
+    path, ops = tiny(variant, tensor_type="F16", blocks=2), open_backend("torch:cpu", activations="int16")
+
+    rough, exact = (watched(each, path)[1].lookups["token_embd"] for each in (ops.for_gradients(), ops))
+
+    assert 1e-3 < ((rough - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.2
+    assert "activations" not in ops.describe() and ops.for_gradients().describe()["activations"] == "bfloat16"
+
+
 def test_labels_follow_the_prediction():
     logits = torch.tensor(2 * normal(1, 11)).expand(20_000, -1)
 
