@@ -15,12 +15,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
-import numpy as np
 
 from ablation.fit.inputs import check_inputs
 from ablation.fit.options import FitOptions
 from benchmarks.common import machine
-from benchmarks.fit import judge, lower_by, quantized
+from benchmarks.fit import judge, lower_by, mean, quantized
 from benchmarks.fitting import ROOT, Watched, Words, folder_of, foreseen, watched
 from benchmarks.peer import describe
 from benchmarks.regression import checkout
@@ -89,10 +88,10 @@ def main(
         files[:0] = [quantized(quantize, parent, folder / f"preset-{name}.gguf", *imatrix) for name in names]
     text = check_inputs(FitOptions(parent, folder / "unused.gguf", file_size=file_size)).text
     windows = [window.ids for window in text.held_out.windows.take(positions)]
-    klds, sizes = judge(parent, files, windows, folder / "judged"), np.array(list(map(len, windows)))
+    klds = judge(parent, files, windows, folder / "judged")
     show(f"\n{parent.name} on {machine()}, judged by {describe()} on {positions:,} positions")
-    rows = [[file.stem, f"{file.stat().st_size:,}", f"{kld.sum() / sizes.sum():.4f}"] for file, kld in klds.items()]
-    gains = ("" if file == out else lower_by(klds[out], kld, sizes) for file, kld in klds.items())
+    rows = [[file.stem, f"{file.stat().st_size:,}", f"{mean(kld):.4f}"] for file, kld in klds.items()]
+    gains = ("" if file == out else lower_by(klds[out], kld) for file, kld in klds.items())
     headings = ["file", "bytes", "KLD", f"{out.stem}'s is lower by (95%)"]
     show_table(headings, ([*row, gain] for row, gain in zip(rows, gains, strict=True)), range(1, 4))
 

@@ -18,6 +18,7 @@ from ablation.fit.work import WorkFolder
 from ablation.walk import Ids, batched
 from engine.architectures.sublayer import Step, TensorRef
 from engine.backend import Array, Routing
+from engine.encoding.waves import Wave, probes, waves_of
 from engine.host import return_freed_memory
 from engine.network import Network, guard_files
 from engine.tensor_types import ACTIVATION_BLOCKS
@@ -25,6 +26,8 @@ from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
 
 _PLAIN_SHARE = 0.3  # of a Hessian's trace: one sampled label says little of a token
+_IN_WAVES = ("attn_q", "attn_k", "ffn_down", "ffn_down_exps", "ffn_down_shexp")  # other matrices gain nothing by it
+_LOUDEST_SLOT = 100  # times the median's squared length, or one expert's massive input would stand for all experts
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,14 @@ class Curvature:
                 weights[name] = (_PLAIN_SHARE + (1 - _PLAIN_SHARE) * (plain[name] / felt) * squares).astype(np.float32)
         return weights
 
+    @cached_property
+    def waves(self) -> dict[str, list[Wave]]:
+        return {name: waves_of(sums[:, 0], sums[:, 1:]) for name, sums in self._of("sketch").items()}
+
+
+def is_in_waves(tensor: str) -> bool:
+    return tensor.split(".")[-2] in _IN_WAVES
+
 
 def gradients_platform(network: Network) -> dict[str, str]:
     return {**network.ops.describe(), "torch": version("torch")}
@@ -89,7 +100,7 @@ def curvature_of(
     done = int(sums.pop("batches", 0))
     with progress("Weighing tensors" if for_prices else "Weighing tokens", len(batches) - done) as advance:
         for number, ids in enumerate(batches[done:], done):
-            watch = _FisherSums(network, sum(map(len, ids)), rounds=for_prices)
+            watch = _FisherSums(network, sum(map(len, ids)), for_prices=for_prices)
             with guard_files(network):
                 backward(network, network.batch(ids, ctx), number, cast(Watch, watch))
             for key, found in watch.downloaded():
@@ -105,8 +116,9 @@ def curvature_of(
 class _FisherSums:
     """One batch's sums, on the device. It is a `Watch`, which cannot be imported without PyTorch."""
 
-    def __init__(self, network: Network, tokens: int, *, rounds: bool) -> None:
-        self._network, self._tokens, self._roundings = network, tokens, ROUNDINGS if rounds else ()
+    def __init__(self, network: Network, tokens: int, *, for_prices: bool) -> None:
+        self._network, self._tokens, self._roundings = network, tokens, ROUNDINGS if for_prices else ()
+        self._sketches = not for_prices
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
         self._tensors = {tensor.name: tensor for tensor in requantisable(network.anatomy)}
         self._sums: dict[str, Any] = defaultdict(float)
@@ -137,6 +149,12 @@ class _FisherSums:
             by_row += (owners * lengths) @ squares
             by_token = squares.sum(1)[slots].sum(1) / gates.sum(1).clamp_min(1e-30)
             plain = (lengths[slots] * gates).sum()
+        if self._sketches and is_in_waves(name):
+            felt = lengths if routing is None else lengths.minimum(_LOUDEST_SLOT * lengths.median())
+            probed = gradient @ self._network.ops.upload(probes(gradient.shape[1]))
+            sketch = self._total("sketch", name, x, gradient.shape[1], 1 + probed.shape[1])
+            sketch[:, 0] += felt @ squares
+            sketch[:, 1:] += gradient.T @ (probed * felt[:, None])
         if len(by_token) <= self._tokens:  # or else it has a row for each head, and keeps even weights
             first = self._rows_seen[ref] % self._tokens
             self._rows_seen[ref] += len(by_token)

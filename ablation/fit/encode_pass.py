@@ -16,6 +16,7 @@ from ablation.fit.work import WorkFolder
 from ablation.walk import Side, Walk
 from engine.architectures.sublayer import Step, Sublayer
 from engine.encoding.encoder import Factors
+from engine.encoding.waves import Wave
 from engine.network import Variant
 from surgery.plan.edits import Requantise
 
@@ -47,6 +48,7 @@ class EncodePass:
     work: WorkFolder
     advance: Callable[[float], None] = lambda weights: None
     fold_sites: FoldSites = field(default_factory=dict)  # every file must rewrite all their tensors
+    waves: Mapping[str, Sequence[Wave]] = field(default_factory=dict)
 
     def run(self, name: str) -> None:
         """`name` stands for the files' plans. A pass that was stopped goes on."""
@@ -128,7 +130,8 @@ class EncodePass:
         for pairs in wanted.values():
             new = [pair for pair in pairs if pair not in done]
             for some in ([pair] for pair in new) if fold else [new]:  # a folded tensor is held in float32
-                for pair, edit in encoded(parent, encoder, some, factors, self.tries, fold and fold.source).items():
+                edits = encoded(parent, encoder, some, factors, self.tries, fold.source if fold else None, self.waves)
+                for pair, edit in edits.items():
                     for file in (file for file, own in wanted.items() if pair in own):
                         file.put(edit)
             done.update(new)

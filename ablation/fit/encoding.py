@@ -1,6 +1,6 @@
 """Tensors in other types, and what their bytes depend on."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import version
 from uuid import uuid4
 
@@ -10,12 +10,13 @@ from threadpoolctl import threadpool_info
 from engine.backend import Matrix
 from engine.encoding.encoder import Encoder, Encoding, Factors
 from engine.encoding.tensor import as_trained
+from engine.encoding.waves import Wave
 from engine.network import NUMERICS_VERSION, Network, guard_files
 from surgery.model_file import TensorSource
 from surgery.plan.edits import Requantise
 from surgery.plan.requantising import packed_shape
 
-METHOD = "2"  # a change to the bytes that calibration and the encoders give needs a new one
+METHOD = "3"  # a change to the bytes that calibration and the encoders give needs a new one
 Types = Mapping[str, str]  # by tensor
 
 
@@ -48,11 +49,15 @@ def encoded(
     factors: Mapping[str, Factors],
     tries: int,
     source: TensorSource | None = None,
+    waves: Mapping[str, Sequence[Wave]] | None = None,
 ) -> dict[tuple[str, str], Requantise]:
     """By tensor and type. `source` has other values than the network's own."""
-    source = source or network.source
+    source, waves = source or network.source, waves or {}
     with guard_files(network):
-        wanted = {(name, kind): Encoding(matrix_of(source, name), kind, factors.get(name)) for name, kind in pairs}
+        wanted = {
+            (name, kind): Encoding(matrix_of(source, name), kind, factors.get(name), waves.get(name, ()))
+            for name, kind in pairs
+        }
         exact = {pair: _exactly(one) for pair, one in wanted.items()}
         rounded = iter(encoder.encode([one for pair, one in wanted.items() if exact[pair] is None], tries))
     made = {pair: next(rounded) if packed is None else packed for pair, packed in exact.items()}

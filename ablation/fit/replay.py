@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ablation.documents.encoding import EncodingRecord
-from ablation.fit.calibration import Calibrator, TokenWeights
-from ablation.fit.curvature import curvature_of, gradients_platform
+from ablation.fit.calibration import Calibrator
+from ablation.fit.curvature import Curvature, curvature_of, gradients_platform
 from ablation.fit.effort import EFFORTS
 from ablation.fit.encode_pass import EncodePass
 from ablation.fit.encoding import METHOD, Types, changed, fresh_edit, matrix_of, platform_of
@@ -91,10 +91,13 @@ def encode(
     cuts: tuple[CutEdit, ...] = (*(edit for edit in edits if isinstance(edit, Remove)), *repairs)
     structure = Structure(cuts, tuple(edit for edit in edits if isinstance(edit, Slice)))
     file = _Tensors(scratch, structure, folded | changed(network, types))
-    weights = _token_weights(network, windows, record, work)
+    curvature = _curvature(network, windows, record, work)
+    weights, waves = (curvature.token_weights, curvature.waves) if curvature else (None, {})
     with open_encoder(network.ops) as encoder, progress("Encoding", sum(s.flops for s in network.steps)) as advance:
         calibrator = Calibrator(network, encoder, ids, windows.ctx, work.span, weights)
-        EncodePass(calibrator, [file], record["tries"], record["follows_child"], work, advance, sites).run("replay")
+        EncodePass(calibrator, [file], record["tries"], record["follows_child"], work, advance, sites, waves).run(
+            "replay"
+        )
     made = {
         name: file.edit(name).packed if name in file.types else matrix_of(network.source, name).data for name in types
     }
@@ -137,7 +140,7 @@ def _windows(parent: ModelFile, record: EncodingRecord, corpus: Sequence[Path]) 
     return cut.only([known[key] for key in record["windows"]], "the calibration part")
 
 
-def _token_weights(network: Network, windows: Windows, record: EncodingRecord, work: WorkFolder) -> TokenWeights | None:
+def _curvature(network: Network, windows: Windows, record: EncodingRecord, work: WorkFolder) -> Curvature | None:
     if not (gradients := record["gradients"]):
         return None
     if not has_gradients():
@@ -146,8 +149,7 @@ def _token_weights(network: Network, windows: Windows, record: EncodingRecord, w
         )
     network = with_gradients(network)
     _warn_of_changes(gradients_platform(network), gradients["platform"])
-    curvature = curvature_of(network, [window.ids for window in windows], windows.ctx, gradients["rows"], work)
-    return curvature.token_weights if curvature else None
+    return curvature_of(network, [window.ids for window in windows], windows.ctx, gradients["rows"], work)
 
 
 def _warn_of_changes(now: Mapping[str, str], then: Mapping[str, str]) -> None:

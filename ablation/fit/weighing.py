@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import cast
 
 from ablation.documents.encoding import GradientsRecord
-from ablation.fit.calibration import TokenWeights
 from ablation.fit.curvature import Curvature, curvature_of, gradients_platform
 from ablation.fit.effort import EFFORTS
 from ablation.fit.inputs import FitInputs
@@ -20,8 +19,8 @@ from surgery.support.console import say, warn
 @dataclass(frozen=True)
 class Weighing:
     curvature: Curvature | None = None  # of the sample
-    token_weights: TokenWeights | None = None  # of all the calibration text
-    record: GradientsRecord | None = None  # of those
+    of_calibration: Curvature | None = None
+    record: GradientsRecord | None = None  # of that
 
 
 def with_gradients(network: Network) -> Network:
@@ -49,7 +48,5 @@ def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:
         warn([f"{inputs.parent.file.path.name} has gradients that are not finite, so the fit goes without them."])
         return Weighing()
     if effort.weighs_tokens and (whole := curvature_of(network, [w.ids for w in text], text.ctx, rows, work)):
-        return Weighing(
-            curvature, whole.token_weights, GradientsRecord(rows=rows, platform=gradients_platform(network))
-        )
+        return Weighing(curvature, whole, GradientsRecord(rows=rows, platform=gradients_platform(network)))
     return Weighing(curvature)

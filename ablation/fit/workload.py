@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ablation.fit.calibration import tensors_of
 from ablation.fit.checkpoints import KEPT, SECONDS_BETWEEN_SAVES
+from ablation.fit.curvature import is_in_waves
 from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
 from ablation.fit.preset_names import PRESETS
 from ablation.fit.resources import Needs, input_widths, states_bytes
@@ -17,6 +18,7 @@ from ablation.fit.workplace import work_room
 from ablation.probes.recall import sequences_for
 from ablation.sweep.sizing import flops
 from engine.encoding.hessians import spans
+from engine.encoding.waves import RANK
 from engine.network import UNCUT, Network
 from surgery.plan.requantising import requantisable
 
@@ -160,6 +162,8 @@ class Workload:
         multiplied = {name for sublayer in network.sublayers for name in tensors_of(sublayer)}
         shapes = [tensor.shape for tensor in requantisable(network.anatomy) if tensor.name in multiplied]
         kept = self.gradients * 4 * sum(self._weighed + math.prod(shape[:-1]) for shape in shapes)
+        if self.gradients and effort.weighs_tokens:  # the sketches
+            kept += 4 * RANK * sum(one.shape[-2] for one in requantisable(network.anatomy) if is_in_waves(one.name))
         probed = 0 if self.gradients else (effort.probes + 2) * effort.probed
         peaks = [with_streams(kept, self._sample + probed, self.seconds["price"])]
         kept += 4 * sum(math.prod(shape) // shape[-2] for shape in shapes)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ablation.documents.encoding import EncodingRecord
-from ablation.fit.calibration import Calibration, Calibrator, TokenWeights
+from ablation.fit.calibration import Calibration, Calibrator
 from ablation.fit.choosing import Chosen, race_entry
+from ablation.fit.curvature import Curvature
 from ablation.fit.describing import choice_of, plan_of
 from ablation.fit.drafts import FileInProgress, folder_of
 from ablation.fit.effort import EFFORTS
@@ -39,12 +40,12 @@ class Drafted:
 
 
 def encode(
-    inputs: FitInputs, plans: Sequence[Chosen], weights: TokenWeights | None, farm: Farm, work: WorkFolder
+    inputs: FitInputs, plans: Sequence[Chosen], curvature: Curvature | None, farm: Farm, work: WorkFolder
 ) -> list[Drafted]:
-    files = [_begin(inputs, chosen, f"{work.path.name} {bool(weights)}") for chosen in plans]
+    files = [_begin(inputs, chosen, f"{work.path.name} {bool(curvature)}") for chosen in plans]
     at_once = needs_of(inputs).files_at_once(work.span, farm.here.memory, len(files))
     for group in in_groups(files, at_once):
-        _run_pass(inputs, group, weights, farm, work)
+        _run_pass(inputs, group, curvature, farm, work)
     return [Drafted(chosen, file, _try(inputs, chosen, file, farm)) for chosen, file in zip(plans, files, strict=True)]
 
 
@@ -67,14 +68,15 @@ def _begin(inputs: FitInputs, chosen: Chosen, identity: str) -> FileInProgress:
 
 
 def _run_pass(
-    inputs: FitInputs, files: Sequence[FileInProgress], weights: TokenWeights | None, farm: Farm, work: WorkFolder
+    inputs: FitInputs, files: Sequence[FileInProgress], curvature: Curvature | None, farm: Farm, work: WorkFolder
 ) -> None:
     parent, text, effort = inputs.parent, inputs.text.calibration, EFFORTS[inputs.options.effort]
     flops = sum(step.flops for step in parent.steps)
+    weights, waves = (curvature.token_weights, curvature.waves) if curvature else (None, {})
     with farm.encoder() as encoder, progress("Encoding" if files else "Calibrating", flops) as advance:
         calibrator = Calibrator(parent, encoder, [window.ids for window in text], text.ctx, work.span, weights)
         name, sites = hashed_name(" ".join(file.name for file in files)), inputs.fold_sites if files else {}
-        EncodePass(calibrator, files, effort.tries, effort.follows_child, work, advance, sites).run(name)
+        EncodePass(calibrator, files, effort.tries, effort.follows_child, work, advance, sites, waves).run(name)
 
 
 def _try(inputs: FitInputs, chosen: Chosen, file: FileInProgress, farm: Farm) -> Metrics:

@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.backend import Array, Matrix, Routing
 from engine.encoding.peaks import Peak
+from engine.encoding.waves import Wave
 
 Factors = Any  # a factorised `Hessians`, in the encoder's own form
 
@@ -58,6 +59,7 @@ class Encoding:
     matrix: Matrix
     type_name: str
     factors: Factors | None  # with none, all columns count alike
+    waves: Sequence[Wave] = ()  # the same for every expert; with none, no row makes up for another
 
 
 class Encoder(Protocol):

@@ -1,7 +1,8 @@
 """Whole tensors' bytes in other types, a tile of rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -14,6 +15,7 @@ from engine.encoding.hessians import HostFactors, SpanFactors, even_factors
 from engine.encoding.lattices import LATTICES
 from engine.encoding.rows import encode_plainly, pack, round_rows
 from engine.encoding.trained import recover
+from engine.encoding.waves import WAVES, Wave, one_wave
 from engine.encoding.workers import Each, runs
 
 TILE_ROWS = 256
@@ -42,29 +44,50 @@ def decoded(packed: np.ndarray, type_name: str) -> np.ndarray:
 
 
 def encode(encodings: Sequence[Encoding], tries: int, each: Each) -> list[np.ndarray]:
-    """By GPTQ. All the matrices' tiles are one list of tasks, so that a small one leaves no core idle."""
-    found = [empty_packed(one.matrix, one.type_name) for one in encodings]
-    stored = [by_expert(one.matrix.data) for one in encodings]
+    """By GPTQ. All the matrices' tiles of a wave are one list of tasks, so that a small one leaves no core idle."""
+    rounders = [_Rounder(encoding, tries) for encoding in encodings]
+    for wave in range(WAVES):
+        tasks = [(rounder, tile) for rounder in rounders for tile in rounder.tiles(wave)]
+        for (rounder, tile), felt in zip(tasks, each(lambda task: task[0].fill(task[1]), tasks), strict=True):
+            if felt is not None:
+                rounder.felt[tile.expert, :, tile.span.columns] += felt
+    return [rounder.packed for rounder in rounders]
 
-    def fill(task: tuple[int, int, slice, SpanFactors]) -> None:
-        number, expert, rows, span = task
-        own, kind = encodings[number].matrix.type_name, encodings[number].type_name
-        values = decoded(stored[number][expert, rows, bytes_of(span.columns, own)], own)
+
+class _RowTile(NamedTuple):
+    wave: Wave
+    expert: int
+    rows: slice  # of the wave's
+    span: SpanFactors
+
+
+class _Rounder:
+    def __init__(self, encoding: Encoding, tries: int) -> None:
+        matrix, self._encoding, self._tries = encoding.matrix, encoding, tries
+        self._stored, self.packed = by_expert(matrix.data), empty_packed(matrix, encoding.type_name)
+        self._waves = encoding.waves or one_wave(matrix.rows)
+        rank = self._waves[0].loadings.shape[1]
+        self.felt = np.zeros((len(self._stored), rank, matrix.columns), np.float32)  # U' E of the waves so far
+
+    def tiles(self, number: int) -> Iterator[_RowTile]:
+        factors, experts = _factors_of(self._encoding), len(self._stored)
+        height = TILE_ROWS // (len(self._waves) if experts == 1 else 1)  # so that a wave has tasks for many cores
+        for wave, expert in product(self._waves[number : number + 1], range(experts)):
+            for rows, span in product(runs(len(wave.rows), height), factors[expert % len(factors)]):
+                yield _RowTile(wave, expert, rows, span)
+
+    def fill(self, tile: _RowTile) -> np.ndarray | None:
+        """Returns what it adds to `felt`, if a later wave needs that."""
+        (wave, expert, part, span), own, kind = tile, self._encoding.matrix.type_name, self._encoding.type_name
+        rows, place = wave.rows[part], (expert, wave.rows[part], bytes_of(span.columns, kind))
+        values = decoded(self._stored[expert, rows, bytes_of(span.columns, own)], own)
         if kind in FLOATS:  # too fine for feedback to matter
-            packed = encode_floats(values, kind)
-        else:
-            aims = values if span.pull is None else values + span.feedback.solve(span.pull[rows])
-            packed = pack(round_rows(aims, kind, span.feedback, tries)[0], kind)
-        by_expert(found[number])[expert, rows, bytes_of(span.columns, kind)] = packed
-
-    tasks = [
-        (number, expert, rows, span)
-        for number, factors in enumerate(map(_factors_of, encodings))
-        for expert, rows in product(range(len(stored[number])), runs(stored[number].shape[1], TILE_ROWS))
-        for span in factors[expert % len(factors)]
-    ]
-    each(fill, tasks)
-    return found
+            by_expert(self.packed)[place] = encode_floats(values, kind)
+            return None
+        aims = values if span.pull is None else values + span.feedback.solve(span.pull[rows])
+        moved = aims if wave is self._waves[0] else aims + wave.gains[part] @ self.felt[expert, :, span.columns]
+        by_expert(self.packed)[place] = packed = pack(round_rows(moved, kind, span.feedback, self._tries)[0], kind)
+        return None if wave is self._waves[-1] else wave.loadings[part].T @ (aims - decoded(packed, kind))
 
 
 def as_trained(matrix: Matrix, type_name: str) -> np.ndarray | None:

@@ -10,6 +10,7 @@ from engine.encoding.hessians import ABSORBED, HostHessians, spans
 from engine.encoding.operands import Operand, add_product
 from engine.encoding.rows import TRIES, pack, round_rows
 from engine.encoding.tensor import encode, encode_as_ggml, sample_error
+from engine.encoding.waves import probes, waves_of
 from engine.encoding.workers import workers
 from surgery.support.errors import SurgeryError
 
@@ -103,6 +104,31 @@ def test_zeros_stay_zeros_and_odd_rows_stay_close(type_name):
     assert not back[0].any()
     limit = {"Q2_K": 0.4, "Q3_K": 0.2}.get(type_name, 0.12)
     assert (np.linalg.norm(back - weights, axis=1)[1:] < limit * np.linalg.norm(weights, axis=1)[1:]).all()
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "IQ3_S"])
+def test_later_rows_cancel_what_is_felt_of_earlier_rows_errors(type_name):
+    rng = np.random.default_rng(1)
+    weights, mixing = rng.standard_normal((2, 96, 512), np.float32), rng.standard_normal((6, 96))
+    seen, unseen = rng.standard_normal((2, 2000, 6)) @ mixing + rng.standard_normal((2, 2000, 96))
+    waves = waves_of(np.square(seen).sum(0), seen.T @ seen @ probes(96))
+
+    def felt(waves, threads=2):
+        with workers(threads) as each:
+            (packed,) = encode([Encoding(matrix_of(weights), type_name, FACTORS, waves)], 16, each)
+        return np.square(unseen @ ((decoded(packed, type_name) - weights) @ UNSEEN.T)).sum((1, 2))
+
+    assert sorted(np.concatenate([wave.rows for wave in waves])) == list(range(96))
+    assert (felt(waves) < 0.6 * felt(())).all() and (felt(waves, 1) == felt(waves)).all()
+
+
+@pytest.mark.parametrize("felt_rows", [0, 1, 3])
+def test_rows_that_are_hardly_felt_give_waves_that_are_finite(felt_rows):
+    gradients = RANDOM.standard_normal((2, 40)).astype(np.float32) * (np.arange(40) < felt_rows) * 1e-12
+
+    waves = waves_of(np.square(gradients).sum(0), gradients.T @ (gradients @ probes(40)))
+
+    assert all(np.abs(wave.gains @ other.loadings.T).max() < 1 for wave in waves for other in waves)
 
 
 def test_a_short_last_panel_and_several_spans():

@@ -13,6 +13,7 @@ from engine.encoding.feedback import panels
 from engine.encoding.grids import GRIDS, Rounded
 from engine.encoding.rows import pack
 from engine.encoding.tensor import TILE_ROWS, by_expert, bytes_of, empty_packed
+from engine.encoding.waves import one_wave
 from engine.encoding.workers import Each, runs
 from engine.torch.decoding import decode
 from engine.torch.device import TorchDevice, download, upload, within_memory
@@ -23,7 +24,7 @@ from engine.torch.encoding.rows import round_rows
 
 class RoundedPiece(NamedTuple):
     experts: slice
-    rows: slice
+    rows: np.ndarray
     columns: slice
     rounded: Rounded  # on the device
 
@@ -54,31 +55,42 @@ class DeviceEncoder:
 def encode_on(device: TorchDevice, encoding: Encoding, tries: int, each: Each) -> np.ndarray:
     out, kind = empty_packed(encoding.matrix, encoding.type_name), encoding.type_name
     for experts, rows, columns, rounded in pieces_of(device, encoding, tries):
-        _pack(Rounded(*map(download, rounded)), kind, by_expert(out)[experts, rows, bytes_of(columns, kind)], each)
+        place = experts, rows, bytes_of(columns, kind)
+        by_expert(out)[place] = _packed(Rounded(*map(download, rounded)), kind, each)
     return out
 
 
-def _pack(rounded: Rounded, type_name: str, out: np.ndarray, each: Each) -> None:
-    def fill(tile: tuple[int, slice]) -> None:
-        out[tile] = pack(Rounded(*(field[tile] for field in rounded)), type_name)
-
-    each(fill, product(range(len(out)), runs(out.shape[1], TILE_ROWS)))
+def _packed(rounded: Rounded, type_name: str, each: Each) -> np.ndarray:
+    experts, rows = rounded.codes.shape[:2]
+    tiles = product(range(experts), runs(rows, TILE_ROWS))
+    packed = each(lambda tile: pack(Rounded(*(field[tile] for field in rounded)), type_name), tiles)
+    return np.concatenate(packed).reshape(experts, rows, -1)
 
 
 def pieces_of(device: TorchDevice, encoding: Encoding, tries: int) -> Iterator[RoundedPiece]:
     """Each is as large as memory allows, since the launches do not grow with it."""
     matrix, grid, place = encoding.matrix, GRIDS[encoding.type_name], device.place
-    stored = by_expert(matrix.data)
+    stored, waves = by_expert(matrix.data), encoding.waves or one_wave(matrix.rows)
     spans = encoding.factors.spans if encoding.factors else _even_spans(matrix.columns, place)
-    at_once = max(1, device.scratch // (4 * matrix.columns + 2 * grid.group * tries))
-    for experts, rows in product(runs(len(stored), max(1, at_once // matrix.rows)), runs(matrix.rows, at_once)):
-        packed = upload(stored[experts, rows], place)
-        for span in spans:
-            values = decode(packed[..., bytes_of(span.columns, matrix.type_name)].contiguous(), matrix.type_name)
-            feedback = DeviceFeedback(*(_of(x, len(stored), experts) for x in vars(span.feedback).values()))
-            if span.pull is not None:
-                values = values + feedback.solve(_of(span.pull, len(stored), experts)[:, rows])
-            yield RoundedPiece(experts, rows, span.columns, round_rows(values, grid, feedback, tries))
+    at_once = max(1, device.scratch // (6 * matrix.columns + 2 * grid.group * tries))
+    for experts in runs(len(stored), max(1, at_once // len(waves[0].rows))):
+        felt = torch.zeros((len(stored[experts]), waves[0].loadings.shape[1], matrix.columns), device=place)
+        for wave in waves:
+            earlier = felt.clone()
+            for part in runs(len(wave.rows), at_once):
+                rows = wave.rows[part]
+                packed, indices = upload(stored[experts, rows], place), upload(rows, place)
+                gains, loadings = upload(wave.gains[part], place), upload(wave.loadings[part], place)
+                for span in spans:
+                    own = packed[..., bytes_of(span.columns, matrix.type_name)].contiguous()
+                    aims = decode(own, matrix.type_name)
+                    feedback = DeviceFeedback(*(_of(x, len(stored), experts) for x in vars(span.feedback).values()))
+                    if span.pull is not None:
+                        aims = aims + feedback.solve(_of(span.pull, len(stored), experts).index_select(1, indices))
+                    move = gains @ earlier[..., span.columns]
+                    rounded, errors = round_rows(aims + move, grid, feedback, tries)
+                    felt[..., span.columns] += loadings.T @ (errors - move)
+                    yield RoundedPiece(experts, rows, span.columns, rounded)
 
 
 def _of(x: Tensor, count: int, experts: slice) -> Tensor:

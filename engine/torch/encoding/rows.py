@@ -15,8 +15,8 @@ _LARGEST_HALF = 65504.0
 _NO_STEP = 1e-20  # stands in for a scale of 0, and can be divided by
 
 
-def round_rows(values: Tensor, grid: Grid, feedback: DeviceFeedback, tries: int) -> Rounded:
-    """float32 [experts, rows, columns] as that grid can hold them. Each field is on the device, and has both axes."""
+def round_rows(values: Tensor, grid: Grid, feedback: DeviceFeedback, tries: int) -> tuple[Rounded, Tensor]:
+    """float32 [experts, rows, columns] as that grid can hold them, and their errors. Each field has both axes."""
     errors, parts = rows_at(values.mT, feedback.order), []  # the weights, until they are rounded
     landings = constant(landings_of(grid, tries), values.device)
     for part, earlier, within in feedback.panels():
@@ -32,7 +32,7 @@ def round_rows(values: Tensor, grid: Grid, feedback: DeviceFeedback, tries: int)
         rows_at(torch.cat(field, 1), places[:, ::size] // size).mT.contiguous()
         for field, size in zip(zip(*parts, strict=True), (1, grid.group, grid.group, block, block), strict=True)
     )
-    return Rounded(*stored)
+    return Rounded(*stored), rows_at(errors, places).mT
 
 
 def _round_panel(targets: Tensor, within: Tensor, grid: Grid, landings: Tensor) -> tuple[Tensor, Rounded]:

@@ -13,6 +13,7 @@ import engine
 from ablation.fit import checkpoints, effort, probing, proof, sampling, trials, workplace, writing
 from ablation.fit.absorbing import writer_of
 from ablation.fit.calibration import Calibrator
+from ablation.fit.curvature import Curvature
 from ablation.fit.work import WorkFolder
 from ablation.measuring import scoring
 from ablation.walk import Walk
@@ -163,6 +164,29 @@ def test_later_matrices_absorb_earlier_error(tiny, tmp_path, corpus, monkeypatch
     (plain,) = fit(parent, tmp_path / "b.gguf", corpus, *options)["files"]
 
     assert following["held_out"]["kld"] < share * plain["held_out"]["kld"]
+
+
+@pytest.mark.parametrize(("method", "share"), [("token_weights", 0.85), ("waves", 0.3)])
+def test_each_use_of_the_gradients_gives_a_closer_file(tmp_path, corpus, monkeypatch, method, share):
+    """Only `ffn_down` is off the grid. The logits feel few directions of it, and only at the quiet tokens."""
+    pytest.importorskip("torch")
+    parent, rng = tmp_path / "parent.gguf", np.random.default_rng(0)
+    tensors = {
+        name: (rng.integers(-5, 6, values.shape) / 32).astype(np.float32)
+        for name, values in tensors_of(tiny_model(parent, blocks=1)).items()
+        if values.ndim == 2 and "ffn_down" not in name
+    }
+    tensors["output.weight"] = np.resize(tensors["output.weight"][:4], tensors["output.weight"].shape)
+    tensors["token_embd.weight"][np.arange(320) % 4 > 0] *= 1024
+    tensors["blk.0.attn_output.weight"] /= 64
+    tiny_model(parent, blocks=1, tensors=tensors)
+    options = ["--file-size=1G", "--types", "Q4_0", *QUICK, "--positions", 1024]
+
+    (ours,) = fit(parent, tmp_path / "a.gguf", corpus, *options)["files"]
+    monkeypatch.setattr(Curvature, method, {})
+    (plain,) = fit(parent, tmp_path / "b.gguf", corpus, *options)["files"]
+
+    assert ours["held_out"]["exact"]["kld"] < share * plain["held_out"]["exact"]["kld"]
 
 
 def test_the_record_names_its_methods_and_a_weighed_fit_replays(tiny, tmp_path, corpus):

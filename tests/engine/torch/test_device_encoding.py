@@ -22,6 +22,7 @@ from engine.encoding.grids import GRIDS
 from engine.encoding.host import HostEncoder
 from engine.encoding.opening import open_encoder
 from engine.encoding.tensor import decoded
+from engine.encoding.waves import probes, waves_of
 from engine.network import UNCUT, Network
 from engine.reference.backend import ReferenceBackend
 from engine.torch.encoding import rows, search, self_check
@@ -168,6 +169,22 @@ class EncodingTap(Tap):
         kind = {"attn_k": "Q4_K", "ffn_up_exps": "IQ4_NL"}.get(ref.name[6:]) if self.step.block == 0 else None
         factors = hessians.factorise()
         self.pieces += pieces_of(self.device, Encoding(matrix, kind, factors), 4) if kind else ()
+
+
+@pytest.mark.usefixtures("float_sums")
+def test_waves_gain_what_they_do_on_the_host(encoders):
+    weights, shape, gradients = normal(4, 96, 288), HessianShape(4, 288, 256, rows=96), X[:, :96]
+    waves = waves_of(np.square(gradients).sum(0), gradients.T @ gradients @ probes(96))
+
+    def rounded(ops, encoder, waves):
+        encoding = Encoding(as_matrix(weights), "Q4_0", factors_of(ops, encoder, shape), waves)
+        return decoded(encoder.encode([encoding], 8)[0], "Q4_0")
+
+    ours, theirs, plain = rounded(*encoders[0], waves), rounded(*encoders[1], waves), rounded(*encoders[1], ())
+
+    alike, first = np.isclose(ours, theirs, atol=1e-3).all(2), waves[0].rows
+    assert alike[:, first].mean() > 0.8 and alike[:, waves[1].rows].mean() > 0.3
+    assert not np.isclose(plain, theirs, atol=1e-3).all(2)[:, waves[1].rows].any()
 
 
 def test_a_blocks_work_makes_no_trip_to_the_host_until_the_codes_are_fetched(tiny):
