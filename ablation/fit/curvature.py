@@ -26,8 +26,7 @@ from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
 
 _PLAIN_SHARE = 0.3  # of a Hessian's trace: one sampled label says little of a token
-_IN_WAVES = ("attn_q", "attn_k", "ffn_down", "ffn_down_exps", "ffn_down_shexp")  # other matrices gain nothing by it
-_LOUDEST_SLOT = 100  # times the median's squared length, or one expert's massive input would stand for all experts
+_IN_WAVES = ("attn_q", "attn_k", "ffn_down")  # the others gain nothing by it, and V and experts lose
 
 
 @dataclass(frozen=True)
@@ -150,11 +149,10 @@ class _FisherSums:
             by_token = squares.sum(1)[slots].sum(1) / gates.sum(1).clamp_min(1e-30)
             plain = (lengths[slots] * gates).sum()
         if self._sketches and is_in_waves(name):
-            felt = lengths if routing is None else lengths.minimum(_LOUDEST_SLOT * lengths.median())
             probed = gradient @ self._network.ops.upload(probes(gradient.shape[1]))
             sketch = self._total("sketch", name, x, gradient.shape[1], 1 + probed.shape[1])
-            sketch[:, 0] += felt @ squares
-            sketch[:, 1:] += gradient.T @ (probed * felt[:, None])
+            sketch[:, 0] += lengths @ squares
+            sketch[:, 1:] += gradient.T @ (probed * lengths[:, None])
         if len(by_token) <= self._tokens:  # or else it has a row for each head, and keeps even weights
             first = self._rows_seen[ref] % self._tokens
             self._rows_seen[ref] += len(by_token)
