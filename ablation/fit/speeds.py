@@ -12,13 +12,14 @@ import numba
 import numpy as np
 
 from ablation.sweep.sizing import measure_speed
+from engine.cpu.simd.target import HAS_BFLOAT16
 from engine.encoding import byte_sums
 from engine.encoding.workers import workers
 from engine.network import Network
 
 _SIDE, _SECONDS = 768, 0.1
 _FAST, _EXACT, _SUMS, _GRADIENTS = 1.25, 0.92, 0.72, 0.85  # each kind's FLOP/s, over the plain product's
-_IN_BYTES = 2.3
+_IN_BYTES, _IN_BFLOAT16 = 2.3, 2.0
 _SEARCH_ON_A_GPU = 0.1  # of its forward pass's
 
 
@@ -38,10 +39,9 @@ class Throughput:
 def speeds_of(network: Network, ctx: int) -> Throughput:
     host, name = _plain_product(numba.get_num_threads()), network.ops.name
     sums = (_IN_BYTES if byte_sums.IS_FASTER else _SUMS) * host, _SUMS * host
-    if name == "cpu":
-        return Throughput(_FAST * host, _EXACT * host, *sums, _GRADIENTS * host, host, host)
-    if name == "torch:cpu":
-        return Throughput(_EXACT * host, _EXACT * host, *sums, _GRADIENTS * host, host, host)
+    if name in ("cpu", "torch:cpu"):
+        fast, gradients = _FAST if name == "cpu" else _EXACT, _IN_BFLOAT16 if HAS_BFLOAT16 else _GRADIENTS
+        return Throughput(fast * host, _EXACT * host, *sums, gradients * host, host, host)
     device = measure_speed(network, np.zeros(ctx, np.int32), ctx)
     if name.startswith("torch"):
         return Throughput(

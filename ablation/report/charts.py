@@ -186,10 +186,13 @@ def size_against_kld(axes: Axes, rows: Sequence[ComparedRow], counts_cache: bool
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=3, handletextpad=0, columnspacing=1)
 
 
-def _number_point(axes: Axes, number: int | str, place: tuple[float, float], colour: str, taken: list[Bbox]) -> None:
-    """At the first corner where no other number stands."""
+def _number_point(
+    axes: Axes, number: int | str, place: tuple[float, float], colour: str, taken: list[Bbox], below: bool = False
+) -> None:
+    """At the first corner where no other number stands: above and to the right, or with `below` the opposite one."""
     width, (x, y) = 5.0 * len(str(number)), axes.transData.transform(place) * 72 / axes.figure.dpi
     corners = [(4.0, 2.0), (-4 - width, -8.0), (4.0, -8.0), (-4 - width, 2.0), (4.0, 11.0), (-4 - width, -17.0)]
+    corners = [corners[1], *corners] if below else corners
     boxes = {corner: Bbox.from_bounds(x + corner[0], y + corner[1], width, 7) for corner in corners}
     corner = min(corners, key=lambda corner: sum(map(boxes[corner].overlaps, taken)))
     taken.append(boxes[corner])
@@ -235,7 +238,7 @@ def _draw_fits(axes: Axes, lines: Sequence[Line], marks: Sequence[str], max_kld:
     for (line, size, metrics), mark in zip(points, marks, strict=True):
         name = re.sub(r"[^A-Z0-9_]", "", line.letter or mark)[:12]
         colour = BLUE if line.rung else RED if line.letter else INK
-        _number_point(axes, name, (size, _on_axis(metrics["kld"])), colour, taken)
+        _number_point(axes, name, (size, _on_axis(metrics["kld"])), colour, taken, bool(line.rung))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=3, handletextpad=0)
 
 

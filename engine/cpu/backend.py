@@ -23,7 +23,16 @@ from engine.backend import (
     State,
 )
 from engine.cpu.kernels import attention, kv_types, ranking, recurrent, rowwise
-from engine.cpu.products import activation_types, decode, matmul, matmul_int16, matvec, matvec_rounded, rounded_rows
+from engine.cpu.products import (
+    activation_types,
+    decode,
+    matmul,
+    matmul_int16,
+    matvec,
+    matvec_rounded,
+    rounded_rows,
+    slabs,
+)
 from engine.cpu.runtime import launch, memory
 from engine.cpu.simd.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
 from engine.options import FAST_PATHS, LLAMA_CPP
@@ -289,12 +298,12 @@ class _Rounding(CpuBackend):
         if matrix.type_name == "F32":
             return super().matmul(x, matrix, routing)
         out, (rows, depth) = self.empty(shapes.matmul(x, matrix, routing)), x.shape
-        rounded = self.empty((-(-depth // matmul.SLAB) * rows + TILE_ROWS, matmul_int16.SLAB_LENGTH))
+        rounded = self.empty((-(-depth // slabs.SLAB) * rows + TILE_ROWS, matmul_int16.SLAB_LENGTH))
         self._launch_over(matmul_int16.round_rows, rows, depth, x, rounded, rows, depth)
         weights, size = block_shape(matrix.type_name)
-        tasks, columns, common = _tiling(matrix, routing, out, max(matmul.MAX_DEPTH, min(depth, matmul.SLAB) // 2))
+        tasks, columns, common = _tiling(matrix, routing, out, max(slabs.MAX_DEPTH, min(depth, slabs.SLAB) // 2))
         self._launch(
-            matmul_int16.multiply_rounded, tasks, rounded, rows, *common, matmul.MAX_DEPTH // weights * size, columns
+            matmul_int16.multiply_rounded, tasks, rounded, rows, *common, slabs.MAX_DEPTH // weights * size, columns
         )
         return out
 

@@ -14,6 +14,8 @@ from engine.torch.rounding import round_activations
 from engine.torch.tiles import ExpertTiles
 from engine.torch.weights import MatrixPanels
 
+_ROWS_APART = 32  # oneDNN compiles a product for each number of rows, which would take as long as running it
+
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """The result is float32 even for bfloat16, to which a logit of 20 would be rounded by up to 0.06."""
@@ -66,10 +68,11 @@ class PackedProduct:
         if not self.panels.weights.device.is_host:
             tiles = ExpertTiles(self.routing)
             return tiles.gather(times(tiles.spread(x.to(self.dtype)), self.panels, tiles.experts))
-        out = x.new_empty((len(x), width))  # here padding would cost more than a product for each expert
+        out = x.new_empty((len(x), width))  # here tiles would cost more than a product for each expert
         for expert, (start, stop) in enumerate(pairwise(self.routing.starts.tolist())):
             if start < stop:
-                out[start:stop] = times(x[start:stop].to(self.dtype), self.panels.of_expert(expert), None)
+                more = x[start : stop + (start - stop) % _ROWS_APART].to(self.dtype)
+                out[start:stop] = times(more, self.panels.of_expert(expert), None)[: stop - start]
         return out
 
 

@@ -4,16 +4,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.products.slabs import LINE, MAX_DEPTH, SLAB, STRIDE, copy_tile, decode_lanes, open_tile, part_of
 from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
 from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
-from engine.cpu.simd.vector import Pointer, at, copy, prefetch, round_up
+from engine.cpu.simd.vector import Pointer, at, prefetch, round_up
 
-MAX_DEPTH = 256
-STRIDE = MAX_DEPTH + 16  # of rows in scratch: not a power of two, so that they do not evict each other
 BLOCK_FLOATS = 8192 * LANES  # decoded weights in use at once: half of a usual level 2 cache
-SLAB = 1024  # the most depth that is decoded at once, so that a tile of results is fetched once for all of it
-_LINE = 16  # floats in a cache line
 _ROWS_FOR_A_TASK = 96  # fewer would spend much of the task on decoding
 
 
@@ -67,11 +63,9 @@ def multiply(
 
     Each part has its own weights, `expert_bytes` after the last part's; for a dense matrix that is 0.
     """
-    part, column_block = divmod(task, round_up(width, task_columns) // task_columns)
-    first_row, end_row, first = starts[part], starts[part + 1], column_block * task_columns
+    part, first_row, end_row, first, columns = part_of(task, starts, width, task_columns)
     if first_row == end_row:
         return
-    columns = min(task_columns, width - first)
     rows, edge = scratch, at(scratch, LANES * STRIDE)
     panels = at(edge, TILE_ROWS * TILE_COLUMNS)
     weights = at(weights, part * expert_bytes + first * row_bytes)
@@ -81,11 +75,8 @@ def multiply(
         for column in range(0, columns, LANES):
             for k in range(slab, end, depth_step):
                 span = min(depth_step, end - k)
-                for lane in range(min(LANES, columns - column)):
-                    source = at(weights, (column + lane) * row_bytes + k // depth_step * step_bytes)
-                    for line in range(0, step_bytes, 64):
-                        prefetch(source, LANES * row_bytes + line)
-                    call_kernel(decode, span, at(rows, lane * STRIDE), source)
+                source = at(weights, column * row_bytes + k // depth_step * step_bytes)
+                decode_lanes(decode, source, row_bytes, step_bytes, columns - column, span, rows)
                 panel = at(panels, column // TILE_COLUMNS * TILE_COLUMNS * padded + (k - slab) * TILE_COLUMNS)
                 transpose_into_panels(rows, STRIDE, round_up(span, LANES), panel, column % TILE_COLUMNS)
 
@@ -93,20 +84,15 @@ def multiply(
             height = min(TILE_ROWS, end_row - row)
             for column in range(0, columns, TILE_COLUMNS):
                 target, breadth = at(out, row * width + first + column), min(TILE_COLUMNS, columns - column)
-                addend, addend_stride = (at(bias, first + column), 0) if slab == 0 else (target, width)
-                tile, tile_stride = target, width
                 for r in range(TILE_ROWS):
-                    for line in range(0, TILE_COLUMNS, _LINE):
+                    for line in range(0, TILE_COLUMNS, LINE):
                         prefetch(target, r * width + line)
-                if breadth < TILE_COLUMNS:
-                    for r in range(height):
-                        copy(at(addend, r * addend_stride), at(edge, r * TILE_COLUMNS), breadth)
-                    addend, addend_stride, tile, tile_stride = edge, TILE_COLUMNS, edge, TILE_COLUMNS
+                addend = (at(bias, first + column), 0) if slab == 0 else (target, width)
+                addend, tile = open_tile(addend, (target, width), edge, height, breadth, breadth < TILE_COLUMNS)
                 for k in range(slab, end, depth_step):
                     values, panel = at(x, row * depth + k), at(panels, column * padded + (k - slab) * TILE_COLUMNS)
                     span = min(depth_step, end - k)
-                    multiply_tile(values, depth, height, panel, span, addend, addend_stride, tile, tile_stride)
-                    addend, addend_stride = tile, tile_stride
+                    multiply_tile(values, depth, height, panel, span, addend[0], addend[1], tile[0], tile[1])
+                    addend = tile
                 if breadth < TILE_COLUMNS:
-                    for r in range(height):
-                        copy(at(edge, r * TILE_COLUMNS), at(target, r * width), breadth)
+                    copy_tile(tile, (target, width), height, breadth)

@@ -12,8 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.products.matmul import MAX_DEPTH, SLAB, STRIDE
-from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.products.slabs import LINE, MAX_DEPTH, SLAB, STRIDE, copy_tile, decode_lanes, open_tile, part_of
 from engine.cpu.simd.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
 from engine.cpu.simd.target import INSTRUCTION_SET, LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
 from engine.cpu.simd.tile import transpose_into_panels, vector_at
@@ -25,7 +24,6 @@ from engine.cpu.simd.vector import (
     as_singles,
     at,
     call_llvm,
-    copy,
     emit_fma,
     emit_opaque,
     fma,
@@ -44,7 +42,6 @@ SLAB_LENGTH = SLAB // 2 + SLAB // RUN  # of a rounded row, in 32-bit values: the
 _PANEL_LENGTH = (1 + RUN // 2) * TILE_COLUMNS  # of one run: the steps, then the pairs
 _ROW_LENGTH, _COLUMN_LENGTH = 32750, 65500  # rounding adds at most 4 to each, and their product stays under 2**31
 _LEAST_SQUARE = 1e-30  # a run of zeros needs a length too
-_LINE = 16  # floats in a cache line
 _UNROLL = 4
 _HAS_16_REGISTERS = INSTRUCTION_SET == "avx2" and LANES == 8  # too few for LLVM to regroup the integer sums in
 
@@ -147,11 +144,9 @@ def multiply_rounded(
     task_columns: int,
 ) -> None:
     """As `matmul.multiply`, on what `round_rows` made, which has room for a whole tile after the last row."""
-    part, column_block = divmod(task, round_up(width, task_columns) // task_columns)
-    first_row, end_row, first = starts[part], starts[part + 1], column_block * task_columns
+    part, first_row, end_row, first, columns = part_of(task, starts, width, task_columns)
     if first_row == end_row:
         return
-    columns = min(task_columns, width - first)
     decoded, edge = scratch, at(scratch, LANES * STRIDE)
     floats = at(edge, TILE_ROWS * TILE_COLUMNS)
     panels = at(floats, RUN * TILE_COLUMNS)
@@ -162,13 +157,11 @@ def multiply_rounded(
             panel = at(panels, column // TILE_COLUMNS * runs * _PANEL_LENGTH + column % TILE_COLUMNS)
             for k in range(slab, min(slab + SLAB, depth), MAX_DEPTH):
                 span = min(MAX_DEPTH, depth - k)
-                for lane in range(min(LANES, columns - column)):
-                    source = at(weights, (column + lane) * row_bytes + k // MAX_DEPTH * step_bytes)
-                    for line in range(0, step_bytes, 64):
-                        prefetch(source, LANES * row_bytes + line)
-                    for i in range(span & -LANES, round_up(span, RUN), LANES):
+                for i in range(span & -LANES, round_up(span, RUN), LANES):
+                    for lane in range(LANES):
                         store(decoded, lane * STRIDE + i, 0.0)
-                    call_kernel(decode, span, at(decoded, lane * STRIDE), source)
+                source = at(weights, column * row_bytes + k // MAX_DEPTH * step_bytes)
+                decode_lanes(decode, source, row_bytes, step_bytes, columns - column, span, decoded)
                 for i in range(0, span, RUN):
                     transpose_into_panels(at(decoded, i), STRIDE, RUN, floats, 0)
                     _round_columns(floats, panel)
@@ -179,26 +172,21 @@ def multiply_rounded(
             panel = panels
             for column in range(0, columns, TILE_COLUMNS):
                 target, breadth = at(out, row * width + first + column), min(TILE_COLUMNS, columns - column)
-                addend, addend_stride = (at(bias, first + column), 0) if slab == 0 else (target, width)
-                tile, tile_stride = target, width
                 following = TILE_COLUMNS if column + TILE_COLUMNS < columns else TILE_ROWS * width - column
                 for r in range(TILE_ROWS):
-                    for line in range(0, TILE_COLUMNS, _LINE):
+                    for line in range(0, TILE_COLUMNS, LINE):
                         prefetch(target, following + r * width + line)
                 is_edge = height < TILE_ROWS or breadth < TILE_COLUMNS
-                if is_edge:
-                    for r in range(height):
-                        copy(at(addend, r * addend_stride), at(edge, r * TILE_COLUMNS), breadth)
-                    addend, addend_stride, tile, tile_stride = edge, TILE_COLUMNS, edge, TILE_COLUMNS
+                addend = (at(bias, first + column), 0) if slab == 0 else (target, width)
+                addend, tile = open_tile(addend, (target, width), edge, height, breadth, is_edge)
                 for run in range(runs):
                     pairs, steps = at(rows, run * RUN // 2), at(rows, SLAB // 2 + run)
                     if column == 0:
                         for r in range(TILE_ROWS, 2 * TILE_ROWS):
-                            for line in range(0, RUN // 2, _LINE):
+                            for line in range(0, RUN // 2, LINE):
                                 prefetch(pairs, r * SLAB_LENGTH + line)
                             prefetch(steps, r * SLAB_LENGTH)
-                    _multiply_tile(pairs, steps, panel, addend, addend_stride, tile, tile_stride)
-                    addend, addend_stride, panel = tile, tile_stride, at(panel, _PANEL_LENGTH)
+                    _multiply_tile(pairs, steps, panel, addend[0], addend[1], tile[0], tile[1])
+                    addend, panel = tile, at(panel, _PANEL_LENGTH)
                 if is_edge:
-                    for r in range(height):
-                        copy(at(edge, r * TILE_COLUMNS), at(target, r * width), breadth)
+                    copy_tile(tile, (target, width), height, breadth)
