@@ -58,7 +58,7 @@ def fold_sites(parent: Network) -> FoldSites:
     found, stream = dict[Sublayer, list[FoldSite]](), network.start(network.batch([ids], _TOKENS))
     with guard_files(network), np.errstate(all="ignore"):
         for own, step in zip(parent.steps, network.steps, strict=True):
-            watch = _Watch(network.ops)
+            watch = _Products(network.ops)
             before, stream = stream, network.advance(stream, step, UNCUT, tap=watch)
             found[own] = []
             for readers, columns in watch.inputs() if step.kind in ("attn", "mlp") else ():
@@ -74,7 +74,7 @@ def _tensor(name: str) -> str:
     return name if name.endswith((".bias", ".scale")) else f"{name}.weight"
 
 
-class _Watch(Tap):
+class _Products(Tap):
     def __init__(self, ops: Backend) -> None:
         self._ops, self.products = ops, list[tuple[TensorRef, np.ndarray]]()
 
@@ -92,7 +92,7 @@ class _Watch(Tap):
         return [(tuple(widths), max(widths.values())) for widths in readers.values()]
 
 
-def _likely(network: Network, step: Step, watch: _Watch, readers: tuple[str, ...], width: int) -> Iterator[FoldSite]:
+def _likely(network: Network, step: Step, watch: _Products, readers: tuple[str, ...], width: int) -> Iterator[FoldSite]:
     columns, head_size = np.arange(width), network.anatomy.blocks[step.block].head_size
     for name, vector in step.vectors.items():
         makers = {_tensor(own): step.vectors[own] for own in (name, f"{name}.bias") if own in step.vectors}

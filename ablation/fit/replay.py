@@ -39,7 +39,7 @@ from surgery.support.errors import SurgeryError
 from surgery.support.json_files import validate
 
 # A release that has each method. Add a line with each new `METHOD`; the old encoder is not kept.
-RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)"}
+RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)", "2": "gguf-surgery at commit 1d75d72"}
 
 
 def describe_encoding(inputs: FitInputs, work: WorkFolder, weighing: Weighing) -> EncodingRecord:

@@ -19,7 +19,7 @@ from engine.network import Network
 
 _SIDE, _SECONDS = 768, 0.1
 _FAST, _EXACT, _SUMS, _GRADIENTS = 1.25, 0.92, 0.72, 0.85  # each kind's FLOP/s, over the plain product's
-_IN_BYTES, _IN_BFLOAT16 = 2.3, 2.0
+_IN_BYTES, _IN_BFLOAT16 = 2.3, 1.8
 _SEARCH_ON_A_GPU = 0.1  # of its forward pass's
 
 

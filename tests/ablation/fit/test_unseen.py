@@ -85,7 +85,7 @@ def test_a_cache_is_priced_and_proved_at_the_context_that_it_is_for(tight_budget
 
     assert [score["ctx"] for score in seen.values()] == [2048] * 2 == [file["held_out"]["recall"]["ctx"]] * 2
     assert 0 < 10 * seen["q8_0"]["kld_high"] < seen["q4_0"]["kld_high"]
-    assert "in up to 2,048 tokens" in file["levers"][-1]["note"]
+    assert "in up to 2,048 tokens" in next(one["note"] for one in file["levers"] if one["lever"] == "cache")
 
 
 def test_a_cache_that_loses_recall_is_barred(tight_budget, monkeypatch):
