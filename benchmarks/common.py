@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
+import ablation
 from engine.cpu.simd.target import INSTRUCTION_SET
 from surgery.sources.locate import locate
 from surgery.support.atomic import whole_or_nothing
@@ -20,20 +21,24 @@ from testkit.synthetic import wide_llama
 
 SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
+PARENTS = {"smollm2": SMOLLM2, "smollm2_1.7b": "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct", "granite": GRANITE}
+FITTED = "fitted"  # in place of a type: a quick fit at Q2_K's size, which is about three bits a weight
 
 
 def model_file(family: str, type_name: str) -> Path:
-    """ "smollm2" or "granite" through llama.cpp's quantiser, or the synthetic "wide". Made once, in the cache."""
+    """One of PARENTS through llama.cpp's quantiser or our fit, or the synthetic "wide". Made once, in the cache."""
     path = cache_dir() / "benchmarks" / f"{family}-{type_name}.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() and type_name == FITTED:
+        ablation.run_fit(PARENTS[family], path, file_size="Q2_K", effort="quick", presets=False)
+    elif not path.exists():
         with whole_or_nothing(path) as partial:
             if family == "wide":
                 wide_llama(partial, type_name)
             else:
                 from benchmarks.peer import quantize
 
-                quantize(locate({"smollm2": SMOLLM2, "granite": GRANITE}[family]), partial, type_name)
+                quantize(locate(PARENTS[family]), partial, type_name)
     return path
 
 

@@ -23,7 +23,7 @@ import engine
 from ablation.corpus import read_corpus
 from ablation.sweep.sizing import flops
 from benchmarks import peer
-from benchmarks.common import blas_flops, machine, memory_bandwidth, model_file, seconds, spread
+from benchmarks.common import FITTED, blas_flops, machine, memory_bandwidth, model_file, seconds, spread
 from engine.generation.bench import watching_memory
 from engine.generation.session import append, decode_step
 from engine.network import UNCUT
@@ -33,7 +33,7 @@ from testkit.synthetic import PURE
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
 FILES += ["granite-Q4_K_M", "granite-Q8_0"]
-RARER_FILES = [f"wide-{kind}" for kind in PURE]
+RARER_FILES = [f"wide-{kind}" for kind in PURE] + [f"{family}-{FITTED}" for family in ("granite", "smollm2_1.7b")]
 ACTIVATIONS, DECODING = ("float32", FASTEST), ("float32", *FAST_PATHS)
 PREFILL, LONG_PREFILL, PROMPT, DECODED = 512, 4096, 32, 32
 

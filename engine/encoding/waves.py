@@ -30,7 +30,7 @@ def one_wave(rows: int) -> list[Wave]:
 
 def probes(rows: int) -> np.ndarray:
     """float32 [rows, rank]."""
-    return np.random.default_rng(rows).choice(np.float32([-1, 1]), (rows, min(RANK, rows // 2)))
+    return np.random.default_rng(rows).choice(np.array([-1, 1], np.float32), (rows, min(RANK, rows // 2)))
 
 
 def waves_of(diagonal: np.ndarray, sketch: np.ndarray) -> list[Wave]:
