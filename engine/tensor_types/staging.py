@@ -59,8 +59,8 @@ def emit_alike(builder: ir.IRBuilder, *values: Value) -> list[ir.Value]:
     plain = [emit(builder, value) for value in values]
     lanes = max(lanes_of(value) or 0 for value in plain) or None
     real = any(element_of(value) == SINGLE for value in plain)
-    if any(element_of(value) == BYTE for value in plain):  # constants take the width of the bytes that they meet
-        plain = [builder.trunc(value, shaped_like(value, BYTE)) for value in plain]
+    if narrow := [kind for kind in (BYTE, WORD) if kind in map(element_of, plain)]:  # constants take that width too
+        plain = [builder.trunc(value, shaped_like(value, narrow[0])) for value in plain]
     return [emit(builder, Staged(builder, value), lanes, real=real) for value in plain]
 
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -10,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from engine.cpu.runtime.launch import call_kernel
+from engine.cpu.simd import small_grids
 from engine.cpu.simd.quads import NEGATES_BYTES, emit_signed
 from engine.cpu.simd.target import FEATURES, LANES
 from engine.cpu.simd.vector import (
@@ -41,13 +43,13 @@ from engine.tensor_types.staging import (
 )
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
-_RUNS_OF_EIGHT = 32  # in a long block
+LONG_BLOCK = 256  # weights
 
 
 class CpuBlock(StagedBlock):
     """Uses the processor's own float16 conversion and byte-table lookup where it has them."""
 
-    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, known: dict[str, ir.Value] | None = None) -> None:
+    def __init__(self, builder: ir.IRBuilder, pointer: ir.Value, known: dict[str, Any] | None = None) -> None:
         """`known` is what has been worked out for the whole block, for those who read it in several parts."""
         super().__init__(builder, pointer)
         self._known = {} if known is None else known
@@ -72,18 +74,27 @@ class CpuBlock(StagedBlock):
         return Staged(self.builder, self._load(offset, INTEGER, 4))
 
     def point(self, grid: np.ndarray, index: OfRun, i: Value) -> Value:
-        """One index is worked out for each run, in scalars, and its whole row is one load."""
         builder, run = self.builder, grid.shape[1]
         assert np.array_equal(i % run, np.arange(len(i)) % run), "a run was parted"
-        # Or LLVM would pick the scalars out of any vector that it has loaded from the block.
-        scalars = CpuBlock(builder, self._once("bytes", emit_opaque, builder, self.pointer))
+        runs = i[::run] // run
+        if small_grids.is_small(grid):
+            planes = self._once("planes", small_grids.emit_planes, builder, grid, self._all_indices(grid, index))
+            return self._widen(small_grids.emit_values(builder, grid, planes, runs), signed=True)
         word = {4: SINGLE, 8: ir.DoubleType()}[run]  # x86 puts a float into a vector in one step
-        table = builder.bitcast(self._constant_table(grid.ravel()), word.as_pointer())
-        rows = ir.VectorType(word, len(i) // run)(None)
-        for place, number in enumerate((i[::run] // run).tolist()):
-            row = builder.load(builder.gep(table, [index(scalars, number).llvm]), align=1)
+        # Or LLVM would load the table's address again for each row.
+        table = self._once("grid", emit_opaque, builder, self._constant_table(grid.ravel()))
+        table, rows = builder.bitcast(table, word.as_pointer()), ir.VectorType(word, len(runs))(None)
+        for place, number in enumerate(runs.tolist()):
+            row = builder.load(builder.gep(table, [self._index(grid, index, number).llvm]), align=1)
             rows = builder.insert_element(rows, row, INTEGER(place))
         return self._widen(builder.bitcast(rows, ir.VectorType(BYTE, len(i))), signed=True)
+
+    def _index(self, grid: np.ndarray, index: OfRun, run: int) -> Staged:
+        """In scalars, from a pointer of their own, or LLVM would pick them out of any vector that it has loaded."""
+        return index(CpuBlock(self.builder, self._once("bytes", emit_opaque, self.builder, self.pointer)), run)
+
+    def _all_indices(self, grid: np.ndarray, index: OfRun) -> Staged:
+        return index(_WordBlock(self.builder, self.pointer), np.arange(LONG_BLOCK // grid.shape[1]))
 
     def eight_signs(self, seven: OfRun, i: Value, per_word: int) -> Value:
         signs = self._once("signs", self._all_signs, seven, per_word)
@@ -91,17 +102,24 @@ class CpuBlock(StagedBlock):
 
     def _all_signs(self, seven: OfRun, per_word: int) -> ir.Value:
         """Runs that share a word take the same lane of several vectors, so that no word need be moved."""
-        builder, kind = self.builder, ir.VectorType(BYTE, _RUNS_OF_EIGHT)
+        builder, kind = self.builder, ir.VectorType(BYTE, LONG_BLOCK // 8)
         block, runs = CpuBlock(builder, self.pointer), np.arange(0, kind.count, per_word)
         words = reduce(operator.or_, (seven(block, runs + k) << 8 * k for k in range(per_word))).llvm
         bits = builder.bitcast(builder.trunc(words, shaped_like(words, ir.IntType(8 * per_word))), kind)
         count = call_llvm(builder, f"ctpop.v{kind.count}i8", kind, bits)
         return (Staged(builder, bits) | Staged(builder, count) << 7).llvm
 
-    def _once(self, name: str, make: Callable[..., ir.Value], *arguments: object) -> ir.Value:
+    def _once(self, name: str, make: Callable[..., Any], *arguments: object) -> Any:
         if name not in self._known:
             self._known[name] = make(*arguments)
         return self._known[name]
+
+
+class _WordBlock(CpuBlock):
+    """Keeps every value in 16 bits, for a grid's indices."""
+
+    def _widen(self, value: ir.Value, *, signed: bool) -> Staged:
+        return Staged(self.builder, self.builder.zext(value, shaped_like(value, WORD)))
 
 
 class ByteBlock(CpuBlock):

@@ -21,6 +21,7 @@ from engine.cpu.simd.vector import (
     SINGLES,
     Pointer,
     address_of,
+    align_stack,
     at,
     emit_fma,
     emit_opaque,
@@ -148,6 +149,7 @@ def multiply_vectors(
     step: float,
 ) -> None:
     """out = x @ weights.T + bias, for a share of the columns. An expert's first slot does the work of all its slots."""
+    align_stack()
     slot, share = divmod(task, shares)
     expert, count, size = experts[slot], block_weights(type_name), block_bytes(type_name)
     if slot != starts[expert]:

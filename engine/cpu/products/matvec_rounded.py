@@ -26,6 +26,7 @@ from engine.cpu.simd.vector import (
     INTEGERS,
     Pointer,
     address_of,
+    align_stack,
     at,
     constant,
     emit_fma,
@@ -227,6 +228,7 @@ def multiply_rows(
 
     With a `crowd` of "one" and not "many", no expert has more than one.
     """
+    align_stack()
     slot, share = divmod(task, shares)
     expert = experts[slot]
     if slot != starts[expert]:

@@ -12,18 +12,19 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from engine.cpu.products.decode import ByteBlock, CpuBlock, ScaleBlock, signs_of
+from engine.cpu.products.decode import LONG_BLOCK, ByteBlock, CpuBlock, ScaleBlock, signs_of
 from engine.cpu.simd.quads import NEGATES_BYTES
 from engine.cpu.simd.target import FEATURES, IS_X86, LANES
 from engine.cpu.simd.vector import address_of, emit_opaque
 from engine.tensor_types import DECODERS, block_shape, is_quantised
-from engine.tensor_types.decoder import Decoder, Value
-from engine.tensor_types.staging import BYTE, emit, shuffle
+from engine.tensor_types.decoder import Decoder, OfRun, Value
+from engine.tensor_types.staging import BYTE, WORD, Staged, emit, shuffle
 
 SPAN = 8 * LANES
 _LOAD_BYTES = 64 if "avx512vbmi" in FEATURES else 16  # within which one instruction moves a byte anywhere
 # Moves between a register's halves are slow in AVX2, so there each half works through its own half of a long block.
 _BY_HALVES = LANES == 8
+_LARGEST_PLAIN_GRID = 512  # of eight values a point, whose index is in one word of the block
 
 
 def stride(type_name: str) -> tuple[int, int]:
@@ -139,6 +140,21 @@ class _ByteLanes(_Lanes, ByteBlock):
             return super().lookup(table, index)
         return super().lookup((table.astype(int) - self._lowest).astype(np.int8), index) + self._lowest
 
+    def _index(self, grid: np.ndarray, index: OfRun, run: int) -> Staged:
+        """An index that is stored in two pieces is put together sooner in a wide vector, with all the block's."""
+        if LANES < 16 or len(grid) <= _LARGEST_PLAIN_GRID:
+            return super()._index(grid, index, run)
+        return CpuBlock(self.builder, self._once("indices", self._stored_indices, grid, index)).word(2 * run)
+
+    def _stored_indices(self, grid: np.ndarray, index: OfRun) -> ir.Value:
+        """As early as the block's address is known, since it is slow to read a scalar from a vector just stored."""
+        builder = self.builder
+        slot = cgutils.alloca_once(builder, ir.VectorType(WORD, LONG_BLOCK // grid.shape[1]))
+        with builder.goto_block(self.pointer.parent):
+            builder.position_after(self.pointer)
+            builder.store(self._all_indices(grid, index).llvm, slot)
+        return emit_opaque(builder, builder.bitcast(slot, BYTE.as_pointer()))
+
 
 class _SignsApart(_ByteLanes):
     """Leaves a code's magnitude, for the values to take its sign."""
@@ -188,7 +204,7 @@ def emit_spans(
     slots = [cgutils.alloca_once_value(builder, emit(builder, f, len(groups))) for f in factors if f is not None]
     for number, (span, order) in enumerate(zip(_bytes(type_name), orders, strict=True)):
         offsets = None
-        if apart and len(orders) > 1:
+        if apart and number:
             source, *slots = (emit_opaque(builder, pointer, anew=True) for pointer in (source, *slots))
         codes, signs = zip(*map(unpack, span), strict=True)
         if offset_unit(type_name) and not any(signs) and number * LANES < len(groups):

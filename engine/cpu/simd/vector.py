@@ -112,6 +112,12 @@ def emit_opaque(builder: ir.IRBuilder, value: ir.Value, *, anew: bool = False) -
     return hidden
 
 
+@instructions(types.void)
+def align_stack(builder: ir.IRBuilder) -> None:
+    """For a kernel that spills registers, which would else straddle cache lines. LLVM aligns only for a variable."""
+    emit_opaque(builder, cgutils.alloca_once(builder, FLOATS), anew=True)
+
+
 def address_of(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value | int, kind: ir.Type) -> ir.Value:
     """`pointer + index` as a pointer to `kind`."""
     offset = ir.IntType(64)(index) if isinstance(index, int) else index
