@@ -39,7 +39,7 @@ from engine.tensor_types import DECODERS, is_quantised
 from engine.tensor_types.staging import INTEGER, shuffle
 
 _INDEX = ir.IntType(64)
-_AHEAD_BYTES = 768  # of prefetching
+_AHEAD_BYTES = 96 * LANES  # of prefetching: wider registers get through more while memory answers
 _FEWEST_ROWS, _MOST_ROWS, _ROW_FLOATS = 8, 32, 1 << 16  # of one pass over the weights, which a level 2 cache must hold
 
 
