@@ -7,6 +7,7 @@ import shutil
 import statistics
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import islice
@@ -25,6 +26,7 @@ from testkit.serving import Server, llama_serving, serving, wait_until
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 FILES = ("smollm2-Q4_K_M", "smollm2-Q8_0", "granite-Q4_K_M")
 SLOTS, CONTEXT, PROMPT, GENERATED, FIRST_TURN = 4, 4096, 32, 128, 2000
+OUR_OPTIONS = "--device", "cpu", "--parallel", SLOTS, "--ctx", CONTEXT
 WORDS = [
     "the",
     "river",
@@ -97,8 +99,7 @@ def two_turns(server: Server, seed: int) -> tuple[float, float, int]:
 
 def speeds(path: Path, program: str, rounds: int) -> None:
     with ExitStack() as stack:
-        options = "--device", "cpu", "--parallel", SLOTS, "--ctx", CONTEXT
-        ours, peer = stack.enter_context(serving(path, *options)), stack.enter_context(peer_serving(program, path))
+        ours, peer = stack.enter_context(serving(path, *OUR_OPTIONS)), stack.enter_context(peer_serving(program, path))
         for server in (ours, peer):
             tokens_a_second(server, SLOTS, rounds)
         rates = np.array(
@@ -122,6 +123,17 @@ def speeds(path: Path, program: str, rounds: int) -> None:
             f"Seconds to the first token, {name}: {spread(first)} after {length[0]:,.0f} tokens, {spread(second)} in "
             f"the next turn, a share of {spread(second / first)}"
         )
+
+
+def several_clients(paths: Sequence[Path], rounds: int) -> None:
+    """Ours alone, for a machine with no build of llama.cpp's server."""
+    lines = []
+    for path in paths:
+        with serving(path, *OUR_OPTIONS) as server:
+            tokens_a_second(server, SLOTS, rounds)
+            one, many = np.array([[tokens_a_second(server, n, seed) for n in (1, SLOTS)] for seed in range(rounds)]).T
+        lines.append([path.stem, *(f"{statistics.median(side):.0f}" for side in (one, many)), spread(many / one)])
+    show_table(["file", "tokens/s, 1 client", str(SLOTS), "ratio"], lines, range(1, 4))
 
 
 def mixed_request(server: Server, number: int, tools: int) -> str:
@@ -189,7 +201,7 @@ def soak(path: Path, requests: int, tools: int) -> None:
 @click.option("--tools", default=8, show_default=True, help="How many different ones the soak declares.")
 @click.option("-m", "--model", "models", multiple=True, type=Path, help=f"[default: {', '.join(FILES)}]")
 @click.option("--llama-server", default="llama-server", show_default=True, help="Built for this machine.")
-@click.argument("parts", nargs=-1, type=click.Choice(["speed", "soak"]))
+@click.argument("parts", nargs=-1, type=click.Choice(["speed", "clients", "soak"]))
 def main(
     rounds: int, requests: int, tools: int, models: tuple[Path, ...], llama_server: str, parts: tuple[str, ...]
 ) -> None:
@@ -200,6 +212,8 @@ def main(
             raise click.ClickException(f"{llama_server} was not found. Put it on PATH, or give --llama-server.")
         for path in paths:
             speeds(path, program, rounds)
+    if "clients" in parts:
+        several_clients(paths, rounds)
     if "soak" in parts or not parts:
         soak(paths[0], requests, tools)
 

@@ -27,7 +27,8 @@ def python(cache, *arguments, **environment):
 def operations_pass(name, preparation, **environment):
     cache = cache_dir() / "processors" / name  # kept, since its key changes with the kernels
     code = f"import sys, pytest; {preparation}; sys.exit(pytest.main(sys.argv[1:]))"
-    selection = "on_cpu and (not each_type or Q5_1 or Q2_K or Q4_K or Q6_K or IQ3_S or IQ4_NL or (F16 and not BF16))"
+    kinds = "Q5_1 or Q2_K or Q4_K or Q6_K or IQ1_M or IQ3_S or IQ4_NL or (F16 and not BF16)"
+    selection = f"on_cpu and (not each_type or {kinds})"
     return " passed" in python(
         cache, "-c", code, "-q", "tests/engine/test_operations.py", "-k", selection, **environment
     )
@@ -77,3 +78,17 @@ def test_compiles_to_vector_code(tiny, tmp_path, triple, processor, features, in
     )
 
     assert assembly.count(instruction) > 100
+
+
+def test_a_small_grid_is_permuted_where_the_processor_can(tiny, tmp_path):
+    assembly = python(
+        tmp_path,
+        "-m",
+        "tests.support.cross_compile",
+        "x86_64-unknown-linux-gnu",
+        tiny("llama", tensor_type="IQ3_S", width=256),
+        NUMBA_CPU_NAME="icelake-server",
+        NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni,+avx512vbmi",
+    )
+
+    assert "vpmultishiftqb\t%zmm" in assembly
