@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,12 @@ def _read_all(words: np.ndarray) -> int:
     return total
 
 
+@cache
+def _gigabyte() -> np.ndarray:
+    return np.ones(1 << 27, np.int64)
+
+
 def memory_bandwidth() -> float:
     """Bytes a second at which all threads together read a gigabyte: the best of several."""
-    words = np.ones(1 << 27, np.int64)
+    words = _gigabyte()
     return words.nbytes / min(seconds(lambda: _read_all(words)) for _ in range(6))

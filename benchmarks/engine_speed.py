@@ -116,15 +116,18 @@ def prefill(rounds: int, files: Sequence[str]) -> None:
 
 
 def decode(rounds: int, files: Sequence[str]) -> None:
-    bandwidth, lines = memory_bandwidth(), []
+    """On a shared host the memory's speed drifts too, so it is measured in every round."""
+    lines, bandwidths = [], []
     for name in files:
         say(name)
         with closing(Contest(model_file(*name.split("-")))) as c:
-            *sides, theirs = alternate(rounds, *(partial(c.decode, kind) for kind in DECODING), c.peer_decode)
+            jobs = *(partial(c.decode, kind) for kind in DECODING), c.peer_decode
+            *sides, theirs, bandwidth = alternate(rounds, *jobs, memory_bandwidth)
             speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
-            shares = (f"{c.bytes_a_token() / np.median(side) / bandwidth:.2f}" for side in sides[1:])
+            shares = (f"{np.median(c.bytes_a_token() / side / bandwidth):.2f}" for side in sides[1:])
             lines.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
-    show(f"\nDecode, tokens/s; memory is read at {bandwidth / 1e9:.1f} GB/s")
+            bandwidths.extend(bandwidth / 1e9)
+    show(f"\nDecode, tokens/s; memory is read at {spread(bandwidths)} GB/s")
     headings = ["file", *DECODING, "llama.cpp", *(f"{kind} ratio" for kind in DECODING)]
     show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS)], lines, range(1, 10))
 
