@@ -71,14 +71,18 @@ def stages(file: ModelFile, positions: int, threads: int) -> dict[str, float]:
 
 @click.command(help=__doc__)
 @click.option("--positions", default=2048, show_default=True, help="A fit's batch.")
-def main(positions: int) -> None:
+@click.option(
+    "--rounds", default=2, show_default=True, help="A stage's best time counts: the first touches fresh memory."
+)
+def main(positions: int, rounds: int) -> None:
     cores = numba.get_num_threads()
     if cores < 2:
         raise click.ClickException("this needs two cores or more.")
     with tempfile.TemporaryDirectory() as folder:
         stages(ModelFile.open(narrow_llama(Path(folder, "narrow.gguf"), 1)), CTX, cores)  # compiles the kernels
         file = ModelFile.open(wide_llama(Path(folder, "wide.gguf"), "F16", 1, 4096))  # a 32nd of its vocabulary too
-        many, one = stages(file, positions, cores), stages(file, positions, 1)
+        timed = [[stages(file, positions, threads) for threads in (cores, 1)] for _ in range(rounds)]
+    many, one = ({stage: min(run[stage] for run in runs) for stage in runs[0]} for runs in zip(*timed, strict=True))
     lines = []
     for stage, seconds in one.items():
         serial = max(0.0, (cores * many[stage] / seconds - 1) / (cores - 1))
