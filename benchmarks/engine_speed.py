@@ -121,8 +121,8 @@ def decode(rounds: int, files: Sequence[str]) -> None:
     for name in files:
         say(name)
         with closing(Contest(model_file(*name.split("-")))) as c:
-            jobs = *(partial(c.decode, kind) for kind in DECODING), c.peer_decode
-            *sides, theirs, bandwidth = alternate(rounds, *jobs, memory_bandwidth)
+            ours = (partial(c.decode, kind) for kind in DECODING)
+            *sides, theirs, bandwidth = alternate(rounds, *ours, c.peer_decode, memory_bandwidth)
             speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
             shares = (f"{np.median(c.bytes_a_token() / side / bandwidth):.2f}" for side in sides[1:])
             lines.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
