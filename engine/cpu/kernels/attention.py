@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.simd.target import LANES, LINE, TILE_COLUMNS, TILE_ROWS
 from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
 from engine.cpu.simd.vector import (
     Pointer,
@@ -30,7 +30,6 @@ from engine.cpu.simd.vector import (
 
 KEY_BLOCK = 128  # blocks start at multiples of this position, so a sum's order does not depend on the batch
 QUERY_ROWS = 384  # of one task, counting each head: they share the cost of laying out a key block
-_LINE = 16  # float32 values in a cache line
 _KEYS_AHEAD = 16  # since the last token, the weights have pushed the whole cache out to memory
 _HIDDEN = np.float32(-1e30)
 
@@ -202,7 +201,7 @@ def attend_token(
     for block in range(0, visible, KEY_BLOCK):
         count, start = min(KEY_BLOCK, visible - block), (head // group * capacity + block) * length
         for j in range(count):
-            for i in range(start + j * length, start + (j + 1) * length, _LINE):
+            for i in range(start + j * length, start + (j + 1) * length, LINE):
                 prefetch(values, i)
                 prefetch(keys, i + _KEYS_AHEAD * length)
             scores[j] = score(q, at(keys, start + j * length), size) * scale

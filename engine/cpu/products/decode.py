@@ -78,7 +78,9 @@ class CpuBlock(StagedBlock):
         assert np.array_equal(i % run, np.arange(len(i)) % run), "a run was parted"
         runs = i[::run] // run
         if small_grids.is_small(grid):
-            planes = self._once("planes", small_grids.emit_planes, builder, grid, self._all_indices(grid, index))
+            planes = self._once(
+                "planes", lambda: small_grids.emit_planes(builder, grid, self._all_indices(grid, index))
+            )
             return self._widen(small_grids.emit_values(builder, grid, planes, runs), signed=True)
         word = {4: SINGLE, 8: ir.DoubleType()}[run]  # x86 puts a float into a vector in one step
         # Or LLVM would load the table's address again for each row.

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from engine.cpu.products.slabs import LINE, MAX_DEPTH, SLAB, STRIDE, copy_tile, decode_lanes, open_tile, part_of
-from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.products.slabs import MAX_DEPTH, SLAB, STRIDE, copy_tile, decode_lanes, open_tile, part_of
+from engine.cpu.simd.target import LANES, LINE, TILE_COLUMNS, TILE_ROWS
 from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
 from engine.cpu.simd.vector import Pointer, at, prefetch, round_up
 

@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.products.slabs import LINE, MAX_DEPTH, SLAB, STRIDE, copy_tile, decode_lanes, open_tile, part_of
+from engine.cpu.products.slabs import MAX_DEPTH, SLAB, STRIDE, copy_tile, decode_lanes, open_tile, part_of
 from engine.cpu.simd.pairs import PEAK, WORDS, emit_multiply_add, emit_peak, emit_rounded
-from engine.cpu.simd.target import INSTRUCTION_SET, LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
+from engine.cpu.simd.target import INSTRUCTION_SET, LANES, LINE, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
 from engine.cpu.simd.tile import transpose_into_panels, vector_at
 from engine.cpu.simd.vector import (
     FLOATS,

@@ -7,7 +7,6 @@ from engine.cpu.simd.vector import Pointer, at, copy, inlined, prefetch, round_u
 MAX_DEPTH = 256
 STRIDE = MAX_DEPTH + 16  # of rows in scratch: not a power of two, so that they do not evict each other
 SLAB = 1024  # the most depth that is decoded at once, so that a tile of results is fetched once for all of it
-LINE = 16  # floats in a cache line
 Tile = tuple[Pointer, int]  # its first value, and its stride
 
 

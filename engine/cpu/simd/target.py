@@ -15,6 +15,7 @@ CONVERTS_HALVES = "f16c" in FEATURES or not IS_X86
 HAS_BFLOAT16 = "avx512bf16" in FEATURES  # as does every processor with AMX
 INSTRUCTION_SET = next((name for name in ("avx512f", "avx2") if name in FEATURES), f"generic {platform.machine()}")
 
+LINE = 16  # float32 values in a cache line
 LANES = 16 if "avx512f" in FEATURES else 8
 # As many accumulators as leave registers for a row of the panel and one broadcast value.
 TILE_ROWS, TILE_VECTORS = (6, 4) if "avx512f" in FEATURES else (6, 2) if "avx" in FEATURES or not IS_X86 else (6, 1)
