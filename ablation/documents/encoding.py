@@ -13,6 +13,12 @@ class GradientsRecord(TypedDict):
     platform: dict[str, str]
 
 
+class TrainingRecord(TypedDict):
+    windows: Annotated[list[str], Spec(min_length=1)]  # the keys of those that were trained on, in order
+    rows: Positive  # of each step's batch
+    rate: Annotated[float, Spec(ge=0, le=1)]
+
+
 class EncodingRecord(TypedDict):
     """All that a replay needs, beside the parent and the text."""
 
@@ -30,4 +36,5 @@ class EncodingRecord(TypedDict):
     follows_child: bool
     folds: NotRequired[bool]  # only if channel scales were folded
     gradients: Annotated[GradientsRecord | None, Spec("Null unless tokens were weighed by them.")]
+    training: NotRequired[TrainingRecord]  # only if the rows' scales were trained
     platform: dict[str, str]  # what else the bytes depend on

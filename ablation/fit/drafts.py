@@ -1,10 +1,14 @@
 """A file while its tensors are encoded. It waits in a hidden folder beside its output until it is whole."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ablation.fit.encoding import Types, fresh_edit
 from ablation.fit.sizes import Structure
+from ablation.fit.work import read_arrays, write_arrays
 from surgery.plan import Plan
 from surgery.plan.edits import Requantise
 from surgery.support import scratch
@@ -37,12 +41,12 @@ class FileInProgress:
         scratch.claim(folder)
         # Named by the plan, so that another fit to the same output can never write into this one's file.
         path, self._progress = folder / f"{self.name}.part", folder / f"{self.name}.json"
-        for other in {*folder.glob("*.json"), *folder.glob("*.part")} - {path, self._progress}:
-            other.unlink()
-        if self._progress.exists() and path.exists() and path.stat().st_size == planned.size:
+        goes_on = self._progress.exists() and path.exists() and path.stat().st_size == planned.size
+        if goes_on:
             self.stages = read_json(self._progress, "a fit's progress, which may be deleted")["stages"]
-        else:
-            self._progress.unlink(missing_ok=True)
+        for other in [found for kind in ("json", "npz", "part") for found in folder.glob(f"*.{kind}")]:
+            if not (goes_on and other.name.startswith(self.name)):
+                other.unlink()
         self.draft = DraftFile(planned, path)
 
     def put(self, edit: Requantise) -> None:
@@ -55,6 +59,26 @@ class FileInProgress:
         self.draft.sync()
         write_json(self._progress, {"stages": stages})
         self.stages = stages
+
+    def keep(self, note: str, arrays: Mapping[str, Any]) -> None:
+        """For as long as the draft lasts."""
+        write_arrays(self._folder / f"{self.name}-{note}.npz", arrays)
+
+    def recall(self, note: str) -> dict[str, np.ndarray]:
+        path = self._folder / f"{self.name}-{note}.npz"
+        return read_arrays(path, "its folder") if path.exists() else {}
+
+    def rewrite(self, tensors: Sequence[str], anew: Callable[[str], Requantise]) -> None:
+        """Exactly once for each, however often it is stopped. New bytes depend on the old, so they are kept first."""
+        last = self.recall("rewritten")
+        if last:
+            tensor = tensors[int(last["number"])]
+            self.put(fresh_edit(tensor, self.types[tensor], last["packed"]))
+        for number in range(int(last.get("number", -1)) + 1, len(tensors)):
+            edit = anew(tensors[number])
+            self.draft.sync()
+            self.keep("rewritten", {"number": number, "packed": edit.packed})
+            self.put(edit)
 
     def discard(self) -> None:
         scratch.discard(self._folder)

@@ -14,7 +14,7 @@ class Effort:
     probes: int
     tries: int  # of scales, for each group of weights
     follows_child: bool  # each file has a stream of its own, so that later matrices absorb earlier error
-    weighs_tokens: bool  # by their gradients, where those can be had, which also feed error back across rows
+    weighs_tokens: bool  # by their gradients, where those can be had, which also feed back across rows and train scales
     proves_briefly: bool = False  # beside one preset, and in exact arithmetic only if that could certify a file
 
     def calibration_for(self, experts: int) -> int:

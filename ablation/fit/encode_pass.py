@@ -99,7 +99,7 @@ class EncodePass:
         for file in files:
             file.finish_stage(stage)
         for file, child in children.items():
-            child.take(sublayer, Side(variant=_variant(file, tensors)))
+            child.take(sublayer, Side(variant=variant_of(file, sublayer)))
         self.advance(sublayer.flops)
 
     def _take_parent(self, sublayer: Sublayer, tensors: Mapping[Destination, Sequence[str]]) -> Fold | None:
@@ -137,13 +137,15 @@ class EncodePass:
             done.update(new)
 
 
+def variant_of(file: Destination, sublayer: Sublayer) -> Variant:
+    return _variant(file, with_norms(sublayer))
+
+
 def _variant(file: Destination, tensors: Iterable[str], *more: Requantise) -> Variant:
     """With an exact cache, since no weight can make up for its rounding."""
     return Variant([*file.structure.edits, *(file.edit(name) for name in tensors if name in file.types), *more])
 
 
 def _absorbs(file: Destination, step: Sublayer, writer: StreamWriter) -> bool:
-    """Whether the writer changes in it, and the step is neither cut nor repaired."""
     assert isinstance(step, Step)
-    is_cut = any(edit.cut.block == step.block and edit.cut.covers(step.kind) for edit in file.structure.cuts)
-    return writer.tensor in file.types and not is_cut
+    return writer.tensor in file.types and not file.structure.is_cut(step)

@@ -22,7 +22,7 @@ from ablation.fit.rooms import most_bytes
 from ablation.fit.rungs import with_sizes
 from ablation.fit.sizes import Allowance, Limit, Sizes, Structure
 from ablation.fit.structures import smallest_structure
-from ablation.fit.text import FIT_POSITIONS, default_corpus, split_for_fit
+from ablation.fit.text import FIT_POSITIONS, FitText, default_corpus, split_for_fit
 from ablation.probes.recall import probe_length
 from ablation.probes.task import Task
 from ablation.settings import Credits
@@ -59,7 +59,7 @@ class FitInputs:
     source: str | None  # where the parent is published
     largest_weights: Mapping[str, float]
     stands_in_for_original: bool  # the parent is quantised, and there is no reference
-    text: Split
+    text: FitText
     sizes: Sizes  # with the types that may be tried, before calibration bars any
     preset_sizes: Mapping[str, int]  # of those that llama-quantize could make
     options: FitOptions
@@ -97,10 +97,12 @@ class FitInputs:
             chosen["mmproj"] = self.mmproj.sha256(show_progress=True)
         return chosen
 
-    def conditions(self) -> Conditions:
+    def conditions(self, *, trained: bool = False) -> Conditions:
         study, text = self.study, self.text
         conditions = describe_conditions(study.text, text.select, study.bar, [study.network.ops.describe()])
         conditions["corpus"]["fingerprint"] += text.calibration.fingerprint()
+        if trained:
+            conditions["corpus"]["fingerprint"] += text.training.fingerprint()
         conditions["protocol"] |= {
             "fit_positions": text.calibration.positions,
             "held_out_positions": text.held_out.windows.scored_positions,

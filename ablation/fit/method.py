@@ -29,7 +29,7 @@ def fit(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> Fi
         drafts = encode(inputs, plans, weighed.of_calibration, farm, work)
         calibration = calibration_of(inputs, farm, work)
         for drafted in setbacks.kept(drafts, prices, calibration):
-            finish(inputs, drafted, calibration, describe_encoding(inputs, work, weighed))
+            finish(inputs, drafted, calibration, describe_encoding(inputs, work, weighed, drafted.training))
             goals.remove(drafted.chosen.goal)
     begin_stage("prove")
     return prove(inputs, results, farm, work)

@@ -10,11 +10,10 @@ from ablation.corpus.layouts import RECORD_SUFFIXES, TABLE_SUFFIXES
 from ablation.documents.fit import ProofRecord
 from ablation.fit.effort import EFFORTS
 from ablation.fit.options import FitOptions
-from ablation.fit.text import inherited_exposure
+from ablation.fit.text import FitText, inherited_exposure
 from ablation.study import Study
 from ablation.study.exposure import HeldOut
 from ablation.study.models import check_vocabularies
-from ablation.study.split import Split
 from ablation.study.text import Text
 from ablation.windows import Windows
 from ablation.windows.chunks import perplexity_chunks, scored_in_a_chunk
@@ -46,12 +45,13 @@ def read_proof_corpus(path: Path) -> str:
         raise SurgeryError(f"the proof corpus {path} is not UTF-8 text, at byte {error.start:,}.") from None
 
 
-def cut_proof_corpus(path: Path, study: Study, options: FitOptions, used: Split) -> ProofText:
+def cut_proof_corpus(path: Path, study: Study, options: FitOptions, used: FitText) -> ProofText:
     """It is refused if it repeats what the fit calibrates or chooses on, since no window of it can be passed over."""
     name, text = path.name.encode(errors="replace").decode(), read_proof_corpus(path)
     windows = _chunks(text, name, study, options)
     check_vocabularies(study.tokenizer, study.networks[1:], windows)
-    if repeated := len(windows) - len(windows.without(used.calibration.fingerprint(), used.select.fingerprint())):
+    fingerprints = (part.fingerprint() for part in (used.calibration, used.training, used.select))
+    if repeated := len(windows) - len(windows.without(*fingerprints)):
         raise SurgeryError(
             f"{repeated:,} of the {len(windows):,} windows of the proof corpus {name} repeat text that the fit "
             "calibrates or chooses on. Give a text that --corpus does not hold."

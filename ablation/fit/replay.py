@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ablation.documents.encoding import EncodingRecord
+from ablation.documents.encoding import EncodingRecord, TrainingRecord
 from ablation.fit.calibration import Calibrator
 from ablation.fit.curvature import Curvature, curvature_of, gradients_platform
 from ablation.fit.effort import EFFORTS
-from ablation.fit.encode_pass import EncodePass
+from ablation.fit.encode_pass import Destination, EncodePass
 from ablation.fit.encoding import METHOD, Types, changed, fresh_edit, matrix_of, platform_of
 from ablation.fit.fold_sites import fold_sites, rewritten
 from ablation.fit.inputs import FitInputs
@@ -18,6 +18,7 @@ from ablation.fit.levers import repairs_of
 from ablation.fit.resources import SPANS
 from ablation.fit.sizes import Structure
 from ablation.fit.text import default_corpus
+from ablation.fit.training import Descent, Teacher, with_factors
 from ablation.fit.weighing import Weighing, with_gradients
 from ablation.fit.work import WorkFolder
 from ablation.settings import Settings
@@ -42,7 +43,9 @@ from surgery.support.json_files import validate
 RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)", "2": "gguf-surgery at commit 1d75d72"}
 
 
-def describe_encoding(inputs: FitInputs, work: WorkFolder, weighing: Weighing) -> EncodingRecord:
+def describe_encoding(
+    inputs: FitInputs, work: WorkFolder, weighing: Weighing, training: TrainingRecord | None
+) -> EncodingRecord:
     study, fit, effort = inputs.study, inputs.text.calibration, EFFORTS[inputs.options.effort]
     record = EncodingRecord(
         encoder="fit",
@@ -63,6 +66,8 @@ def describe_encoding(inputs: FitInputs, work: WorkFolder, weighing: Weighing) -
         record["text_field"] = study.settings.text_field
     if inputs.fold_sites:
         record["folds"] = True
+    if training:
+        record["training"] = training
     return record
 
 
@@ -75,7 +80,7 @@ def encode(
     show_progress: bool,
 ) -> dict[str, np.ndarray]:
     record = _checked(encoding)
-    windows, then = _windows(parent, record, corpus), record["platform"]
+    (windows, trained_on), then = _windows(parent, record, corpus), record["platform"]
     backend = then.get("backend", "cpu")
     precision = then.get("precision", "float32") if backend == "cuda" else "float32"
     network = Network(parent, open_backend(backend, precision=precision, activations=FASTEST))
@@ -98,11 +103,22 @@ def encode(
         EncodePass(calibrator, [file], record["tries"], record["follows_child"], work, advance, sites, waves).run(
             "replay"
         )
+    if training := record.get("training"):
+        _train(network, file, trained_on, training)
     made = {
         name: file.edit(name).packed if name in file.types else matrix_of(network.source, name).data for name in types
     }
     made |= {str(edit.cut): edit.packed for edit in repairs}
     return {name: packed for name, packed in made.items() if packed is not None}
+
+
+def _train(network: Network, file: Destination, windows: Windows, record: TrainingRecord) -> None:
+    teacher = Teacher(network, [window.ids for window in windows], windows.ctx, record["rows"])
+    descent = Descent.start(network, file, record["rate"])
+    for _ in teacher.teach(file, descent):
+        pass
+    for name in descent.logs:
+        file.put(with_factors(file, name, descent.logs))
 
 
 class _Tensors:
@@ -122,7 +138,8 @@ class _Tensors:
         self.stages = stages
 
 
-def _windows(parent: ModelFile, record: EncodingRecord, corpus: Sequence[Path]) -> Windows:
+def _windows(parent: ModelFile, record: EncodingRecord, corpus: Sequence[Path]) -> tuple[Windows, Windows]:
+    """Those that were calibrated on, and trained on."""
     if not (corpus or record["default_corpus"]):
         raise SurgeryError(f"this fit was calibrated on {record['corpus']['name']}. Give that text with --corpus.")
     settings = Settings(
@@ -132,12 +149,14 @@ def _windows(parent: ModelFile, record: EncodingRecord, corpus: Sequence[Path]) 
     cut = cut_text(text, Tokenizer.of(parent), record["ctx"], settings, parent).windows
     cut = cut.at_least(SAMPLE_FACTOR * record["ctx"] * len(record["windows"]))
     known = {window_key(window.ids): window for window in cut}
-    if not known.keys() >= set(record["windows"]):
+    parts = record["windows"], record["training"]["windows"] if "training" in record else []
+    if not known.keys() >= {*parts[0], *parts[1]}:
         raise SurgeryError(
             f"{text.name} is not the text that this fit was calibrated on, which is {record['corpus']['name']} "
             f"(SHA-256 {record['corpus']['sha256'][:12]}). Give the same paths with --corpus, in the same order."
         )
-    return cut.only([known[key] for key in record["windows"]], "the calibration part")
+    calibration, training = (cut.only([known[key] for key in keys], "the fit's part") for keys in parts)
+    return calibration, training
 
 
 def _curvature(network: Network, windows: Windows, record: EncodingRecord, work: WorkFolder) -> Curvature | None:
@@ -161,8 +180,8 @@ def _checked(encoding: Mapping[str, Any]) -> EncodingRecord:
     if encoding.get("method") != METHOD:
         raise OtherMethodError(RELEASES.get(str(encoding.get("method"))))
     record: EncodingRecord = validate(encoding, EncodingRecord, "the recipe's `encoding`")
-    if record["span"] not in SPANS or record["tries"] % 4:
+    if record["span"] not in SPANS or record["tries"] % 4 or ("training" in record and not record["gradients"]):
         raise SurgeryError(
-            "the recipe's `encoding` is damaged: no fit has its span and tries. Use it as it was written."
+            "the recipe's `encoding` is damaged: no fit has its span, tries and training. Use it as it was written."
         )
     return record

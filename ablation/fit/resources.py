@@ -20,6 +20,8 @@ SPANS = (8192, 4096, 2048, ROUGH_SPAN, 512, PANEL)
 _TILE_COPIES = 6  # of float32 weights, while a thread rounds them
 _SAVED_FOR_GRADIENTS = 3  # times what a step needs going forwards
 _PYTORCH_BYTES = 1 << 30  # the library, and its decoded weights
+_STEP_ROWS = 512  # of a batch in training: more would leave few steps
+_BYTES_A_TRAINED_ROW = 16  # its factor twice, its gradient and the mean square of that
 _BYTES_A_WEIGHT = 1.1  # of an encoded tensor, at most
 
 
@@ -120,3 +122,10 @@ def gradient_rows(network: Network, ctx: int, memory: int) -> int:
     return ctx * min(
         max(1, FASTEST_ROWS[network.ops.name] // ctx), (memory - min(memory // 2, _PYTORCH_BYTES)) // window
     )
+
+
+def training_rows(network: Network, positions: int, ctx: int, memory: int) -> int:
+    """Likewise, beside the parent's last stream for all the text and a factor for every row."""
+    rows = sum(math.prod(matrix.shape[:-1]) for step in network.steps for matrix in step.matrices.values())
+    held = Needs(network, positions, ctx, False).saved_stream + _BYTES_A_TRAINED_ROW * rows
+    return min(max(ctx, _STEP_ROWS), gradient_rows(network, ctx, max(0, memory - held)))

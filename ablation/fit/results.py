@@ -81,11 +81,12 @@ class Results:
 
     def _is_of_this_fit(self, record: provenance.Record, goal: Goal) -> bool:
         evidence, choice, asked = record["evidence"], record.get("fit", {}), self._inputs.choice_options
+        conditions = self._inputs.conditions(trained="training" in record["recipe"].get("encoding", {}))
         if not (
             evidence
             and Choice.__required_keys__ <= choice.keys()
             and choice["goal"] == goal.record
-            and (evidence["corpus"], evidence["bar"]) == (self.document["corpus"], self.document["bar"])
+            and (evidence["corpus"], evidence["bar"]) == (conditions["corpus"], conditions["bar"])
         ):
             return False
         now = self.document["protocol"]

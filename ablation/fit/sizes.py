@@ -7,6 +7,7 @@ from functools import cache
 
 from ablation.fit.menus import bits
 from ablation.study.caches import UNROUNDED
+from engine.architectures.sublayer import Step
 from engine.network import Variant
 from engine.tensor_types import block_shape
 from surgery.anatomy import Anatomy
@@ -47,6 +48,10 @@ class Structure:
     @property
     def edits(self) -> list[Edit]:
         return [*self.cuts, *self.slices]
+
+    def is_cut(self, step: Step) -> bool:
+        """Or repaired."""
+        return any(edit.cut.block == step.block and edit.cut.covers(step.kind) for edit in self.cuts)
 
     def variant(self, types: Iterable[Requantise] = ()) -> Variant:
         return Variant([*self.edits, *types], kv_type="f32" if self.kv_type == UNROUNDED else self.kv_type)

@@ -1,6 +1,6 @@
 """The text of a fit: its default corpus, and the disjoint parts that each stage sees."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from ablation.fit.options import FitOptions
 from ablation.study import Study
 from ablation.study.exposure import NO_EXPOSURE, Exposure
 from ablation.study.split import Split
-from ablation.windows import Window, can_render_chats
+from ablation.windows import Window, Windows, can_render_chats
 from surgery.model_file import ModelFile
 from surgery.provenance.descent import history_of
 from surgery.support.errors import SurgeryError
@@ -19,8 +19,24 @@ from surgery.support.errors import SurgeryError
 KINDS = ("prose", "code", "chat", "languages", "maths")
 FIT_POSITIONS, SELECT_POSITIONS = EFFORTS["normal"].calibration, 4_096
 TRIED_POSITIONS = 512  # of the selection text, on which a file is tried before it gets its name
+CHECKED_POSITIONS = 2_048  # and on which its training is judged
 _PROBE_WINDOW, _OPENING = 256, 64
 _LEAST_FIT_POSITIONS = 256
+_LEAST_TRAINED = 8_192
+
+
+@dataclass(frozen=True)
+class FitText(Split):
+    training: Windows  # for the scales; there may be none
+
+
+def amounts_of(options: FitOptions, positions: int | None, experts: int, spare: int) -> tuple[int, int]:
+    """How many of the spare positions to calibrate on, and to train on. Training never leaves under the usual."""
+    effort = EFFORTS[options.effort]
+    usual = min(effort.calibration_for(experts), max(FIT_POSITIONS, spare - spare // 3))
+    calibration = options.fit_positions or min(max(positions or usual, _LEAST_FIT_POSITIONS), spare)
+    training = min(calibration // 2, spare - calibration)
+    return calibration, training if effort.weighs_tokens and training >= _LEAST_TRAINED else 0
 
 
 def default_corpus(model: ModelFile) -> Corpus:
@@ -42,8 +58,8 @@ def inherited_exposure(study: Study) -> Exposure:
     return Exposure.of(study.network.file, history_of(study.network.file, [study.reference.file]), as_parent=True)
 
 
-def split_for_fit(study: Study, options: FitOptions) -> Split:
-    """A third is held out. Selection needs little, so the rest of its third goes to calibration."""
+def split_for_fit(study: Study, options: FitOptions) -> FitText:
+    """A third is held out. Selection needs little, so the rest of its third goes to calibration and training."""
     effort = EFFORTS[options.effort]
     usual = effort.calibration_for(study.network.anatomy.experts)
     study.provide_for(options.fit_positions or (None if study.settings.positions else usual))
@@ -56,17 +72,16 @@ def split_for_fit(study: Study, options: FitOptions) -> Split:
     select = thirds.select.take(min(SELECT_POSITIONS, positions or SELECT_POSITIONS, thirds.select.positions))
     unseen = {*thirds.calibration, *thirds.select[len(select) :]}
     spare = study.windows.only([window for window in study.windows if window in unseen], "the calibration part")
-    if options.fit_positions:
-        calibration = spare.take(options.fit_positions, "--fit-positions")
-    else:
-        calibration = spare.take(min(max(positions or usual, _LEAST_FIT_POSITIONS), spare.positions))
-        if calibration.positions < _LEAST_FIT_POSITIONS:
-            raise SurgeryError(
-                f"the corpus leaves {calibration.positions:,} positions to calibrate on, and a fit needs at least "
-                f"{_LEAST_FIT_POSITIONS}; {FIT_POSITIONS:,} are better. Give more text with --corpus, or leave it "
-                "out for the default corpus."
-            )
-    return Split(calibration, select, replace(thirds.held_out, windows=held_out))
+    calibrated, trained = amounts_of(options, positions, study.network.anatomy.experts, spare.positions)
+    calibration = spare.take(calibrated, "--fit-positions" if options.fit_positions else "--positions")
+    if not options.fit_positions and calibration.positions < _LEAST_FIT_POSITIONS:
+        raise SurgeryError(
+            f"the corpus leaves {calibration.positions:,} positions to calibrate on, and a fit needs at least "
+            f"{_LEAST_FIT_POSITIONS}; {FIT_POSITIONS:,} are better. Give more text with --corpus, or leave it "
+            "out for the default corpus."
+        )
+    training = spare.only(spare[len(calibration) :][: trained // study.ctx], "the training part")
+    return FitText(calibration, select, replace(thirds.held_out, windows=held_out), training)
 
 
 def probe_windows(text: Split, positions: int = 1024) -> list[Window]:

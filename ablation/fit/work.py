@@ -54,12 +54,20 @@ class WorkFolder:
         return self.read(name)
 
     def write_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
-        with whole_or_nothing(self.path / name) as partial, partial.open("wb") as file:
-            np.savez(file, **arrays)
+        write_arrays(self.path / name, arrays)
 
     def read_arrays(self, name: str) -> dict[str, np.ndarray]:
-        try:
-            with np.load(self.path / name) as arrays:
-                return dict(arrays)
-        except (ValueError, EOFError, BadZipFile) as error:
-            raise SurgeryError(f"{self.path / name} is damaged. Delete it, and that work is done again.") from error
+        return read_arrays(self.path / name, "it")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with whole_or_nothing(path) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: Path, to_delete: str) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (ValueError, EOFError, BadZipFile) as error:
+        raise SurgeryError(f"{path} is damaged. Delete {to_delete}, and that work is done again.") from error

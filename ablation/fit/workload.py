@@ -13,7 +13,7 @@ from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
 from ablation.fit.preset_names import PRESETS
 from ablation.fit.resources import Needs, input_widths, states_bytes
 from ablation.fit.speeds import Throughput
-from ablation.fit.text import TRIED_POSITIONS
+from ablation.fit.text import CHECKED_POSITIONS, TRIED_POSITIONS
 from ablation.fit.workplace import work_room
 from ablation.probes.recall import sequences_for
 from ablation.sweep.sizing import flops
@@ -30,6 +30,7 @@ _READING = 500  # columns' worth of products that it costs to meter an input and
 _STARTING_SECONDS = 5
 _SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
 _MOVES = 2500  # positions' worth of a pass that finding them costs
+_TRAINED_BITS = 4.0  # a weight, under which a file is usually far enough from its parent to be trained
 _DISK_BYTES_A_SECOND = 500e6  # written, read back and hashed
 
 
@@ -44,7 +45,8 @@ class Workload:
     network: Network
     ctx: int
     effort: Effort
-    calibration: int  # positions
+    calibration: int  # positions, as are the next two
+    training: int
     held_out: int
     span: int
     gradients: bool
@@ -98,6 +100,23 @@ class Workload:
         tokens = sequences_for(positions, length) * length if length else 0
         return 2 * tokens * (flops(self.network, UNCUT, length) - self._head) / self.speeds.fast
 
+    @cached_property
+    def _activations(self) -> int:
+        used = self.network.anatomy.experts_used or 1
+        return sum(sum(shape[-2:]) * (used if len(shape) == 3 else 1) for shape in self._shapes)
+
+    def _backward(self, positions: int) -> float:
+        return positions * (3 * self._body + 2 * self._head + _WATCHING * self._activations) / self.speeds.gradients
+
+    def _training(self) -> float:
+        """Every file is checked, which takes about half of a pass for gradients."""
+        if not (self.gradients and self.training):
+            return 0
+        files = sum(8 * size < _TRAINED_BITS * self._weights for size in self.file_sizes)
+        checks = self._backward(CHECKED_POSITIONS) / 2 * (len(self.file_sizes) + files)
+        teaching = (CHECKED_POSITIONS + bool(files) * self.training) * self._body / self.speeds.fast
+        return checks + teaching + files * self._backward(self.training)
+
     @property
     def _sample(self) -> int:
         return min(self.effort.sample, self.calibration)
@@ -136,16 +155,14 @@ class Workload:
         prove += self.caches.files * self._recalling(self.held_out)
         count = len(self.presets)
         presets = self._scoring(self.held_out, count, count + 1, count, speeds.fast)
-        used = self.network.anatomy.experts_used or 1
-        activations = sum(sum(shape[-2:]) * (used if len(shape) == 3 else 1) for shape in self._shapes)
         as_ggml = sum(next(n for start, n in _GGML.items() if PRESETS[name].startswith(start)) for name in self.presets)
         return {
             "check": _STARTING_SECONDS
             + self._weights * _CHECKING / speeds.host
             + self.network.file.size / 3 / _DISK_BYTES_A_SECOND,
-            "weigh": self._weighed * (3 * body + 2 * self._head + _WATCHING * activations) / speeds.gradients,
+            "weigh": self._backward(self._weighed),
             "price": price,
-            "encode": self.rounds * encode,
+            "encode": self.rounds * encode + self._training(),
             "prove": prove + bool(self.presets) * presets + self._weights * as_ggml / speeds.host,
         }
 

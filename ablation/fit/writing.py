@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ablation.documents.encoding import EncodingRecord
+from ablation.documents.encoding import EncodingRecord, TrainingRecord
 from ablation.fit.calibration import Calibration, Calibrator
 from ablation.fit.choosing import Chosen, race_entry
 from ablation.fit.curvature import Curvature
@@ -18,6 +18,7 @@ from ablation.fit.inputs import FitInputs
 from ablation.fit.text import TRIED_POSITIONS, probe_windows
 from ablation.fit.totals import has_totals, read_totals
 from ablation.fit.trials import Edits, Entrant, Trial, in_groups
+from ablation.fit.tuning import tune
 from ablation.fit.work import WorkFolder
 from ablation.fit.workplace import needs_of
 from ablation.study import describe_model
@@ -37,6 +38,7 @@ class Drafted:
     chosen: Chosen
     file: FileInProgress
     row: Metrics  # on selection text, as llama.cpp rounds
+    training: TrainingRecord | None
 
 
 def encode(
@@ -46,7 +48,11 @@ def encode(
     at_once = needs_of(inputs).files_at_once(work.span, farm.here.memory, len(files))
     for group in in_groups(files, at_once):
         _run_pass(inputs, group, curvature, farm, work)
-    return [Drafted(chosen, file, _try(inputs, chosen, file, farm)) for chosen, file in zip(plans, files, strict=True)]
+    trainings = list(tune(inputs, files, work)) if curvature and inputs.text.training else [None] * len(files)
+    return [
+        Drafted(chosen, file, _try(inputs, chosen, file, farm), training)
+        for chosen, file, training in zip(plans, files, trainings, strict=True)
+    ]
 
 
 def calibration_of(inputs: FitInputs, farm: Farm, work: WorkFolder) -> Calibration:
@@ -116,7 +122,7 @@ def finish(inputs: FitInputs, drafted: Drafted, calibration: Calibration, encodi
     choice = choice_of(inputs, replace(chosen, race=race, warnings=warnings), planned)
     freed = Savings(bytes_freed=planned.bytes_freed, kv_bytes_freed=planned.kv_bytes_freed)
     row: Row = {"cut": "fit", **drafted.row, **freed}
-    evidence = Grounds.of_choice(describe_model(inputs.parent), inputs.conditions(), row)
+    evidence = Grounds.of_choice(describe_model(inputs.parent), inputs.conditions(trained=bool(drafted.training)), row)
     provenance = Provenance(inputs.source, evidence, encoding, choice)
     write(planned, out, provenance, sync=True, show_progress=True, draft=drafted.file.draft)
     drafted.file.discard()

@@ -62,6 +62,7 @@ class Decoder:
     group = 32
     lowest, highest = -128, 127  # no code is beyond them. The nearer they are, the less a product has to do.
     bytewise = True  # whether `code` is still right if every value in it is held in 8 bits, which is faster
+    scale_words: tuple[int, ...] = (0,)  # the 16-bit words with the float16s to which all its weights are proportional
 
     def code(self, block: Block, i: Value) -> Value:
         raise NotImplementedError

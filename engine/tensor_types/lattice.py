@@ -125,6 +125,7 @@ class IQ1_S(Decoder):
 class IQ1_M(Decoder):
     """32 low bytes of grid indices; nibbles of top bits and shift; four words of 3-bit scales under a quarter of d."""
 
+    scale_words = (24, 25, 26, 27)  # the top four bits of each
     group, lowest, highest = 16, -9, 9
 
     def code(self, block: Block, i: Value) -> Value:

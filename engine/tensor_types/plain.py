@@ -13,6 +13,8 @@ UE4M3_SCALES = quants.NVFP4.ue4m3_to_fp32(np.arange(256, dtype=np.uint8)).astype
 class F32(Decoder):
     """The code is the weight. Kernels read the float types in blocks of one group."""
 
+    scale_words = ()
+
     def code(self, block: Block, i: Value) -> Value:
         return block.single(4 * i)
 
@@ -42,6 +44,7 @@ class Q4_0(Decoder):
 class Q4_1(Decoder):
     """d; m; 16 bytes of nibbles."""
 
+    scale_words = (0, 1)
     lowest, highest = 0, 15
 
     def code(self, block: Block, i: Value) -> Value:
@@ -86,6 +89,7 @@ class IQ4_NL(Decoder):
 class MXFP4(Decoder):
     """An exponent byte; 16 bytes of 4-bit floats."""
 
+    scale_words = ()
     lowest, highest = -12, 12
 
     def code(self, block: Block, i: Value) -> Value:
@@ -100,6 +104,7 @@ class MXFP4(Decoder):
 class NVFP4(Decoder):
     """Four 8-bit float scales; 32 bytes of 4-bit floats."""
 
+    scale_words = ()
     group, lowest, highest = 16, -12, 12
 
     def code(self, block: Block, i: Value) -> Value:

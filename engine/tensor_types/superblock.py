@@ -11,6 +11,7 @@ POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)
 class Q2_K(Decoder):
     """16 bytes of scale and minimum nibbles; 64 bytes of 2-bit codes; d; dmin."""
 
+    scale_words = (40, 41)
     group, lowest, highest = 16, 0, 3
 
     def code(self, block: Block, i: Value) -> Value:
@@ -26,6 +27,7 @@ class Q2_K(Decoder):
 class Q3_K(Decoder):
     """32 bytes of third bits; 64 bytes of 2-bit codes; 12 bytes of 6-bit scales; d."""
 
+    scale_words = (54,)
     group, lowest, highest = 16, -4, 3
 
     def code(self, block: Block, i: Value) -> Value:
@@ -39,6 +41,7 @@ class Q3_K(Decoder):
 class Q4_K(Decoder):
     """d; dmin; 12 bytes of 6-bit scales and minimums; 128 bytes of nibbles."""
 
+    scale_words = (0, 1)
     lowest, highest = 0, 15
 
     def code(self, block: Block, i: Value) -> Value:
@@ -69,6 +72,7 @@ class Q5_K(Q4_K):
 class Q6_K(Decoder):
     """128 bytes of low nibbles; 64 bytes of top bit pairs; 16 signed scales; d."""
 
+    scale_words = (104,)
     group, lowest, highest = 16, -32, 31
 
     def code(self, block: Block, i: Value) -> Value:
@@ -91,6 +95,7 @@ class IQ4_XS(Decoder):
 class TQ1_0(Decoder):
     """Base-3 digits as fixed-point fractions: runs of 32 and 16 bytes with five each, 4 bytes with four each; d."""
 
+    scale_words = (26,)
     lowest, highest, bytewise = -1, 1, False
 
     def code(self, block: Block, i: Value) -> Value:
@@ -105,6 +110,7 @@ class TQ1_0(Decoder):
 class TQ2_0(Decoder):
     """64 bytes of 2-bit codes; d."""
 
+    scale_words = (32,)
     lowest, highest = -1, 2
 
     def code(self, block: Block, i: Value) -> Value:

@@ -18,12 +18,13 @@ from torch.nn import functional
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
 from engine.backend import Backend, Batch, Matrix, Routing
+from engine.encoding.workers import runs
 from engine.network import UNCUT, Network, guard_files
 from engine.torch.backend import TorchBackend
 from engine.torch.device import within_memory
 
 _LEAST_TILE_ROWS = 16
-_Carried = dict[Hashable, Tensor]  # what one sublayer passes to later ones, or its gradient
+Carried = dict[Hashable, Tensor]  # what one sublayer passes to later ones, or its gradient
 
 
 class Watch:
@@ -54,41 +55,52 @@ def backward(network: Network, batch: Batch, seed: int, watch: Watch) -> Tensor:
         for step in network.steps:
             streams.append(network.advance(streams[-1], step, UNCUT))
         labels, by_x = _through_head(network, streams.pop().x, np.random.default_rng(seed), watch)
-        gradients: _Carried = {"x": by_x}
+        gradients: Carried = {"x": by_x}
         for step in reversed(network.steps):
             gradients = _through_step(network, step, streams.pop(), in_memo, gradients, watch)
         tape = _Tape(network.ops, network.embedding)
         with torch.enable_grad():
             start = network.start(replace(batch, memo={}), cast(Backend, tape), tape)
-        tape.unwind(_carried(start, in_memo), gradients, {}, watch)
+        tape.unwind(carried(start, in_memo), gradients, {}, watch)
     return labels
 
 
-def _carried(stream: Stream, in_memo: list[Any]) -> _Carried:
+def carried(stream: Stream, in_memo: list[Any]) -> Carried:
     shared = {(block, side): pair[side] for block, pair in stream.shared_kv.items() for side in (0, 1)}
     return {"x": stream.x, **shared, **{key: stream.batch.memo[key] for key in in_memo}}
 
 
+def restarted(stream: Stream, in_memo: list[Any]) -> tuple[Stream, Carried]:
+    """The same stream, with all that it carries as leaves that take gradients; and those leaves."""
+    inputs = {key: x.detach().requires_grad_() for key, x in carried(stream, in_memo).items()}
+    batch = replace(stream.batch, memo=stream.batch.memo | {key: inputs[key] for key in in_memo})
+    shared = {block: (inputs[block, 0], inputs[block, 1]) for block in stream.shared_kv}
+    return Stream(inputs["x"], batch, shared), inputs
+
+
+def head_tiles(network: Network, rows: int) -> list[slice]:
+    """Runs of positions whose logits are held at once."""
+    panel = cast(TorchBackend, network.ops).device.panel
+    return list(runs(rows, max(_LEAST_TILE_ROWS, panel // network.anatomy.vocabulary_size)))
+
+
 def _through_step(
-    network: Network, step: Step, before: Stream, in_memo: list[Any], gradients: _Carried, watch: Watch
-) -> _Carried:
+    network: Network, step: Step, before: Stream, in_memo: list[Any], gradients: Carried, watch: Watch
+) -> Carried:
     """The gradients by what the step was given, from those by what it passed on."""
-    inputs = {key: x.detach().requires_grad_() for key, x in _carried(before, in_memo).items()}
-    batch = replace(before.batch, memo=before.batch.memo | {key: inputs[key] for key in in_memo})
-    stream = Stream(inputs["x"], batch, {block: (inputs[block, 0], inputs[block, 1]) for block in before.shared_kv})
-    tape = _Tape(network.ops, step)
+    (stream, inputs), tape = restarted(before, in_memo), _Tape(network.ops, step)
     with torch.enable_grad():
         after = network.advance(stream, step, UNCUT, cast(Backend, tape), tape)
     if step.kind != "kv":
         watch.sublayer(step, after.x - before.x, gradients["x"])
-    return tape.unwind(_carried(after, in_memo), gradients, inputs, watch)
+    return tape.unwind(carried(after, in_memo), gradients, inputs, watch)
 
 
 def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: Watch) -> tuple[Tensor, Tensor]:
     """The labels, and the gradient by the last stream."""
     ops, labels, gradients = cast(TorchBackend, network.ops), [], []
-    for tile in x.split(max(_LEAST_TILE_ROWS, ops.device.panel // network.anatomy.vocabulary_size)):
-        tape, inputs = _Tape(ops, network.head), _only_x(tile.detach().requires_grad_())
+    for rows in head_tiles(network, len(x)):
+        tape, inputs = _Tape(ops, network.head), _only_x(x[rows].detach().requires_grad_())
         with torch.enable_grad():
             logits = network.head(cast(Backend, tape), inputs["x"], tap=tape)
         labels.append(_sampled(logits, rng, ops.upload))
@@ -99,7 +111,7 @@ def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: 
     return torch.cat(labels), torch.cat(gradients)
 
 
-def _only_x(x: Tensor) -> _Carried:
+def _only_x(x: Tensor) -> Carried:
     return {"x": x}
 
 
@@ -111,9 +123,9 @@ def _sampled(logits: Tensor, rng: np.random.Generator, upload: Callable[[np.ndar
     rows, vocabulary = logits.shape
     side = math.isqrt(vocabulary - 1) + 1
     noise = upload(rng.gumbel(size=(rows, 2, side)).astype(np.float32))
-    runs = functional.pad(logits, (0, side * side - vocabulary), value=-math.inf).view(rows, side, side)
-    run = (runs.logsumexp(2) + noise[:, 0]).argmax(1)
-    within = (runs[torch.arange(rows, device=run.device), run] + noise[:, 1]).argmax(1)
+    square = functional.pad(logits, (0, side * side - vocabulary), value=-math.inf).view(rows, side, side)
+    run = (square.logsumexp(2) + noise[:, 0]).argmax(1)
+    within = (square[torch.arange(rows, device=run.device), run] + noise[:, 1]).argmax(1)
     return (run * side + within).clamp(max=vocabulary - 1)  # logits that are not finite may pick the padding
 
 
@@ -144,7 +156,7 @@ class _Tape(Tap):
         self._rows.append(self._ops.embed(table, ids).requires_grad_())
         return self._rows[-1]
 
-    def unwind(self, outputs: _Carried, gradients: _Carried, inputs: _Carried, watch: Watch) -> _Carried:
+    def unwind(self, outputs: Carried, gradients: Carried, inputs: Carried, watch: Watch) -> Carried:
         """The gradients by the inputs, from those by the outputs. The watcher is shown the ones in between."""
         groups = [self._results, self._shares, self._rows, list(inputs.values())]
         found = iter(

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from engine.backend import Matrix
+from engine.cpu.backend import CpuBackend
+from engine.tensor_types import is_quantised
 from engine.torch.decoding import decode
 from engine.torch.device import TorchDevice, upload
 
@@ -80,8 +82,16 @@ class MatrixPanels:
         if experts is not None and len(experts) < self.matrix.shape[0]:
             return decode(self._packed(rows).index_select(0, experts), type_name, dtype)
         key = rows.start, dtype
-        panel = self.weights.decoded.get(self.matrix, key, lambda: decode(self._packed(rows), type_name, dtype))
+        panel = self.weights.decoded.get(self.matrix, key, lambda: self._decoded(rows, dtype))
         return panel if experts is None else panel.index_select(0, experts)
+
+    def _decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        """On the host, the CPU back end's decoders are many times faster than eager code."""
+        type_name, columns = self.matrix.type_name, self.matrix.columns
+        if not (self.weights.device.is_host and is_quantised(type_name) and self._data.ndim == 2):
+            return decode(self._packed(rows), type_name, dtype)
+        table, ids = Matrix(type_name, columns, self._data), np.arange(self.matrix.rows, dtype=np.int32)[rows]
+        return torch.from_numpy(CpuBackend().embed(table, ids)).to(dtype)
 
     def _packed(self, rows: slice) -> Tensor:
         place = self.weights.device.place

@@ -63,3 +63,18 @@ def size_at(model, bits):
     """Of the file, were all its matrices at that many bits a weight."""
     file = ModelFile.open(model)
     return int(file.size - sum(t.nbytes for t in file.tensors.values() if len(t.shape) > 1) * (1 - bits / 32))
+
+
+class Counter:
+    """Counts a function's calls, and can stand for a kill at one of them."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.calls, self.stop_at, original = 0, None, getattr(owner, name)
+
+        def counted(*arguments, **keywords):
+            self.calls += 1
+            if self.calls == self.stop_at:
+                raise KeyboardInterrupt
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, counted)

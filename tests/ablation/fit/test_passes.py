@@ -21,7 +21,7 @@ from engine.encoding.peaks import Peak
 from surgery.model_file import ModelFile
 from surgery.provenance.replay import replay
 from tests.support.clusters import cluster
-from tests.support.fitting import FASTEST, QUICK, SHORT, fit, scaled, size_at, tensors_of
+from tests.support.fitting import FASTEST, QUICK, SHORT, Counter, fit, scaled, size_at, tensors_of
 from tests.support.sweeps import ablate
 from tests.support.tiny import TOKENS, tiny_model
 
@@ -31,21 +31,6 @@ PLAIN = ["--no-gradients", *TYPES]
 
 def hashes(document):
     return [file["output"]["sha256"] for file in document["files"]]
-
-
-class Counter:
-    """Counts a function's calls, and can stand for a kill at one of them."""
-
-    def __init__(self, monkeypatch, owner, name):
-        self.calls, self.stop_at, original = 0, None, getattr(owner, name)
-
-        def counted(*arguments, **keywords):
-            self.calls += 1
-            if self.calls == self.stop_at:
-                raise KeyboardInterrupt
-            return original(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, counted)
 
 
 @pytest.mark.parametrize("has_room", [True, False])
