@@ -154,5 +154,6 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
     from filelock import FileLock  # slow to import, and only writers need it
 
     # Kept out of the folder, which users publish. The home folder tells one user's lock from another's.
-    name = hashed_name(ascii((str(Path.home()), str(folder.resolve()))))
-    return FileLock(Path(tempfile.gettempdir()) / f"gguf-surgery-{name}.lock")
+    # A lock's file cannot safely be deleted, so all folders share sixteen.
+    user, shared = hashed_name(ascii(str(Path.home()))), hashed_name(ascii(str(folder.resolve())), 1)
+    return FileLock(Path(tempfile.gettempdir()) / f"gguf-surgery-{user}-{shared}.lock")

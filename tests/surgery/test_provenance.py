@@ -142,6 +142,18 @@ def test_cuts_made_at_once_lose_no_record(tiny, tmp_path):
     assert len(records(tmp_path)) == 4
 
 
+def test_lock_files_do_not_grow_with_the_folders(tiny, tmp_path, monkeypatch):
+    parent, temporary = tiny(blocks=2), tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+
+    for number in range(20):
+        (tmp_path / str(number)).mkdir()
+        surgery.remove(parent, "attn:1", tmp_path / str(number) / "child.gguf")
+
+    assert len(list(temporary.iterdir())) <= 16
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
