@@ -23,7 +23,7 @@ from ablation.fit.options import FitOptions
 from ablation.fit.text import SELECT_POSITIONS
 from ablation.sweep.metrics import paired_difference
 from ablation.sweep.store import window_key
-from ablation.windows import cut_windows
+from ablation.windows import Windows, cut_windows
 from benchmarks.common import machine
 from benchmarks.fitting import folder_of, watched
 from benchmarks.peer import Peer, describe
@@ -34,6 +34,8 @@ from surgery.support.atomic import whole_or_nothing
 from surgery.support.console import say, show, show_table
 
 PRESETS = ("IQ2_M", "Q3_K_M", "IQ4_XS", "Q4_K_M")
+# With any fewer positions a fit would calibrate on other text than by default.
+SHORT_PROOF = "--positions", SELECT_POSITIONS, "--no-presets"
 ByWindow = list[np.ndarray]  # the KLD at each position
 
 
@@ -44,6 +46,17 @@ def quantized(program: Path, source: Path, target: Path, *options: str | Path) -
             words = [*options, source, partial, target.stem.rpartition("-")[2], str(numba.get_num_threads())]
             subprocess.run([program, *words], check=True, capture_output=True)
     return target
+
+
+def judged_texts(
+    parent: Path, size: str, positions: int, unseen: Sequence[Path], unseen_positions: int
+) -> dict[str, Windows]:
+    """The held-out text of a fit to that size, and the others by their names."""
+    inputs = check_inputs(FitOptions(parent, parent.with_name("unused.gguf"), file_size=size))
+    texts, study = {"held-out": inputs.text.held_out.windows.take(positions)}, inputs.study
+    for path in unseen:
+        texts[path.name] = cut_windows(read_corpus([path]), study.tokenizer, study.ctx, 0).take(unseen_positions)
+    return texts
 
 
 def judge(parent: Path, files: Sequence[Path], windows: Sequence[np.ndarray], kept: Path) -> dict[Path, ByWindow]:
@@ -109,8 +122,7 @@ def main(
     folder.mkdir(parents=True, exist_ok=True)
     parent, out = quantized(quantize, locate(model), folder / "parent-F16.gguf"), folder / f"{name}.gguf"
     calibration = EFFORTS[effort].calibration_for(Anatomy.of(ModelFile.open(parent)).experts)
-    # The fit's own proof is cut short. With any fewer positions it would calibrate on other text than by default.
-    amounts = "--fit-positions", calibration, "--positions", SELECT_POSITIONS, "--no-presets"
+    amounts = "--fit-positions", calibration, *SHORT_PROOF
     fit = watched(
         ["-m", parent, "--file-size", ",".join(presets), "--effort", effort, *amounts, *options], out
     ).document
@@ -122,10 +134,7 @@ def main(
         )
         for preset in presets
     }
-    inputs = check_inputs(FitOptions(parent, folder / "unused.gguf", file_size=presets[-1]))
-    texts, study = {"held-out": inputs.text.held_out.windows.take(positions)}, inputs.study
-    for path in unseen:
-        texts[path.name] = cut_windows(read_corpus([path]), study.tokenizer, study.ctx, 0).take(unseen_positions)
+    texts = judged_texts(parent, presets[-1], positions, unseen, unseen_positions)
 
     show(f"{locate(model).name} at --effort {effort} on {machine()}, judged by {describe()}")
     sizes = ([preset, *(f"{file.stat().st_size:,}" for file in pair)] for preset, pair in pairs.items())
