@@ -180,8 +180,12 @@ def _checked(encoding: Mapping[str, Any]) -> EncodingRecord:
     if encoding.get("method") != METHOD:
         raise OtherMethodError(RELEASES.get(str(encoding.get("method"))))
     record: EncodingRecord = validate(encoding, EncodingRecord, "the recipe's `encoding`")
-    if record["span"] not in SPANS or record["tries"] % 4 or ("training" in record and not record["gradients"]):
+    if record["span"] not in SPANS or record["tries"] % 4:
         raise SurgeryError(
-            "the recipe's `encoding` is damaged: no fit has its span, tries and training. Use it as it was written."
+            "the recipe's `encoding` is damaged: no fit has its span and tries. Use it as it was written."
+        )
+    if "training" in record and not record["gradients"]:
+        raise SurgeryError(
+            "the recipe's `encoding` is damaged: no fit trains without gradients. Use it as it was written."
         )
     return record

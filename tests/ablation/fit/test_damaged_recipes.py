@@ -22,6 +22,8 @@ METHOD_2 = {"method": METHOD, "tries": 48, "follows_child": True, "gradients": N
         ({"text_field": 7}, r"\$\.text_field, the value must be a string"),
         ({"span": 3}, "no fit has its span"),
         ({"tries": 6}, "no fit has its span and tries"),
+        ({"training": {"windows": ["a"], "rows": 512, "rate": 7}}, r"\$\.training\.rate"),
+        ({"training": {"windows": ["a"], "rows": 512, "rate": 0.1}, "gradients": None}, "no fit trains without"),
     ],
 )
 def test_a_damaged_encoding_is_refused_before_any_work(damage, message, tmp_path):
