@@ -4,6 +4,7 @@ import platform
 from functools import cache
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from engine import host
 from engine.reference.self_check import check
@@ -33,12 +34,19 @@ def open_torch(name: str, device_memory: int | None, threads: int, rank: int = 0
     if ":" in name and int(name.partition(":")[2]) >= (count := torch.cuda.device_count()):
         raise SurgeryError(f"{build} has no {name}. The last GPU is cuda:{count - 1}.")
     torch.set_num_threads(min(threads, torch.get_num_threads()))
+    _forbid_nested_threads()
     torch.set_float32_matmul_precision("highest")  # the caller may have allowed TF32
     weights = _weights(torch.device(gpu if name == "cuda" else name), device_memory)
     if (place := weights.device.place).type == "cuda":  # or the allocator would keep what is freed, without limit
         total = torch.cuda.get_device_properties(place).total_memory
         torch.cuda.set_per_process_memory_fraction(weights.device.budget / total if device_memory else 1.0, place)
     return TorchBackend(weights)
+
+
+def _forbid_nested_threads() -> None:
+    """numba allows them in the OpenMP that PyTorch shares. Attention then starts threads for each of its products."""
+    for library in ThreadpoolController().select(prefix="libgomp").lib_controllers:
+        library.dynlib.omp_set_nested(0)
 
 
 @cache

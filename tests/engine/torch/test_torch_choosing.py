@@ -114,3 +114,16 @@ def test_torch_is_not_imported_where_no_gpu_can_be():
     )
 
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True False\n"
+
+
+def test_numba_does_not_leave_pytorch_with_nested_threads():
+    program = """
+import numba, threadpoolctl
+from engine.devices import open_backend
+numba.get_num_threads()
+open_backend("torch:cpu")
+for library in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
+    assert not library.dynlib.omp_get_nested()
+"""
+
+    subprocess.run([sys.executable, "-c", program], check=True)
