@@ -16,10 +16,8 @@ from pathlib import Path
 
 import click
 
-from ablation.fit.inputs import check_inputs
-from ablation.fit.options import FitOptions
 from benchmarks.common import machine
-from benchmarks.fit import judge, lower_by, mean, quantized
+from benchmarks.fit import judge, judged_texts, lower_by, mean, quantized
 from benchmarks.fitting import ROOT, Watched, Words, folder_of, foreseen, watched
 from benchmarks.peer import describe
 from benchmarks.regression import checkout
@@ -86,8 +84,7 @@ def main(
         imatrix = "--imatrix", folder_of(out) / run.document["imatrix"]["name"]
         names = [preset["name"] for preset in run.document["presets"]]
         files[:0] = [quantized(quantize, parent, folder / f"preset-{name}.gguf", *imatrix) for name in names]
-    text = check_inputs(FitOptions(parent, folder / "unused.gguf", file_size=file_size)).text
-    windows = [window.ids for window in text.held_out.windows.take(positions)]
+    windows = [window.ids for window in judged_texts(parent, file_size, positions, (), 0)["held-out"]]
     klds = judge(parent, files, windows, folder / "judged")
     show(f"\n{parent.name} on {machine()}, judged by {describe()} on {positions:,} positions")
     rows = [[file.stem, f"{file.stat().st_size:,}", f"{mean(kld):.4f}"] for file, kld in klds.items()]

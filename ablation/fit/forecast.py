@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from ablation.documents.forecast import FORECAST_VERSION, Forecast, ForeseenFile
 from ablation.documents.llama_server import memory_in_words, server_command, with_paths
-from ablation.fit.effort import EFFORTS
+from ablation.fit.effort import EFFORTS, Effort
 from ablation.fit.footprints import likely_footprint, parents_footprint
 from ablation.fit.inputs import Goal, checked_sizes, goals_of, settled
 from ablation.fit.long_context import length_for
@@ -83,9 +83,8 @@ def foresee(options: FitOptions) -> Foreseen:
         length_for([network], ctx, options, memory),
     )
 
-    def workload(name: Any) -> Workload:
-        effort = EFFORTS[name]
-        calibration, trained, held_out = _positions(replace(options, effort=name), network.anatomy.experts)
+    def workload(effort: Effort) -> Workload:
+        calibration, trained, held_out = _positions(options, effort, network.anatomy.experts)
         span = Needs(network, calibration, ctx, effort.follows_child, "folds" in options.levers).span_in(memory)
         return Workload(
             network,
@@ -103,10 +102,10 @@ def foresee(options: FitOptions) -> Foreseen:
             caches,
         )
 
-    workloads: dict[str, Workload] = {options.effort: workload(options.effort)}
-    for name in EFFORTS:
+    workloads: dict[str, Workload] = {options.effort: workload(EFFORTS[options.effort])}
+    for name, effort in EFFORTS.items():
         with suppress(SurgeryError):  # another effort may need more memory than there is
-            workloads[name] = workload(name)
+            workloads[name] = workload(effort)
     totals = {name: round(sum(one.seconds.values()), 3) for name, one in workloads.items()}
     stored_preset = max(compared.values(), default=0) if options.behaviour or options.task else 0
     document = Forecast(
@@ -146,17 +145,17 @@ def _file(network: Network, sizes: Sizes, options: FitOptions, goal: Goal, prese
     )
 
 
-def _positions(options: FitOptions, experts: int) -> tuple[int, int, int]:
-    """To calibrate on and to prove on, by the size of the corpus, which is not read."""
+def _positions(options: FitOptions, effort: Effort, experts: int) -> tuple[int, int, int]:
+    """To calibrate, to train and to prove on, by the size of the corpus, which is not read."""
     paths = [Path(path) for path in cast(tuple[str | Path, ...], options.corpus)]
     files = [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
     tokens = sum(file.stat().st_size for file in files) // _BYTES_A_TOKEN if paths else _DEFAULT_CORPUS_TOKENS
     spare = max(tokens // 3, 2 * tokens // 3 - SELECT_POSITIONS, 1)
-    used, usual = amounts_of(options, options.positions, experts, spare), EFFORTS[options.effort].held_out
+    used = amounts_of(effort, options.fit_positions, options.positions, experts, spare)
     if options.proof_corpus:  # half of each of its windows is scored
         available = Path(options.proof_corpus).stat().st_size // _BYTES_A_TOKEN
-        return *used, min(2 * (options.positions or usual), available)
-    return *used, options.positions or min(usual, tokens // 3)
+        return *used, min(2 * (options.positions or effort.held_out), available)
+    return *used, options.positions or min(effort.held_out, tokens // 3)
 
 
 def in_words(foreseen: Foreseen) -> Iterator[str]:

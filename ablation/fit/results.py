@@ -81,12 +81,13 @@ class Results:
 
     def _is_of_this_fit(self, record: provenance.Record, goal: Goal) -> bool:
         evidence, choice, asked = record["evidence"], record.get("fit", {}), self._inputs.choice_options
-        conditions = self._inputs.conditions(trained="training" in record["recipe"].get("encoding", {}))
+        is_trained = "training" in record["recipe"].get("encoding", {})
+        corpus = self._inputs.conditions(trained=True)["corpus"] if is_trained else self.document["corpus"]
         if not (
             evidence
             and Choice.__required_keys__ <= choice.keys()
             and choice["goal"] == goal.record
-            and (evidence["corpus"], evidence["bar"]) == (conditions["corpus"], conditions["bar"])
+            and (evidence["corpus"], evidence["bar"]) == (corpus, self.document["bar"])
         ):
             return False
         now = self.document["protocol"]

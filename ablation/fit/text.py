@@ -30,11 +30,12 @@ class FitText(Split):
     training: Windows  # for the scales; there may be none
 
 
-def amounts_of(options: FitOptions, positions: int | None, experts: int, spare: int) -> tuple[int, int]:
+def amounts_of(
+    effort: Effort, fit_positions: int | None, positions: int | None, experts: int, spare: int
+) -> tuple[int, int]:
     """How many of the spare positions to calibrate on, and to train on. Training never leaves under the usual."""
-    effort = EFFORTS[options.effort]
     usual = min(effort.calibration_for(experts), max(FIT_POSITIONS, spare - spare // 3))
-    calibration = options.fit_positions or min(max(positions or usual, _LEAST_FIT_POSITIONS), spare)
+    calibration = fit_positions or min(max(positions or usual, _LEAST_FIT_POSITIONS), spare)
     training = min(calibration // 2, spare - calibration)
     return calibration, training if effort.weighs_tokens and training >= _LEAST_TRAINED else 0
 
@@ -72,7 +73,9 @@ def split_for_fit(study: Study, options: FitOptions) -> FitText:
     select = thirds.select.take(min(SELECT_POSITIONS, positions or SELECT_POSITIONS, thirds.select.positions))
     unseen = {*thirds.calibration, *thirds.select[len(select) :]}
     spare = study.windows.only([window for window in study.windows if window in unseen], "the calibration part")
-    calibrated, trained = amounts_of(options, positions, study.network.anatomy.experts, spare.positions)
+    calibrated, trained = amounts_of(
+        effort, options.fit_positions, positions, study.network.anatomy.experts, spare.positions
+    )
     calibration = spare.take(calibrated, "--fit-positions" if options.fit_positions else "--positions")
     if not options.fit_positions and calibration.positions < _LEAST_FIT_POSITIONS:
         raise SurgeryError(

@@ -12,9 +12,9 @@ import ablation
 import engine
 from ablation.fit import checkpoints, text, training, tuning
 from ablation.fit.drafts import FileInProgress
+from ablation.fit.effort import EFFORTS
 from ablation.fit.encode_pass import variant_of
 from ablation.fit.encoding import encoded, fresh_edit
-from ablation.fit.options import FitOptions
 from ablation.fit.sizes import Structure
 from ablation.fit.training import Descent, Teacher, trainable, with_factors
 from ablation.fit.trials import Trial
@@ -146,7 +146,7 @@ def test_a_gradient_that_is_not_finite_moves_nothing():
     ],
 )
 def test_how_the_spare_text_is_shared(effort, spare, amounts):
-    assert text.amounts_of(FitOptions(None, effort=effort), None, 0, spare) == amounts
+    assert text.amounts_of(EFFORTS[effort], None, None, 0, spare) == amounts
 
 
 @pytest.fixture
@@ -215,7 +215,7 @@ def test_training_that_does_harm_is_dropped(trains, tmp_path, monkeypatch):
 
 def test_wherever_it_is_stopped_each_factor_is_applied_once(trains, tmp_path, monkeypatch):
     parent, corpus = trains
-    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 1e-9)
     steps, puts = Counter(monkeypatch, Descent, "take"), Counter(monkeypatch, FileInProgress, "put")
     notes, tried = Counter(monkeypatch, FileInProgress, "keep"), Counter(monkeypatch, Trial, "take")
     (whole,) = fit(parent, tmp_path / "whole.gguf", corpus, *OPTIONS)["files"]
