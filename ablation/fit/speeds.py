@@ -52,13 +52,13 @@ def speeds_of(network: Network, ctx: int) -> Throughput:
 
 @cache
 def _plain_product(threads: int) -> float:
-    """Of all the cores at once."""
+    """Of all the cores at once. Each thread goes by its own clock, which a passing load does not upset."""
 
     def rate(_: int) -> float:
         a, out = np.ones((2, _SIDE, _SIDE), np.float32)
         np.matmul(a, a.copy(), out)
-        b, count, started = a.copy(), 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < _SECONDS:
+        b, count, started = a.copy(), 0, time.thread_time()
+        while (elapsed := time.thread_time() - started) < _SECONDS:
             np.matmul(a, b, out)
             count += 1
         return 2 * _SIDE**3 * count / elapsed

@@ -3,9 +3,11 @@
 import json
 import time
 
+import numpy as np
 import pytest
 
 import ablation
+from ablation.fit import speeds
 from ablation.fit.inputs import check_inputs
 from ablation.fit.options import FitOptions
 from surgery.model_file import ModelFile
@@ -76,6 +78,15 @@ def test_below_two_bits_it_advises_a_smaller_model(tiny):
 def test_a_budget_that_cannot_be_met_is_refused_as_in_a_real_run(tiny):
     result = ablate("fit", "-m", tiny(), "--budget", "20M", "--dry-run")
     assert result.exit_code == 1 and "The least that can be reached" in result.stderr
+
+
+def test_the_speed_test_leaves_out_the_time_that_other_programs_take(monkeypatch):
+    products = []
+    monkeypatch.setattr(np, "matmul", lambda *arrays: products.append(2 * len(arrays[0]) ** 3))
+    monkeypatch.setattr(time, "thread_time", lambda: sum(products) / 1e11)
+    monkeypatch.setattr(time, "perf_counter", lambda: 3 * sum(products) / 1e11)
+
+    assert speeds._plain_product.__wrapped__(1) == pytest.approx(1e11)
 
 
 def test_progress_counts_the_stages_that_are_to_come(monkeypatch, capsys):
