@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -22,28 +22,30 @@ LEAST_KLD = 0.07  # below it the gain is within the noise
 _ARRAYS = ("logs", "squares")
 
 
-def tune(inputs: FitInputs, files: Sequence[FileInProgress], work: WorkFolder) -> Iterator[TrainingRecord | None]:
-    """For each file in turn. None if its scales stay as they were encoded."""
+def tune(inputs: FitInputs, files: Sequence[FileInProgress], work: WorkFolder) -> list[TrainingRecord | None]:
+    """For each file. None if its scales stay as they were encoded."""
     parent, text = inputs.parent, inputs.text.training
     rows = work.once("training.json", lambda: training_rows(parent, text.positions, text.ctx, inputs.memory))
     if not rows:
         say("There is too little memory to train scales, which brings a small file closer. Raise --memory for that.")
+        return [None] * len(files)
     select = inputs.text.select.take(min(CHECKED_POSITIONS, inputs.text.select.positions))
     teacher, judge = (Teacher(parent, [window.ids for window in part], text.ctx, rows) for part in (text, select))
-    for file in files:
+
+    def tuned(file: FileInProgress) -> TrainingRecord | None:
         saved = file.recall("training")
-        before = float(saved["before"]) if saved else judge.kld(file, {}) if rows else 0
+        before = float(saved["before"]) if saved else judge.kld(file, {})
         if not LEAST_KLD <= before < math.inf:
-            yield None
-            continue
+            return None
         descent = _restored(saved) if saved else Descent.start(parent, file, rate_for(before))
         after = float(saved["after"]) if "after" in saved else _train(file, descent, before, teacher, judge)
         if not after < before:
-            yield None
-            continue
+            return None
         file.rewrite(list(descent.logs), partial(with_factors, file, logs=descent.logs))
         say(f"Training the scales took a KLD of {before:.3f} on selection text to {after:.3f}.")
-        yield TrainingRecord(windows=[window_key(window.ids) for window in text], rows=rows, rate=descent.rate)
+        return TrainingRecord(windows=[window_key(window.ids) for window in text], rows=rows, rate=descent.rate)
+
+    return [tuned(file) for file in files]
 
 
 def _train(file: FileInProgress, descent: Descent, before: float, teacher: Teacher, judge: Teacher) -> float:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ablation.fit import checkpoints
 from ablation.fit.calibration import tensors_of
-from ablation.fit.checkpoints import KEPT, SECONDS_BETWEEN_SAVES
 from ablation.fit.curvature import is_in_waves
 from ablation.fit.effort import ROUGH_SPAN, ROUGH_TRIES, Effort
 from ablation.fit.preset_names import PRESETS
@@ -173,8 +173,8 @@ class Workload:
 
         def with_streams(kept: int, positions: int, seconds: float) -> int:
             size = Needs(network, positions, self.ctx, False).saved_stream
-            copies = min(KEPT, int(seconds / SECONDS_BETWEEN_SAVES))
-            return kept + copies * size if kept + KEPT * size <= room else kept
+            copies = min(checkpoints.KEPT, int(seconds / checkpoints.SECONDS_BETWEEN_SAVES))
+            return kept + copies * size if kept + checkpoints.KEPT * size <= room else kept
 
         multiplied = {name for sublayer in network.sublayers for name in tensors_of(sublayer)}
         shapes = [tensor.shape for tensor in requantisable(network.anatomy) if tensor.name in multiplied]

@@ -48,7 +48,7 @@ def encode(
     at_once = needs_of(inputs).files_at_once(work.span, farm.here.memory, len(files))
     for group in in_groups(files, at_once):
         _run_pass(inputs, group, curvature, farm, work)
-    trainings = list(tune(inputs, files, work)) if curvature and inputs.text.training else [None] * len(files)
+    trainings = tune(inputs, files, work) if curvature and inputs.text.training else [None] * len(files)
     return [
         Drafted(chosen, file, _try(inputs, chosen, file, farm), training)
         for chosen, file, training in zip(plans, files, trainings, strict=True)
