@@ -6,7 +6,7 @@ Each likely place is tried on a few tokens, so no family need say where it has t
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -131,26 +131,19 @@ def _keeps(network: Network, step: Step, before: Stream, result: Array, site: Fo
     scales = np.exp2(rng.integers(-_OCTAVES, _OCTAVES + 1, site.sources.max() + 1)).astype(np.float32)
     vectors = {name: ops.download(vector) for name, vector in step.vectors.items() if _tensor(name) in site.makers}
     step = step.swapped({name: ops.upload(vector * scales.reshape(vector.shape)) for name, vector in vectors.items()})
-    folding = _Folding(ops, site, scales)
-    found = step(cast(Backend, folding), step.normed(ops, before.x), before, tap=folding)
+    found = step(ops, step.normed(ops, before.x), before, tap=_Folding(site, scales))
     found, expected = ops.download(found), ops.download(result)
     return bool(np.linalg.norm(found - expected) < _TOLERANCE * np.linalg.norm(expected))
 
 
 class _Folding(Tap):
-    """A back end that stands for a fold, and copies no matrix. As the pass's tap, it knows whose product is next."""
+    """Stands for a fold, and copies no matrix."""
 
-    def __init__(self, ops: Backend, site: FoldSite, scales: np.ndarray) -> None:
-        self._ops, self._site, self._scales = ops, site, scales
+    def __init__(self, site: FoldSite, scales: np.ndarray) -> None:
+        self._site, self._scales = site, scales
 
-    def __getattr__(self, operation: str) -> Any:
-        return getattr(self._ops, operation)
-
-    def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
-        self._next = ref
-
-    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        ops, site, ref = self._ops, self._site, self._next
+    def multiply(self, ops: Backend, ref: TensorRef, x: Array, matrix: Matrix, routing: Routing | None) -> Array:
+        site = self._site
         if _tensor(ref.name) in site.readers:
             x = ops.upload(ops.download(x) / self._scales[site.sources])
         product, first = ops.matmul(x, matrix, routing), ref.rows[0] if ref.rows else 0

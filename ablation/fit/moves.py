@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
 
 import numpy as np
 
@@ -40,8 +39,8 @@ class MovesTap(Tap):
                 self.totals[name] += _distance(ops, sublayer, other, after)
             return
         logits, targets = sublayer(ops, before.x), ops.upload(np.zeros(len(before.x), np.int32))
-        for key, rounding in _roundings(ops, sublayer, self._edits):
-            kld = ops.compare(logits, sublayer(cast(Backend, rounding), before.x, tap=rounding), targets).kld
+        for key, rounding in _roundings(sublayer, self._edits):
+            kld = ops.compare(logits, sublayer(ops, before.x, tap=rounding), targets).kld
             self.totals[key] += float(np.nan_to_num(kld, posinf=1).clip(0).mean())
 
 
@@ -53,8 +52,8 @@ def _changed(
         if name in edits:
             yield name, network.advance(stream, step, Variant([edits[name]]))
     if step.kind != "kv":  # shared keys and values move no stream by themselves
-        for key, rounding in _roundings(network.ops, step, edits):
-            yield key, network.advance(stream, step, UNCUT, cast(Backend, rounding), rounding)
+        for key, rounding in _roundings(step, edits):
+            yield key, network.advance(stream, step, UNCUT, tap=rounding)
 
 
 def _distance(ops: Backend, step: Step, other: Stream, advanced: Stream) -> float:
@@ -65,28 +64,18 @@ def _distance(ops: Backend, step: Step, other: Stream, advanced: Stream) -> floa
     return float(np.nan_to_num(moved.mean(), nan=1, posinf=1))
 
 
-def _roundings(
-    ops: Backend, sublayer: Sublayer, edits: Mapping[str, Requantise]
-) -> Iterator[tuple[str, "_InputRounding"]]:
+def _roundings(sublayer: Sublayer, edits: Mapping[str, Requantise]) -> Iterator[tuple[str, Tap]]:
     for name, matrix in sublayer.matrices.items():
         for rounded_to in ROUNDINGS:
             if f"{name}.weight" in edits and matrix.columns % ACTIVATION_BLOCKS[rounded_to] == 0:
-                yield f"{name}.weight@{rounded_to}", _InputRounding(ops, name, rounded_to)
+                yield f"{name}.weight@{rounded_to}", _InputRounding(name, rounded_to)
 
 
 class _InputRounding(Tap):
-    """A back end that rounds one matrix's input. It is the pass's tap too, by which it knows whose product is next."""
+    """Rounds one matrix's input."""
 
-    def __init__(self, ops: Backend, name: str, rounded_to: str) -> None:
-        self._ops, self._name, self._rounded_to, self._is_next = ops, name, rounded_to, False
+    def __init__(self, name: str, rounded_to: str) -> None:
+        self._name, self._rounded_to = name, rounded_to
 
-    def __getattr__(self, operation: str) -> Any:
-        return getattr(self._ops, operation)
-
-    def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
-        self._is_next = ref.name == self._name
-
-    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        if self._is_next:
-            x = self._ops.round_activations(x, self._rounded_to)
-        return self._ops.matmul(x, matrix, routing)
+    def multiply(self, ops: Backend, ref: TensorRef, x: Array, matrix: Matrix, routing: Routing | None) -> Array:
+        return ops.matmul(ops.round_activations(x, self._rounded_to) if ref.name == self._name else x, matrix, routing)

@@ -22,7 +22,17 @@ class TensorRef:
 
 
 class Tap:
-    """Watches a pass. Override what you need; arrays are on the device, and must not be changed."""
+    """Watches a pass, and may stand in for its products and lookups. Override what you need.
+
+    Arrays are on the device, and must not be changed.
+    """
+
+    def multiply(self, ops: Backend, ref: TensorRef, x: Array, matrix: Matrix, routing: Routing | None) -> Array:
+        """The product that the pass goes on with, before `ref.scale`."""
+        return ops.matmul(x, matrix, routing)
+
+    def look_up(self, ops: Backend, ref: TensorRef, table: Matrix, ids: Array) -> Array:
+        return ops.embed(table, ids)
 
     def matrix(self, ref: TensorRef, x: Array, routing: Routing | None) -> None:
         """What a matrix is about to multiply. With a routing, x has a row for each of its slots."""
@@ -53,11 +63,11 @@ class Scope:
         return getattr(self._ops, operation)
 
     def embed(self, table: TensorRef, ids: Array) -> Array:
-        return self._ops.embed(self._sublayer.matrix(table), ids)
+        return self._tap.look_up(self._ops, table, self._sublayer.matrix(table), ids)
 
     def matmul(self, x: Array, ref: TensorRef, routing: Routing | None = None) -> Array:
         self._tap.matrix(ref, x, routing)
-        product = self._ops.matmul(x, self._sublayer.matrix(ref), routing)
+        product = self._tap.multiply(self._ops, ref, x, self._sublayer.matrix(ref), routing)
         return product if ref.scale == 1 else self._ops.scale(product, ref.scale)
 
     def vector(self, ref: TensorRef, x: Array) -> Array:

@@ -5,7 +5,6 @@ As in `gradients`, only the stream before each sublayer is kept, and the sublaye
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -63,8 +62,7 @@ class Student:
         return total
 
     def _advance(self, stream: Stream, step: Step, logs: _Logs) -> Stream:
-        ops = _Scaling(self.network.ops, logs)
-        return self.network.advance(stream, step, self.variant_of(step), cast(Backend, ops), ops)
+        return self.network.advance(stream, step, self.variant_of(step), tap=_Scaling(logs))
 
     def _through_head(self, x: Tensor, parent_state: Tensor, learns: bool) -> tuple[Tensor, Tensor]:
         network, total, gradient = self.network, x.new_zeros(()), torch.zeros_like(x)
@@ -81,19 +79,13 @@ class Student:
 
 
 class _Scaling(Tap):
-    """A back end that scales each product, and so no matrix. As the pass's tap, it knows whose product is next."""
+    """Scales each product, and so no matrix."""
 
-    def __init__(self, ops: Backend, logs: _Logs) -> None:
-        self._ops, self._logs = ops, logs
+    def __init__(self, logs: _Logs) -> None:
+        self._logs = logs
 
-    def __getattr__(self, operation: str) -> Any:
-        return getattr(self._ops, operation)
-
-    def matrix(self, ref: TensorRef, x: Tensor, routing: Routing | None) -> None:
-        self._next = ref
-
-    def matmul(self, x: Tensor, matrix: Matrix, routing: Routing | None = None) -> Tensor:
-        ref, product = self._next, self._ops.matmul(x, matrix, routing)
+    def multiply(self, ops: Backend, ref: TensorRef, x: Tensor, matrix: Matrix, routing: Routing | None) -> Tensor:
+        product = ops.matmul(x, matrix, routing)
         if (logs := self._logs.get(f"{ref.name}.weight")) is None:
             return product
         factors = (logs if ref.rows is None else logs.narrow(1, *ref.rows)).exp()

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.architectures.stream import Stream
-from engine.architectures.sublayer import Step, Sublayer, Tap, TensorRef
+from engine.architectures.sublayer import Step, Tap, TensorRef
 from engine.backend import Backend, Batch, Matrix, Routing
 from engine.encoding.workers import runs
 from engine.network import UNCUT, Network, guard_files
@@ -58,9 +58,9 @@ def backward(network: Network, batch: Batch, seed: int, watch: Watch) -> Tensor:
         gradients: Carried = {"x": by_x}
         for step in reversed(network.steps):
             gradients = _through_step(network, step, streams.pop(), in_memo, gradients, watch)
-        tape = _Tape(network.ops, network.embedding)
+        tape = _Tape()
         with torch.enable_grad():
-            start = network.start(replace(batch, memo={}), cast(Backend, tape), tape)
+            start = network.start(replace(batch, memo={}), tap=tape)
         tape.unwind(carried(start, in_memo), gradients, {}, watch)
     return labels
 
@@ -88,9 +88,9 @@ def _through_step(
     network: Network, step: Step, before: Stream, in_memo: list[Any], gradients: Carried, watch: Watch
 ) -> Carried:
     """The gradients by what the step was given, from those by what it passed on."""
-    (stream, inputs), tape = restarted(before, in_memo), _Tape(network.ops, step)
+    (stream, inputs), tape = restarted(before, in_memo), _Tape()
     with torch.enable_grad():
-        after = network.advance(stream, step, UNCUT, cast(Backend, tape), tape)
+        after = network.advance(stream, step, UNCUT, tap=tape)
     if step.kind != "kv":
         watch.sublayer(step, after.x - before.x, gradients["x"])
     return tape.unwind(carried(after, in_memo), gradients, inputs, watch)
@@ -100,9 +100,9 @@ def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: 
     """The labels, and the gradient by the last stream."""
     ops, labels, gradients = cast(TorchBackend, network.ops), [], []
     for rows in head_tiles(network, len(x)):
-        tape, inputs = _Tape(ops, network.head), _only_x(x[rows].detach().requires_grad_())
+        tape, inputs = _Tape(), _only_x(x[rows].detach().requires_grad_())
         with torch.enable_grad():
-            logits = network.head(cast(Backend, tape), inputs["x"], tap=tape)
+            logits = network.head(ops, inputs["x"], tap=tape)
         labels.append(_sampled(logits, rng, ops.upload))
         by_logits = logits.softmax(1).neg_()
         by_logits.scatter_add_(1, labels[-1][:, None], torch.ones_like(by_logits[:, :1]))
@@ -130,30 +130,24 @@ def _sampled(logits: Tensor, rng: np.random.Generator, upload: Callable[[np.ndar
 
 
 class _Tape(Tap):
-    """A back end that notes one sublayer's products and lookups. As the pass's tap, it knows whose product is next."""
+    """Notes one sublayer's products and lookups."""
 
-    def __init__(self, ops: Backend, sublayer: Sublayer) -> None:
-        self._ops, self._tables = ops, {matrix: TensorRef(name) for name, matrix in sublayer.matrices.items()}
+    def __init__(self) -> None:
         self._products: list[tuple[TensorRef, Tensor, Routing | None]] = []
         self._lookups: list[tuple[TensorRef, Tensor]] = []
         self._results: list[Tensor] = []  # of the products
         self._shares: list[Tensor] = []  # each product's own view of its input
         self._rows: list[Tensor] = []  # of the lookups
 
-    def __getattr__(self, operation: str) -> Any:
-        return getattr(self._ops, operation)
-
-    def matrix(self, ref: TensorRef, x: Tensor, routing: Routing | None) -> None:
+    def multiply(self, ops: Backend, ref: TensorRef, x: Tensor, matrix: Matrix, routing: Routing | None) -> Tensor:
         self._products.append((ref, x, routing))
-
-    def matmul(self, x: Tensor, matrix: Matrix, routing: Routing | None = None) -> Tensor:
         self._shares.append(x.view_as(x))
-        self._results.append(self._ops.matmul(self._shares[-1], matrix, routing))
+        self._results.append(ops.matmul(self._shares[-1], matrix, routing))
         return self._results[-1]
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        self._lookups.append((self._tables[table], ids))
-        self._rows.append(self._ops.embed(table, ids).requires_grad_())
+    def look_up(self, ops: Backend, ref: TensorRef, table: Matrix, ids: Tensor) -> Tensor:
+        self._lookups.append((ref, ids))
+        self._rows.append(ops.embed(table, ids).requires_grad_())
         return self._rows[-1]
 
     def unwind(self, outputs: Carried, gradients: Carried, inputs: Carried, watch: Watch) -> Carried:

@@ -46,26 +46,20 @@ def watched(ops, path, seed=0):
 
 
 class Keeping(Tap):
-    """A back end and a tap for one pass of plain autograd, which keeps everything."""
+    """For one pass of plain autograd, which keeps everything."""
 
-    def __init__(self, ops):
-        self.ops, self.products, self.lookups = ops, {}, []
+    def __init__(self):
+        self.products, self.lookups = {}, []
 
-    def __getattr__(self, name):
-        return getattr(self.ops, name)
-
-    def matrix(self, ref, x, routing):
-        self.ref = ref
-
-    def embed(self, table, ids):
-        self.lookups.append(self.ops.embed(table, ids).requires_grad_())
+    def look_up(self, ops, ref, table, ids):
+        self.lookups.append(ops.embed(table, ids).requires_grad_())
         return self.lookups[-1]
 
-    def matmul(self, x, matrix, routing=None):
-        x, weights = x.clone(), self.ops.embed(*_as_table(matrix)).view(-1, matrix.rows, matrix.columns)
+    def multiply(self, ops, ref, x, matrix, routing):
+        x, weights = x.clone(), ops.embed(*_as_table(matrix)).view(-1, matrix.rows, matrix.columns)
         y = x @ weights[0].T if routing is None else torch.einsum("sc,src->sr", x, weights[routing.experts])
         x.retain_grad(), y.retain_grad()
-        self.products[self.ref] = x, y
+        self.products[ref] = x, y
         return y if matrix.bias is None else y + matrix.bias
 
 
@@ -81,20 +75,20 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("variant", [variant for variant in EVERY_VARIANT if variant != "gemma3-62"])
 def test_every_gradient_is_that_of_plain_autograd(tiny, variant):
     network, seen, labels = watched(like_a_gpu(budget=1 << 19), tiny(variant))
-    ops = Keeping(network.ops)
-    streams = [network.start(network.batch(TEXT, 12), ops, ops)]
+    kept = Keeping()
+    streams = [network.start(network.batch(TEXT, 12), tap=kept)]
     for step in network.steps:
-        streams.append(network.advance(streams[-1], step, UNCUT, ops, ops))
+        streams.append(network.advance(streams[-1], step, UNCUT, tap=kept))
         streams[-1].x.retain_grad()
 
-    network.head(ops, streams[-1].x, tap=ops).log_softmax(1).gather(1, labels[:, None]).sum().backward()
+    network.head(network.ops, streams[-1].x, tap=kept).log_softmax(1).gather(1, labels[:, None]).sum().backward()
 
-    assert seen.products.keys() == ops.products.keys()
+    assert seen.products.keys() == kept.products.keys()
     assert max(map(len, seen.products.values())) == 2  # the head, in tiles
-    for ref, (x, y) in ops.products.items():
+    for ref, (x, y) in kept.products.items():
         for tiles, expected in zip(zip(*seen.products[ref], strict=True), (x, y.grad, x.grad), strict=True):
             assert_close(torch.cat(tiles), expected)
-    for found, rows in zip(seen.lookups.values(), ops.lookups, strict=True):
+    for found, rows in zip(seen.lookups.values(), kept.lookups, strict=True):
         assert_close(found, rows.grad)
     assert list(seen.steps)[::-1] == [step for step in network.steps if step.kind != "kv"]
     for step, (result, gradient) in seen.steps.items():
