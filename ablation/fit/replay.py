@@ -40,7 +40,11 @@ from surgery.support.errors import SurgeryError
 from surgery.support.json_files import validate
 
 # A release that has each method. Add a line with each new `METHOD`; the old encoder is not kept.
-RELEASES = {"1": "gguf-surgery 0.1.0 (commit 886d562)", "2": "gguf-surgery at commit 1d75d72"}
+RELEASES = {
+    "1": "gguf-surgery 0.1.0 (commit 886d562)",
+    "2": "gguf-surgery at commit 1d75d72",
+    "3": "gguf-surgery at commit 1773a37",
+}
 
 
 def describe_encoding(

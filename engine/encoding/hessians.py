@@ -14,6 +14,9 @@ from engine.encoding.workers import Each, runs
 
 LEAST_SHRINKAGE = 0.2
 ABSORBED = 0.75  # of the misses that the inputs can explain; the rest of that is chance, on other text
+# Times the median weight: the most that a row counts for when samples are counted. The token that attention rests on
+# can outweigh the rest of its window together, and a whole text would then seem one sample for each window.
+HEAVIEST = 100
 FACTORISED_AT_ONCE = 1 << 26  # entries; each is copied meanwhile
 _TILE = 2 * PANEL  # the side of one task's sums; a square reads least for its work
 _BORROWED_ROWS = 64
@@ -57,14 +60,15 @@ class HostHessians:
         widths, experts = [part.stop - part.start for part in self._spans], range(shape.experts)
         self._sums = {(e, i): np.zeros((n, n), np.float32) for e in experts for i, n in enumerate(widths)}
         self._pulls = np.zeros((shape.experts, shape.rows, shape.columns), np.float32)
-        self._weights = np.zeros((2, shape.experts))  # the sums of the rows' weights, and of their squares
+        self._weights = np.zeros((3, shape.experts))  # the sums of the weights, of those capped, and of their squares
 
     def add(self, x: np.ndarray, starts: np.ndarray, weights: np.ndarray | None, misses: np.ndarray | None) -> None:
         """Rows `starts[e]` to `starts[e + 1]` go to expert e. Each has a weight and a miss."""
         if weights is None:
             weights = np.ones(len(x), np.float32)
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-        self._weights += [np.bincount(owners, values, len(starts) - 1) for values in (weights, np.square(weights))]
+        capped = np.minimum(weights, HEAVIEST * np.median(weights) or np.inf)
+        self._weights += [np.bincount(owners, own, len(starts) - 1) for own in (weights, capped, np.square(capped))]
         rows = {
             expert: slice(starts[expert], starts[expert + 1]) for expert in np.flatnonzero(np.diff(starts)).tolist()
         }
@@ -94,8 +98,8 @@ class HostHessians:
 
     def factorise(self) -> HostFactors:
         """Each sum is dropped as soon as it is factorised."""
-        shape, (total, squares) = self._shape, self._weights
-        samples = total * total / np.where(squares, squares, 1)  # as many equal rows would be as good
+        shape, (total, capped, squares) = self._shape, self._weights
+        samples = capped * capped / np.where(squares, squares, 1)  # as many equal rows would be as good
         if shape.pooled and total.any():
             self._borrow(total / np.maximum(samples, 1))
             samples += shape.columns
@@ -123,8 +127,8 @@ class HostHessians:
 
     def _borrow(self, row_weights: np.ndarray) -> None:
         """Each expert gets as many more rows as there are columns, of its own usual weight, from all experts' mean."""
-        experts, usual = range(self._shape.experts), self._weights[1].sum() / self._weights[0].sum()
-        shares = self._shape.columns * np.where(row_weights, row_weights, usual) / self._weights[0].sum()
+        experts, (total, capped, squares) = range(self._shape.experts), self._weights.sum(1)
+        shares = self._shape.columns * np.where(row_weights, row_weights, total * squares / capped**2) / total
 
         def borrow(task: tuple[int, slice]) -> None:
             parts = [self._sums[expert, task[0]][task[1]] for expert in experts]

@@ -200,6 +200,22 @@ def test_tokens_that_weigh_more_get_closer_products():
     assert error(weighed, "Q4_K", WEIGHTS, UNSEEN) < 0.85 * error(even, "Q4_K", WEIGHTS, UNSEEN)
 
 
+def test_a_few_very_heavy_tokens_do_not_switch_feedback_off():
+    rng = np.random.default_rng(1)
+    x = rng.standard_normal((9216, 512)) + rng.standard_normal((9216, 32)) @ MIXING[:, :512]
+    x = (x * SCALES[:512]).astype(np.float32)
+    seen, unseen, weights = x[:8192], x[8192:], rng.standard_normal((32, 512), np.float32)
+    heavy = np.ones(len(seen), np.float32)
+    heavy[::512], seen[::512] = 2000, seen[0] / 10  # as for V at each window's first token, whose input is quiet
+
+    even, weighed = (
+        np.square(unseen @ (decoded(encoded(weights, "Q4_0", factors_of(seen, weights=own)), "Q4_0") - weights).T).sum()
+        for own in (None, heavy)
+    )
+
+    assert weighed < 1.2 * even
+
+
 def test_a_rarely_used_expert_borrows_the_others_inputs():
     weights, starts = np.stack([WEIGHTS] * 3), [0, 4090, 4096, 4096]
 

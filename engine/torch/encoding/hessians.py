@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from engine.backend import Routing
 from engine.encoding.encoder import HessianShape, InputTotals
-from engine.encoding.hessians import SpanFactors, absorbed_share, shrinkage, spans
+from engine.encoding.hessians import HEAVIEST, SpanFactors, absorbed_share, shrinkage, spans
 from engine.encoding.peaks import GROUP, Peak
 from engine.encoding.workers import runs
 from engine.torch.device import TorchDevice, download, upload, within_memory
@@ -85,7 +85,7 @@ class DeviceHessians:
         self._device, self._shape, self._spans = device, shape, spans(shape.columns, shape.span)
         self._sums = [zeros(part.stop - part.start, part.stop - part.start) for part in self._spans]
         self._pulls = zeros(shape.rows, shape.columns)
-        self._weights = zeros(2)  # the sums of the rows' weights, and of their squares
+        self._weights = zeros(3)  # the sums of the rows' weights, of those capped, and of their squares
 
     @within_memory()
     def add(
@@ -100,7 +100,8 @@ class DeviceHessians:
                 misses = misses[sources] * (gates / totals[sources])[:, None]
         if weights is None:
             weights = x.new_ones(len(x))
-        self._weights += _by_expert(torch.stack([weights, weights.square()], 1), routing)
+        capped = weights.minimum(nonzero_or(HEAVIEST * median(weights), torch.inf))
+        self._weights += _by_expert(torch.stack([weights, capped, capped.square()], 1), routing)
         roots, tiles = weights.sqrt()[:, None], ExpertTiles(routing) if routing else None
 
         def laid_out(rows: Tensor) -> Tensor:
@@ -127,8 +128,8 @@ class DeviceHessians:
     @within_memory()
     def factorise(self) -> DeviceFactors:
         """In the sums' own memory."""
-        shape, (total, squares) = self._shape, self._weights.chunk(2, 1)
-        samples = total * total / nonzero_or(squares, 1)
+        shape, (total, capped, squares) = self._shape, self._weights.chunk(3, 1)
+        samples = capped * capped / nonzero_or(squares, 1)
         if shape.pooled:
             self._borrow(total / samples.clamp(min=1))
             samples += shape.columns
@@ -147,8 +148,7 @@ class DeviceHessians:
         return DeviceFactors(found)
 
     def _borrow(self, row_weights: Tensor) -> None:
-        total, squares = self._weights.sum(0)
-        total = nonzero_or(total, 1)
-        shares = self._shape.columns * nonzero_or(row_weights, squares / total) / total
+        total, capped, squares = nonzero_or(self._weights.sum(0), 1)
+        shares = self._shape.columns * nonzero_or(row_weights, total * squares / capped**2) / total
         for sums in self._sums:
             sums.addcmul_(shares[..., None], sums.sum(0))

@@ -64,7 +64,7 @@ def routed(ops, shape):
 def factors_of(ops, encoder, shape):
     hessians = encoder.hessians(shape)
     misses = ops.upload(X[:, : shape.rows] + normal(700, shape.rows)) if shape.rows else None
-    for weights in (None, ops.upload(np.exp(normal(700)))):
+    for weights in (None, ops.upload(np.exp(2 * normal(700)))):
         hessians.add(*routed(ops, shape), weights, misses)
     return hessians.factorise()
 
