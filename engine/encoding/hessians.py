@@ -64,6 +64,8 @@ class HostHessians:
 
     def add(self, x: np.ndarray, starts: np.ndarray, weights: np.ndarray | None, misses: np.ndarray | None) -> None:
         """Rows `starts[e]` to `starts[e + 1]` go to expert e. Each has a weight and a miss."""
+        if not len(x):
+            return
         if weights is None:
             weights = np.ones(len(x), np.float32)
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
