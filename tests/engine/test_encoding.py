@@ -19,9 +19,9 @@ MIXING = RANDOM.standard_normal((32, 576)) * 0.25
 SCALES = np.exp(RANDOM.standard_normal(576) * 0.5)
 
 
-def inputs(count, columns=512):
+def inputs(count, columns=512, rng=RANDOM):
     """Correlated, and of unequal energy, as a real matrix's are."""
-    x = RANDOM.standard_normal((count, 576)) + RANDOM.standard_normal((count, 32)) @ MIXING
+    x = rng.standard_normal((count, 576)) + rng.standard_normal((count, 32)) @ MIXING
     return np.ascontiguousarray((x * SCALES)[:, :columns], np.float32)
 
 
@@ -201,19 +201,12 @@ def test_tokens_that_weigh_more_get_closer_products():
 
 
 def test_a_few_very_heavy_tokens_do_not_switch_feedback_off():
-    rng = np.random.default_rng(1)
-    x = rng.standard_normal((9216, 512)) + rng.standard_normal((9216, 32)) @ MIXING[:, :512]
-    x = (x * SCALES[:512]).astype(np.float32)
-    seen, unseen, weights = x[:8192], x[8192:], rng.standard_normal((32, 512), np.float32)
-    heavy = np.ones(len(seen), np.float32)
+    seen, heavy = inputs(8192, rng=np.random.default_rng(1)), np.ones(8192, np.float32)
     heavy[::512], seen[::512] = 2000, seen[0] / 10  # as for V at each window's first token, whose input is quiet
 
-    even, weighed = (
-        np.square(unseen @ (decoded(encoded(weights, "Q4_0", factors_of(seen, weights=own)), "Q4_0") - weights).T).sum()
-        for own in (None, heavy)
-    )
+    even, weighed = (encoded(WEIGHTS, "Q4_0", factors_of(seen, weights=w)) for w in (None, heavy))
 
-    assert weighed < 1.2 * even
+    assert error(weighed, "Q4_0", WEIGHTS, UNSEEN) < 1.2 * error(even, "Q4_0", WEIGHTS, UNSEEN)
 
 
 def test_a_rarely_used_expert_borrows_the_others_inputs():
