@@ -65,7 +65,8 @@ def rough_and_exact(rows: int, depth: int, width: int) -> Iterator[tuple[str, Wo
     if has_gradients():
         exact: Any = open_backend("torch:cpu")
         rough, given = exact.for_gradients(), exact.upload(x)
-        yield "gradients, in bfloat16", lambda: rough.matmul(given, matrix), lambda: exact.matmul(given, matrix)
+        name = f"gradients, in {rough.describe().get('activations', 'float32')}"
+        yield name, lambda: rough.matmul(given, matrix), lambda: exact.matmul(given, matrix)
 
 
 def speed_ups(shape: tuple[int, int, int]) -> Iterator[list[str]]:

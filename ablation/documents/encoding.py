@@ -9,7 +9,7 @@ from surgery.support.validation import Spec
 
 
 class GradientsRecord(TypedDict):
-    rows: Positive  # of a batch, whose labels are drawn together
+    rows: Positive  # of a batch, whose random signs are drawn together
     platform: dict[str, str]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backend import Activation, Backend, Comparison, Gating, Matrix, Routing
-from engine.cpu.simd.target import HAS_BFLOAT16
+from engine.cpu.simd.target import HAS_BFLOAT16, INTEGERS_ARE_FASTER
 from engine.encoding.encoder import Encoder
 from engine.encoding.workers import Each
 from engine.options import FAST_PATHS, FASTEST, LLAMA_CPP
@@ -30,7 +30,7 @@ from engine.torch.weights import DeviceWeights, MatrixPanels
 
 _TURN = 1 << 42  # a whole turn, in the integers that stand in for float64 angles
 _COMPARISON_ARRAYS = 8  # as large as both sides' logits, that are alive at once
-_BFLOAT16_RESULTS = "bfloat16"
+_BFLOAT16_RESULTS, _INT16 = "bfloat16", "int16 on the host"
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -77,9 +77,10 @@ class TorchBackend:
         return TorchBackend(self.weights, activations)
 
     def for_gradients(self) -> Backend:
-        """They can bear a CPU's bfloat16, which rounds each product's result too."""
-        on_host = self.device.is_host and HAS_BFLOAT16
-        return TorchBackend(self.weights, _BFLOAT16_RESULTS if on_host else FASTEST)
+        """They can bear a CPU's bfloat16, which rounds each product's result too. Without it, int16 may be faster."""
+        if self.device.is_host and (HAS_BFLOAT16 or INTEGERS_ARE_FASTER):
+            return TorchBackend(self.weights, _BFLOAT16_RESULTS if HAS_BFLOAT16 else _INT16)
+        return TorchBackend(self.weights, FASTEST)
 
     def memory_limit(self) -> int | None:
         return None if self.device.is_host else self.device.budget // 2
@@ -112,7 +113,8 @@ class TorchBackend:
         is_rounded = self._activations in (FASTEST, _BFLOAT16_RESULTS) and matrix.type_name != "F32"
         dtype = torch.bfloat16 if is_rounded else torch.float32
         input_type = activation_type(matrix.type_name) if self._activations == LLAMA_CPP else "F32"
-        product = PackedProduct(MatrixPanels(self.weights, matrix), routing, dtype, input_type)(x)
+        in_int16 = self._activations == _INT16 and matrix.type_name != "F32"
+        product = PackedProduct(MatrixPanels(self.weights, matrix), routing, dtype, input_type, in_int16)(x)
         return product if matrix.bias is None else product + matrix.bias
 
     def round_activations(self, x: Tensor, type_name: str) -> Tensor:

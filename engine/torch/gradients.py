@@ -1,8 +1,7 @@
-"""The gradient of a model's log-likelihood, shown to a watcher one sublayer at a time.
+"""Random gradients whose mean square is the Fisher information, which is the curvature of the KLD.
 
-Labels are drawn from the model's own prediction, so the mean square of a gradient is the Fisher information, which is
-the curvature of the KLD. Only the stream before each sublayer is kept, and each sublayer is computed again on the way
-back. No weight gets a gradient.
+A watcher is shown them one sublayer at a time. Only the stream before each sublayer is kept, and each sublayer is
+computed again on the way back. No weight gets a gradient.
 """
 
 import math
@@ -13,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Step, Tap, TensorRef
@@ -46,23 +44,21 @@ class Watch:
 
 
 @within_memory()
-def backward(network: Network, batch: Batch, seed: int, watch: Watch) -> Tensor:
-    """The loss is the sum over positions of log p(label). Returns the labels, which `seed` decides on any device."""
+def backward(network: Network, batch: Batch, seed: int, watch: Watch) -> None:
+    """It starts from `logit_gradient`, which `seed` decides on any device."""
     assert isinstance(network.ops, TorchBackend), "gradients need the PyTorch back end"
     with guard_files(network), torch.no_grad():
         streams = [network.start(replace(batch, memo={}))]
         in_memo = list(streams[0].batch.memo)  # the embedding's work. What steps put there comes from positions.
         for step in network.steps:
             streams.append(network.advance(streams[-1], step, UNCUT))
-        labels, by_x = _through_head(network, streams.pop().x, np.random.default_rng(seed), watch)
-        gradients: Carried = {"x": by_x}
+        gradients = _only_x(_through_head(network, streams.pop().x, np.random.default_rng(seed), watch))
         for step in reversed(network.steps):
             gradients = _through_step(network, step, streams.pop(), in_memo, gradients, watch)
         tape = _Tape()
         with torch.enable_grad():
             start = network.start(replace(batch, memo={}), tap=tape)
         tape.unwind(carried(start, in_memo), gradients, {}, watch)
-    return labels
 
 
 def carried(stream: Stream, in_memo: list[Any]) -> Carried:
@@ -96,37 +92,36 @@ def _through_step(
     return tape.unwind(carried(after, in_memo), gradients, inputs, watch)
 
 
-def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: Watch) -> tuple[Tensor, Tensor]:
-    """The labels, and the gradient by the last stream."""
-    ops, labels, gradients = cast(TorchBackend, network.ops), [], []
+def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: Watch) -> Tensor:
+    """The gradient by the last stream."""
+    ops, gradients = cast(TorchBackend, network.ops), []
     for rows in head_tiles(network, len(x)):
         tape, inputs = _Tape(), _only_x(x[rows].detach().requires_grad_())
         with torch.enable_grad():
             logits = network.head(ops, inputs["x"], tap=tape)
-        labels.append(_sampled(logits, rng, ops.upload))
-        by_logits = logits.softmax(1).neg_()
-        by_logits.scatter_add_(1, labels[-1][:, None], torch.ones_like(by_logits[:, :1]))
+        by_logits = logit_gradient(logits, rng, ops.upload)
         gradients.append(tape.unwind(_only_x(logits), _only_x(by_logits), inputs, watch)["x"])
         del tape, logits, by_logits
-    return torch.cat(labels), torch.cat(gradients)
+    return torch.cat(gradients)
 
 
 def _only_x(x: Tensor) -> Carried:
     return {"x": x}
 
 
-def _sampled(logits: Tensor, rng: np.random.Generator, upload: Callable[[np.ndarray], Tensor]) -> Tensor:
-    """By the Gumbel-max trick, a run of tokens and then one of that run, so that the host makes little noise.
+def logit_gradient(logits: Tensor, rng: np.random.Generator, upload: Callable[[np.ndarray], Tensor]) -> Tensor:
+    """Its covariance is the logits' Fisher matrix, diag(p) - p p'. Every token of the vocabulary gets a random sign.
 
-    Inverting the cumulative sum would need less, but a device's rounding would then change most labels in the tail.
+    The gradient for one sampled label has that covariance too, but is nearly nothing for a likely label and large for
+    any other, so a few positions would outweigh the rest by chance. Signs need only be uncorrelated in pairs, so each
+    is a product of two, and the host makes little noise.
     """
     rows, vocabulary = logits.shape
     side = math.isqrt(vocabulary - 1) + 1
-    noise = upload(rng.gumbel(size=(rows, 2, side)).astype(np.float32))
-    square = functional.pad(logits, (0, side * side - vocabulary), value=-math.inf).view(rows, side, side)
-    run = (square.logsumexp(2) + noise[:, 0]).argmax(1)
-    within = (square[torch.arange(rows, device=run.device), run] + noise[:, 1]).argmax(1)
-    return (run * side + within).clamp(max=vocabulary - 1)  # logits that are not finite may pick the padding
+    signs = upload(np.where(rng.random((rows, 2, side)) < 0.5, np.float32(-1), np.float32(1)))
+    p = logits.softmax(1)
+    signed = p.sqrt().mul_((signs[:, 0, :, None] * signs[:, 1, None, :]).flatten(1)[:, :vocabulary])
+    return signed.addcmul_(p, signed.sum(1, keepdim=True), value=-1)
 
 
 class _Tape(Tap):

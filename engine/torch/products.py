@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.backend import Routing
+from engine.backend import Matrix, Routing
+from engine.cpu.backend import CpuBackend
+from engine.options import FASTEST
 from engine.torch.rounding import round_activations
 from engine.torch.tiles import ExpertTiles
 from engine.torch.weights import MatrixPanels
@@ -44,6 +46,22 @@ def _backward(gradient: Tensor, panels: MatrixPanels, experts: Tensor | None) ->
     return reduce(Tensor.add_, parts)
 
 
+def _in_int16(x: Tensor, matrix: Matrix) -> Tensor:
+    return torch.from_numpy(CpuBackend().with_activations(FASTEST).matmul(x.detach().contiguous().numpy(), matrix))
+
+
+def _forward_in_int16(x: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
+    return _in_int16(x, panels.without_bias)
+
+
+def _backward_in_int16(gradient: Tensor, panels: MatrixPanels, experts: Tensor | None) -> Tensor:
+    def part(rows: slice) -> Tensor:
+        transposed = panels.floats(rows, torch.bfloat16).T.contiguous()
+        return _in_int16(gradient[:, rows], Matrix("BF16", transposed.shape[1], transposed.view(torch.uint8).numpy()))
+
+    return reduce(Tensor.add_, map(part, panels.runs))
+
+
 @dataclass(frozen=True)
 class PackedProduct:
     """`x @ matrix.T`, with x first rounded to `input_type`, which the gradient passes straight through."""
@@ -52,15 +70,17 @@ class PackedProduct:
     routing: Routing | None
     dtype: torch.dtype  # of the two inputs
     input_type: str
+    in_int16: bool  # by the CPU back end's kernel
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Differentiable.apply(x, self) if x.requires_grad else self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._routed(_forward, round_activations(x, self.input_type), self.panels.matrix.rows)
+        times = _forward_in_int16 if self.in_int16 else _forward
+        return self._routed(times, round_activations(x, self.input_type), self.panels.matrix.rows)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._routed(_backward, gradient, self.panels.matrix.columns)
+        return self._routed(_backward_in_int16 if self.in_int16 else _backward, gradient, self.panels.matrix.columns)
 
     def _routed(self, times: Callable[[Tensor, MatrixPanels, Tensor | None], Tensor], x: Tensor, width: int) -> Tensor:
         if self.routing is None:

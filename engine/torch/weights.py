@@ -73,6 +73,10 @@ class MatrixPanels:
         """A checkpoint makes it anew at each read."""
         return self.matrix.data
 
+    @property
+    def without_bias(self) -> Matrix:
+        return Matrix(self.matrix.type_name, self.matrix.columns, self._data)
+
     def of_expert(self, expert: int) -> "MatrixPanels":
         return MatrixPanels(self.weights, Matrix(self.matrix.type_name, self.matrix.columns, self._data[expert]))
 
@@ -87,11 +91,11 @@ class MatrixPanels:
 
     def _decoded(self, rows: slice, dtype: torch.dtype) -> Tensor:
         """On the host, the CPU back end's decoders are many times faster than eager code."""
-        type_name, columns = self.matrix.type_name, self.matrix.columns
+        type_name = self.matrix.type_name
         if not (self.weights.device.is_host and is_quantised(type_name) and self._data.ndim == 2):
             return decode(self._packed(rows), type_name, dtype)
-        table, ids = Matrix(type_name, columns, self._data), np.arange(self.matrix.rows, dtype=np.int32)[rows]
-        return torch.from_numpy(CpuBackend().embed(table, ids)).to(dtype)
+        ids = np.arange(self.matrix.rows, dtype=np.int32)[rows]
+        return torch.from_numpy(CpuBackend().embed(self.without_bias, ids)).to(dtype)
 
     def _packed(self, rows: slice) -> Tensor:
         place = self.weights.device.place

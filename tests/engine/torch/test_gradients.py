@@ -1,6 +1,7 @@
 """Gradients, held to plain autograd through the whole model and to finite differences on the reference."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -42,7 +43,10 @@ class Seen(Watch):
 
 def watched(ops, path, seed=0):
     network, seen = Network(ModelFile.open(path), ops), Seen()
-    return network, seen, backward(network, network.batch(TEXT, 12), seed, seen)
+    starts, draw = [], gradients.logit_gradient
+    with patch.object(gradients, "logit_gradient", lambda *given: starts.append(draw(*given)) or starts[-1]):
+        backward(network, network.batch(TEXT, 12), seed, seen)
+    return network, seen, torch.cat(starts)
 
 
 class Keeping(Tap):
@@ -74,14 +78,14 @@ def assert_close(found, expected):
 
 @pytest.mark.parametrize("variant", [variant for variant in EVERY_VARIANT if variant != "gemma3-62"])
 def test_every_gradient_is_that_of_plain_autograd(tiny, variant):
-    network, seen, labels = watched(like_a_gpu(budget=1 << 19), tiny(variant))
+    network, seen, by_logits = watched(like_a_gpu(budget=1 << 19), tiny(variant))
     kept = Keeping()
     streams = [network.start(network.batch(TEXT, 12), tap=kept)]
     for step in network.steps:
         streams.append(network.advance(streams[-1], step, UNCUT, tap=kept))
         streams[-1].x.retain_grad()
 
-    network.head(network.ops, streams[-1].x, tap=kept).log_softmax(1).gather(1, labels[:, None]).sum().backward()
+    network.head(network.ops, streams[-1].x, tap=kept).backward(by_logits)
 
     assert seen.products.keys() == kept.products.keys()
     assert max(map(len, seen.products.values())) == 2  # the head, in tiles
@@ -99,7 +103,7 @@ def test_every_gradient_is_that_of_plain_autograd(tiny, variant):
 
 @pytest.mark.parametrize("variant", KINDS)
 def test_the_embeddings_gradient_predicts_the_references_change(tiny, variant):
-    _, seen, labels = watched(open_backend("torch:cpu"), tiny(variant))
+    _, seen, by_logits = watched(open_backend("torch:cpu"), tiny(variant))
     gradient = seen.lookups["token_embd"].numpy()
     nudge = gradient * np.float32(0.01 / np.square(gradient).sum())
 
@@ -109,7 +113,7 @@ def test_the_embeddings_gradient_predicts_the_references_change(tiny, variant):
         tokens = network.embedding.matrices["token_embd"]
         ops.embed = lambda table, ids: embed(table, ids) + (sign * nudge if table is tokens else 0)
         logits = network.head(ops, network.forward(network.batch(TEXT, 12), UNCUT, {}).x)
-        return torch.tensor(logits).double().log_softmax(1).gather(1, labels[:, None]).sum().item()
+        return (torch.tensor(logits).double() * by_logits).sum().item()
 
     assert (loss(1) - loss(-1)) / 2 == pytest.approx(0.01, rel=0.01)
 
@@ -125,21 +129,33 @@ def test_a_cpus_bfloat16_serves_gradients_alone(tiny, monkeypatch, variant):
     assert "activations" not in ops.describe() and ops.for_gradients().describe()["activations"] == "bfloat16"
 
 
-def test_labels_follow_the_prediction():
+@pytest.mark.parametrize(("variant", "tensor_type"), [("llama", "F16"), ("gpt-oss", "Q8_0"), ("gpt2", "BF16")])
+def test_without_bfloat16_the_cpu_back_end_multiplies_both_ways(tiny, monkeypatch, variant, tensor_type):
+    monkeypatch.setattr("engine.torch.backend.HAS_BFLOAT16", False)
+    monkeypatch.setattr("engine.torch.backend.INTEGERS_ARE_FASTER", True)
+    monkeypatch.setattr("engine.torch.device._MOST_IN_PANEL", 64 * 64)
+    path, ops = tiny(variant, tensor_type=tensor_type, blocks=2), open_backend("torch:cpu", activations="int16")
+
+    rough, exact = (watched(each, path)[1].lookups["token_embd"] for each in (ops.for_gradients(), ops))
+
+    assert not torch.equal(rough, exact) and ((rough - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.01
+
+
+def test_the_logits_gradients_have_their_fisher_matrix_as_covariance():
     logits = torch.tensor(2 * normal(1, 11)).expand(20_000, -1)
 
-    labels = gradients._sampled(logits, np.random.default_rng(0), torch.tensor)
+    found, p = gradients.logit_gradient(logits, np.random.default_rng(0), torch.tensor), logits[0].softmax(0)
 
-    np.testing.assert_allclose(labels.bincount(minlength=11) / 20_000, logits[0].softmax(0), atol=0.01)
+    np.testing.assert_allclose(found.T @ found / 20_000, p.diag() - p.outer(p), atol=0.005)
 
 
-def test_labels_depend_on_the_seed_and_not_on_the_device(tiny):
+def test_they_depend_on_the_seed_and_not_on_the_device(tiny):
     first, tiled, other = (
-        watched(ops, tiny(), seed)[2].tolist()
+        watched(ops, tiny(), seed)[2]
         for ops, seed in ((open_backend("torch:cpu"), 1), (like_a_gpu(budget=1 << 19), 1), (like_a_gpu(), 2))
     )
 
-    assert first == tiled != other
+    assert torch.allclose(first, tiled, atol=1e-4) and not torch.allclose(first, other, atol=0.01)
 
 
 def test_products_that_share_an_input_are_given_one_object(tiny):
@@ -164,7 +180,7 @@ def test_both_passes_stay_on_the_device_and_need_no_float64(tiny, variant):
     ops = on_meta(has_bfloat16=True)
 
     with OneDevice():
-        network, seen, labels = watched(ops, tiny(variant, tensor_type="Q8_0"))
+        network, seen, by_logits = watched(ops, tiny(variant, tensor_type="Q8_0"))
 
-    assert labels.is_meta and all(x.is_meta for tiles in seen.products.values() for x in tiles[0])
+    assert by_logits.is_meta and all(x.is_meta for tiles in seen.products.values() for x in tiles[0])
     assert len(ops.lookups) == 2 * len(seen.lookups) and network.steps
