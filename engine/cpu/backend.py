@@ -353,7 +353,7 @@ class _Recorder(CpuBackend):
             (rows, depth), length = x.shape, rounded_rows.rounded_length(x.shape[1], integers)
             self._derived[key] = self.empty((rows, length))
             kernel = rounded_rows.round_to_int8 if integers == "int8" else rounded_rows.round_to_int16
-            self._launch(kernel, rows, x, self._derived[key], layout, depth, length)
+            self._launch(kernel, rows, x, self._derived[key], layout, integers, depth, length)
         return self._derived[key]
 
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:

@@ -8,7 +8,27 @@ from engine.tensor_types.plain import NONLINEAR_LEVELS
 POWERS_OF_THREE = np.array([1, 3, 9, 27, 81], np.uint8)
 
 
-class Q2_K(Decoder):
+class KQuant(Decoder):
+    """A group's scale is `d` times a whole number. That fits a signed byte, even if it is worked out in bytes."""
+
+    def multiple(self, block: Block, g: Value) -> Value:
+        raise NotImplementedError
+
+    def scale(self, block: Block, g: Value) -> Value:
+        return half(block, 2 * self.scale_words[0]) * self.multiple(block, g)
+
+
+class WithMinimums(KQuant):
+    """Likewise its offset is minus `dmin` times one."""
+
+    def minimum(self, block: Block, g: Value) -> Value:
+        raise NotImplementedError
+
+    def offset(self, block: Block, g: Value) -> Value:
+        return negative_half(block, 2 * self.scale_words[1]) * self.minimum(block, g)
+
+
+class Q2_K(WithMinimums):
     """16 bytes of scale and minimum nibbles; 64 bytes of 2-bit codes; d; dmin."""
 
     scale_words = (40, 41)
@@ -17,14 +37,14 @@ class Q2_K(Decoder):
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 16, i, bits=2, run=32)
 
-    def scale(self, block: Block, g: Value) -> Value:
-        return half(block, 80) * (block.byte(g) & 15)
+    def multiple(self, block: Block, g: Value) -> Value:
+        return block.byte(g) & 15
 
-    def offset(self, block: Block, g: Value) -> Value:
-        return negative_half(block, 82) * (block.byte(g) >> 4)
+    def minimum(self, block: Block, g: Value) -> Value:
+        return block.byte(g) >> 4
 
 
-class Q3_K(Decoder):
+class Q3_K(KQuant):
     """32 bytes of third bits; 64 bytes of 2-bit codes; 12 bytes of 6-bit scales; d."""
 
     scale_words = (54,)
@@ -34,11 +54,11 @@ class Q3_K(Decoder):
         thirds = (block.byte(i % 32) >> i // 128 * 4 & 15) << 2  # of four runs, so that they share this much
         return (field(block, 32, i, bits=2, run=32) | thirds >> i // 32 % 4 & 4) - 4
 
-    def scale(self, block: Block, g: Value) -> Value:
-        return half(block, 108) * ((field(block, 96, g, bits=4, run=8) | field(block, 104, g, bits=2, run=4) << 4) - 32)
+    def multiple(self, block: Block, g: Value) -> Value:
+        return (field(block, 96, g, bits=4, run=8) | field(block, 104, g, bits=2, run=4) << 4) - 32
 
 
-class Q4_K(Decoder):
+class Q4_K(WithMinimums):
     """d; dmin; 12 bytes of 6-bit scales and minimums; 128 bytes of nibbles."""
 
     scale_words = (0, 1)
@@ -47,11 +67,11 @@ class Q4_K(Decoder):
     def code(self, block: Block, i: Value) -> Value:
         return field(block, 16, i, bits=4, run=32)
 
-    def scale(self, block: Block, g: Value) -> Value:
-        return half(block, 0) * self._six_bits(block, g, 0)
+    def multiple(self, block: Block, g: Value) -> Value:
+        return self._six_bits(block, g, 0)
 
-    def offset(self, block: Block, g: Value) -> Value:
-        return negative_half(block, 2) * self._six_bits(block, g, 4)
+    def minimum(self, block: Block, g: Value) -> Value:
+        return self._six_bits(block, g, 4)
 
     @staticmethod
     def _six_bits(block: Block, g: Value, which: int) -> Value:
@@ -69,7 +89,7 @@ class Q5_K(Q4_K):
         return field(block, 48, i, bits=4, run=32) | field(block, 16, i, bits=1, run=32) << 4
 
 
-class Q6_K(Decoder):
+class Q6_K(KQuant):
     """128 bytes of low nibbles; 64 bytes of top bit pairs; 16 signed scales; d."""
 
     scale_words = (104,)
@@ -78,8 +98,8 @@ class Q6_K(Decoder):
     def code(self, block: Block, i: Value) -> Value:
         return (field(block, 0, i, bits=4, run=64) | field(block, 128, i, bits=2, run=32) << 4) - 32
 
-    def scale(self, block: Block, g: Value) -> Value:
-        return half(block, 208) * block.signed_byte(192 + g)
+    def multiple(self, block: Block, g: Value) -> Value:
+        return block.signed_byte(192 + g)
 
 
 class IQ4_XS(Decoder):

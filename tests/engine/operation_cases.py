@@ -130,6 +130,16 @@ def tensor_types(on):
         if on == "cpu" and kind_for(name, "int8") == "int8":  # which holds -1, 0 and 1 exactly
             step = partial(as_a_token, operation("matmul"), [np.rint(normal(2, depth)).clip(-1, 1)], [matrix])
             yield Case(f"each_type-{name}-int8", partial(step, activations="int8"))
+    for name in ("Q2_K", "Q3_K", "Q6_K") if on == "cpu" else ():
+        step = partial(as_a_token, operation("matmul"), [np.float32([[1], [-1]]).repeat(512, 1)], [fullest(name, 512)])
+        yield Case(f"each_type-{name}-int16-fullest", partial(step, activations="int16"), atol=5e-4)
+
+
+def fullest(type_name, depth):
+    """Four rows with the largest codes, which a row of equal values takes to the limit of every integer sum."""
+    words = np.full((4, depth // 256, gguf.GGML_QUANT_SIZES[Type[type_name]][1] // 2), 0xFFFF, np.uint16)
+    words[..., DECODERS[type_name].scale_words] = np.float16(2**-14).view(np.uint16)
+    return Matrix(type_name, depth, words.view(np.uint8).reshape(4, -1))
 
 
 def products(on):

@@ -27,7 +27,7 @@ def python(cache, *arguments, **environment):
 def operations_pass(name, preparation, **environment):
     cache = cache_dir() / "processors" / name  # kept, since its key changes with the kernels
     code = f"import sys, pytest; {preparation}; sys.exit(pytest.main(sys.argv[1:]))"
-    kinds = "Q5_1 or Q2_K or Q4_K or Q6_K or IQ1_M or IQ3_S or IQ4_NL or (F16 and not BF16)"
+    kinds = "Q5_1 or Q2_K or Q3_K or Q4_K or Q6_K or IQ1_M or IQ3_S or IQ4_NL or (F16 and not BF16)"
     selection = f"on_cpu and (not each_type or {kinds})"
     return " passed" in python(
         cache, "-c", code, "-q", "tests/engine/test_operations.py", "-k", selection, **environment

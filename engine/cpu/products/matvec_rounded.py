@@ -18,6 +18,7 @@ from numba.core import cgutils
 from engine.cpu.products.decode import CpuBlock
 from engine.cpu.products.rounded_rows import SPAN_VECTORS, steps_length
 from engine.cpu.products.spans import SPAN, UnpackedSpan, emit_spans, is_long, offset_unit, stride
+from engine.cpu.products.split_blocks import block_adder
 from engine.cpu.simd.pairs import WORDS, emit_multiply_add
 from engine.cpu.simd.quads import emit_byte_products, emit_signed
 from engine.cpu.simd.target import LANES
@@ -98,7 +99,9 @@ def _adders(
             running = emit_fma(builder, builder.bitcast(last, FLOATS), span.offsets, running)
         return emit_fma(builder, builder.sitofp(products, FLOATS), scale, running)
 
-    if is_quantised(type_name):
+    if kind == "split":
+        yield block_adder(builder, type_name, source, halves, for_many=apart)
+    elif is_quantised(type_name):
         for number, span in enumerate(
             emit_spans(builder, type_name, source, halves, apart=apart, as_bytes=kind == "int8")
         ):

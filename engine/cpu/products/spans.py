@@ -133,7 +133,7 @@ def _pieces(wanted: np.ndarray, size: int) -> list[int]:
     return [min(start, size - 16) for start in (aligned if len(aligned) == len(starts) else starts)]
 
 
-class _ByteLanes(_Lanes, ByteBlock):
+class ByteLanes(_Lanes, ByteBlock):
     def lookup(self, table: np.ndarray, index: Value) -> Value:
         """From a table without signs, so that taking `lowest` off afterwards cancels and costs nothing."""
         if table.dtype != np.int8:
@@ -156,7 +156,7 @@ class _ByteLanes(_Lanes, ByteBlock):
         return emit_opaque(builder, builder.bitcast(slot, BYTE.as_pointer()))
 
 
-class _SignsApart(_ByteLanes):
+class _SignsApart(ByteLanes):
     """Leaves a code's magnitude, for the values to take its sign."""
 
     signs: ir.Value | None = None
@@ -183,7 +183,7 @@ def emit_spans(
 ) -> Iterator[UnpackedSpan]:
     """With `apart`, no span keeps anything in registers for the next, since the caller needs them in between."""
     decoder, block_weights, known = DECODERS[type_name], block_shape(type_name)[0], dict[str, ir.Value]()
-    reader = _SignsApart if as_bytes and NEGATES_BYTES and LANES == 8 else _ByteLanes
+    reader = _SignsApart if as_bytes and NEGATES_BYTES and LANES == 8 else ByteLanes
 
     def read(kind: type[_Lanes], i: np.ndarray) -> tuple[CpuBlock, np.ndarray]:
         return kind(builder, source, type_name, i, known), i % block_weights

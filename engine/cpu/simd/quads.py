@@ -14,7 +14,7 @@ BYTES = ir.VectorType(BYTE, 4 * LANES)
 BYTE_PEAK = 127
 LARGEST_CODE = 127  # two products of a larger one would not fit in 16 bits
 NEGATES_BYTES = "avx2" in FEATURES  # 32 at a time, by the signs of others
-_HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 
 
 def emit_signed(builder: ir.IRBuilder, values: ir.Value, signs: ir.Value) -> ir.Value:
@@ -26,7 +26,7 @@ def emit_add_fours(builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, value
 
     Without VNNI a lane holds two sums of 16 bits. They wrap, so only finished sums, and any two products, must fit.
     """
-    if _HAS_VNNI:
+    if HAS_VNNI:
         sides = (builder.bitcast(side, INTEGERS) for side in (codes, values))
         return call_llvm(builder, f"x86.avx512.vpdpbusd.{32 * LANES}", INTEGERS, sums, *sides)
     products = _two_products(builder, builder.bitcast(codes, BYTES), builder.bitcast(values, BYTES))
@@ -35,7 +35,7 @@ def emit_add_fours(builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, value
 
 def emit_widened_sums(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
     """One of 32 bits in each lane."""
-    return sums if _HAS_VNNI else emit_multiply_add(builder, INTEGERS(None), sums, WORDS([1] * WORDS.count))
+    return sums if HAS_VNNI else emit_multiply_add(builder, INTEGERS(None), sums, WORDS([1] * WORDS.count))
 
 
 def emit_byte_products(
@@ -43,7 +43,7 @@ def emit_byte_products(
 ) -> ir.Value:
     """Sums of 32 bits plus all the products in each lane, of two registers of codes from 0 to `largest`, and values."""
     pairs = list(zip(codes, values, strict=True))
-    for together in [pairs] if _HAS_VNNI or 2 * largest <= LARGEST_CODE else [pairs[:1], pairs[1:]]:
+    for together in [pairs] if HAS_VNNI or 2 * largest <= LARGEST_CODE else [pairs[:1], pairs[1:]]:
         narrow = reduce(lambda found, pair: emit_add_fours(builder, found, *pair), together, INTEGERS(None))
         sums = builder.add(sums, emit_widened_sums(builder, narrow))
     return sums
