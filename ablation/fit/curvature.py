@@ -1,4 +1,4 @@
-"""What the loss feels: the Fisher information of each product, from gradients with labels that the parent samples.
+"""What the loss feels: the Fisher information of each product, from the parent's random gradients.
 
 To second order, a change d in a product at one token adds (g . d)^2 / 2 to the KLD, where g is the gradient there.
 """
@@ -18,15 +18,20 @@ from ablation.fit.work import WorkFolder
 from ablation.walk import Ids, batched
 from engine.architectures.sublayer import Step, TensorRef
 from engine.backend import Array, Routing
-from engine.encoding.waves import Wave, probes, waves_of
+from engine.encoding.hessians import HEAVIEST
+from engine.encoding.waves import Wave, bundle_size, felt_by_row, waves_of
 from engine.host import return_freed_memory
 from engine.network import Network, guard_files
 from engine.tensor_types import ACTIVATION_BLOCKS
 from surgery.plan.requantising import requantisable
 from surgery.support.console import progress
 
-_PLAIN_SHARE = 0.3  # of a Hessian's trace: one sampled label says little of a token
-_IN_WAVES = ("attn_q", "attn_k", "ffn_down")  # the others gain nothing by it, and V and experts lose
+_PLAIN_SHARE = 0.3  # of a Hessian's trace: one random gradient says little of a token
+_IN_WAVES = ("attn_q", "attn_k")  # the others' rows are hardly felt together
+# The token that attention rests on can be most of what the loss feels of these. Its input is much the same in every
+# text, so a Hessian that weighs it has its error cancelled, and it must not set their prices.
+_RESTED_ON = ("attn_q", "attn_k", "attn_v")
+_FILE = "curvature.npz"
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,13 @@ class Curvature:
     def _of(self, kind: str) -> dict[str, np.ndarray]:
         return {key.partition("/")[2]: value for key, value in self.sums.items() if key.startswith(f"{kind}/")}
 
-    def _costs(self, kind: str) -> dict[str, float]:
-        return {name: float(sums.sum(dtype=np.float64)) / 2 / self.positions for name, sums in self._of(kind).items()}
+    def _costs(self, by_name: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return {name: float(sums.sum(dtype=np.float64)) / 2 / self.positions for name, sums in by_name.items()}
 
     @cached_property
     def of_rows(self) -> dict[str, np.ndarray]:
-        """[experts, rows]: the squared gradient times the input's squared length."""
-        return self._of("rows")
+        """[experts, rows]: the squared gradient times the input's squared length, less what later waves cancel."""
+        return self._of("rows") | {name: felt_by_row(waves)[None] for name, waves in self.waves.items()}
 
     @cached_property
     def of_table_rows(self) -> dict[str, np.ndarray]:
@@ -53,35 +58,40 @@ class Curvature:
 
     @cached_property
     def per_error(self) -> dict[str, float]:
-        return self._costs("rows")
+        return self._costs(self.of_rows)
 
     @cached_property
     def per_table_error(self) -> dict[str, float]:
-        return self._costs("table rows")
+        return self._costs(self.of_table_rows)
 
     @cached_property
     def of_rounding(self) -> dict[str, float]:
-        return self._costs("rounding")
+        return self._costs(self._of("rounding"))
 
     @cached_property
     def of_removal(self) -> dict[str, float]:
-        return self._costs("removal")
+        return self._costs(self._of("removal"))
 
     @cached_property
     def token_weights(self) -> dict[str, np.ndarray]:
-        plain, weights = self._of("plain"), {}
-        for name, squares in self._of("tokens").items():
-            if felt := self.of_rows[name].sum(dtype=np.float64):
-                weights[name] = (_PLAIN_SHARE + (1 - _PLAIN_SHARE) * (plain[name] / felt) * squares).astype(np.float32)
-        return weights
+        plain, felt = self._of("plain"), self._of("felt")
+        return {
+            name: (_PLAIN_SHARE + (1 - _PLAIN_SHARE) * (plain[name] / np.float64(felt[name])) * squares).astype("f4")
+            for name, squares in self._of("tokens").items()
+            if felt[name]
+        }
 
     @cached_property
     def waves(self) -> dict[str, list[Wave]]:
-        return {name: waves_of(sums[:, 0], sums[:, 1:]) for name, sums in self._of("sketch").items()}
+        return {name: waves_of(sums) for name, sums in self._of("bundles").items()}
 
 
 def is_in_waves(tensor: str) -> bool:
-    return tensor.split(".")[-2] in _IN_WAVES
+    return _role(tensor) in _IN_WAVES
+
+
+def _role(tensor: str) -> str:
+    return tensor.split(".")[-2]
 
 
 def gradients_platform(network: Network) -> dict[str, str]:
@@ -89,23 +99,26 @@ def gradients_platform(network: Network) -> dict[str, str]:
 
 
 def curvature_of(
-    network: Network, windows: Ids, ctx: int, rows: int, work: WorkFolder, *, for_prices: bool = False
+    network: Network, windows: Ids, ctx: int, rows: int, work: WorkFolder, *, for_encoding: bool = True
 ) -> Curvature | None:
-    """`network` is on the torch back end, and a batch has that many rows. None if a gradient is not finite."""
+    """`network` is on the torch back end, and a batch has that many rows. None if a gradient is not finite.
+
+    Unless it is `for_encoding`, it prices an encoder that neither weighs tokens nor rounds in waves.
+    """
     from engine.torch.gradients import Watch, backward
 
-    batches, file = batched(windows, max(map(len, windows)), rows), "curvature.npz" if for_prices else "tokens.npz"
-    sums = work.read_arrays(file) if work.has(file) else {}
+    batches = batched(windows, max(map(len, windows)), rows)
+    sums = work.read_arrays(_FILE) if work.has(_FILE) else {}
     done = int(sums.pop("batches", 0))
-    with progress("Weighing tensors" if for_prices else "Weighing tokens", len(batches) - done) as advance:
+    with progress("Weighing tokens" if for_encoding else "Weighing tensors", len(batches) - done) as advance:
         for number, ids in enumerate(batches[done:], done):
-            watch = _FisherSums(network, sum(map(len, ids)), for_prices=for_prices)
+            watch = _FisherSums(network, sum(map(len, ids)), for_encoding=for_encoding)
             with guard_files(network):
                 backward(network, network.batch(ids, ctx), number, cast(Watch, watch))
             for key, found in watch.downloaded():
                 joins = key.startswith("tokens/") and key in sums
                 sums[key] = np.concatenate([sums[key], found]) if joins else found + sums.get(key, 0)
-            work.write_arrays(file, sums | {"batches": number + 1})
+            work.write_arrays(_FILE, sums | {"batches": number + 1})
             del watch
             return_freed_memory()
             advance(1)
@@ -115,9 +128,8 @@ def curvature_of(
 class _FisherSums:
     """One batch's sums, on the device. It is a `Watch`, which cannot be imported without PyTorch."""
 
-    def __init__(self, network: Network, tokens: int, *, for_prices: bool) -> None:
-        self._network, self._tokens, self._roundings = network, tokens, ROUNDINGS if for_prices else ()
-        self._sketches = not for_prices
+    def __init__(self, network: Network, tokens: int, *, for_encoding: bool) -> None:
+        self._network, self._tokens, self._for_encoding = network, tokens, for_encoding
         self._input: Array = None  # the latest, which Q, K and V share, as gate and up do
         self._tensors = {tensor.name: tensor for tensor in requantisable(network.anatomy)}
         self._sums: dict[str, Any] = defaultdict(float)
@@ -137,29 +149,37 @@ class _FisherSums:
         if not (tensor := self._tensors.get(name := f"{ref.name}.weight")):
             return
         squares, lengths = gradient.square(), x.norm(dim=1).square_()
+        by_slot = squares.sum(1)
+        self._add_tokens(ref, by_slot, lengths, routing)
+        self._add_rounding(name, x, input_gradient)
+        if self._for_encoding and _role(name) in _RESTED_ON:
+            most = HEAVIEST * by_slot.median()
+            lengths = (lengths * most / by_slot).where((by_slot > most) & (most > 0), lengths)
+        if self._for_encoding and is_in_waves(name):
+            bundles = (gradient * lengths.sqrt()[:, None]).unflatten(1, (-1, bundle_size(gradient.shape[1])))
+            self._sums[f"bundles/{name}"] += bundles.permute(1, 2, 0) @ bundles.transpose(0, 1)
         by_row = self._total("rows", name, x, math.prod(tensor.shape[:-2]), tensor.shape[-2])
         by_row = by_row if ref.rows is None else by_row[:, ref.rows[0] : ref.rows[0] + ref.rows[1]]
-        if routing is None:
-            by_row += lengths @ squares
-            by_token, plain = squares.sum(1), lengths.sum()
-        else:
+        if routing is not None:
+            lengths = lengths * (routing.experts[None] == routing.experts.new_tensor(range(len(by_row)))[:, None])
+        by_row += lengths @ squares
+
+    def _add_tokens(self, ref: TensorRef, by_slot: Array, lengths: Array, routing: Routing | None) -> None:
+        """Both arrays have a square for each of the product's rows: its gradient's, and its input's."""
+        name, by_token, plain = f"{ref.name}.weight", by_slot, lengths.sum()
+        if routing is not None:
             slots, gates = routing.slots.long(), routing.weights.square()
-            owners = routing.experts[None] == routing.experts.new_tensor(range(len(by_row)))[:, None]
-            by_row += (owners * lengths) @ squares
-            by_token = squares.sum(1)[slots].sum(1) / gates.sum(1).clamp_min(1e-30)
-            plain = (lengths[slots] * gates).sum()
-        if self._sketches and is_in_waves(name):
-            probed = gradient @ self._network.ops.upload(probes(gradient.shape[1]))
-            sketch = self._total("sketch", name, x, gradient.shape[1], 1 + probed.shape[1])
-            sketch[:, 0] += lengths @ squares
-            sketch[:, 1:] += gradient.T @ (probed * lengths[:, None])
+            by_token, plain = by_slot[slots].sum(1) / gates.sum(1).clamp_min(1e-30), (lengths[slots] * gates).sum()
         if len(by_token) <= self._tokens:  # or else it has a row for each head, and keeps even weights
             first = self._rows_seen[ref] % self._tokens
             self._rows_seen[ref] += len(by_token)
-            self._total("tokens", name, x, self._tokens)[first : first + len(by_token)] += by_token
+            self._total("tokens", name, by_token, self._tokens)[first : first + len(by_token)] += by_token
             self._sums[f"plain/{name}"] += plain
+            self._sums[f"felt/{name}"] += lengths @ by_slot
+
+    def _add_rounding(self, name: str, x: Array, input_gradient: Array) -> None:
         if x is not self._input:
-            fitting = (kind for kind in self._roundings if x.shape[1] % ACTIVATION_BLOCKS[kind] == 0)
+            fitting = (kind for kind in ROUNDINGS if x.shape[1] % ACTIVATION_BLOCKS[kind] == 0)
             self._input, self._misses = x, {kind: self._network.ops.round_activations(x, kind) - x for kind in fitting}
         for kind, misses in self._misses.items():
             self._sums[f"rounding/{name}@{kind}"] += (misses * input_gradient).square_().sum()

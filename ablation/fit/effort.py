@@ -9,7 +9,7 @@ _LEAST_FOR_EXPERTS = 32_768
 class Effort:
     calibration: int  # positions, as are the next three
     held_out: int
-    sample: int  # of the calibration text, on which types are priced
+    sample: int  # of the calibration text, on which types are priced unless its tokens are weighed
     probed: int  # on which each probe is measured, where there are no gradients
     probes: int
     tries: int  # of scales, for each group of weights

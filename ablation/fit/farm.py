@@ -19,6 +19,7 @@ from engine.encoding.hessians import HostFactors
 from engine.encoding.host import HostEncoder
 from engine.encoding.opening import open_encoder
 from engine.encoding.tensor import TILE_ROWS, encode
+from engine.encoding.waves import within
 from engine.encoding.workers import Each, runs, workers
 from engine.network import Network
 from engine.options import FASTEST
@@ -100,7 +101,6 @@ class _SpreadEncoder(HostEncoder):
 def _shares(encoding: Encoding, count: int) -> Iterator[Encoding]:
     matrix, factors = encoding.matrix, encoding.factors
     is_stacked = matrix.data.ndim == 3
-    count = 1 if encoding.waves and not is_stacked else count  # such rows wait for each other
     unit = 1 if is_stacked else TILE_ROWS
     for part in runs(len(matrix.data), -(-len(matrix.data) // (unit * count)) * unit):
         own: HostFactors | None = factors
@@ -108,9 +108,9 @@ def _shares(encoding: Encoding, count: int) -> Iterator[Encoding]:
             own = factors[part] if len(factors) > 1 else factors
         elif factors:
             own = [[span if span.pull is None else replace(span, pull=span.pull[part]) for span in factors[0]]]
-        yield replace(
-            encoding, matrix=Matrix(matrix.type_name, matrix.columns, np.array(matrix.data[part])), factors=own
-        )
+        waves = within(encoding.waves, part) if encoding.waves and not is_stacked else encoding.waves
+        rows = Matrix(matrix.type_name, matrix.columns, np.array(matrix.data[part]))
+        yield Encoding(rows, encoding.type_name, own, waves)
 
 
 def _encode_share(share: Encoding, tries: int, bench: Bench) -> np.ndarray:

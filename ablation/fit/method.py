@@ -23,10 +23,10 @@ def fit(inputs: FitInputs, results: Results, farm: Farm, work: WorkFolder) -> Fi
         begin_stage("weigh")
         weighed = weigh(inputs, work)
         begin_stage("price")
-        prices = price(inputs, weighed.curvature, setbacks.peaks, farm, work)
+        prices = price(inputs, weighed, setbacks.peaks, farm, work)
         plans = labelled(inputs, choose(inputs, goals, prices, setbacks.attempts, farm, work), results.labels())
         begin_stage("encode")
-        drafts = encode(inputs, plans, weighed.of_calibration, farm, work)
+        drafts = encode(inputs, plans, weighed.for_encoding, farm, work)
         calibration = calibration_of(inputs, farm, work)
         for drafted in setbacks.kept(drafts, prices, calibration):
             finish(inputs, drafted, calibration, describe_encoding(inputs, work, weighed, drafted.training))

@@ -1,4 +1,4 @@
-"""What each tensor would add to the KLD in each type, from one pass over a sample of the text that keeps no tensor.
+"""What each tensor would add to the KLD in each type, from one pass over the text or a sample, which keeps no tensor.
 
 A tensor's cost is in proportion to the error of its products, which a few rows show for every type. The factor comes
 from the loss's curvature where there are gradients, and otherwise from probes.
@@ -7,13 +7,12 @@ from the loss's curvature where there are gradients, and otherwise from probes.
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ablation.fit.calibration import Calibrator, tensors_of
+from ablation.fit.calibration import Calibrator, TokenWeights, tensors_of
 from ablation.fit.checkpoints import steps_left
-from ablation.fit.curvature import Curvature
 from ablation.fit.effort import EFFORTS, ROUGH_SPAN, ROUGH_TRIES
 from ablation.fit.encoding import encoded
 from ablation.fit.farm import Bench, Farm
@@ -27,8 +26,9 @@ from ablation.fit.probing import Groups, Rates, groups_of, rates_of
 from ablation.fit.resources import Needs
 from ablation.fit.sampling import sample_errors
 from ablation.fit.sizes import Structure, probe_type
-from ablation.fit.text import probe_windows, sample_of
+from ablation.fit.text import probe_windows
 from ablation.fit.trials import Edits, Entrant, Trial, in_groups, rough_rows
+from ablation.fit.weighing import Weighing
 from ablation.fit.work import WorkFolder
 from ablation.probes.overflow import FLOAT16_MAX
 from ablation.settings import Bar
@@ -46,17 +46,19 @@ _MOVED_WINDOWS, _MOVED_TOKENS = 4, 64
 _LOUD = FLOAT16_MAX / 8  # no quieter input bars any type
 
 
-def price(
-    inputs: FitInputs, curvature: Curvature | None, peaks: Mapping[str, Peak], farm: Farm, work: WorkFolder
-) -> Prices:
+def price(inputs: FitInputs, weighing: Weighing, peaks: Mapping[str, Peak], farm: Farm, work: WorkFolder) -> Prices:
     """`peaks` are those of any text that is known to be louder than the sample."""
     parent, options, effort = inputs.parent, inputs.options, EFFORTS[inputs.options.effort]
+    curvature = weighing.curvature
     types = {} if curvature else _probe_types(parent, inputs.sizes.menus)
     groups = groups_of(types, effort.probes)
     menus = _SafeMenus(options, inputs.largest_weights, inputs.sizes.menus, peaks)
     subject = hashed_name(json.dumps([inputs.sizes.menus, peaks, bool(curvature)]))
     windows = [] if curvature else probe_windows(inputs.text, effort.probed)
-    whole = _PricePass(subject, sample_of(inputs.text, effort), inputs.study.ctx, windows, [], menus, types, curvature)
+    felt = (
+        _Felt(curvature.token_weights, curvature.of_rows, curvature.of_table_rows) if curvature else _Felt({}, {}, {})
+    )
+    whole = _PricePass(subject, weighing.windows, inputs.study.ctx, windows, [], menus, types, felt)
     found = work.once(f"prices-{subject}.json", lambda: _run_passes(whole, groups, farm))
     safe = menus.given(parent, {name: Peak(*peak) for name, peak in found["peaks"].items()})
     sizes = inputs.sizes.with_menus(safe.by_tensor)
@@ -136,6 +138,14 @@ def _run_passes(whole: "_PricePass", groups: Groups, farm: Farm) -> dict[str, An
     return first | {"klds": [kld for found in (first, *others) for kld in found["klds"]]}
 
 
+class _Felt(NamedTuple):
+    """What a task needs of the curvature, most of which is too large to send to a worker."""
+
+    token_weights: TokenWeights
+    of_rows: Mapping[str, np.ndarray]
+    of_table_rows: Mapping[str, np.ndarray]
+
+
 @dataclass(frozen=True)
 class _PricePass:
     """A task. With `menus` it finds each tensor's errors and peak, and with `windows` the moves and probes' KLD."""
@@ -147,7 +157,7 @@ class _PricePass:
     probes: Sequence[Mapping[str, str]]
     menus: _SafeMenus | None
     types: Mapping[str, str]  # of all the probes
-    curvature: Curvature | None = field(repr=False)
+    felt: _Felt = field(repr=False)
 
     def __call__(self, bench: Bench) -> dict[str, Any]:
         flops = sum(step.flops for step in bench.parent.steps)
@@ -155,9 +165,9 @@ class _PricePass:
             return self._run(bench, encoder, advance)
 
     def _run(self, bench: Bench, encoder: Encoder, advance: Callable[[float], None]) -> dict[str, Any]:
-        parent, weights = bench.parent, self.curvature.token_weights if self.curvature else None
+        parent = bench.parent
         notes: dict[str, Any] = {"errors": {}, "looked_up": {}, "peaks": {}, "moves": {}, "klds": []}
-        calibrator = Calibrator(parent, encoder, self.sample, self.ctx, ROUGH_SPAN, weights)
+        calibrator = Calibrator(parent, encoder, self.sample, self.ctx, ROUGH_SPAN, self.felt.token_weights)
         entrants = [Entrant.of(parent, Structure(), types) for types in ({}, *self.probes)]
         trial = Trial(parent, entrants, self.windows, self.ctx, rough_rows(parent, encoder)) if self.probes else None
         short = [window.ids[:_MOVED_TOKENS] for window in self.windows[:_MOVED_WINDOWS]]
@@ -203,9 +213,8 @@ class _PricePass:
         """With no factors, they are tables."""
         if not (self.menus and names):
             return {}
-        menus, shares = self.menus.of(network, peaks), dict[str, np.ndarray]()
-        if self.curvature:
-            shares = self.curvature.of_table_rows if factors is None else self.curvature.of_rows
+        menus = self.menus.of(network, peaks)
+        shares = self.felt.of_table_rows if factors is None else self.felt.of_rows
         kinds = {
             name: list(dict.fromkeys([*menus[name], self.types.get(name, menus[name][0])])) for name in sorted(names)
         }

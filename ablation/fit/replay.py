@@ -44,6 +44,7 @@ RELEASES = {
     "1": "gguf-surgery 0.1.0 (commit 886d562)",
     "2": "gguf-surgery at commit 1d75d72",
     "3": "gguf-surgery at commit 1773a37",
+    "4": "gguf-surgery at commit 2ed14a6",
 }
 
 

@@ -1,6 +1,7 @@
 """Each tensor's error in each type, from a few of its rows."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,42 +29,44 @@ def sample_errors(
     pairs = [(name, kind) for name, menu in menus.items() for kind in menu if kind != tensors[name].type.name]
     matrices = {name: matrix_of(network.source, name) for name in menus}
     pairs = [(name, kind) for name, kind in pairs if as_trained(matrices[name], kind) is None]
-    strata = {
-        name: _strata(shares.get(name, np.ones((experts_of(network, name), matrix.rows))))
+    samples = {
+        name: _sample(shares.get(name, np.ones((experts_of(network, name), matrix.rows))))
         for name, matrix in matrices.items()
     }
-    tasks = [(name, kind, *stratum) for name, kind in pairs for stratum in strata[name]]
-    encodings = [Encoding(matrices[name], kind, factors.get(name)) for name, kind, _, _ in tasks]
+    encodings = [Encoding(matrices[name], kind, factors.get(name)) for name, kind in pairs]
     with guard_files(network):
-        errors = encoder.errors(encodings, [sample for *_, sample in tasks], _TRIES)
-    for (name, kind, share, _), error in zip(tasks, errors, strict=True):
-        found[name][kind] += share * error if np.isfinite(error) else 1e30
+        errors = encoder.errors(encodings, [samples[name].rows for name, _ in pairs], _TRIES)
+    for (name, kind), by_row in zip(pairs, errors, strict=True):
+        found[name][kind] = float(samples[name].shares @ by_row) if np.isfinite(by_row).all() else 1e30
     return found
 
 
-def _strata(shares: np.ndarray) -> list[tuple[float, np.ndarray]]:
-    """Samples, each with its share of the whole.
+class _Sample(NamedTuple):
+    rows: np.ndarray  # int [count, 2]: an expert and a row of it
+    shares: np.ndarray  # of the whole matrix, for which each stands
 
-    The expert that makes a massive activation may have nearly all of a tensor's share, and one of its rows nearly all
-    of that, though the others' errors cost more. So the first experts stand alone, and rows are drawn more evenly.
-    """
-    totals = shares.sum(1, dtype=np.float64) if shares.any() else np.ones(len(shares))
-    ranked, rows = np.argsort(-totals, kind="stable"), _ROWS if len(shares) == 1 else _ROWS_OF_AN_EXPERT
-    groups = [(ranked[place : place + 1], 1) for place in range(_ALONE)] + [(ranked[_ALONE:], _OTHERS)]
-    return [
-        (
-            float(totals[members].sum() / totals.sum()),
-            np.array(
-                [(e, row) for e in members[_drawn(totals[members], count)] for row in _drawn(np.sqrt(shares[e]), rows)]
-            ),
-        )
-        for members, count in groups
-        if len(members)
-    ]
+
+def _sample(shares: np.ndarray) -> _Sample:
+    """The expert that makes a massive activation may have nearly all of a tensor's share, and one of its rows nearly
+    all of that, though the others' errors cost more. So the first experts stand alone, and half of the rows are drawn
+    evenly, and count for less."""
+    shares = shares.astype(np.float64) if shares.any() else np.ones(shares.shape)
+    totals, count = shares.sum(1), _ROWS if len(shares) == 1 else _ROWS_OF_AN_EXPERT
+    ranked, rows, parts = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)], [], []
+    stands_for = [(expert, totals[expert]) for expert in ranked[:_ALONE]]
+    if len(others := ranked[_ALONE:]):
+        stands_for += [(expert, totals[others].sum() / _OTHERS) for expert in others[_drawn(totals[others], _OTHERS)]]
+    for expert, total in stands_for:
+        odds = shares[expert] + shares[expert].mean()
+        drawn = _drawn(odds, count)
+        counts_for = shares[expert, drawn] / odds[drawn]
+        rows += [(expert, row) for row in drawn]
+        parts.append(counts_for / counts_for.sum() * total / totals.sum())
+    return _Sample(np.array(rows), np.concatenate(parts))
 
 
 def _drawn(shares: np.ndarray, count: int) -> np.ndarray:
-    """At even steps through the shares, in an order that no head's rows can keep time with."""
-    order = np.random.default_rng(len(shares)).permutation(len(shares))
-    totals = np.cumsum(shares[order] if shares.any() else np.ones(len(shares)), dtype=np.float64)
+    """At even steps through the shares, from the least up. Ties are in an order that no head can keep time with."""
+    order = np.lexsort([np.random.default_rng(len(shares)).permutation(len(shares)), shares])
+    totals = np.cumsum(shares[order])
     return order[np.searchsorted(totals, (np.arange(count) + 0.5) / count * totals[-1])]

@@ -11,6 +11,7 @@ from ablation.fit.resources import gradient_rows
 from ablation.fit.text import sample_of
 from ablation.fit.work import WorkFolder
 from ablation.fit.workplace import uses_gradients
+from ablation.walk import Ids
 from engine.devices import open_backend
 from engine.network import Network
 from surgery.support.console import say, warn
@@ -18,9 +19,13 @@ from surgery.support.console import say, warn
 
 @dataclass(frozen=True)
 class Weighing:
-    curvature: Curvature | None = None  # of the sample
-    of_calibration: Curvature | None = None
-    record: GradientsRecord | None = None  # of that
+    windows: Ids  # on which types are priced
+    curvature: Curvature | None = None  # of those
+    record: GradientsRecord | None = None  # of the curvature, if the encoder is to use it
+
+    @property
+    def for_encoding(self) -> Curvature | None:
+        return self.curvature if self.record else None
 
 
 def with_gradients(network: Network) -> Network:
@@ -35,18 +40,20 @@ def with_gradients(network: Network) -> Network:
 
 
 def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:
+    """Where all the text gets gradients, types are priced on it: a sample shows too little of what feedback cancels."""
     effort, text = EFFORTS[inputs.options.effort], inputs.text.calibration
+    without = Weighing(sample_of(inputs.text, effort))
     if not uses_gradients(inputs):
-        return Weighing()
+        return without
     if not (rows := work.once("gradients.json", lambda: gradient_rows(inputs.parent, text.ctx, inputs.memory))):
         say(
             "There is too little memory for gradients, so the fit goes without. More --memory would give a closer file."
         )
-        return Weighing()
+        return without
     network = with_gradients(inputs.parent)
-    if not (curvature := curvature_of(network, sample_of(inputs.text, effort), text.ctx, rows, work, for_prices=True)):
+    windows = [window.ids for window in text] if effort.weighs_tokens else without.windows
+    if not (curvature := curvature_of(network, windows, text.ctx, rows, work, for_encoding=effort.weighs_tokens)):
         warn([f"{inputs.parent.file.path.name} has gradients that are not finite, so the fit goes without them."])
-        return Weighing()
-    if effort.weighs_tokens and (whole := curvature_of(network, [w.ids for w in text], text.ctx, rows, work)):
-        return Weighing(curvature, whole, GradientsRecord(rows=rows, platform=gradients_platform(network)))
-    return Weighing(curvature)
+        return without
+    record = GradientsRecord(rows=rows, platform=gradients_platform(network))
+    return Weighing(windows, curvature, record if effort.weighs_tokens else None)

@@ -18,7 +18,7 @@ from ablation.fit.workplace import work_room
 from ablation.probes.recall import sequences_for
 from ablation.sweep.sizing import flops
 from engine.encoding.hessians import spans
-from engine.encoding.waves import RANK
+from engine.encoding.waves import bundle_size
 from engine.network import UNCUT, Network
 from surgery.plan.requantising import requantisable
 
@@ -118,19 +118,17 @@ class Workload:
         return checks + teaching + files * self._backward(self.training)
 
     @property
-    def _sample(self) -> int:
-        return min(self.effort.sample, self.calibration)
-
-    @property
-    def _weighed(self) -> int:
-        return self.gradients * (self._sample + self.effort.weighs_tokens * self.calibration)
+    def _priced(self) -> int:
+        """Positions."""
+        is_whole = self.gradients and self.effort.weighs_tokens
+        return self.calibration if is_whole else min(self.effort.sample, self.calibration)
 
     @cached_property
     def seconds(self) -> dict[str, float]:
         """By stage."""
         effort, speeds, files, body = self.effort, self.speeds, len(self.file_sizes), self._body
         sampled = sum(_SAMPLED * shape[-1] * (len(shape) - 1) for shape in self._shapes) / self._weights
-        price = self._sample * body / speeds.fast + self._hessians(self._sample, ROUGH_SPAN)
+        price = self._priced * body / speeds.fast + self._hessians(self._priced, ROUGH_SPAN)
         price += min(sampled, 20) * self._encoding(ROUGH_SPAN, 48)
         if not self.gradients:  # a probe leaves the parent's stream half way, on average
             price += self._encoding(ROUGH_SPAN, ROUGH_TRIES) + _MOVES * body / speeds.fast
@@ -160,7 +158,7 @@ class Workload:
             "check": _STARTING_SECONDS
             + self._weights * _CHECKING / speeds.host
             + self.network.file.size / 3 / _DISK_BYTES_A_SECOND,
-            "weigh": self._backward(self._weighed),
+            "weigh": self.gradients * self._backward(self._priced),
             "price": price,
             "encode": self.rounds * encode + self._training(),
             "prove": prove + bool(self.presets) * presets + self._weights * as_ggml / speeds.host,
@@ -178,11 +176,12 @@ class Workload:
 
         multiplied = {name for sublayer in network.sublayers for name in tensors_of(sublayer)}
         shapes = [tensor.shape for tensor in requantisable(network.anatomy) if tensor.name in multiplied]
-        kept = self.gradients * 4 * sum(self._weighed + math.prod(shape[:-1]) for shape in shapes)
-        if self.gradients and effort.weighs_tokens:  # the sketches
-            kept += 4 * RANK * sum(one.shape[-2] for one in requantisable(network.anatomy) if is_in_waves(one.name))
+        kept = self.gradients * 4 * sum(self._priced + math.prod(shape[:-1]) for shape in shapes)
+        if self.gradients and effort.weighs_tokens:
+            in_waves = (one.shape[-2] for one in requantisable(network.anatomy) if is_in_waves(one.name))
+            kept += 4 * sum(rows * bundle_size(rows) for rows in in_waves)
         probed = 0 if self.gradients else (effort.probes + 2) * effort.probed
-        peaks = [with_streams(kept, self._sample + probed, self.seconds["price"])]
+        peaks = [with_streams(kept, self._priced + probed, self.seconds["price"])]
         kept += 4 * sum(math.prod(shape) // shape[-2] for shape in shapes)
         streams = 1 + effort.follows_child * len(self.file_sizes)
         peaks.append(with_streams(kept, streams * self.calibration, self.seconds["encode"]))

@@ -68,8 +68,8 @@ class Encoder(Protocol):
     def encode(self, encodings: Sequence[Encoding], tries: int) -> list[np.ndarray]:
         """The bytes of each: uint8 [..., rows, row bytes] on the host."""
 
-    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[float]:
-        """For each, the mean squared error of some rows' products, for inputs whose mean squared length is 1.
+    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[np.ndarray]:
+        """For each, the squared error of each sampled row's products, for inputs whose mean squared length is 1.
 
         A sample is int [count, 2]: an expert and a row of it.
         """

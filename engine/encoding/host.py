@@ -8,7 +8,7 @@ from engine.backend import Array, Backend, Routing
 from engine.encoding.encoder import Encoding, HessianShape, InputTotals
 from engine.encoding.hessians import HostFactors, HostHessians
 from engine.encoding.peaks import Peak, highest, peak_of
-from engine.encoding.tensor import encode, sample_error
+from engine.encoding.tensor import encode, row_errors
 from engine.encoding.workers import Each, runs
 
 _METERED_ROWS = 64
@@ -27,8 +27,8 @@ class HostEncoder:
     def encode(self, encodings: Sequence[Encoding], tries: int) -> list[np.ndarray]:
         return encode(encodings, tries, self._each)
 
-    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[float]:
-        return self._each(lambda task: sample_error(task[0], task[1], tries), zip(encodings, samples, strict=True))
+    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[np.ndarray]:
+        return self._each(lambda task: row_errors(task[0], task[1], tries), zip(encodings, samples, strict=True))
 
 
 def _starts(ops: Backend, x: Array, routing: Routing | None) -> np.ndarray:

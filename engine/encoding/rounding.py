@@ -2,6 +2,10 @@
 
 For each group it tries many scales and offsets. Each try rounds the whole group, with every miss fed to the columns
 after it, and the one that leaves the least error in the products is kept.
+
+One input, such as the channel of a massive activation, can outweigh all the others. Its weights tend to be so small
+that every usual try rounds them alike. It comes first in its panel, so the first group also tries the scales that put
+its first weight on a low level, an *anchor*.
 """
 
 from functools import cache
@@ -34,6 +38,7 @@ TRIES_AT_ONCE = 4  # each is a chain of dependent operations, and four fill the 
 _MOST_IN_GROUP, _MOST_GROUPS = 32, PANEL // 16
 HEADROOM = 1.05  # of a block's largest scale: feedback widens the groups that come later
 _INWARD, _OUTWARD = 0.5, 0.9  # how far from the last level a group's extreme weight may land, in steps
+_ANCHORS = 16
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -41,7 +46,9 @@ def round_to_grid(work: PanelWork, grid: Grid, tries: int, out: Rounded) -> None
     """Fill the panel's part of `out`, whose `d` and `m` are float32 here."""
     least, most = grid.multiples or (0, 0)
     landings = landings_of(grid, -(-tries // TRIES_AT_ONCE) * TRIES_AT_ONCE)
-    _round_panel(work, grid.levels, landings, grid.group, float(least), float(most), grid.has_offset, out)
+    _round_panel(
+        work, grid.levels, landings, anchors_of(grid), grid.group, float(least), float(most), grid.has_offset, out
+    )
 
 
 @cache
@@ -54,6 +61,14 @@ def landings_of(grid: Grid, tries: int) -> np.ndarray:
         return np.stack([first - beyond[0], last + beyond[1]], 1).astype(np.float32)
     either = np.where(np.arange(tries) % 3 == 2, last + beyond[0], first - beyond[0])  # the negative side is longer
     return np.stack([either, either], 1).astype(np.float32)
+
+
+@cache
+def anchors_of(grid: Grid) -> np.ndarray:
+    """Like landings, but for a group's first weight. A grid with offsets needs none: they move it anywhere."""
+    levels = grid.levels[grid.levels != 0]
+    nearest = np.resize(levels[np.argsort(np.abs(levels), kind="stable")], 0 if grid.has_offset else _ANCHORS)
+    return np.stack([nearest, nearest], 1)
 
 
 @inlined
@@ -143,16 +158,17 @@ def _round_panel(
     work: PanelWork,
     levels: np.ndarray,
     landings: np.ndarray,
+    anchors: np.ndarray,
     group: int,
     least: float,
     most: float,
     has_offset: bool,
     out: Rounded,
 ) -> None:
-    """levels, and landings: [tries, 2], are float32. Scales and offsets are `least` to `most` times a block's units."""
+    """Arrays are float32. Scales and offsets are `least` to `most` times a block's units."""
     width, uneven = len(work.places), levels[-1] - levels[0] != len(levels) - 1
     grid = (singles_at(levels.ctypes.data), levels[0], levels[-1], uneven)
-    within, landing = singles_at(work.within.ctypes.data), singles_at(landings.ctypes.data)
+    within = singles_at(work.within.ctypes.data)
     weights, misses, codes = scratch(PANEL), scratch(PANEL), scratch(PANEL)
     values = scratch(PANEL)  # the targets, which become the weights as they will decode
     scales, offsets, tried = scratch(_MOST_GROUPS), scratch(_MOST_GROUPS), scratch(TRIES_AT_ONCE * _MOST_IN_GROUP)
@@ -169,12 +185,16 @@ def _round_panel(
             low, high = _extent(targets, group)
             extent = (if_less(low, 0.0, low, 0.0) if least < most else low, high)
             best, scale, offset = splat(np.inf), splat(0.0), splat(0.0)
-            for first in range(0, 2 * len(landings), 2 * TRIES_AT_ONCE):
+            for first in range(0, len(landings) + (0 if start else len(anchors)), TRIES_AT_ONCE):
+                landing = at(singles_at(landings.ctypes.data), 2 * first)
+                if first >= len(landings):
+                    landing = at(singles_at(anchors.ctypes.data), 2 * (first - len(landings)))
+                    extent = (load(targets, 0), load(targets, 0))
                 tries = (
-                    _try(at(landing, first), extent, units, has_offset),
-                    _try(at(landing, first + 2), extent, units, has_offset),
-                    _try(at(landing, first + 4), extent, units, has_offset),
-                    _try(at(landing, first + 6), extent, units, has_offset),
+                    _try(landing, extent, units, has_offset),
+                    _try(at(landing, 2), extent, units, has_offset),
+                    _try(at(landing, 4), extent, units, has_offset),
+                    _try(at(landing, 6), extent, units, has_offset),
                 )
                 found = _losses(targets, corner, width, group, tries, grid, tried)
                 for k in range(TRIES_AT_ONCE):

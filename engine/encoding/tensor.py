@@ -1,8 +1,9 @@
 """Whole tensors' bytes in other types, a tile of rows at a time."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
-from typing import NamedTuple
+from operator import call
 
 import gguf
 import numpy as np
@@ -15,10 +16,10 @@ from engine.encoding.hessians import HostFactors, SpanFactors, even_factors
 from engine.encoding.lattices import LATTICES
 from engine.encoding.rows import encode_plainly, pack, round_rows
 from engine.encoding.trained import recover
-from engine.encoding.waves import WAVES, Wave, one_wave
+from engine.encoding.waves import one_wave, rows_of, within
 from engine.encoding.workers import Each, runs
 
-TILE_ROWS = 256
+TILE_ROWS = 256  # whole bundles
 
 
 def encodable_types() -> list[str]:
@@ -44,21 +45,10 @@ def decoded(packed: np.ndarray, type_name: str) -> np.ndarray:
 
 
 def encode(encodings: Sequence[Encoding], tries: int, each: Each) -> list[np.ndarray]:
-    """By GPTQ. All the matrices' tiles of a wave are one list of tasks, so that a small one leaves no core idle."""
+    """By GPTQ. All the matrices' tiles are one list of tasks, so that a small one leaves no core idle."""
     rounders = [_Rounder(encoding, tries) for encoding in encodings]
-    for wave in range(WAVES):
-        tasks = [(rounder, tile) for rounder in rounders for tile in rounder.tiles(wave)]
-        for (rounder, tile), felt in zip(tasks, each(lambda task: task[0].fill(task[1]), tasks), strict=True):
-            if felt is not None:
-                rounder.felt[tile.expert, :, tile.span.columns] += felt
+    each(call, (partial(rounder.fill, *tile) for rounder in rounders for tile in rounder.tiles()))
     return [rounder.packed for rounder in rounders]
-
-
-class _RowTile(NamedTuple):
-    wave: Wave
-    expert: int
-    rows: slice  # of the wave's
-    span: SpanFactors
 
 
 class _Rounder:
@@ -66,28 +56,28 @@ class _Rounder:
         matrix, self._encoding, self._tries = encoding.matrix, encoding, tries
         self._stored, self.packed = by_expert(matrix.data), empty_packed(matrix, encoding.type_name)
         self._waves = encoding.waves or one_wave(matrix.rows)
-        rank = self._waves[0].loadings.shape[1]
-        self.felt = np.zeros((len(self._stored), rank, matrix.columns), np.float32)  # U' E of the waves so far
 
-    def tiles(self, number: int) -> Iterator[_RowTile]:
-        factors, experts = _factors_of(self._encoding), len(self._stored)
-        height = TILE_ROWS // (len(self._waves) if experts == 1 else 1)  # so that a wave has tasks for many cores
-        for wave, expert in product(self._waves[number : number + 1], range(experts)):
-            for rows, span in product(runs(len(wave.rows), height), factors[expert % len(factors)]):
-                yield _RowTile(wave, expert, rows, span)
+    def tiles(self) -> Iterator[tuple[int, slice, SpanFactors]]:
+        factors = _factors_of(self._encoding)
+        for expert, rows in product(range(len(self._stored)), runs(self._encoding.matrix.rows, TILE_ROWS)):
+            for span in factors[expert % len(factors)]:
+                yield expert, rows, span
 
-    def fill(self, tile: _RowTile) -> np.ndarray | None:
-        """Returns what it adds to `felt`, if a later wave needs that."""
-        (wave, expert, part, span), own, kind = tile, self._encoding.matrix.type_name, self._encoding.type_name
-        rows, place = wave.rows[part], (expert, wave.rows[part], bytes_of(span.columns, kind))
-        values = decoded(self._stored[expert, rows, bytes_of(span.columns, own)], own)
+    def fill(self, expert: int, tile: slice, span: SpanFactors) -> None:
+        own, kind = self._encoding.matrix.type_name, self._encoding.type_name
+        values = decoded(self._stored[expert, tile, bytes_of(span.columns, own)], own)
+        out = by_expert(self.packed)[expert, tile, bytes_of(span.columns, kind)]
         if kind in FLOATS:  # too fine for feedback to matter
-            by_expert(self.packed)[place] = encode_floats(values, kind)
-            return None
-        aims = values if span.pull is None else values + span.feedback.solve(span.pull[rows])
-        moved = aims if wave is self._waves[0] else aims + wave.gains[part] @ self.felt[expert, :, span.columns]
-        by_expert(self.packed)[place] = packed = pack(round_rows(moved, kind, span.feedback, self._tries)[0], kind)
-        return None if wave is self._waves[-1] else wave.loadings[part].T @ (aims - decoded(packed, kind))
+            out[:] = encode_floats(values, kind)
+            return
+        aims = values if span.pull is None else values + span.feedback.solve(span.pull[tile])
+        waves, errors = within(self._waves, tile), list[np.ndarray]()
+        for wave, rows in zip(waves, rows_of(waves), strict=True):
+            moved = aims[rows] + wave.gains @ np.concatenate(errors, 1) if errors else aims[rows]
+            rounded, _ = round_rows(moved.reshape(rows.size, -1), kind, span.feedback, self._tries)
+            out[rows.ravel()] = pack(rounded, kind)
+            if wave is not waves[-1]:
+                errors.append(aims[rows] - decoded(out[rows], kind))
 
 
 def as_trained(matrix: Matrix, type_name: str) -> np.ndarray | None:
@@ -114,13 +104,14 @@ def encode_as_ggml(matrix: Matrix, type_name: str, importance: np.ndarray | None
     return out
 
 
-def sample_error(encoding: Encoding, sample: np.ndarray, tries: int) -> float:
-    stored, factors, total = by_expert(encoding.matrix.data), _factors_of(encoding), 0.0
+def row_errors(encoding: Encoding, sample: np.ndarray, tries: int) -> np.ndarray:
+    stored, factors, errors = by_expert(encoding.matrix.data), _factors_of(encoding), np.zeros(len(sample))
     for expert in np.unique(sample[:, 0]):
-        values = decoded(stored[expert, sample[sample[:, 0] == expert, 1]], encoding.matrix.type_name)
+        own = sample[:, 0] == expert
+        values = decoded(stored[expert, sample[own, 1]], encoding.matrix.type_name)
         for span in factors[expert % len(factors)]:
-            total += float(round_rows(values[:, span.columns], encoding.type_name, span.feedback, tries)[1].sum())
-    return total / len(sample)
+            errors[own] += round_rows(values[:, span.columns], encoding.type_name, span.feedback, tries)[1]
+    return errors
 
 
 def _factors_of(encoding: Encoding) -> HostFactors:

@@ -9,8 +9,8 @@ from engine.encoding.grids import GRIDS
 from engine.encoding.hessians import ABSORBED, HostHessians, spans
 from engine.encoding.operands import Operand, add_product
 from engine.encoding.rows import TRIES, pack, round_rows
-from engine.encoding.tensor import encode, encode_as_ggml, sample_error
-from engine.encoding.waves import probes, waves_of
+from engine.encoding.tensor import encode, encode_as_ggml, row_errors
+from engine.encoding.waves import felt_by_row, rows_of, waves_of
 from engine.encoding.workers import workers
 from surgery.support.errors import SurgeryError
 
@@ -106,29 +106,57 @@ def test_zeros_stay_zeros_and_odd_rows_stay_close(type_name):
     assert (np.linalg.norm(back - weights, axis=1)[1:] < limit * np.linalg.norm(weights, axis=1)[1:]).all()
 
 
+@pytest.mark.parametrize("type_name", [name for name, grid in GRIDS.items() if not grid.has_offset])
+def test_the_small_weights_of_one_very_loud_input_are_kept(type_name):
+    x, weights = inputs(2048, rng=np.random.default_rng(1)), WEIGHTS.copy()
+    x[:, 300] = np.random.default_rng(2).standard_normal(2048) * 1e4
+    weights[:, 300] /= 50
+
+    found = decoded(encoded(weights, type_name, factors_of(x)), type_name)
+
+    assert np.linalg.norm(found[:, 300] - weights[:, 300]) < 0.3 * np.linalg.norm(weights[:, 300])
+
+
+def gradients_by_head(count, rng, heads=9):
+    """Two draws of [count, heads, 32], in which each head has a few strong directions of its own."""
+    mixing = rng.standard_normal((heads, 4, 32))
+    return (rng.standard_normal((2, count, heads, 1, 4)) @ mixing)[..., 0, :] + rng.normal(
+        0, 0.5, (2, count, heads, 32)
+    )
+
+
 @pytest.mark.parametrize("type_name", ["Q4_K", "IQ3_S"])
-def test_later_rows_cancel_what_is_felt_of_earlier_rows_errors(type_name):
+def test_later_rows_cancel_what_is_felt_of_earlier_rows_errors_as_foreseen(type_name):
     rng = np.random.default_rng(1)
-    weights, mixing = rng.standard_normal((2, 96, 512), np.float32), rng.standard_normal((6, 96))
-    seen, unseen = rng.standard_normal((2, 2000, 6)) @ mixing + rng.standard_normal((2, 2000, 96))
-    waves = waves_of(np.square(seen).sum(0), seen.T @ seen @ probes(96))
+    weights, (seen, unseen) = rng.standard_normal((2, 288, 512), np.float32), gradients_by_head(500, rng)
+    waves = waves_of(np.einsum("thi,thj->hij", seen, seen))
 
     def felt(waves, threads=2):
         with workers(threads) as each:
             (packed,) = encode([Encoding(matrix_of(weights), type_name, FACTORS, waves)], 16, each)
-        return np.square(unseen @ ((decoded(packed, type_name) - weights) @ UNSEEN.T)).sum((1, 2))
+        return np.square(unseen.reshape(500, -1) @ ((decoded(packed, type_name) - weights) @ UNSEEN.T)).sum((1, 2))
 
-    assert sorted(np.concatenate([wave.rows for wave in waves])) == list(range(96))
-    assert (felt(waves) < 0.6 * felt(())).all() and (felt(waves, 1) == felt(waves)).all()
+    left, foreseen = felt(waves) / felt(()), felt_by_row(waves).sum() / np.square(seen).sum()
+    assert sorted(np.hstack(rows_of(waves)).ravel()) == list(range(288)) and (felt(waves, 1) == felt(waves)).all()
+    assert foreseen < 0.5 and (foreseen / 2 < left).all() and (left < foreseen).all()  # since G is shrunk
+
+
+def test_rows_that_are_felt_apart_keep_their_own_weights():
+    weights = np.random.default_rng(0).uniform(1, 9, (3, 16))
+
+    waves = waves_of(weights[..., None] * np.eye(16))
+
+    np.testing.assert_allclose(felt_by_row(waves), weights.ravel(), rtol=0.01)
+    assert not any(wave.gains.any() for wave in waves)
 
 
 @pytest.mark.parametrize("felt_rows", [0, 1, 3])
 def test_rows_that_are_hardly_felt_give_waves_that_are_finite(felt_rows):
-    gradients = RANDOM.standard_normal((2, 40)).astype(np.float32) * (np.arange(40) < felt_rows) * 1e-12
+    gradients = RANDOM.standard_normal((2, 8)).astype(np.float32) * (np.arange(8) < felt_rows) * np.float32(1e-12)
 
-    waves = waves_of(np.square(gradients).sum(0), gradients.T @ (gradients @ probes(40)))
+    waves = waves_of((gradients.T @ gradients)[None])
 
-    assert all(np.abs(wave.gains @ other.loadings.T).max() < 1 for wave in waves for other in waves)
+    assert all(np.abs(wave.gains).max(initial=0) < 10 for wave in waves) and (felt_by_row(waves) > 0).all()
 
 
 def test_a_short_last_panel_and_several_spans():
@@ -155,7 +183,7 @@ def test_floats_take_rows_of_any_length(type_name, step, columns):
 
     np.testing.assert_allclose(decoded(encoded(weights, type_name, factors), type_name), weights, step, step / 10)
     np.testing.assert_array_equal(as_ggml(weights, type_name), ggml.encode(weights, type_name, None))
-    assert 0 < sample_error(Encoding(matrix_of(weights), type_name, factors), np.array([[0, 3]]), TRIES) < np.inf
+    assert 0 < row_errors(Encoding(matrix_of(weights), type_name, factors), np.array([[0, 3]]), TRIES)[0] < np.inf
 
 
 def test_one_weight_beyond_f16_is_never_stored_as_infinity():

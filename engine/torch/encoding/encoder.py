@@ -10,10 +10,10 @@ from torch import Tensor
 
 from engine.encoding.encoder import Encoder, Encoding, HessianShape
 from engine.encoding.feedback import panels
-from engine.encoding.grids import GRIDS, Rounded
+from engine.encoding.grids import GRIDS, Grid, Rounded
 from engine.encoding.rows import pack
 from engine.encoding.tensor import TILE_ROWS, by_expert, bytes_of, empty_packed
-from engine.encoding.waves import one_wave
+from engine.encoding.waves import Wave, one_wave, rows_of, size_of, within
 from engine.encoding.workers import Each, runs
 from engine.torch.decoding import decode
 from engine.torch.device import TorchDevice, download, upload, within_memory
@@ -39,7 +39,7 @@ class DeviceEncoder:
     def hessians(self, shape: HessianShape) -> DeviceHessians:
         return DeviceHessians(self._device, shape)
 
-    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[float]:
+    def errors(self, encodings: Sequence[Encoding], samples: Sequence[np.ndarray], tries: int) -> list[np.ndarray]:
         """On the host: a few rows would take as many launches as all of them."""
         return self._host.errors(encodings, samples, tries)
 
@@ -73,24 +73,27 @@ def pieces_of(device: TorchDevice, encoding: Encoding, tries: int) -> Iterator[R
     stored, waves = by_expert(matrix.data), encoding.waves or one_wave(matrix.rows)
     spans = encoding.factors.spans if encoding.factors else _even_spans(matrix.columns, place)
     at_once = max(1, device.scratch // (6 * matrix.columns + 2 * grid.group * tries))
-    for experts in runs(len(stored), max(1, at_once // len(waves[0].rows))):
-        felt = torch.zeros((len(stored[experts]), waves[0].loadings.shape[1], matrix.columns), device=place)
-        for wave in waves:
-            earlier = felt.clone()
-            for part in runs(len(wave.rows), at_once):
-                rows = wave.rows[part]
-                packed, indices = upload(stored[experts, rows], place), upload(rows, place)
-                gains, loadings = upload(wave.gains[part], place), upload(wave.loadings[part], place)
-                for span in spans:
-                    own = packed[..., bytes_of(span.columns, matrix.type_name)].contiguous()
-                    aims = decode(own, matrix.type_name)
-                    feedback = DeviceFeedback(*(_of(x, len(stored), experts) for x in vars(span.feedback).values()))
-                    if span.pull is not None:
-                        aims = aims + feedback.solve(_of(span.pull, len(stored), experts).index_select(1, indices))
-                    move = gains @ earlier[..., span.columns]
-                    rounded, errors = round_rows(aims + move, grid, feedback, tries)
-                    felt[..., span.columns] += loadings.T @ (errors - move)
-                    yield RoundedPiece(experts, rows, span.columns, rounded)
+    tiles = runs(matrix.rows, max(1, at_once // size_of(waves)) * size_of(waves))
+    for experts, tile, span in product(runs(len(stored), max(1, at_once // matrix.rows)), tiles, spans):
+        aims = decode(upload(stored[experts, tile, bytes_of(span.columns, matrix.type_name)], place), matrix.type_name)
+        feedback = DeviceFeedback(*(_of(x, len(stored), experts) for x in vars(span.feedback).values()))
+        if span.pull is not None:
+            aims = aims + feedback.solve(_of(span.pull, len(stored), experts)[:, tile])
+        for rows, rounded in _in_waves(aims, within(waves, tile), grid, feedback, tries):
+            yield RoundedPiece(experts, tile.start + rows, span.columns, rounded)
+
+
+def _in_waves(
+    aims: Tensor, waves: Sequence[Wave], grid: Grid, feedback: DeviceFeedback, tries: int
+) -> Iterator[tuple[np.ndarray, Rounded]]:
+    """Of aims: [experts, rows, columns], each wave's rows and how they are rounded."""
+    earlier = aims.new_empty((len(aims), len(waves[0].places), 0, aims.shape[2]))  # their errors, by bundle
+    for wave, rows in zip(waves, rows_of(waves), strict=True):
+        move = (upload(wave.gains, aims.device) @ earlier).flatten(1, 2)
+        moved = aims.index_select(1, upload(rows.ravel(), aims.device)) + move
+        rounded, errors = round_rows(moved, grid, feedback, tries)
+        earlier = torch.cat([earlier, (errors - move).unflatten(1, rows.shape)], 2)
+        yield rows.ravel(), rounded
 
 
 def _of(x: Tensor, count: int, experts: slice) -> Tensor:

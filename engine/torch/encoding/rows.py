@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.encoding.feedback import PANEL
 from engine.encoding.grids import Grid, Rounded
-from engine.encoding.rounding import HEADROOM, landings_of
+from engine.encoding.rounding import HEADROOM, anchors_of, landings_of
 from engine.encoding.workers import runs
 from engine.torch.device import constant
 from engine.torch.encoding.feedback import DeviceFeedback, nonzero_or, rows_at
@@ -37,13 +37,16 @@ def round_rows(values: Tensor, grid: Grid, feedback: DeviceFeedback, tries: int)
 
 def _round_panel(targets: Tensor, within: Tensor, grid: Grid, landings: Tensor) -> tuple[Tensor, Rounded]:
     """The weights as they will decode, and their codes and scales. Here rows are the last axis."""
-    search, lower = search_for(targets.device, grid, len(landings)), within.tril(-1)
+    lower, anchors = within.tril(-1), constant(anchors_of(grid), targets.device)
     misses, units, chosen = torch.zeros_like(targets), _units(targets, grid), []
     for group in runs(targets.shape[1], grid.group):
         aims = targets[:, group]
         if group.start:
             aims = torch.baddbmm(aims, lower[:, group, : group.start], misses[:, : group.start], alpha=-1)
         tried = _tries(aims, grid, landings, units)
+        if len(anchors) and not group.start:
+            tried = torch.cat([tried, _tries(aims[:, :1], grid, anchors, units)], 3)
+        search = search_for(targets.device, grid, tried.shape[3])
         best, misses[:, group] = search(aims, within[:, group, group], nonzero_or(tried[0], _NO_STEP), tried[1], grid)
         chosen.append(tried.gather(3, best[None, ..., None].expand(2, -1, -1, 1))[..., 0])
     factors = torch.stack(chosen, 2)  # [scale or offset, experts, groups, rows]

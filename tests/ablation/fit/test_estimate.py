@@ -31,15 +31,13 @@ def priced(request, tmp_path_factory, corpus):
     factors = {"blk.0.attn_output.weight": 0.2, "blk.1.attn_output.weight": 2, "blk.2.attn_output.weight": 0.5}
     parent = scaled(folder / "parent.gguf", request.param[0], factors, blocks=3)
     text = {"corpus": corpus, "positions": 1024, "fit_positions": 1024, "ctx": 64}
+    text["gradients"] = request.param[1] == "gradients"
     options = FitOptions(parent, folder / "out.gguf", file_size=size_at(parent, 6), types=TYPES, **text)
     inputs = check_inputs(options)
     work = work_folder(inputs)
     work.claim()
-    farm, curvature = (
-        Farm(bench_of(inputs, work)),
-        weigh(inputs, work).curvature if request.param[1] == "gradients" else None,
-    )
-    return inputs, farm, price(inputs, curvature, {}, farm, work)
+    farm = Farm(bench_of(inputs, work))
+    return inputs, farm, price(inputs, weigh(inputs, work), {}, farm, work)
 
 
 def cost(priced, types):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import engine
-from ablation.fit import checkpoints, effort, probing, proof, sampling, trials, workplace, writing
+from ablation.fit import checkpoints, effort, probing, proof, trials, workplace, writing
 from ablation.fit.absorbing import writer_of
 from ablation.fit.calibration import Calibrator
 from ablation.fit.curvature import Curvature
@@ -151,19 +151,21 @@ def test_later_matrices_absorb_earlier_error(tiny, tmp_path, corpus, monkeypatch
     assert following["held_out"]["kld"] < share * plain["held_out"]["kld"]
 
 
-@pytest.mark.parametrize(("method", "share"), [("token_weights", 0.85), ("waves", 0.3)])
-def test_each_use_of_the_gradients_gives_a_closer_file(tmp_path, corpus, monkeypatch, method, share):
-    """Only `ffn_down` is off the grid. The logits feel few directions of it, and only at the quiet tokens."""
+@pytest.mark.parametrize(("method", "role", "share"), [("token_weights", "ffn_down", 0.85), ("waves", "attn_q", 0.5)])
+def test_each_use_of_the_gradients_gives_a_closer_file(tmp_path, corpus, monkeypatch, method, role, share):
+    """Only one matrix is off the grid. The logits feel `ffn_down` only at the quiet tokens, and few directions of Q."""
     pytest.importorskip("torch")
     parent, rng = tmp_path / "parent.gguf", np.random.default_rng(0)
     tensors = {
         name: (rng.integers(-5, 6, values.shape) / 32).astype(np.float32)
         for name, values in tensors_of(tiny_model(parent, blocks=1)).items()
-        if values.ndim == 2 and "ffn_down" not in name
+        if values.ndim == 2 and role not in name
     }
-    tensors["output.weight"] = np.resize(tensors["output.weight"][:4], tensors["output.weight"].shape)
-    tensors["token_embd.weight"][np.arange(320) % 4 > 0] *= 1024
-    tensors["blk.0.attn_output.weight"] /= 64
+    if role == "ffn_down":
+        tensors["token_embd.weight"][np.arange(320) % 4 > 0] *= 1024
+        tensors["blk.0.attn_output.weight"] /= 64
+    else:
+        tensors["blk.0.attn_k.weight"][:] = tensors["blk.0.attn_k.weight"][0]
     tiny_model(parent, blocks=1, tensors=tensors)
     options = ["--file-size=1G", "--types", "Q4_0", *QUICK, "--positions", 1024]
 
@@ -221,17 +223,6 @@ def test_loud_inputs_beyond_the_sample_still_bar_a_type(tmp_path, corpus, monkey
     (file,) = json.loads(result.stdout)["files"]
     assert "Choosing again" in result.stderr and file["held_out"]["overflows"] == []
     assert {tensor["name"]: tensor["type"] for tensor in file["tensors"]}["blk.1.ffn_down.weight"] != "Q4_1"
-
-
-def test_one_loud_expert_does_not_stand_for_its_tensor():
-    shares = np.ones((32, 64))
-    shares[7, 3] = 1e9
-
-    (share, loud), *rest = sampling._strata(shares)
-
-    assert share > 0.99 and set(loud[:, 0]) == {7}
-    assert sum(share for share, _ in rest) == pytest.approx(31 * 64 / shares.sum())
-    assert len({expert for _, sample in rest for expert in sample[:, 0]} - {7}) == 5
 
 
 def test_a_probe_with_no_router_after_it_keeps_its_own_kld(tiny):

@@ -22,7 +22,7 @@ from engine.encoding.grids import GRIDS
 from engine.encoding.host import HostEncoder
 from engine.encoding.opening import open_encoder
 from engine.encoding.tensor import decoded
-from engine.encoding.waves import probes, waves_of
+from engine.encoding.waves import rows_of, waves_of
 from engine.network import UNCUT, Network
 from engine.reference.backend import ReferenceBackend
 from engine.torch.encoding import rows, search, self_check
@@ -173,8 +173,8 @@ class EncodingTap(Tap):
 
 @pytest.mark.usefixtures("float_sums")
 def test_waves_gain_what_they_do_on_the_host(encoders):
-    weights, shape, gradients = normal(4, 96, 288), HessianShape(4, 288, 256, rows=96), X[:, :96]
-    waves = waves_of(np.square(gradients).sum(0), gradients.T @ gradients @ probes(96))
+    weights, shape, gradients = normal(4, 96, 288), HessianShape(4, 288, 256, rows=96), X[:, :96].reshape(-1, 3, 32)
+    waves = waves_of(np.einsum("thi,thj->hij", gradients, gradients))
 
     def rounded(ops, encoder, waves):
         encoding = Encoding(as_matrix(weights), "Q4_0", factors_of(ops, encoder, shape), waves)
@@ -182,9 +182,20 @@ def test_waves_gain_what_they_do_on_the_host(encoders):
 
     ours, theirs, plain = rounded(*encoders[0], waves), rounded(*encoders[1], waves), rounded(*encoders[1], ())
 
-    alike, first = np.isclose(ours, theirs, atol=1e-3).all(2), waves[0].rows
-    assert alike[:, first].mean() > 0.8 and alike[:, waves[1].rows].mean() > 0.3
-    assert not np.isclose(plain, theirs, atol=1e-3).all(2)[:, waves[1].rows].any()
+    alike, (first, second, *_) = np.isclose(ours, theirs, atol=1e-3).all(2), rows_of(waves)
+    assert alike[:, first].mean() > 0.8 and alike[:, second].mean() > 0.3
+    assert not np.isclose(plain, theirs, atol=1e-3).all(2)[:, second].any()
+
+
+def test_a_very_loud_input_is_anchored_as_on_the_host(encoders):
+    weights, x = normal(64, COLUMNS), X[:, :COLUMNS].copy()
+    weights[:, 300], x[:, 300] = weights[:, 300] / 50, x[:, 300] * 1e4
+
+    for ops, encoder in encoders:
+        hessians = encoder.hessians(HessianShape(1, COLUMNS, COLUMNS))
+        hessians.add(ops.upload(x), None)
+        found = decoded(encoder.encode([Encoding(as_matrix(weights), "Q6_K", hessians.factorise())], 16)[0], "Q6_K")
+        assert np.linalg.norm(found[:, 300] - weights[:, 300]) < 0.1 * np.linalg.norm(weights[:, 300])
 
 
 def test_a_blocks_work_makes_no_trip_to_the_host_until_the_codes_are_fetched(tiny):

@@ -1,0 +1,86 @@
+"""What goes into a type's price: the rows that stand for a matrix, the text, and how much the loss feels each row."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import engine
+from ablation.fit import sampling
+from ablation.fit.curvature import Curvature, _FisherSums
+from ablation.fit.effort import EFFORTS
+from ablation.fit.inputs import check_inputs
+from ablation.fit.options import FitOptions
+from ablation.fit.weighing import weigh, with_gradients
+from ablation.fit.workplace import work_folder
+from engine.architectures.sublayer import TensorRef
+
+
+@pytest.mark.parametrize("experts", [1, 32])
+def test_the_sample_gives_the_mean_by_share_though_rows_that_are_felt_more_have_less_error(experts):
+    shares = np.exp(2 * np.random.default_rng(0).standard_normal((experts, 2048)))
+    errors = np.where(shares > 30, 1, 4)
+
+    rows, parts = sampling._sample(shares)
+
+    assert parts @ errors[*rows.T] == pytest.approx(np.average(errors, weights=shares), rel=0.15)
+
+
+def test_one_loud_row_of_one_expert_does_not_stand_for_its_tensor():
+    shares = np.ones((32, 64))
+    shares[7, 3], shares[8] = 1e9, 0
+
+    rows, parts = sampling._sample(shares)
+
+    assert parts[(rows == [7, 3]).all(1)].sum() > 0.99 and len(set(rows[rows[:, 0] == 7, 1])) > 3
+    assert parts[rows[:, 0] != 7].sum() == pytest.approx(30 * 64 / shares.sum())
+    assert len(set(rows[:, 0]) - {7, 8}) == 5
+
+
+def felt(tiny, role, gradients, *, for_encoding=True):
+    """The curvature of one product that has those gradients, at inputs of one length, and its tensor's name."""
+    torch = pytest.importorskip("torch")
+    watch = _FisherSums(with_gradients(engine.load(tiny(), "cpu").network), len(gradients), for_encoding=for_encoding)
+    x = torch.ones((len(gradients), 64))
+    watch.product(TensorRef(f"blk.0.{role}"), x, None, torch.tensor(gradients, dtype=torch.float32), x)
+    return Curvature(dict(watch.downloaded()), len(gradients)), f"blk.0.{role}.weight"
+
+
+def test_the_token_that_attention_rests_on_weighs_in_the_hessian_but_does_not_set_the_price(tiny):
+    gradients = np.ones((512, 32))
+    gradients[0] = 100
+
+    (weighed, name), (plain, _) = (felt(tiny, "attn_v", gradients, for_encoding=way) for way in (True, False))
+
+    assert weighed.per_error[name] / plain.per_error[name] == pytest.approx((511 + 100) / (511 + 100**2))
+    np.testing.assert_array_equal(weighed.token_weights[name], plain.token_weights[name])
+    assert weighed.token_weights[name].mean() == pytest.approx(1) and weighed.token_weights[name][0] > 300
+
+
+def test_what_later_rows_will_cancel_is_not_charged_for(tiny):
+    rng = np.random.default_rng(0)
+    gradients = rng.standard_normal((512, 4)) @ rng.standard_normal((4, 64))
+
+    (in_waves, name), (plain, _) = (felt(tiny, "attn_q", gradients, for_encoding=way) for way in (True, False))
+
+    assert 0.1 < in_waves.per_error[name] / plain.per_error[name] < 0.4 and not plain.waves
+
+
+@pytest.mark.parametrize(
+    ("effort", "gradients", "positions"), [("normal", 1, 512), ("normal", 0, 128), ("quick", 1, 128)]
+)
+def test_types_are_priced_on_all_the_text_where_it_has_gradients(
+    tiny, tmp_path, corpus, monkeypatch, effort, gradients, positions
+):
+    pytest.importorskip("torch")
+    monkeypatch.setitem(EFFORTS, effort, replace(EFFORTS[effort], sample=128))
+    text = {"corpus": corpus, "positions": 512, "fit_positions": 512, "ctx": 64}
+    options = FitOptions(
+        tiny(), tmp_path / "m.gguf", file_size="6bpw", effort=effort, gradients=bool(gradients), **text
+    )
+    work = work_folder(inputs := check_inputs(options))
+    work.claim()
+
+    weighing = weigh(inputs, work)
+
+    assert sum(map(len, weighing.windows)) == positions and bool(weighing.for_encoding) == (positions == 512)
