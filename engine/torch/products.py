@@ -80,7 +80,9 @@ class PackedProduct:
         return self._routed(times, round_activations(x, self.input_type), self.panels.matrix.rows)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._routed(_backward_in_int16 if self.in_int16 else _backward, gradient, self.panels.matrix.columns)
+        """An expert has too few rows to pay for transposing its weights."""
+        times = _backward_in_int16 if self.in_int16 and self.routing is None else _backward
+        return self._routed(times, gradient, self.panels.matrix.columns)
 
     def _routed(self, times: Callable[[Tensor, MatrixPanels, Tensor | None], Tensor], x: Tensor, width: int) -> Tensor:
         if self.routing is None:
