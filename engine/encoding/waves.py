@@ -15,7 +15,7 @@ from engine.encoding.workers import runs
 
 WAVES = 16
 _LARGEST_BUNDLE = 128
-_SHRINKAGE = 0.1  # of G, towards its diagonal
+_SHRINKAGE = 0.2  # of G, towards its diagonal. Less gains nothing on other text, and makes `felt` too hopeful.
 _FLOOR = 1e-3  # of the median row's weight, for each row
 
 
