@@ -1,6 +1,7 @@
 """The card of a ladder, for people who have come to download a file and know nothing of this project."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from markupsafe import Markup
 
@@ -47,7 +48,7 @@ def card_of(release: Release) -> str:
         view=view,
         link=_link,
         mean_kld=lambda metrics: f"{metrics['kld']:.6f}",  # as llama-perplexity prints it
-        advice=advice,
+        advice=list(_table_rows(advice)),
         commands=list(_commands(advice)) or [("", pick.command) for pick in picks if pick.command],
         first=picks[0],
         for_ollama=whole[0] if whole else None,  # it pulls no shards
@@ -74,6 +75,16 @@ def _front_matter(release: Release, header: ModelFile) -> Markup:
         more["pipeline_tag"] = "image-text-to-text"
     is_pruned = any(file.proved.record["recipe"]["cuts"] for file in release.files)
     return front_matter(licences[0], release.base_model, is_pruned=is_pruned, is_requantised=True, more=more)
+
+
+def _table_rows(advice: Sequence[Advice]) -> Iterator[tuple[str, Advice]]:
+    """Amounts of memory that get the same advice share a row, such as `8 to 32`."""
+
+    def shown(row: Advice) -> list[tuple[str, int] | None]:
+        return [pick and (pick.file.label, pick.takes) for pick in (row.in_one_pool, row.on_a_gpu)]
+
+    for _, (first, *others) in groupby(advice, shown):
+        yield f"{first.gigabytes} to {others[-1].gigabytes}" if others else str(first.gigabytes), first
 
 
 def _commands(advice: Sequence[Advice]) -> Iterator[tuple[str, list[str]]]:

@@ -36,7 +36,7 @@ def test_it_has_front_matter_the_figures_the_commands_and_the_prompt_format_and_
     expected = {"license": "mit", "base_model": "org/Tiny-7B", "base_model_relation": "quantized", "quantized_by": "me"}
     assert expected.items() < data.items()
     assert re.findall(r"^## (.*)", text, re.M)[:3] == ["Which file to take", "How close they are", "Run it"]
-    assert re.findall(r"^\| (\d+) GB \| \*\*Q8_0", text, re.M) == ["8", "12", "16", "24", "32"]
+    assert re.findall(r"^\| (.+) GB \| \*\*Q8_0", text, re.M) == ["8 to 32"]
     for row in [*(file["held_out"] for file in fit["files"]), *fit["presets"]]:
         figures = [f"{row['kld']:.6f}", f"{row['kld_median']:.4f}", f"{row['kld_p999']:.4f}"]
         figures += [f"{row['top1']:.2%}", f"{row['perplexity'] / row['parent_perplexity']:.4f}"]
@@ -85,7 +85,7 @@ def test_each_memory_gets_the_closest_file_that_its_budget_holds(fit, tmp_path, 
         assert not row.on_a_gpu or row.on_a_gpu.footprint["server"]["gpu_layers"] == 61
     taken = [row.in_one_pool and files.index(row.in_one_pool.file) for row in advice]
     assert taken == ([None, 0, 0, 1, 1] if context == 4096 else [None, None, None, 0, 1])
-    assert "| 8 GB | none fits |" in card_of(release)
+    assert f"| {8 if context == 4096 else '8 to 16'} GB | none fits |" in card_of(release)
 
 
 @pytest.mark.parametrize(
