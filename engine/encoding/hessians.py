@@ -33,6 +33,22 @@ def shrinkage(columns: int, samples: float) -> float:
     return LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * columns / (columns + samples)
 
 
+def sample_count(weights: Any) -> Any:
+    """How many equal rows would be as good as the weighted ones.
+
+    `weights` is [..., 3], on any device: the sums of the rows' weights, of those capped, and of their squares.
+    """
+    capped, squares = weights[..., 1], weights[..., 2]
+    return capped * capped / (squares + (squares == 0))
+
+
+def borrowed_shares(weights: Any, columns: int) -> Any:
+    """Of all experts' sums. Each expert gets as many more rows as there are columns, of its own usual weight."""
+    own, pooled = (sums[..., 0] / sample_count(sums).clip(1) for sums in (weights, weights.sum(0)))
+    total = weights[:, 0].sum()
+    return columns * (own + (own == 0) * pooled) / (total + (total == 0))
+
+
 def absorbed_share(shrunk_by: Any, span_count: int) -> Any:
     """A shrunk Hessian would overshoot where inputs move together, and no span sees what the others make up for."""
     return ABSORBED * (1 - shrunk_by) / span_count
@@ -60,7 +76,7 @@ class HostHessians:
         widths, experts = [part.stop - part.start for part in self._spans], range(shape.experts)
         self._sums = {(e, i): np.zeros((n, n), np.float32) for e in experts for i, n in enumerate(widths)}
         self._pulls = np.zeros((shape.experts, shape.rows, shape.columns), np.float32)
-        self._weights = np.zeros((3, shape.experts))  # the sums of the weights, of those capped, and of their squares
+        self._weights = np.zeros((shape.experts, 3))  # as `sample_count` takes them
 
     def add(self, x: np.ndarray, starts: np.ndarray, weights: np.ndarray | None, misses: np.ndarray | None) -> None:
         """Rows `starts[e]` to `starts[e + 1]` go to expert e. Each has a weight and a miss."""
@@ -70,7 +86,8 @@ class HostHessians:
             weights = np.ones(len(x), np.float32)
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         capped = np.minimum(weights, HEAVIEST * np.median(weights) or np.inf)
-        self._weights += [np.bincount(owners, own, len(starts) - 1) for own in (weights, capped, np.square(capped))]
+        for totals, own in zip(self._weights.T, (weights, capped, np.square(capped)), strict=True):
+            totals += np.bincount(owners, own, len(totals))
         rows = {
             expert: slice(starts[expert], starts[expert + 1]) for expert in np.flatnonzero(np.diff(starts)).tolist()
         }
@@ -100,10 +117,9 @@ class HostHessians:
 
     def factorise(self) -> HostFactors:
         """Each sum is dropped as soon as it is factorised."""
-        shape, (total, capped, squares) = self._shape, self._weights
-        samples = capped * capped / np.where(squares, squares, 1)  # as many equal rows would be as good
-        if shape.pooled and total.any():
-            self._borrow(total / np.maximum(samples, 1))
+        shape, samples = self._shape, sample_count(self._weights)
+        if shape.pooled:
+            self._borrow(borrowed_shares(self._weights, shape.columns))
             samples += shape.columns
         traces = np.zeros(shape.experts)
         for (expert, _), sums in self._sums.items():
@@ -127,13 +143,9 @@ class HostHessians:
             for expert in range(shape.experts)
         ]
 
-    def _borrow(self, row_weights: np.ndarray) -> None:
-        """Each expert gets as many more rows as there are columns, of its own usual weight, from all experts' mean."""
-        experts, (total, capped, squares) = range(self._shape.experts), self._weights.sum(1)
-        shares = self._shape.columns * np.where(row_weights, row_weights, total * squares / capped**2) / total
-
+    def _borrow(self, shares: np.ndarray) -> None:
         def borrow(task: tuple[int, slice]) -> None:
-            parts = [self._sums[expert, task[0]][task[1]] for expert in experts]
+            parts = [self._sums[expert, task[0]][task[1]] for expert in range(len(shares))]
             pool = sum(parts[1:], parts[0].copy())
             for part, share in zip(parts, shares.tolist(), strict=True):
                 part += share * pool

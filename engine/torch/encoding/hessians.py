@@ -12,7 +12,15 @@ from torch.nn import functional
 
 from engine.backend import Routing
 from engine.encoding.encoder import HessianShape, InputTotals
-from engine.encoding.hessians import HEAVIEST, SpanFactors, absorbed_share, shrinkage, spans
+from engine.encoding.hessians import (
+    HEAVIEST,
+    SpanFactors,
+    absorbed_share,
+    borrowed_shares,
+    sample_count,
+    shrinkage,
+    spans,
+)
 from engine.encoding.peaks import GROUP, Peak
 from engine.encoding.workers import runs
 from engine.torch.device import TorchDevice, download, upload, within_memory
@@ -85,7 +93,7 @@ class DeviceHessians:
         self._device, self._shape, self._spans = device, shape, spans(shape.columns, shape.span)
         self._sums = [zeros(part.stop - part.start, part.stop - part.start) for part in self._spans]
         self._pulls = zeros(shape.rows, shape.columns)
-        self._weights = zeros(3)  # the sums of the rows' weights, of those capped, and of their squares
+        self._weights = zeros(3)  # as `sample_count` takes them
 
     @within_memory()
     def add(
@@ -128,10 +136,11 @@ class DeviceHessians:
     @within_memory()
     def factorise(self) -> DeviceFactors:
         """In the sums' own memory."""
-        shape, (total, capped, squares) = self._shape, self._weights.chunk(3, 1)
-        samples = capped * capped / nonzero_or(squares, 1)
+        shape, samples = self._shape, sample_count(self._weights)[:, None]
         if shape.pooled:
-            self._borrow(total / samples.clamp(min=1))
+            shares = borrowed_shares(self._weights, shape.columns)[:, None, None]
+            for sums in self._sums:
+                sums.addcmul_(shares, sums.sum(0))
             samples += shape.columns
         diagonals = [sums.diagonal(0, 1, 2) for sums in self._sums]
         for diagonal in diagonals:
@@ -146,9 +155,3 @@ class DeviceHessians:
             found.append(DeviceSpan(part, DeviceFeedback(torch.cat(orders), sums), pull))
         self._sums = []
         return DeviceFactors(found)
-
-    def _borrow(self, row_weights: Tensor) -> None:
-        total, capped, squares = nonzero_or(self._weights.sum(0), 1)
-        shares = self._shape.columns * nonzero_or(row_weights, total * squares / capped**2) / total
-        for sums in self._sums:
-            sums.addcmul_(shares[..., None], sums.sum(0))
