@@ -18,7 +18,7 @@ from ablation.fit.work import WorkFolder
 from ablation.sweep.store import window_key
 from surgery.support.console import say
 
-LEAST_KLD = 0.07  # below it the gain is within the noise
+LEAST_KLD = 0.15  # below it the gain is within the noise
 _ARRAYS = ("logs", "squares")
 
 

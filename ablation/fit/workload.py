@@ -30,7 +30,7 @@ _READING = 500  # columns' worth of products that it costs to meter an input and
 _STARTING_SECONDS = 5
 _SAMPLED = 700  # rows of a matrix that are rounded to price it, over all types
 _MOVES = 2500  # positions' worth of a pass that finding them costs
-_TRAINED_BITS = 4.0  # a weight, under which a file is usually far enough from its parent to be trained
+_TRAINED_BITS = 3.5  # a weight, under which a file is usually far enough from its parent to be trained
 _DISK_BYTES_A_SECOND = 500e6  # written, read back and hashed
 
 
