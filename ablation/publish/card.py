@@ -81,7 +81,7 @@ def _table_rows(advice: Sequence[Advice]) -> Iterator[tuple[str, Advice]]:
     """Amounts of memory that get the same advice share a row, such as `8 to 32`."""
 
     def shown(row: Advice) -> list[tuple[str, int] | None]:
-        return [pick and (pick.file.label, pick.takes) for pick in (row.in_one_pool, row.on_a_gpu)]
+        return [(pick.file.label, pick.takes) if pick else None for pick in (row.in_one_pool, row.on_a_gpu)]
 
     for _, (first, *others) in groupby(advice, shown):
         yield f"{first.gigabytes} to {others[-1].gigabytes}" if others else str(first.gigabytes), first
