@@ -71,12 +71,12 @@ def test_the_importance_matrix_is_the_same():
 
 
 def test_a_fit_comes_within_3_percent_on_the_cpu_and_by_a_gpus_encoder(tiny, monkeypatch, float_sums):
-    """Sums in bytes would tip other weights on each side, and so few weights' KLD is a tenth chance."""
+    """Chance would exceed that with sums in bytes, which tip more weights, or on less text, as routes tip too."""
     parent, encoded = tiny("qwen3moe", blocks=2), []
 
     def kld_on(device, out):
         options = "--file-size", size_at(parent, 5.4), "--types", "Q4_0,Q5_1,IQ4_NL", "--device", device, *QUICK
-        printed = run("ablate", "fit", *map(str, ("-m", parent, "-o", out, *options, "--json")))
+        printed = run("ablate", "fit", *map(str, ("-m", parent, "-o", out, *options, "--positions", 4096, "--json")))
         return json.loads(printed)["files"][0]["held_out"]["kld"]
 
     expected, on_the_cpu = kld_on("cpu", "numba.gguf"), kld_on("torch:cpu", "torch.gguf")

@@ -132,13 +132,16 @@ def test_later_rows_cancel_what_is_felt_of_earlier_rows_errors_as_foreseen(type_
     waves = waves_of(np.einsum("thi,thj->hij", seen, seen))
 
     def felt(waves, threads=2):
+        """By the rows together, and by each as if it were alone: [2, experts]."""
         with workers(threads) as each:
             (packed,) = encode([Encoding(matrix_of(weights), type_name, FACTORS, waves)], 16, each)
-        return np.square(unseen.reshape(500, -1) @ ((decoded(packed, type_name) - weights) @ UNSEEN.T)).sum((1, 2))
+        errors, gradients = (decoded(packed, type_name) - weights) @ UNSEEN.T, unseen.reshape(500, -1)
+        return np.array([np.square(gradients @ errors), np.square(gradients) @ np.square(errors)]).sum((2, 3))
 
-    left, foreseen = felt(waves) / felt(()), felt_by_row(waves).sum() / np.square(seen).sum()
+    (together, alone), foreseen = felt(waves) / felt(()), felt_by_row(waves).sum() / np.square(seen).sum()
     assert sorted(np.hstack(rows_of(waves)).ravel()) == list(range(288)) and (felt(waves, 1) == felt(waves)).all()
-    assert foreseen < 0.5 and (foreseen / 2 < left).all() and (left < foreseen).all()  # since G is shrunk
+    assert (together < 0.2).all()
+    assert 0.8 * together + 0.2 * alone == pytest.approx(foreseen, rel=0.1)  # as G is shrunk
 
 
 def test_rows_that_are_felt_apart_keep_their_own_weights():

@@ -162,7 +162,7 @@ def test_experts_that_are_never_used_go_and_those_that_are_stay(tmp_path, corpus
     # Each of these has the same score as an earlier one, which wins the tie.
     doubled = {name: np.concatenate([data, data]) for name, data in rows.items()}
     idle = tiny_model(tmp_path / "idle.gguf", "qwen3moe", keys=keys, tensors=doubled, **options)
-    named = ["--with", "experts"]
+    named = ["--with", "experts", "--positions", 1024]  # on fewer, one tipped route widens the gain's interval to zero
     (kept,) = fit(used, tmp_path / "a.gguf", corpus, "--file-size", size_at(used, 8), *QUICK, *named)["files"]
     (sliced,) = fit(idle, tmp_path / "b.gguf", corpus, "--file-size", size_at(idle, 4.8), *QUICK, *named)["files"]
     assert (kept["experts_kept"], states(kept)["experts"]) == (None, "does not pay")
