@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -99,22 +100,25 @@ def gradients_platform(network: Network) -> dict[str, str]:
 
 
 def curvature_of(
-    network: Network, windows: Ids, ctx: int, rows: int, work: WorkFolder, *, for_encoding: bool = True
+    network: Network, windows: Ids, ctx: int, rows: int, work: WorkFolder, counts: np.ndarray | None = None
 ) -> Curvature | None:
     """`network` is on the torch back end, and a batch has that many rows. None if a gradient is not finite.
 
-    Unless it is `for_encoding`, it prices an encoder that neither weighs tokens nor rounds in waves.
+    With `counts`, of the positions for which each stands, the windows are a sample. That prices an encoder which
+    neither weighs tokens nor rounds in waves.
     """
     from engine.torch.gradients import Watch, backward
 
-    batches = batched(windows, max(map(len, windows)), rows)
+    batches, for_encoding = batched(windows, max(map(len, windows)), rows), counts is None
+    starts = [0, *accumulate(sum(map(len, ids)) for ids in batches)]
     sums = work.read_arrays(_FILE) if work.has(_FILE) else {}
     done = int(sums.pop("batches", 0))
     with progress("Weighing tokens" if for_encoding else "Weighing tensors", len(batches) - done) as advance:
         for number, ids in enumerate(batches[done:], done):
             watch = _FisherSums(network, sum(map(len, ids)), for_encoding=for_encoding)
+            counted = None if counts is None else counts[starts[number] : starts[number + 1]]
             with guard_files(network):
-                backward(network, network.batch(ids, ctx), number, cast(Watch, watch))
+                backward(network, network.batch(ids, ctx), number, cast(Watch, watch), counted)
             for key, found in watch.downloaded():
                 joins = key.startswith("tokens/") and key in sums
                 sums[key] = np.concatenate([sums[key], found]) if joins else found + sums.get(key, 0)

@@ -1,5 +1,6 @@
 """The text of a fit: its default corpus, and the disjoint parts that each stage sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ KINDS = ("prose", "code", "chat", "languages", "maths")
 FIT_POSITIONS, SELECT_POSITIONS = EFFORTS["normal"].calibration, 4_096
 TRIED_POSITIONS = 512  # of the selection text, on which a file is tried before it gets its name
 CHECKED_POSITIONS = 2_048  # and on which its training is judged
-_PROBE_WINDOW, _OPENING = 256, 64
+_PROBE_WINDOW, _OPENING, _UNLIKE_OTHERS = 256, 64, 16
 _LEAST_FIT_POSITIONS = 256
 _LEAST_TRAINED = 8_192
 
@@ -101,3 +102,17 @@ def sample_of(text: Split, effort: Effort) -> list[np.ndarray]:
     """
     length = min(text.calibration.ctx, max(_OPENING, -(-effort.sample // len(text.calibration))))
     return [window.ids[:length] for window in text.calibration[: -(-effort.sample // length)]]
+
+
+def counts_of(openings: Sequence[np.ndarray], windows: Windows) -> np.ndarray:
+    """For how many positions each one of the sample stands, scaled to a mean of 1.
+
+    A window's first few are unlike any others, and stand only for themselves. In openings of 64 from windows of 512
+    they would otherwise count eight times too much, and their massive activations would set the last blocks' prices.
+    """
+    counts = [np.ones(len(opening)) for opening in openings]
+    for count, window in zip(counts, windows, strict=False):
+        if len(count) > _UNLIKE_OTHERS:
+            count[_UNLIKE_OTHERS:] = (len(window.ids) - _UNLIKE_OTHERS) / (len(count) - _UNLIKE_OTHERS)
+    joined = np.concatenate(counts)
+    return joined / joined.mean()

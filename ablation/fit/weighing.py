@@ -8,7 +8,7 @@ from ablation.fit.curvature import Curvature, curvature_of, gradients_platform
 from ablation.fit.effort import EFFORTS
 from ablation.fit.inputs import FitInputs
 from ablation.fit.resources import gradient_rows
-from ablation.fit.text import sample_of
+from ablation.fit.text import counts_of, sample_of
 from ablation.fit.work import WorkFolder
 from ablation.fit.workplace import uses_gradients
 from ablation.walk import Ids
@@ -52,7 +52,8 @@ def weigh(inputs: FitInputs, work: WorkFolder) -> Weighing:
         return without
     network = with_gradients(inputs.parent)
     windows = [window.ids for window in text] if effort.weighs_tokens else without.windows
-    if not (curvature := curvature_of(network, windows, text.ctx, rows, work, for_encoding=effort.weighs_tokens)):
+    counts = None if effort.weighs_tokens else counts_of(windows, text)
+    if not (curvature := curvature_of(network, windows, text.ctx, rows, work, counts)):
         warn([f"{inputs.parent.file.path.name} has gradients that are not finite, so the fit goes without them."])
         return without
     record = GradientsRecord(rows=rows, platform=gradients_platform(network))

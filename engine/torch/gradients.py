@@ -44,15 +44,18 @@ class Watch:
 
 
 @within_memory()
-def backward(network: Network, batch: Batch, seed: int, watch: Watch) -> None:
-    """It starts from `logit_gradient`, which `seed` decides on any device."""
+def backward(network: Network, batch: Batch, seed: int, watch: Watch, counts: np.ndarray | None = None) -> None:
+    """It starts from `logit_gradient`, which `seed` decides on any device.
+
+    `counts` says for how many positions' KLD each one's stands, which is otherwise one.
+    """
     assert isinstance(network.ops, TorchBackend), "gradients need the PyTorch back end"
     with guard_files(network), torch.no_grad():
         streams = [network.start(replace(batch, memo={}))]
         in_memo = list(streams[0].batch.memo)  # the embedding's work. What steps put there comes from positions.
         for step in network.steps:
             streams.append(network.advance(streams[-1], step, UNCUT))
-        gradients = _only_x(_through_head(network, streams.pop().x, np.random.default_rng(seed), watch))
+        gradients = _only_x(_through_head(network, streams.pop().x, np.random.default_rng(seed), watch, counts))
         for step in reversed(network.steps):
             gradients = _through_step(network, step, streams.pop(), in_memo, gradients, watch)
         tape = _Tape()
@@ -92,7 +95,9 @@ def _through_step(
     return tape.unwind(carried(after, in_memo), gradients, inputs, watch)
 
 
-def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: Watch) -> Tensor:
+def _through_head(
+    network: Network, x: Tensor, rng: np.random.Generator, watch: Watch, counts: np.ndarray | None
+) -> Tensor:
     """The gradient by the last stream."""
     ops, gradients = cast(TorchBackend, network.ops), []
     for rows in head_tiles(network, len(x)):
@@ -100,6 +105,8 @@ def _through_head(network: Network, x: Tensor, rng: np.random.Generator, watch: 
         with torch.enable_grad():
             logits = network.head(ops, inputs["x"], tap=tape)
         by_logits = logit_gradient(logits, rng, ops.upload)
+        if counts is not None:
+            by_logits *= ops.upload(np.sqrt(counts[rows, None], dtype=np.float32))
         gradients.append(tape.unwind(_only_x(logits), _only_x(by_logits), inputs, watch)["x"])
         del tape, logits, by_logits
     return torch.cat(gradients)

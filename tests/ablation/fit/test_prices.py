@@ -84,3 +84,22 @@ def test_types_are_priced_on_all_the_text_where_it_has_gradients(
     weighing = weigh(inputs, work)
 
     assert sum(map(len, weighing.windows)) == positions and bool(weighing.for_encoding) == (positions == 512)
+
+
+@pytest.mark.parametrize("rows", [64, 256])
+def test_a_windows_first_tokens_count_in_a_sample_of_openings_as_they_do_in_the_text(
+    tiny, tmp_path, corpus, monkeypatch, rows
+):
+    pytest.importorskip("torch")
+    monkeypatch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], sample=256))
+    text = {"corpus": corpus, "positions": 512, "fit_positions": 1024, "ctx": 256}
+    inputs = check_inputs(FitOptions(tiny(), tmp_path / "m.gguf", file_size="6bpw", effort="quick", **text))
+    work = work_folder(inputs)
+    work.claim()
+    work.write("gradients.json", rows)
+
+    sums = weigh(inputs, work).curvature.sums
+
+    by_logits = next(sums[key] for key in ("tokens/output.weight", "tokens/token_embd.weight") if key in sums)
+    assert by_logits.reshape(4, 64)[:, :16].sum() / by_logits.sum() == pytest.approx(16 / 256, rel=0.1)
+    assert by_logits.mean() == pytest.approx(1, rel=0.2)  # as for any model that is unsure of every token
