@@ -182,11 +182,12 @@ class _FisherSums:
             self._sums[f"felt/{name}"] += lengths @ by_slot
 
     def _add_rounding(self, name: str, x: Array, input_gradient: Array) -> None:
+        """A token's misses are summed first. Beside a massive activation the others round to zero, and act as one."""
         if x is not self._input:
             fitting = (kind for kind in ROUNDINGS if x.shape[1] % ACTIVATION_BLOCKS[kind] == 0)
             self._input, self._misses = x, {kind: self._network.ops.round_activations(x, kind) - x for kind in fitting}
         for kind, misses in self._misses.items():
-            self._sums[f"rounding/{name}@{kind}"] += (misses * input_gradient).square_().sum()
+            self._sums[f"rounding/{name}@{kind}"] += (misses * input_gradient).sum(1).square_().sum()
 
     def embedding(self, ref: TensorRef, ids: Array, gradient: Array) -> None:
         name = f"{ref.name}.weight"
