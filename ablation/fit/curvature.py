@@ -67,7 +67,10 @@ class Curvature:
 
     @cached_property
     def of_rounding(self) -> dict[str, float]:
-        return self._costs(self._of("rounding"))
+        """Beside a massive activation the other channels round to zero, and their misses act as one. Where a few
+        tokens decide a price, though, the parent's misses may cancel by chance, and the child's will be others."""
+        joint = self._costs(self._of("joint rounding"))
+        return {key: max(cost, joint.get(key, 0)) for key, cost in self._costs(self._of("rounding")).items()}
 
     @cached_property
     def of_removal(self) -> dict[str, float]:
@@ -182,12 +185,13 @@ class _FisherSums:
             self._sums[f"felt/{name}"] += lengths @ by_slot
 
     def _add_rounding(self, name: str, x: Array, input_gradient: Array) -> None:
-        """A token's misses are summed first. Beside a massive activation the others round to zero, and act as one."""
         if x is not self._input:
             fitting = (kind for kind in ROUNDINGS if x.shape[1] % ACTIVATION_BLOCKS[kind] == 0)
             self._input, self._misses = x, {kind: self._network.ops.round_activations(x, kind) - x for kind in fitting}
         for kind, misses in self._misses.items():
-            self._sums[f"rounding/{name}@{kind}"] += (misses * input_gradient).sum(1).square_().sum()
+            felt = misses * input_gradient
+            self._sums[f"joint rounding/{name}@{kind}"] += felt.sum(1).square_().sum()
+            self._sums[f"rounding/{name}@{kind}"] += felt.square_().sum()
 
     def embedding(self, ref: TensorRef, ids: Array, gradient: Array) -> None:
         name = f"{ref.name}.weight"

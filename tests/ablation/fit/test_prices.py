@@ -57,17 +57,19 @@ def test_the_token_that_attention_rests_on_weighs_in_the_hessian_but_does_not_se
     assert weighed.token_weights[name].mean() == pytest.approx(1) and weighed.token_weights[name][0] > 300
 
 
-def test_inputs_that_a_massive_activation_rounds_to_zero_are_priced_as_one_loss(tiny):
+@pytest.mark.parametrize(("sign", "power"), [(1, 2), (-1, 1)])
+def test_inputs_that_round_to_zero_are_priced_as_one_loss_but_never_trusted_to_cancel(tiny, sign, power):
     torch = pytest.importorskip("torch")
     watch = _FisherSums(with_gradients(engine.load(tiny(), "cpu").network), 1, for_encoding=True)
     x = torch.ones((1, 256))
+    x[0, ::2] = sign
     x[0, 0] = 1270  # its group's step is 10
 
     watch.product(TensorRef("blk.0.ffn_up"), x, None, torch.ones((1, 192)), torch.ones_like(x))
 
     prices = Curvature(dict(watch.downloaded()), 1).of_rounding
-    assert prices["blk.0.ffn_up.weight@Q8_K"] == pytest.approx(255**2 / 2, rel=0.01)
-    assert prices["blk.0.ffn_up.weight@Q8_0"] == pytest.approx(31**2 / 2, rel=0.01)
+    assert prices["blk.0.ffn_up.weight@Q8_K"] == pytest.approx(255**power / 2, rel=0.01)
+    assert prices["blk.0.ffn_up.weight@Q8_0"] == pytest.approx(31**power / 2, rel=0.01)
 
 
 def test_what_later_rows_will_cancel_is_not_charged_for(tiny):
