@@ -6,6 +6,7 @@ can be used and dropped before the next.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -24,6 +25,12 @@ def batched(windows: Ids, ctx: int, rows: int = BATCH_ROWS) -> list[Ids]:
     """In order, each of at most `rows` positions or else of one window."""
     size = max(1, rows // ctx)
     return [windows[start : start + size] for start in range(0, len(windows), size)]
+
+
+def positions_of(batches: Sequence[Ids]) -> list[slice]:
+    """Each batch's part of an array over all their positions."""
+    ends = accumulate(sum(map(len, batch)) for batch in batches)
+    return [slice(*pair) for pair in pairwise([0, *ends])]
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from ablation.study.passes import unreached_experts
-from ablation.walk import Ids, Side, Walk, batched
+from ablation.walk import Ids, Side, Walk, batched, positions_of
 from engine.architectures.stream import Stream
 from engine.architectures.sublayer import Sublayer, Tap, TensorRef
 from engine.backend import Array, Routing
@@ -80,8 +79,7 @@ class Calibrator:
         self.parent, self.encoder, self.ctx, self.span, self._weights = parent, encoder, ctx, span, weights or {}
         self.batches = batched(windows, max(map(len, windows)), batch_rows(parent))
         self.walk = Walk(parent, self.batches, ctx, advance=advance)
-        ends = accumulate(sum(map(len, batch)) for batch in self.batches)
-        self._positions = [slice(*pair) for pair in pairwise([0, *ends])]
+        self._positions = positions_of(self.batches)
         self._metered = {tensor.name for tensor in requantisable(parent.anatomy)}
 
     def take(self, sublayer: Sublayer, wanted: Collection[str]) -> tuple[dict[str, Factors], dict[str, InputTotals]]:

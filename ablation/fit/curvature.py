@@ -9,14 +9,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
-from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
 
 from ablation.fit.moves import ROUNDINGS
 from ablation.fit.work import WorkFolder
-from ablation.walk import Ids, batched
+from ablation.walk import Ids, batched, positions_of
 from engine.architectures.sublayer import Step, TensorRef
 from engine.backend import Array, Routing
 from engine.encoding.hessians import HEAVIEST
@@ -113,13 +112,13 @@ def curvature_of(
     from engine.torch.gradients import Watch, backward
 
     batches, for_encoding = batched(windows, max(map(len, windows)), rows), counts is None
-    starts = [0, *accumulate(sum(map(len, ids)) for ids in batches)]
+    positions = positions_of(batches)
     sums = work.read_arrays(_FILE) if work.has(_FILE) else {}
     done = int(sums.pop("batches", 0))
     with progress("Weighing tokens" if for_encoding else "Weighing tensors", len(batches) - done) as advance:
         for number, ids in enumerate(batches[done:], done):
             watch = _FisherSums(network, sum(map(len, ids)), for_encoding=for_encoding)
-            counted = None if counts is None else counts[starts[number] : starts[number + 1]]
+            counted = None if counts is None else counts[positions[number]]
             with guard_files(network):
                 backward(network, network.batch(ids, ctx), number, cast(Watch, watch), counted)
             for key, found in watch.downloaded():
