@@ -21,7 +21,6 @@ from surgery.support.atomic import whole_or_nothing
 from surgery.support.cache import cache_dir
 from surgery.support.errors import SurgeryError
 
-ENTRY = "kernel"
 Capability = tuple[int, int]
 _SHORT_BLOCK_BYTES = 34
 _SIXTEEN_BITS = {np.dtype(np.float16): HALF, np.dtype(ml_dtypes.bfloat16): BFLOAT}
@@ -47,12 +46,12 @@ def _numba_type(kind: Any) -> Any:
 
 
 def to_ptx(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capability) -> str:
-    """Every argument is a parameter of `ENTRY`, of 4 bytes for a float and 8 for all else, even if it is constant."""
+    """Every argument is a parameter, of 4 bytes for a float and 8 for all else, even if it is constant."""
     signature = types.void(*map(_numba_type, kinds))
     # A short block is few bytes in flight for a thread, so its kernels are held to the registers that let two fit.
     resident = 2 if isinstance(kinds[0], str) and block_shape(kinds[0])[1] <= _SHORT_BLOCK_BYTES else 1
     ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(MAX_THREADS, resident))
-    return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], ENTRY)
+    return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], kernel.__name__)  # as a profiler shows it
 
 
 def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
@@ -60,7 +59,7 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
     options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-verbose", "-no-cache"]
     linker, text = nvjitlink.create(len(options), options), ptx.encode()
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), ENTRY)
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
         nvjitlink.complete(linker)
         code, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_linked_cubin(linker, code)

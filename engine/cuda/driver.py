@@ -179,7 +179,7 @@ class Driver:
         key = launch.kernel, tuple(map(compiler.kind_of, launch.arguments))
         if key not in self._functions:
             module = self._call(cu.cuModuleLoadData, compiler.machine_code(*key, self._capability))
-            self._functions[key] = self._call(cu.cuModuleGetFunction, module, compiler.ENTRY.encode())
+            self._functions[key] = self._call(cu.cuModuleGetFunction, module, launch.kernel.__name__.encode())
         return self._functions[key]
 
     def _launch_on(self, stream: Any, launch: Launch) -> None:

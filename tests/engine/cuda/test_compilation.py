@@ -42,7 +42,7 @@ def check(kernel, kinds):
     for capability in ((8, 0), (9, 0)):
         ptx = ptx_path(kernel, kinds, capability).read_text()
         assert ".target sm_{}{}".format(*capability) in ptx
-        assert re.findall(r"\.param \.(\w+) kernel_param", ptx) == ["f32" if kind is float else "u64" for kind in kinds]
+        assert re.findall(r"\.param \.(\w+) \w+_param", ptx) == ["f32" if kind is float else "u64" for kind in kinds]
         assert (".f64" in ptx) == (kernel in USE_FLOAT64), f"float64 in {kernel.__name__}"
         assert not re.search(r"\.local|\bcall\b", ptx), f"local memory or a call in {kernel.__name__}"
     code, report = compiler.assemble(ptx, capability)
