@@ -29,7 +29,7 @@ from engine.cuda.device import ALIGNMENT, Device, Launch, StaticInt
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
 from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
-from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, THREADS, TILE, WARP, round_up
+from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, SPAN, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, RowPanel
 from engine.options import LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
@@ -43,6 +43,13 @@ _VALUES_A_THREAD = 8  # where a block takes one row
 
 def _threads_for(values: int) -> int:
     return min(MAX_THREADS, round_up(-(-values // _VALUES_A_THREAD), WARP))
+
+
+def _block_shape(panel: RowPanel) -> tuple[int, int, int]:
+    return panel.blocks, StaticInt(panel.block_bytes), StaticInt(panel.block_weights)
+
+
+K = dict(ex=2, each=2, long_each=1, threads=256, fill=0, ahead=16384, rolling=0, held=32, parts=64, merge=512)
 
 
 class CudaBackend:
@@ -107,10 +114,9 @@ class CudaBackend:
         return out if panel.depth == width else self.columns(out, 0, width)
 
     def _expanded(self, panel: RowPanel, tiles: Array, rows: int, dtype: Any) -> Array:
-        out, shape = self.empty((rows, panel.depth), dtype), (panel.blocks, panel.block_bytes, panel.block_weights)
-        self._launch_threads(
-            weights.expand, round_up(rows, TILE) * panel.blocks, panel.type_name, tiles, out, rows, *shape
-        )
+        out, spans = self.empty((rows, panel.depth), dtype), -(-rows // TILE) * -(-panel.depth // SPAN)
+        threads = min(THREADS, TILE * SPAN // panel.block_weights * K['ex'])
+        self._launch(weights.expand, spans, threads, panel.type_name, tiles, out, rows, *_block_shape(panel))
         return out
 
     def _padded(self, x: Array, rows: int, width: int, dtype: Any = np.float32) -> Array:
@@ -169,7 +175,9 @@ class CudaBackend:
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
         out, runs = self.empty(shapes.norm(x, size, weight, bias)), x.size // size
-        self._launch(rowwise.norm, runs, _threads_for(size), x, weight, bias, out, runs, size, float(eps))
+        threads = _threads_for(size)
+        constants = map(StaticInt, (size, threads, -(-size // threads)))
+        self._launch(rowwise.norm, runs, threads, x, weight, bias, out, runs, float(eps), *constants)
         return out
 
     def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
@@ -194,9 +202,11 @@ class CudaBackend:
         if type_name in _CODE_BITS:
             held, blocks = self.empty((len(x), length), dtype), x.size // kv_types.GROUP
             self._launch_threads(kv_types.quantise, blocks, x, None, held, blocks, 0, 0, 0, _CODE_BITS[type_name])
+            self._launch_threads(kv_types.widen, x.size, type_name, held, out, x.size)
+        elif type_name == "F16":
+            self._launch_threads(kv_types.round_halves, x.size, x, out, x.size)
         else:
-            held = self._padded(x, len(x), length, dtype)
-        self._launch_threads(kv_types.widen, x.size, type_name, held, out, x.size)
+            return x
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
@@ -207,12 +217,15 @@ class CudaBackend:
     def _attend(
         self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past, out: Array, states: Any, parts: int
     ) -> None:
+        length, _ = shapes.held_as(past.type_name, heads.size)
+        each, group = -(-heads.size // WARP), heads.count // heads.kv_count
+        together = max(1, min(K['held'] // each, attention.MOST_TOGETHER, group if parts > 1 else 99))
         self._launch_threads(
             attention.attend,
-            len(q) * heads.count * parts * WARP,
+            -(-len(q) * group // together) * heads.kv_count * parts * WARP,
             *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, out, states),
-            *(len(q), heads.count, heads.kv_count, heads.reach, past.keys.shape[1], past.keys.shape[-1], parts),
-            *(float(heads.scale), StaticInt(heads.size), StaticInt(-(-heads.size // WARP))),
+            *(len(q), heads.reach, past.keys.shape[1], parts, float(heads.scale)),
+            *map(StaticInt, (heads.kv_count, group, length, heads.size, each, together, each * together)),
         )
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
@@ -372,14 +385,19 @@ class _SingleRow(CudaBackend):
         x = self._padded(self._input_of(matrix, x), len(x), panels[0].depth)
         for panel in panels:
             bias = None if matrix.bias is None else matrix.bias[panel.first :]
-            rounds = -(-panel.blocks // (MAX_THREADS // TILE))  # as few slices as finish in this many leave none idle
+            each = K['each'] if panel.block_weights < 256 else K['long_each']
+            lanes, most = TILE // each, K['threads']
+            if K['fill']:
+                most = max(most, min(MAX_THREADS, K['fill'] // -(-panel.rows // (TILE * 132)) // WARP * WARP))
+            rounds = -(-panel.blocks // (min(most, MAX_THREADS) // lanes))  # as few slices as finish in this many leave none idle
             with self.memory.using(panel) as tiles:
                 self._launch(
                     weights.multiply_vector,
                     len(x) * -(-panel.rows // TILE),
-                    round_up(-(-panel.blocks // rounds) * TILE, WARP),
+                    round_up(-(-panel.blocks // rounds) * lanes, WARP),
                     *(panel.type_name, tiles, x, routing and routing.experts, bias, out.flat(panel.first)),
-                    *(len(x), panel.rows, matrix.rows, panel.blocks, panel.block_bytes, panel.block_weights),
+                    *(len(x), panel.rows, matrix.rows, panel.blocks, min(panel.blocks, K['ahead'] // (TILE * panel.block_bytes)), K['rolling']),
+                    *map(StaticInt, (panel.block_bytes, panel.block_weights, each)),
                 )
                 self._keep(panel.holders)
         return out
@@ -392,10 +410,10 @@ class _SingleRow(CudaBackend):
         assert past is not None
         out = self.empty(shapes.attend(q, k, v, batch, heads, past))
         shapes.require(len(q) == 1, "one token")
-        parts = min(_MOST_PARTS, math.isqrt(2 * past.keys.shape[1]))
+        parts = min(K['parts'], past.keys.shape[1]) + 0*_MOST_PARTS*math.isqrt(1)
         sums, states = self.empty((heads.count, parts, heads.size)), self.empty((heads.count, parts, 2))
         self._attend(q, k, v, batch, heads, past, sums, states, parts)
-        self._launch_threads(attention.merge, out.size, sums, states, out, heads.count, parts, heads.size)
+        self._launch(attention.merge, heads.count * -(-heads.size // WARP), min(MAX_THREADS, K['merge']), sums, states, out, heads.count, parts, StaticInt(heads.size))
         return out
 
 

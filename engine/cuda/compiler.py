@@ -14,7 +14,7 @@ from numba.cuda import types
 
 from engine.compiling import cache_key, say_once
 from engine.cuda.device import DeviceArray, StaticInt
-from engine.cuda.kernels.intrinsics import BFLOAT, HALF
+from engine.cuda.kernels.intrinsics import AWAIT_INPUTS, BFLOAT, HALF, PREFETCH
 from engine.cuda.layout import MAX_THREADS
 from engine.tensor_types import block_shape
 from surgery.support.atomic import whole_or_nothing
@@ -22,6 +22,7 @@ from surgery.support.cache import cache_dir
 from surgery.support.errors import SurgeryError
 
 Capability = tuple[int, int]
+OVERLAPPING = (9, 0)  # from this capability on, a kernel can start before those that it needs have ended
 _SHORT_BLOCK_BYTES = 34
 _SIXTEEN_BITS = {np.dtype(np.float16): HALF, np.dtype(ml_dtypes.bfloat16): BFLOAT}
 
@@ -51,7 +52,17 @@ def to_ptx(kernel: Callable[..., None], kinds: tuple[Any, ...], capability: Capa
     # A short block is few bytes in flight for a thread, so its kernels are held to the registers that let two fit.
     resident = 2 if isinstance(kinds[0], str) and block_shape(kinds[0])[1] <= _SHORT_BLOCK_BYTES else 1
     ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(MAX_THREADS, resident))
-    return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], kernel.__name__)  # as a profiler shows it
+    named = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], kernel.__name__)  # as a profiler shows it
+    return for_gpu(named, capability)
+
+
+def for_gpu(ptx: str, capability: Capability) -> str:
+    """Where kernels can overlap, each lets the next start at once. An older GPU gets none of those instructions."""
+    if capability < OVERLAPPING:
+        return re.sub(f"{AWAIT_INPUTS}|{PREFETCH}.*;", "", ptx)
+    start = "griddepcontrol.launch_dependents;" + ("" if AWAIT_INPUTS in ptx else AWAIT_INPUTS)
+    body = ptx.index("{", ptx.index(".entry")) + 1
+    return f"{ptx[:body]}\n{start}{ptx[body:]}"
 
 
 def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:

@@ -23,10 +23,12 @@ _OLDEST_CAPABILITY = {12: (7, 0), 13: (7, 5)}  # by the version of CUDA
 # cuBLAS reads these, and then computes otherwise than it is asked to.
 _CUBLAS_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION", "CUBLAS_EMULATION_STRATEGY")
 _REDUCED_PRECISION_CAPABILITY = (8, 0)
+_OVERLAPPING_DRIVER = 12030  # CUDA 12.3, whose graphs have edges of more than one kind
 _PINNED_BUFFERS = 2  # the host fills one while the bus carries the other
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper; its size can change cuBLAS's choice, so it is fixed
 _UNUSED_SHARE, _UNUSED_BYTES = 0.03, 256 << 20  # left for code, graphs, a display, and gaps in the pool
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
+_add_dependencies = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)  # CUDA 13 drops the suffix
 
 
 class DeviceError(SurgeryError):
@@ -100,8 +102,9 @@ class Driver:
         )
         self._capability = major, minor
         self.precisions = PRECISIONS if self._capability >= _REDUCED_PRECISION_CAPABILITY else PRECISIONS[:1]
-        driver = _checked(cu.cuDriverGetVersion) // 1000
-        check_supported(name, self._capability, has_pools, driver, cu.CUDA_VERSION // 1000)
+        driver = _checked(cu.cuDriverGetVersion)
+        self._overlaps = self._capability >= compiler.OVERLAPPING and driver >= _OVERLAPPING_DRIVER
+        check_supported(name, self._capability, has_pools, driver // 1000, cu.CUDA_VERSION // 1000)
         self._context = _checked(cu.cuDevicePrimaryCtxRetain, gpu)
         self._queue, self._uploads = (
             self._call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)
@@ -202,6 +205,17 @@ class Driver:
                 *(one + 4, out.address, CudaDataType.CUDA_R_32F, width, compute, cublas.GemmAlgo.DEFAULT),
             )
 
+    def _add_node(self, plan: Any, kernel: Any, earlier: list[Any]) -> Any:
+        """Where it can, a kernel starts early and waits by itself, which hides the time of its launch."""
+        if not self._overlaps:
+            return self._call(cu.cuGraphAddKernelNode, plan, earlier, len(earlier), kernel)
+        node, edge = self._call(cu.cuGraphAddKernelNode, plan, [], 0, kernel), cu.CUgraphEdgeData()
+        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        for other in earlier:
+            self._call(_add_dependencies, plan, [other], [node], [edge], 1)
+        return node
+
     def graph(self, launches: Sequence[Launch], needs: Sequence[Sequence[int]]) -> Callable[[], None]:
         while self._dead_graphs:
             self._call(cu.cuGraphExecDestroy, self._dead_graphs.pop())
@@ -212,7 +226,7 @@ class Driver:
                 node.func, node.kernelParams = self._function(launch), table.ctypes.data
                 node.gridDimX, node.gridDimY, node.gridDimZ = launch.blocks, 1, 1
                 node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
-                nodes.append(self._call(cu.cuGraphAddKernelNode, plan, [nodes[i] for i in earlier], len(earlier), node))
+                nodes.append(self._add_node(plan, node, [nodes[i] for i in earlier]))
             ready = self._call(cu.cuGraphInstantiate, plan, 0)
         finally:
             cu.cuGraphDestroy(plan)

@@ -3,7 +3,8 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 from engine.cuda.device import DeviceArray, Launch
@@ -16,9 +17,10 @@ def _written(kernel: Callable[..., None]) -> list[bool]:
 
 
 def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
-    """For each launch, those that must end first. The rest, such as the three projections, can run side by side."""
+    """For each launch, the fewest that must end first. The rest, such as the projections, can run side by side."""
     writer: dict[Any, int] = {}
     readers, needs = defaultdict[Any, list[int]](list), []
+    ancestors: list[int] = []  # of each launch, with a bit for each
     for index, launch in enumerate(launches):
         earlier = set[int]()
         for argument, is_written in zip(launch.arguments, _written(launch.kernel), strict=True):
@@ -30,5 +32,8 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
                 writer[argument.owner] = index
             else:
                 readers[argument.owner].append(index)
-        needs.append(sorted(earlier - {index}))
+        earlier.discard(index)
+        implied = reduce(or_, (ancestors[other] for other in earlier), 0)
+        ancestors.append(implied | sum(1 << other for other in earlier))
+        needs.append(sorted(other for other in earlier if not implied >> other & 1))
     return needs

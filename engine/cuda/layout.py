@@ -12,6 +12,7 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 # The simulator starts a Python thread for each CUDA thread, so it gets the least that still has several of everything.
 WARP, THREADS, MAX_THREADS, MAX_BLOCKS, TILE = (2, 4, 4, 2, 2) if SIMULATED else (32, 256, 512, 1 << 16, 16)
 WIDEST_PIECE = 16
+SPAN = 512  # columns that are expanded together: a whole number of blocks of every type
 
 
 def pieces(block_bytes: int) -> list[tuple[int, int]]:

@@ -2,7 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -11,22 +13,24 @@ from numba import cuda
 from numba.cuda import cgutils, libdevice, types
 from numba.cuda.extending import intrinsic
 
+from engine.cuda.kernels.quads import WordBlock
 from engine.cuda.layout import TILE, WARP, pieces
-from engine.tensor_types import DECODERS, block_shape
+from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Value
 from engine.tensor_types.staging import BYTE, INTEGER, SINGLE, WORD, Staged, StagedBlock, element_of, emit
 
 HALF, BFLOAT = types.uint16, types.int16  # what the two 16-bit floats are pointed to as
+AWAIT_INPUTS, PREFETCH = "griddepcontrol.wait;", "cp.async.bulk.prefetch.L2.global"  # see `compiler.for_gpu`
 _LONG = ir.IntType(64)
 _SHARED_SPACE = 3
 _WHOLE_WARP = (1 << WARP) - 1
-_VECTOR_BYTES = 16
+_VECTOR, _VECTOR_BYTES = ir.VectorType(SINGLE, 4), 16
 # Adding a small integer to this float's bits adds it to the float. A conversion instruction runs at an eighth the rate.
-_MAGIC = np.float32(1.5 * 2**23)
+_MAGIC, _MAGIC_BITS = 1.5 * 2**23, 0x4B400000
 
 inlined = cuda.jit(device=True, inline="always")  # as source: compiling a function alone would ask for a GPU
 exp, expm1, tanh, sqrt, log, log1p = math.exp, math.expm1, math.tanh, math.sqrt, math.log, math.log1p
-product = libdevice.fmul_rn  # never fused with a sum
+product, total = libdevice.fmul_rn, libdevice.fadd_rn  # never fused
 sin_pi, cos_pi = libdevice.sinpif, libdevice.cospif
 
 
@@ -80,12 +84,25 @@ def exchange(value: Any, lanes_apart: int) -> Any:
     return cuda.shfl_xor_sync(_WHOLE_WARP, value, lanes_apart)
 
 
+@_instructions(lambda: types.void)
+def await_inputs(builder: ir.IRBuilder, kinds: Any) -> None:
+    """Before it, earlier kernels may still be running. A kernel that does not call it waits at its start."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), AWAIT_INPUTS, "~{memory}", [], True)
+
+
+@_instructions(lambda pointer, size: types.void)
+def prefetch(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value, size: ir.Value) -> None:
+    """Start bringing these bytes into the second cache. Their place and number are multiples of 16."""
+    values = builder.ptrtoint(pointer, _LONG), builder.trunc(size, INTEGER)
+    builder.asm(ir.FunctionType(ir.VoidType(), [_LONG, INTEGER]), f"{PREFETCH} [$0], $1;", "l,r", values, True)
+
+
 @_instructions(lambda like, count: types.CPointer(types.unliteral(like)), constant=1)
 def shared(builder: ir.IRBuilder, kinds: Any, like: ir.Value, count: ir.Value) -> ir.Value:
     """Room in the block's shared memory for a constant `count` of values of the type of `like`."""
     kind, module = ir.ArrayType(like.type, kinds[1].literal_value), builder.module
     variable = ir.GlobalVariable(module, kind, module.get_unique_name("shared"), _SHARED_SPACE)
-    variable.linkage, variable.initializer, variable.align = "internal", kind(ir.Undefined), 8
+    variable.linkage, variable.initializer, variable.align = "internal", kind(ir.Undefined), _VECTOR_BYTES
     return builder.addrspacecast(builder.gep(variable, [INTEGER(0), INTEGER(0)]), like.type.as_pointer())
 
 
@@ -94,6 +111,14 @@ def registers(builder: ir.IRBuilder, kinds: Any, count: ir.Value) -> ir.Value:
     """A constant `count` of floats, which stay in registers if every loop over them has a constant length."""
     return builder.bitcast(
         cgutils.alloca_once(builder, ir.ArrayType(SINGLE, kinds[0].literal_value)), SINGLE.as_pointer()
+    )
+
+
+@_instructions(lambda count: types.CPointer(types.int32), constant=0)
+def integers(builder: ir.IRBuilder, kinds: Any, count: ir.Value) -> ir.Value:
+    """Likewise, of 32 bits."""
+    return builder.bitcast(
+        cgutils.alloca_once(builder, ir.ArrayType(INTEGER, kinds[0].literal_value)), INTEGER.as_pointer()
     )
 
 
@@ -106,6 +131,11 @@ def at(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value, offset: ir.Value) -
 def write(builder: ir.IRBuilder, kinds: Any, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Store a float32, rounded to the pointer's type."""
     builder.store(_narrowed(builder, value, kinds[0].dtype), builder.gep(pointer, [index], inbounds=True))
+
+
+@_instructions(lambda value: types.float32)
+def as_float16(builder: ir.IRBuilder, kinds: Any, value: ir.Value) -> ir.Value:
+    return _widened(builder, _narrowed(builder, value, HALF))
 
 
 @_instructions(lambda pointer: types.CPointer(HALF))
@@ -149,13 +179,13 @@ class _MemoryBlock(StagedBlock):
         return Staged(self.builder, _widened(self.builder, self.builder.trunc(bits.llvm, WORD)))
 
 
-class _RegisterBlock(_MemoryBlock):
+class _RegisterBlock(WordBlock, _MemoryBlock):
     """One row's block, fetched from its tile in a few wide loads. Every offset into it is a constant."""
 
     def __init__(self, builder: ir.IRBuilder, type_name: str, tile_block: ir.Value, row: ir.Value) -> None:
-        super().__init__(builder, tile_block)
+        _MemoryBlock.__init__(self, builder, tile_block)
         self.decoder, (self.count, size) = DECODERS[type_name], block_shape(type_name)
-        self._places: list[tuple[ir.Value, int]] = []  # for each byte, the register that holds it and its shift
+        self._by_fours, self.places = is_quantised(type_name) and self.decoder.bytewise, []
         for start, width in pieces(size):
             unit = min(width, 4)
             kind = ir.VectorType(INTEGER, width // 4) if width > 4 else ir.IntType(8 * width)
@@ -163,75 +193,79 @@ class _RegisterBlock(_MemoryBlock):
             loaded = builder.load(builder.gep(piece, [row], inbounds=True), align=width)
             for index in range(width // unit):
                 word = builder.extract_element(loaded, INTEGER(index)) if width > 4 else builder.zext(loaded, INTEGER)
-                self._places += [(word, 8 * byte) for byte in range(unit)]
+                self.places += zip(repeat(Staged(builder, word)), range(unit))
 
-    def _bits(self, offset: Value, count: int) -> Staged:
-        word, shift = self._places[int(offset)]
-        return (Staged(self.builder, word) >> shift) & ((1 << count) - 1)
+    def permute(self, low: Value, high: Value, selector: Value) -> Staged:
+        values = (emit(self.builder, value) for value in (low, high, selector))
+        return Staged(self.builder, _assembly(self.builder, "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", INTEGER, *values))
 
-    def byte(self, offset: Value) -> Staged:
-        return self._bits(offset, 8)
-
-    def signed_byte(self, offset: Value) -> Staged:
-        return self._widen(self.builder.trunc(self.byte(offset).llvm, BYTE), signed=True)
-
-    def word(self, offset: Value) -> Staged:
-        return self._bits(offset, 16)
-
-    def single(self, offset: Value) -> Staged:
-        return self.single_from_bits(Staged(self.builder, self._places[int(offset)][0]))
+    def grid_word(self, grid: np.ndarray, row: Value, word: int) -> Staged:
+        builder, table, kind = self.builder, self._constant_table(grid.ravel()), ir.IntType(8 * grid.shape[1])
+        table.align = grid.shape[1]
+        entry = builder.load(builder.gep(builder.bitcast(table, kind.as_pointer()), [row.llvm]), align=grid.shape[1])
+        return Staged(builder, builder.trunc(builder.lshr(entry, kind(32 * word)), INTEGER))
 
     def codes(self, g: int) -> Iterator[Staged]:
         """One group's codes, as floats."""
-        for i in range(g * self.decoder.group, (g + 1) * self.decoder.group):
-            code = self.decoder.code(self, i)
-            is_float = element_of(code.llvm) == SINGLE
-            yield code if is_float else self.single_from_bits(code + int(_MAGIC.view(np.int32))) - float(_MAGIC)
+        indices = np.arange(g * self.decoder.group, (g + 1) * self.decoder.group)
+        if self._by_fours:
+            for four in indices.reshape(-1, 4):
+                quad = self.decoder.code(self, four)
+                for lane in range(4):
+                    bits = self.permute(quad.word, _MAGIC_BITS, 0x7650 | lane)
+                    yield self.single_from_bits(bits) - (_MAGIC - quad.bias)
+            return
+        for code in (self.decoder.code(self, i) for i in indices.tolist()):
+            yield code if element_of(code.llvm) == SINGLE else self.single_from_bits(code + _MAGIC_BITS) - _MAGIC
 
-    def groups(self) -> Iterator[tuple[Iterator[Staged], Value, Value]]:
-        """Each group's codes, scale and offset."""
-        for g in range(self.count // self.decoder.group):
-            yield self.codes(g), self.decoder.scale(self, g), self.decoder.offset(self, g)
 
-
-def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: int, kind: ir.Type) -> ir.Value:
-    return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [_LONG(index)], inbounds=True)
+def _vectors(builder: ir.IRBuilder, floats: ir.Value, start: int, count: int) -> Iterator[ir.Value]:
+    for index in range(start // _VECTOR.count, (start + count) // _VECTOR.count):
+        yield builder.gep(builder.bitcast(floats, _VECTOR.as_pointer()), [_LONG(index)], inbounds=True)
 
 
 @_instructions(lambda *kinds: types.void, constant=0)
 def decode_block(
     builder: ir.IRBuilder, kinds: Any, type_name: Any, tile_block: ir.Value, row: ir.Value, target: ir.Value
 ) -> None:
-    """Expand one block, bit for bit as `gguf.dequantize` does, and round it to the type of the aligned `target`."""
-    stored, element = _RegisterBlock(builder, kinds[0].literal_value, tile_block, row), kinds[3].dtype
-    kind, index = ir.VectorType(target.type.pointee, 8 * _VECTOR_BYTES // element.bitwidth), 0
-    vector = kind(ir.Undefined)
-    for codes, scale, offset in stored.groups():
-        for code in codes:
-            weight = code if scale is None else code * scale if offset is None else code * scale + offset
-            value = _narrowed(builder, emit(builder, weight), element)
-            vector = builder.insert_element(vector, value, INTEGER(index % kind.count))
-            index += 1
-            if index % kind.count == 0:
-                builder.store(vector, _vector_at(builder, target, index // kind.count - 1, kind), align=_VECTOR_BYTES)
+    """Expand one block to the aligned `target`, bit for bit as `gguf.dequantize` does."""
+    stored = _RegisterBlock(builder, kinds[0].literal_value, tile_block, row)
+    decoder = stored.decoder
+    for g in range(stored.count // decoder.group):
+        codes, scale, offset = stored.codes(g), decoder.scale(stored, g), decoder.offset(stored, g)
+        for place in _vectors(builder, target, g * decoder.group, decoder.group):
+            vector = _VECTOR(ir.Undefined)
+            for lane, code in enumerate(islice(codes, _VECTOR.count)):
+                weight = code if scale is None else code * scale if offset is None else code * scale + offset
+                vector = builder.insert_element(vector, emit(builder, weight), INTEGER(lane))
+            builder.store(vector, place, align=_VECTOR_BYTES)
 
 
-@_instructions(lambda *kinds: types.float32, constant=0)
+def _sum(terms: Iterable[Staged]) -> Staged:
+    return reduce(Staged.__add__, terms)
+
+
+@_instructions(lambda *kinds: types.void, constant=0)
 def dot_block(
-    builder: ir.IRBuilder, kinds: Any, type_name: Any, tile_block: ir.Value, row: ir.Value, x: ir.Value
-) -> ir.Value:
-    """One block's dot product with x, which is aligned. Without an offset, the scale is applied once a group."""
-    stored, kind = _RegisterBlock(builder, kinds[0].literal_value, tile_block, row), ir.VectorType(SINGLE, 4)
-
-    def inputs() -> Iterator[Staged]:
-        for index in range(stored.count // kind.count):
-            vector = builder.load(_vector_at(builder, x, index, kind), align=_VECTOR_BYTES)
-            yield from (Staged(builder, builder.extract_element(vector, INTEGER(lane))) for lane in range(kind.count))
-
-    values, total = inputs(), None
-    for codes, scale, offset in stored.groups():
-        products = ((code if offset is None else code * scale + offset) * next(values) for code in codes)
-        partial = sum(products, next(products))
-        partial = partial * scale if offset is None and scale is not None else partial
-        total = partial if total is None else total + partial
-    return emit(builder, total)
+    builder: ir.IRBuilder,
+    kinds: Any,
+    type_name: Any,
+    tile_block: ir.Value,
+    row: ir.Value,
+    x: ir.Value,
+    totals: ir.Value,
+    each: Any,
+) -> None:
+    """Add a block's product with the aligned x to `totals`, for a constant `each` rows, evenly spaced from `row` on."""
+    rows = [builder.add(row, _LONG(first)) for first in range(0, TILE, TILE // kinds[5].literal_value)]
+    blocks = [_RegisterBlock(builder, kinds[0].literal_value, tile_block, row) for row in rows]
+    decoder = blocks[0].decoder
+    for g in range(blocks[0].count // decoder.group):
+        places = _vectors(builder, x, g * decoder.group, decoder.group)
+        vectors = [builder.load(place, align=_VECTOR_BYTES) for place in places]
+        values = [Staged(builder, builder.extract_element(v, INTEGER(i))) for v in vectors for i in range(v.type.count)]
+        for index, stored in enumerate(blocks):
+            place, scale, offset = builder.gep(totals, [_LONG(index)]), decoder.scale(stored, g), decoder.offset(stored, g)
+            partial = _sum(code * value for code, value in zip(stored.codes(g), values, strict=True))
+            total = Staged(builder, builder.load(place)) + (partial if scale is None else partial * scale)
+            builder.store(emit(builder, total if offset is None else total + offset * _sum(values)), place)

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from engine.cuda.kernels.thread import ONE, ZERO, Number, Output, Pointer, gpu, threads_share, warps_share
+from engine.cuda.kernels.thread import HALVINGS, ONE, ZERO, Number, Output, Pointer, gpu, threads_share, warps_share
 from engine.cuda.layout import WARP
 
 GROUP = 32  # the values in a block of either quantised type
 _SCALE_BYTES = 2
-_LANE_BITS = WARP.bit_length() - 1
 
 
 @gpu.inlined
@@ -47,6 +46,11 @@ def quantise(
                 block[_SCALE_BYTES + i] = _nibble(source[i], inverse) | _nibble(source[i + GROUP // 2], inverse) << 4
 
 
+def round_halves(x: Pointer, out: Output, count: int) -> None:
+    for item in threads_share(count):
+        out[item] = gpu.as_float16(x[item])
+
+
 def widen(type_name: str, held: Pointer, out: Output, count: int) -> None:
     for item in threads_share(count):
         out[item] = gpu.value_at(type_name, held, item)
@@ -61,7 +65,7 @@ def hadamard(x: Pointer, out: Output, runs: int, factor: Number, each: int, doub
     for run in warps_share(runs):
         for j in range(each):
             value = gpu.product(x[(run * each + j) * WARP + lane], factor)
-            for step in range(_LANE_BITS):
+            for step in range(HALVINGS):
                 other = gpu.exchange(value, 1 << step)
                 value = other - value if lane >> step & 1 else value + other
             values[j] = value

@@ -23,23 +23,32 @@ _GELU_SLOPE = np.float32(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = np.float32(0.044715 * 2 * math.sqrt(2 / math.pi))
 
 
-def norm(x: Pointer, weight: Pointer, bias: Pointer, out: Output, runs: int, size: int, eps: Number) -> None:
+def norm(
+    x: Pointer, weight: Pointer, bias: Pointer, out: Output, runs: int, eps: Number, size: int, threads: int, each: int
+) -> None:
+    """The last three are constants. A thread holds `each` values, so that it waits for memory only once."""
+    values, factors, thread = gpu.registers(each), gpu.registers(each), gpu.thread() % threads
     for run in blocks_share(runs):
-        source, mean, squares = gpu.at(x, run * size), ZERO, ZERO
-        if bias is not None:
-            for i in across_block(size):
-                mean += source[i]
-            mean = block_sum(mean) / np.float32(size)
-        for i in across_block(size):
-            squares += (source[i] - mean) * (source[i] - mean)
-        factor = ONE / gpu.sqrt(block_sum(squares) / np.float32(size) + eps)
-        for i in across_block(size):
-            value = (source[i] - mean) * factor
+        mean = squares = ZERO
+        for j in range(each):
+            i = min(j * threads + thread, size - 1)
+            values[j], factors[j] = x[run * size + i], ONE
             if weight is not None:
-                value *= weight[i]
-            if bias is not None:
-                value += bias[i]
-            out[run * size + i] = value
+                factors[j] = weight[i]
+        if bias is not None:
+            for j in range(each):
+                mean += values[j] if j * threads + thread < size else ZERO
+            mean = block_sum(mean) / np.float32(size)
+        for j in range(each):
+            values[j] = values[j] - mean if j * threads + thread < size else ZERO
+            squares += values[j] * values[j]
+        factor = ONE / gpu.sqrt(block_sum(squares) / np.float32(size) + eps)
+        for j in range(each):
+            i, value = j * threads + thread, values[j] * factor * factors[j]
+            if i < size:
+                if bias is not None:
+                    value += bias[i]
+                out[run * size + i] = value
 
 
 def rotation(positions: Pointer, frequencies: Pointer, out: Output, rows: int, pairs: int, magnitude: Number) -> None:

@@ -17,7 +17,7 @@ Output = Annotated[Any, "written"]  # a pointer that the kernel writes through; 
 Number = Any
 
 ZERO, ONE = np.float32(0), np.float32(1)  # a Python float would turn the arithmetic around it into float64
-_HALVINGS = WARP.bit_length() - 1
+HALVINGS = WARP.bit_length() - 1
 _MAX_WARPS = MAX_THREADS // WARP
 
 
@@ -49,7 +49,7 @@ def _reductions(combine: Callable[[Number, Number], Number]) -> tuple[Callable[.
 
     @gpu.inlined
     def over_warp(value: Number) -> Number:
-        for step in range(_HALVINGS):
+        for step in range(HALVINGS):
             value = combine(value, gpu.exchange(value, 1 << step))
         return value
 

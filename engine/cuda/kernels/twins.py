@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from engine.cuda.layout import MAX_THREADS, TILE, WARP, pieces
+from engine.cuda.layout import SPAN, TILE, WARP, pieces
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Block, Value
 
-_SHARED_BYTES = 8 * MAX_THREADS  # for exchanges, and as much again for each type of shared array
+_SHARED_BYTES = 8 * TILE * SPAN  # for exchanges, and as much again for each type of shared array
 _SHARED_TYPES = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
 _PATIENCE = 120  # seconds at a barrier: longer means that some thread will never come
 _own = threading.local()
@@ -87,6 +87,23 @@ def registers(count: int) -> np.ndarray:
     return np.full(count, np.nan, np.float32)
 
 
+def integers(count: int) -> np.ndarray:
+    return np.full(count, -1 << 30, np.int32)
+
+
+def await_inputs() -> None:
+    """Kernels never overlap here."""
+
+
+def prefetch(pointer: np.ndarray, size: int) -> None:
+    if not 0 < size <= len(pointer):
+        raise IndexError(f"{size} bytes were asked for, of {len(pointer)}")
+
+
+def as_float16(value: np.float32) -> np.float32:
+    return np.float32(np.float16(value))
+
+
 def at(pointer: np.ndarray, offset: int) -> np.ndarray:
     if offset < 0:
         raise IndexError(f"a pointer was moved back by {-offset}")
@@ -117,7 +134,7 @@ def from_bits(bits: int) -> np.float32:
 
 
 exp, expm1, tanh, sqrt, log, log1p = np.exp, np.expm1, np.tanh, np.sqrt, np.log, np.log1p
-product = np.multiply
+product, total = np.multiply, np.add
 
 
 def sin_pi(half_turns: np.float32) -> np.float32:
@@ -128,7 +145,7 @@ def cos_pi(half_turns: np.float32) -> np.float32:
     return np.float32(np.cos(np.pi * float(half_turns)))
 
 
-class _HostBlock(Block):
+class HostBlock(Block):
     """A `Block` whose bytes are in a NumPy array."""
 
     def __init__(self, data: np.ndarray) -> None:
@@ -166,7 +183,7 @@ def _weights(type_name: str, tile_block: np.ndarray, row: int) -> np.ndarray:
 
 
 def _decoded(type_name: str, block: np.ndarray, i: Value) -> Value:
-    decoder, stored = DECODERS[type_name], _HostBlock(block)
+    decoder, stored = DECODERS[type_name], HostBlock(block)
     weights: Value = np.float32(decoder.code(stored, i))
     if (scale := decoder.scale(stored, i // decoder.group)) is not None:
         weights = weights * np.float32(scale)
@@ -179,6 +196,7 @@ def decode_block(type_name: str, tile_block: np.ndarray, row: int, target: np.nd
     target[: len(weights)] = weights
 
 
-def dot_block(type_name: str, tile_block: np.ndarray, row: int, x: np.ndarray) -> np.float32:
-    weights = _weights(type_name, tile_block, row)
-    return (weights * x[: len(weights)]).sum()
+def dot_block(type_name: str, tile_block: np.ndarray, row: int, x: np.ndarray, totals: np.ndarray, each: int) -> None:
+    for j in range(each):
+        weights = _weights(type_name, tile_block, row + j * TILE // each)
+        totals[j] += (weights * x[: len(weights)]).sum()
