@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import numpy as np
 import engine
 from ablation.sweep.lockstep import SweepJob, run_job
 from ablation.sweep.sizing import flops
+from engine.backend import Matrix
 from engine.network import UNCUT, Network, Variant
+from testkit import synthetic
 
-_CTX, _WINDOWS, _CUTS, _TOKENS = 512, 8, 4, 64
+_CTX, _WINDOWS, _CUTS, _TILE_ROWS = 512, 4, 4, 2048
+_PROMPT, _TOKENS, _PAIRS = 2048, 64, 6
 _PEER_SIZE = 8192  # a square product at which cuBLAS reaches its best rate
 
 
@@ -66,15 +70,37 @@ def logit_error(path: Path, device: dict[str, Any]) -> float:
 
 
 def decode_speed(model: engine.Model, prompt: int = _CTX, tokens: int = _TOKENS) -> tuple[float, float]:
-    """Tokens a second, and bytes of weights a second. A table that is only looked up in does not count."""
+    """Tokens a second, and bytes of weights a second."""
     network = model.network
     ids, session = token_ids(network, prompt).tolist(), model.session(prompt + 4 * tokens, "f16")
     session.prefill(ids)
     rate = tokens / seconds(network.ops, lambda: [session.decode(ids[0]) for _ in range(tokens)])
-    looked_up = {"per_layer_token_embd.weight"} | (
-        {"token_embd.weight"} if "output.weight" in network.file.tensors else set()
-    )
-    return rate, rate * sum(network.file.data(name).nbytes for name in network.file.tensors if name not in looked_up)
+    return rate, rate * _bytes_of_a_token(network)
+
+
+def _bytes_of_a_token(network: Network) -> float:
+    """Neither a table that is only looked up in counts, nor the experts that are passed over."""
+    file, anatomy = network.file, network.anatomy
+    looked_up = {"per_layer_token_embd.weight"} | ({"token_embd.weight"} if "output.weight" in file.tensors else set())
+    stored = [file.data(name) for name in file.tensors if name not in looked_up]
+    return sum(data.nbytes * (anatomy.experts_used / anatomy.experts if data.ndim == 3 else 1) for data in stored)
+
+
+def product_bandwidth(ops: Any, type_name: str, width: int = 4096, hidden: int = 14336) -> float:
+    """Bytes a second of one token's products, each waiting for the last. Together they are too large for a cache."""
+    data = synthetic.random_matrix(type_name, hidden, width)
+    shapes = [(width, data), (hidden, data.reshape(width, -1))] * _PAIRS
+    matrices, x = [Matrix(type_name, *shape) for shape in shapes], ops.upload(np.ones((1, width), np.float32))
+    replay = ops.capture(lambda ops: reduce(ops.matmul, matrices * _PAIRS, x), "float32")
+    return _PAIRS * len(matrices) * data.nbytes / seconds(ops, replay, repeats=9)
+
+
+def prefill_speed(model: engine.Model, prompt: int = _PROMPT) -> tuple[float, float]:
+    """Tokens a second, and FLOP/s. Only the last token gets logits."""
+    network = model.network
+    ids = token_ids(network, prompt).tolist()
+    rate = prompt / seconds(network.ops, lambda: model.session(prompt, "f16").prefill(ids), repeats=1)
+    return rate, rate * (flops(network, UNCUT, prompt) - network.head.flops * (1 - 1 / prompt))
 
 
 def sweep_rate(network: Network, ctx: int = _CTX, windows: int = _WINDOWS) -> float:
@@ -84,5 +110,8 @@ def sweep_rate(network: Network, ctx: int = _CTX, windows: int = _WINDOWS) -> fl
     variants = {name: Variant(frozenset(network.anatomy.check(name))) for name in cut}
     work = flops(network, UNCUT, ctx)
     work += sum(flops(network, variants[name], ctx, network.steps.index(step)) for name, step in cut.items())
-    job = SweepJob(list(token_ids(network, windows, ctx)), [variants], ctx, tile_rows=2048)
-    return work * windows * ctx / seconds(network.ops, lambda: list(run_job(network, None, job)), repeats=1)
+    ids, last = list(token_ids(network, windows, ctx)), dict([*variants.items()][-1:])
+    list(run_job(network, None, SweepJob(ids[:1], [last], ctx, _TILE_ROWS)))  # compiles and uploads
+    started = time.perf_counter()
+    list(run_job(network, None, SweepJob(ids, [variants], ctx, _TILE_ROWS)))
+    return work * windows * ctx / (time.perf_counter() - started)

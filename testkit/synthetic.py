@@ -122,6 +122,11 @@ def gpt_oss_20b(path: str | Path, blocks: int = 2, vocabulary: int = 32_000) -> 
     return write(path, published.gpt_oss_20b(blocks, vocabulary), "MXFP4_MOE")
 
 
+def qwen3_30b_a3b(path: str | Path, blocks: int = 48, mix: str = "Q4_K_M") -> Path:
+    """With 128 experts: 17.6 GB as Q4_K_M with every block."""
+    return write(path, published.qwen3_30b_a3b(blocks), mix)
+
+
 def _llama_keys(blocks: int, hidden: int, context: int) -> dict[str, Any]:
     return {
         "block_count": blocks,
@@ -195,6 +200,12 @@ def write(path: str | Path, plan: Blueprint, mix: str) -> Path:
                 file.writelines(chunk.data for chunk in chunks)
             writer.write_padding(file, file.tell())
     return Path(path)
+
+
+def random_matrix(type_name: str, rows: int, columns: int) -> np.ndarray:
+    """uint8 [rows, row bytes]. Its products are about as large as its inputs."""
+    parts = _matrix(Type[type_name], (rows, columns), columns**-0.5, np.random.default_rng(0))
+    return np.concatenate(list(parts)).view(np.uint8).reshape(rows, -1)
 
 
 def _matrix(kind: Type, shape: Shape, deviation: float, rng: np.random.Generator) -> Iterator[np.ndarray]:

@@ -1,12 +1,10 @@
 """The engine's operations on a GPU: each works out its shapes, and queues kernels."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from engine import shapes
@@ -24,35 +22,24 @@ from engine.backend import (
     ScanRule,
     State,
 )
-from engine.compiling import plain, say_once
-from engine.cuda.device import ALIGNMENT, Device, Launch, StaticInt
+from engine.compiling import say_once
+from engine.cuda import products
+from engine.cuda.device import Device, Launch, StaticInt
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
-from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
-from engine.cuda.layout import MAX_BLOCKS, MAX_THREADS, SPAN, THREADS, TILE, WARP, round_up
+from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, token_attention
+from engine.cuda.launching import Launcher, threads_for
+from engine.cuda.layout import MAX_THREADS, THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, RowPanel
 from engine.options import LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
 from surgery.support.console import human_bytes
 
-_MOST_PARTS = 256  # that one head's keys are dealt into
 _WEIGHTS_ROOM = 2 << 30  # an expanded panel, a sublayer, and a large head
 _CODE_BITS = {"Q8_0": StaticInt(8), "Q4_0": StaticInt(4)}
-_VALUES_A_THREAD = 8  # where a block takes one row
 
 
-def _threads_for(values: int) -> int:
-    return min(MAX_THREADS, round_up(-(-values // _VALUES_A_THREAD), WARP))
-
-
-def _block_shape(panel: RowPanel) -> tuple[int, int, int]:
-    return panel.blocks, StaticInt(panel.block_bytes), StaticInt(panel.block_weights)
-
-
-K = dict(ex=2, each=2, long_each=1, threads=256, fill=0, ahead=16384, rolling=0, held=32, parts=64, merge=512)
-
-
-class CudaBackend:
+class CudaBackend(Launcher):
     """See `engine.backend.Backend` for what each operation computes."""
 
     name = "cuda"
@@ -60,8 +47,8 @@ class CudaBackend:
     def __init__(
         self, device: Device, memory: Memory, precision: str = "float32", activations: str = "float32"
     ) -> None:
-        self.device, self.memory, self.precision = device, memory, precision
-        self._as_llama_cpp = activations == LLAMA_CPP
+        super().__init__(device, memory)
+        self.precision, self._as_llama_cpp = precision, activations == LLAMA_CPP
 
     def describe(self) -> dict[str, str]:
         exact = {"backend": self.name, "instruction_set": self.device.description, "precision": self.precision}
@@ -75,31 +62,6 @@ class CudaBackend:
     def memory_limit(self) -> int | None:
         return self.memory.budget - min(self.memory.budget // 2, _WEIGHTS_ROOM)
 
-    def _queue(self, launch: Launch) -> None:
-        self.device.launch(launch)
-
-    def _launch(self, kernel: Callable[..., None], blocks: int, threads: int, *arguments: Any) -> None:
-        if any(isinstance(argument, np.ndarray) for argument in arguments):
-            raise TypeError("a kernel cannot take an array that is in host memory")
-        self._queue(Launch(kernel, int(max(1, min(blocks, MAX_BLOCKS))), int(threads), tuple(map(plain, arguments))))
-
-    def _launch_threads(self, kernel: Callable[..., None], count: int, *arguments: Any) -> None:
-        self._launch(kernel, -(-count // THREADS), THREADS, *arguments)
-
-    def upload(self, values: np.ndarray) -> Array:
-        array = self.empty(values.shape, values.dtype)
-        self.write(array, values)
-        return array
-
-    def download(self, array: Array) -> np.ndarray:
-        return self.device.copy_out(array)
-
-    def write(self, array: Array, values: np.ndarray) -> None:
-        self.device.copy_in(array, values)
-
-    def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
-        return self.memory.empty(shape, dtype)
-
     def _fill_rows(self, rows: Array, table: Matrix, ids: Array) -> None:
         self.write(rows, table.data[self.download(ids)])
 
@@ -109,57 +71,24 @@ class CudaBackend:
         rows, panel = self.empty((count, table.data.shape[1]), np.uint8), RowPanel(table, 0, table.rows)
         self._fill_rows(rows, table, ids)
         tiles = self.empty((round_up(count, TILE), panel.shape[2]), np.uint8)
-        self._queue(panel.interleaving(tiles, rows))
-        out = self._expanded(panel, tiles, count, np.float32)
+        self.queue(panel.interleaving(tiles, rows))
+        out = products.expanded(self, panel, tiles, count, np.float32)
         return out if panel.depth == width else self.columns(out, 0, width)
 
-    def _expanded(self, panel: RowPanel, tiles: Array, rows: int, dtype: Any) -> Array:
-        out, spans = self.empty((rows, panel.depth), dtype), -(-rows // TILE) * -(-panel.depth // SPAN)
-        threads = min(THREADS, TILE * SPAN // panel.block_weights * K['ex'])
-        self._launch(weights.expand, spans, threads, panel.type_name, tiles, out, rows, *_block_shape(panel))
-        return out
-
-    def _padded(self, x: Array, rows: int, width: int, dtype: Any = np.float32) -> Array:
-        """x in an aligned array of this shape and type, with zeros around it."""
-        if x.shape == (rows, width) and x.dtype == dtype and x.address % ALIGNMENT == 0:
-            return x
-        out = self.empty((rows, width), dtype)
-        self._copy_rows(x, None, None, out, x.shape, x.shape[1], width, padded=out.shape)
-        return out
-
-    def _copy_rows(
-        self, x: Array, sources: Any, bias: Any, out: Array, shape: tuple[int, ...], *strides: int, padded: Any = None
-    ) -> None:
-        rows, width = padded or shape
-        self._launch(rowwise.copy_rows, rows, _threads_for(width), x, sources, bias, out, *shape, *strides, rows, width)
-
     def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        out, x = self.empty(shapes.matmul(x, matrix, routing)), self._input_of(matrix, x)
-        starts = [0, len(x)] if routing is None else self.download(routing.starts).tolist()
-        step = self.device.product_rows if routing is None else self.device.expert_rows
+        out = self.empty(shapes.matmul(x, matrix, routing))
+        x = self.round_activations(x, activation_type(matrix.type_name)) if self._as_llama_cpp else x
         for panel in self.memory.panels(matrix):
             bias = None if matrix.bias is None else matrix.bias[panel.first : panel.first + panel.rows]
             with self.memory.using(panel) as tiles:
-                for expert in range(panel.experts):
-                    if (rows := slice(*starts[expert : expert + 2])).start < rows.stop:
-                        self._multiply_panel(x[rows], panel, tiles[expert : expert + 1], bias, out[rows], step)
+                self._multiply(x, routing, panel, tiles, bias, out)
         return out
 
-    def _input_of(self, matrix: Matrix, x: Array) -> Array:
-        return self.round_activations(x, activation_type(matrix.type_name)) if self._as_llama_cpp else x
-
-    def _multiply_panel(self, x: Array, panel: RowPanel, tiles: Array, bias: Any, out: Array, step: int) -> None:
-        """cuBLAS sees one shape and one alignment for a panel, whatever the batch: `step` rows at a time."""
-        dtype = ml_dtypes.bfloat16 if self.precision == "bfloat16" else np.float32
-        dense = self._expanded(panel, tiles, panel.rows, dtype)
-        for first in range(0, len(x), step):
-            source, target = self._padded(x[first : first + step], step, panel.depth, dtype), out[first : first + step]
-            in_place = target.shape == (step, panel.rows) and target.address % ALIGNMENT == 0 and bias is None
-            product = target if in_place else self.empty((step, panel.rows))
-            self.device.multiply(source, dense, product, self.precision)
-            if not in_place:
-                shape = len(target), panel.rows
-                self._copy_rows(product, None, bias, target.flat(panel.first), shape, panel.rows, out.shape[1])
+    def _multiply(self, x: Array, routing: Routing | None, panel: RowPanel, *others: Any) -> None:
+        if routing is None:
+            products.multiply_dense(self, x, panel, *others, precision=self.precision)
+        else:
+            products.multiply_experts(self, x, routing, panel, *others, precision=self.precision)
 
     def round_activations(self, x: Array, type_name: str) -> Array:
         shape, length = shapes.round_activations(x, type_name), ACTIVATION_BLOCKS[type_name]
@@ -167,66 +96,63 @@ class CudaBackend:
             return x
         out, count = self.empty(shape), x.size // length
         if length == 1:
-            self._launch_threads(activation_types.round_floats, count, x, out, count, type_name == "F16")
+            self.launch_threads(activation_types.round_floats, count, x, out, count, type_name == "F16")
         else:
             has_half_scale = type_name != "Q8_K"
-            self._launch_threads(activation_types.round_blocks, count * WARP, x, out, count, length, has_half_scale)
+            self.launch_threads(activation_types.round_blocks, count * WARP, x, out, count, length, has_half_scale)
         return out
 
     def norm(self, x: Array, size: int, eps: float, weight: Array | None, bias: Array | None = None) -> Array:
         out, runs = self.empty(shapes.norm(x, size, weight, bias)), x.size // size
-        threads = _threads_for(size)
+        threads = threads_for(size)
         constants = map(StaticInt, (size, threads, -(-size // threads)))
-        self._launch(rowwise.norm, runs, threads, x, weight, bias, out, runs, float(eps), *constants)
+        self.launch(rowwise.norm, runs, threads, x, weight, bias, out, runs, float(eps), *constants)
         return out
 
     def rotation(self, positions: Array, frequencies: Array, magnitude: float) -> Array:
         out, rows, pairs = self.empty(shapes.rotation(positions, frequencies)), len(positions), len(frequencies)
-        self._launch_threads(rowwise.rotation, rows * pairs, positions, frequencies, out, rows, pairs, float(magnitude))
+        self.launch_threads(rowwise.rotation, rows * pairs, positions, frequencies, out, rows, pairs, float(magnitude))
         return out
 
     def rope(self, x: Array, head_size: int, rotation: Array, adjacent: bool) -> Array:
         out, count, pairs = self.empty(shapes.rope(x, head_size, rotation)), x.size // head_size, rotation.shape[1] // 2
         threads = min(THREADS, round_up(pairs, WARP))
-        self._launch(rowwise.rope, count, threads, x, rotation, out, count, count // len(x), head_size, pairs, adjacent)
+        self.launch(rowwise.rope, count, threads, x, rotation, out, count, count // len(x), head_size, pairs, adjacent)
         return out
 
     def hadamard(self, x: Array, size: int) -> Array:
         out, runs, each = self.empty(shapes.hadamard(x, size)), x.size // size, size // WARP
         constants = StaticInt(each), StaticInt(each.bit_length() - 1)
-        self._launch_threads(kv_types.hadamard, runs * WARP, x, out, runs, size**-0.5, *constants)
+        self.launch_threads(kv_types.hadamard, runs * WARP, x, out, runs, size**-0.5, *constants)
         return out
 
     def round_to(self, type_name: str, x: Array) -> Array:
         out, (length, dtype) = self.empty(shapes.round_to(type_name, x)), shapes.held_as(type_name, x.shape[1])
         if type_name in _CODE_BITS:
             held, blocks = self.empty((len(x), length), dtype), x.size // kv_types.GROUP
-            self._launch_threads(kv_types.quantise, blocks, x, None, held, blocks, 0, 0, 0, _CODE_BITS[type_name])
-            self._launch_threads(kv_types.widen, x.size, type_name, held, out, x.size)
+            self.launch_threads(kv_types.quantise, blocks, x, None, held, blocks, 0, 0, 0, _CODE_BITS[type_name])
+            self.launch_threads(kv_types.widen, x.size, type_name, held, out, x.size)
         elif type_name == "F16":
-            self._launch_threads(kv_types.round_halves, x.size, x, out, x.size)
+            self.launch_threads(kv_types.round_halves, x.size, x, out, x.size)
         else:
             return x
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         out = self.empty(shapes.attend(q, k, v, batch, heads, past))
-        self._attend(q, k, v, batch, heads, past or Past(k, v), out, None, 1)
-        return out
-
-    def _attend(
-        self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past, out: Array, states: Any, parts: int
-    ) -> None:
+        past, group = past or Past(k, v), heads.count // heads.kv_count
         length, _ = shapes.held_as(past.type_name, heads.size)
-        each, group = -(-heads.size // WARP), heads.count // heads.kv_count
-        together = max(1, min(K['held'] // each, attention.MOST_TOGETHER, group if parts > 1 else 99))
-        self._launch_threads(
+        share = -(-heads.size // attention.SIDE) * 4  # of a head's values, for a thread
+        each = max(1, min(attention.MOST_QUERIES, products.K["held"] // share))
+        self.launch(
             attention.attend,
-            -(-len(q) * group // together) * heads.kv_count * parts * WARP,
-            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, out, states),
-            *(len(q), heads.reach, past.keys.shape[1], parts, float(heads.scale)),
-            *map(StaticInt, (heads.kv_count, group, length, heads.size, each, together, each * together)),
+            -(-len(q) * group // (each * attention.DOWN)) * heads.kv_count,
+            THREADS,
+            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, out),
+            *(len(q), heads.reach, past.keys.shape[1], float(heads.scale)),
+            *map(StaticInt, (heads.kv_count, group, length, heads.size, each, each * share)),
         )
+        return out
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
         (kv_heads, capacity, _), size = past.keys.shape, past.head_size
@@ -236,10 +162,10 @@ class CudaBackend:
             blocks = k.size // kv_types.GROUP
             layout = kv_heads, size // kv_types.GROUP, capacity, _CODE_BITS[past.quantised]
             for x, held in ((k, past.keys), (v, past.values)):
-                self._launch_threads(kv_types.quantise, blocks, x, positions, held, blocks, *layout)
+                self.launch_threads(kv_types.quantise, blocks, x, positions, held, blocks, *layout)
         else:
-            self._launch_threads(
-                attention.remember, k.size, k, v, past.keys, past.values, positions, len(k), kv_heads, size, capacity
+            self.launch_threads(
+                kv_types.remember, k.size, k, v, past.keys, past.values, positions, len(k), kv_heads, size, capacity
             )
 
     def convolve(self, x: Array, batch: Batch, taps: Array, bias: Array | None, state: State | None) -> Array:
@@ -247,7 +173,7 @@ class CudaBackend:
         inputs = state.inputs if state else self.empty((max(1, held), width))
         for rows in shapes.sequences(batch):
             arrays = x[rows], batch.positions[rows], taps, bias, inputs, out[rows]
-            self._launch_threads(recurrent.convolve, width, *arrays, rows.stop - rows.start, width, held)
+            self.launch_threads(recurrent.convolve, width, *arrays, rows.stop - rows.start, width, held)
         return out
 
     def scan(
@@ -263,11 +189,11 @@ class CudaBackend:
     ) -> Array:
         out, gated = self.empty(shapes.scan(q, k, v, steps, betas, batch, rule, state)), self.empty((*steps.shape, 2))
         matrix = state.matrix if state else self.empty((rule.heads, rule.key_size, rule.value_size))
-        self._launch_threads(
+        self.launch_threads(
             recurrent.gates, steps.size, steps, betas, rule.rates, rule.step_bias, gated, steps.size, rule.heads
         )
         for rows in shapes.sequences(batch):
-            self._launch_threads(
+            self.launch_threads(
                 recurrent.scan,
                 rule.heads * rule.value_size * WARP,
                 *(q[rows], k[rows], v[rows], gated[rows], rule.skip, batch.positions[rows], matrix, out[rows]),
@@ -279,7 +205,7 @@ class CudaBackend:
     def _apply(self, function: str, parameters: tuple[float, ...], x: Array, times: Any, plus: Any) -> Array:
         out = self.empty(shapes.elementwise(function, parameters, x, times, plus))
         index, four = rowwise.FUNCTIONS.index(function), [*map(float, parameters), 0.0, 0.0, 0.0, 0.0][:4]
-        self._launch_threads(rowwise.apply, x.size, index, x, times, plus, out, x.size, *four)
+        self.launch_threads(rowwise.apply, x.size, index, x, times, plus, out, x.size, *four)
         return out
 
     def activate(self, kind: Activation, x: Array, times: Array | None = None, *parameters: float) -> Array:
@@ -293,20 +219,20 @@ class CudaBackend:
 
     def columns(self, x: Array, start: int, count: int) -> Array:
         out = self.empty(shapes.columns(x, start, count))
-        self._copy_rows(x.flat(start), None, None, out, out.shape, x.shape[1], count)
+        self.copy_rows(x.flat(start), None, None, out, out.shape, x.shape[1], count)
         return out
 
     def stack(self, parts: Sequence[Array]) -> Array:
         out, first = self.empty(shapes.stack(parts)), 0
         for part in parts:
-            self._copy_rows(part, None, None, out[first:], part.shape, out.shape[1], out.shape[1])
+            self.copy_rows(part, None, None, out[first:], part.shape, out.shape[1], out.shape[1])
             first += len(part)
         return out
 
     def beside(self, x: Array, y: Array) -> Array:
         out = self.empty(shapes.beside(x, y))
         for start, part in ((0, x), (x.shape[1], y)):
-            self._copy_rows(part, None, None, out.flat(start), part.shape, part.shape[1], out.shape[1])
+            self.copy_rows(part, None, None, out.flat(start), part.shape, part.shape[1], out.shape[1])
         return out
 
     def reshape(self, x: Array, width: int) -> Array:
@@ -314,12 +240,12 @@ class CudaBackend:
 
     def take(self, x: Array, indices: Array) -> Array:
         out = self.empty(shapes.take(x, indices))
-        self._copy_rows(x, indices, None, out, out.shape, x.shape[1], x.shape[1])
+        self.copy_rows(x, indices, None, out, out.shape, x.shape[1], x.shape[1])
         return out
 
     def scale_rows(self, x: Array, factors: Array) -> Array:
         out = self.empty(shapes.scale_rows(x, factors))
-        self._launch_threads(rowwise.scale_rows, x.size, x, factors, out, x.size, x.shape[1])
+        self.launch_threads(rowwise.scale_rows, x.size, x, factors, out, x.size, x.shape[1])
         return out
 
     def route(self, scores: Array, used: int, expert_scales: Array | None, gating: Gating | None = None) -> Routing:
@@ -330,14 +256,14 @@ class CudaBackend:
             odds, preferences, merits = (self.empty((rows, width)) for width in (count, count, gating.groups))
             rules = rows, count, gating.sigmoid, gating.groups, gating.groups_used
             threads = min(THREADS, round_up(count, WARP))
-            self._launch(ranking.gate, rows, threads, scores, gating.bias, odds, preferences, merits, *rules)
+            self.launch(ranking.gate, rows, threads, scores, gating.bias, odds, preferences, merits, *rules)
             ranked = preferences, odds
         sizes = rows, count, used, not gating or gating.normalised
-        self._launch_threads(
+        self.launch_threads(
             ranking.choose_experts, rows * WARP, *ranked, expert_scales, chosen, routing.weights, *sizes
         )
-        threads = _threads_for(rows * used)
-        self._launch(ranking.assign_slots, count + 1, threads, chosen, routing.slots, *lists, rows * used, count, used)
+        threads = threads_for(rows * used)
+        self.launch(ranking.assign_slots, count + 1, threads, chosen, routing.slots, *lists, rows * used, count, used)
         return routing
 
     def dispatch(self, x: Array, routing: Routing) -> Array:
@@ -346,14 +272,14 @@ class CudaBackend:
 
     def combine(self, y: Array, routing: Routing) -> Array:
         out, (rows, used) = self.empty(shapes.combine(y, routing)), routing.slots.shape
-        self._launch_threads(rowwise.combine, out.size, y, routing.slots, routing.weights, out, rows, used, y.shape[1])
+        self.launch_threads(rowwise.combine, out.size, y, routing.slots, routing.weights, out, rows, used, y.shape[1])
         return out
 
     def compare(self, parent: Array, variant: Array, targets: Array) -> Comparison:
         rows, vocabulary = shapes.compare(parent, variant, targets)
         ids, results = self.empty((rows, 2, TOP_TOKENS), np.int32), self.empty((rows, 3 + 4 * TOP_TOKENS), np.float64)
-        self._launch(
-            ranking.compare, rows, _threads_for(vocabulary), parent, variant, targets, ids, results, rows, vocabulary
+        self.launch(
+            ranking.compare, rows, threads_for(vocabulary), parent, variant, targets, ids, results, rows, vocabulary
         )
         values = self.download(results)
         return Comparison(values[:, 0], self.download(ids), values[:, 3:].reshape(rows, 2, 2, -1), values[:, 1:3])
@@ -380,40 +306,27 @@ def capture(ops: CudaBackend, step: Callable[[Backend], Array], activations: str
 class _SingleRow(CudaBackend):
     """With the kernels that suit one token."""
 
-    def matmul(self, x: Array, matrix: Matrix, routing: Routing | None = None) -> Array:
-        out, panels = self.empty(shapes.matmul(x, matrix, routing)), self.memory.panels(matrix)
-        x = self._padded(self._input_of(matrix, x), len(x), panels[0].depth)
-        for panel in panels:
-            bias = None if matrix.bias is None else matrix.bias[panel.first :]
-            each = K['each'] if panel.block_weights < 256 else K['long_each']
-            lanes, most = TILE // each, K['threads']
-            if K['fill']:
-                most = max(most, min(MAX_THREADS, K['fill'] // -(-panel.rows // (TILE * 132)) // WARP * WARP))
-            rounds = -(-panel.blocks // (min(most, MAX_THREADS) // lanes))  # as few slices as finish in this many leave none idle
-            with self.memory.using(panel) as tiles:
-                self._launch(
-                    weights.multiply_vector,
-                    len(x) * -(-panel.rows // TILE),
-                    round_up(-(-panel.blocks // rounds) * lanes, WARP),
-                    *(panel.type_name, tiles, x, routing and routing.experts, bias, out.flat(panel.first)),
-                    *(len(x), panel.rows, matrix.rows, panel.blocks, min(panel.blocks, K['ahead'] // (TILE * panel.block_bytes)), K['rolling']),
-                    *map(StaticInt, (panel.block_bytes, panel.block_weights, each)),
-                )
-                self._keep(panel.holders)
-        return out
-
-    def _keep(self, holders: Any) -> None:
-        """Nothing outlasts the token."""
+    def _multiply(self, x: Array, routing: Routing | None, panel: RowPanel, *others: Any) -> None:
+        products.multiply_vectors(self, self.padded(x, len(x), panel.depth), routing and routing.experts, panel, *others)
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
-        """One row has too few heads to fill a GPU, so each head's keys are dealt out too."""
         assert past is not None
-        out = self.empty(shapes.attend(q, k, v, batch, heads, past))
+        out, (_, capacity, length) = self.empty(shapes.attend(q, k, v, batch, heads, past)), past.keys.shape
         shapes.require(len(q) == 1, "one token")
-        parts = min(K['parts'], past.keys.shape[1]) + 0*_MOST_PARTS*math.isqrt(1)
+        each, group = -(-heads.size // WARP), heads.count // heads.kv_count
+        together = max(n for n in range(1, min(8, max(1, products.K["token_held"] // each)) + 1) if group % n == 0)
+        runs = heads.count // together
+        parts = max(1, min(self.device.processors * products.K["warps"] // runs, capacity // token_attention.LEAST_KEYS + 1))
         sums, states = self.empty((heads.count, parts, heads.size)), self.empty((heads.count, parts, 2))
-        self._attend(q, k, v, batch, heads, past, sums, states, parts)
-        self._launch(attention.merge, heads.count * -(-heads.size // WARP), min(MAX_THREADS, K['merge']), sums, states, out, heads.count, parts, StaticInt(heads.size))
+        self.launch_threads(
+            token_attention.attend_in_parts,
+            runs * parts * WARP,
+            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, sums, states),
+            *(heads.reach, capacity, parts, float(heads.scale)),
+            *map(StaticInt, (heads.count, group, length, heads.size, each, together, each * together)),
+        )
+        sizes = heads.count, heads.reach, parts, StaticInt(heads.size)
+        self.launch(token_attention.merge, heads.count * each, min(MAX_THREADS, products.K["merge"]), sums, states, batch.positions, out, *sizes)
         return out
 
 
@@ -425,11 +338,12 @@ class _GraphRecorder(_SingleRow):
         self._launches: list[Launch] = []
         self._lookups: list[Callable[[], None]] = []
 
-    def _queue(self, launch: Launch) -> None:
+    def queue(self, launch: Launch) -> None:
         self._launches.append(launch)
 
-    def _keep(self, holders: Any) -> None:
-        holders.add(self)
+    def _multiply(self, x: Array, routing: Routing | None, panel: RowPanel, *others: Any) -> None:
+        super()._multiply(x, routing, panel, *others)
+        panel.holders.add(self)
 
     def _fill_rows(self, rows: Array, table: Matrix, ids: Array) -> None:
         self._lookups.append(partial(CudaBackend(self.device, self.memory)._fill_rows, rows, table, ids))
@@ -437,11 +351,12 @@ class _GraphRecorder(_SingleRow):
     def record(self, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
         result = step(self)
         queue_all = self.device.graph(self._launches, dependencies(self._launches))
+        values = self.device.host_array(result.shape, result.dtype)
 
         def replay() -> np.ndarray:
             for look_up in self._lookups:
                 look_up()
             queue_all()
-            return self.download(result)
+            return self.device.copy_out(result, values)
 
         return replay

@@ -66,6 +66,7 @@ class Device(Protocol):
     description: str  # all that its results depend on
     product_rows: int  # in every call of `multiply`, so that one algorithm, and one order of summing, serves any batch
     expert_rows: int  # the same, for the products of experts
+    processors: int  # multiprocessors
     precisions: Sequence[str]
     usable_bytes: int
 
@@ -74,10 +75,20 @@ class Device(Protocol):
 
     def free(self, address: int) -> None: ...
     def copy_in(self, target: DeviceArray, values: np.ndarray) -> None: ...
-    def copy_out(self, source: DeviceArray) -> np.ndarray: ...
+    def copy_out(self, source: DeviceArray, values: np.ndarray) -> np.ndarray:
+        """Into `values`, which it returns."""
+
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """One that is slow to make, and fast to copy into."""
+
     def launch(self, launch: Launch) -> None: ...
     def multiply(self, x: DeviceArray, weights: DeviceArray, out: DeviceArray, precision: str) -> None:
         """out = x @ weights.T, summed in float32."""
+
+    def multiply_each(
+        self, x: DeviceArray, weights: DeviceArray, owners: np.ndarray, out: DeviceArray, precision: str
+    ) -> None:
+        """out[i] = x[i] @ weights[owners[i]].T"""
 
     def graph(self, launches: Sequence[Launch], needs: Sequence[Sequence[int]]) -> Callable[[], None]:
         """A function that queues all the launches at once. Each waits only for the earlier ones that it needs."""

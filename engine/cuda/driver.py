@@ -1,6 +1,7 @@
 """A `Device` on real hardware, through NVIDIA's bindings of the CUDA driver and cuBLAS."""
 
 import ctypes
+import math
 import os
 import struct
 import weakref
@@ -100,7 +101,7 @@ class Driver:
                 attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
             )
         )
-        self._capability = major, minor
+        self._capability, self.processors = (major, minor), processors
         self.precisions = PRECISIONS if self._capability >= _REDUCED_PRECISION_CAPABILITY else PRECISIONS[:1]
         driver = _checked(cu.cuDriverGetVersion)
         self._overlaps = self._capability >= compiler.OVERLAPPING and driver >= _OVERLAPPING_DRIVER
@@ -114,10 +115,13 @@ class Driver:
         keep = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._call(cu.cuMemPoolSetAttribute, self._pool, keep, cu.cuuint64_t((1 << 64) - 1))
         self._functions: dict[tuple[Any, ...], Any] = {}
-        self._dead_graphs: deque[Any] = deque()
+        self._dead: deque[tuple[Any, Any]] = deque()  # to destroy later, as a finaliser may run on any thread
         self._unread: deque[tuple[Event, np.ndarray]] = deque()  # host arrays that a queued copy may still need
         self._staging = int(self._call(cu.cuMemAlloc, UPLOAD_BYTES))
-        self._pinned = deque(self._pinned_buffer() for _ in range(_PINNED_BUFFERS))
+        self._pinned = deque(  # each with the event of its last being read
+            (self.host_array((UPLOAD_BYTES,), np.dtype(np.uint8)), self._event(self._uploads))
+            for _ in range(_PINNED_BUFFERS)
+        )
         with _cublas_errors():
             self._cublas = cublas.create()
             cublas.set_stream(self._cublas, int(self._queue))  # first, since it resets the workspace
@@ -141,10 +145,18 @@ class Driver:
         self._call(cu.cuEventRecord, event, stream)
         return event
 
-    def _pinned_buffer(self) -> tuple[np.ndarray, Event]:
-        """Host memory that the bus can read by itself, and the event of its last being read."""
-        address = int(self._call(cu.cuMemHostAlloc, UPLOAD_BYTES, 0))
-        return np.ctypeslib.as_array((ctypes.c_uint8 * UPLOAD_BYTES).from_address(address)), self._event(self._uploads)
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Pinned, so that the bus can reach it by itself."""
+        self._destroy_dead()
+        size = math.prod(shape) * dtype.itemsize
+        address = int(self._call(cu.cuMemHostAlloc, size, 0))
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        weakref.finalize(memory, self._dead.append, (cu.cuMemFreeHost, address))
+        return np.frombuffer(memory, dtype).reshape(shape)
+
+    def _destroy_dead(self) -> None:
+        while self._dead:
+            self._call(*self._dead.pop())
 
     def allocate(self, size: int) -> int:
         try:
@@ -169,8 +181,7 @@ class Driver:
         while self._unread and cu.cuEventQuery(self._unread[0][0])[0] == cu.CUresult.CUDA_SUCCESS:
             self._call(cu.cuEventDestroy, self._unread.popleft()[0])
 
-    def copy_out(self, source: DeviceArray) -> np.ndarray:
-        values = np.empty(source.shape, source.dtype)
+    def copy_out(self, source: DeviceArray, values: np.ndarray) -> np.ndarray:
         try:
             self._call(cu.cuMemcpyDtoHAsync, values.ctypes.data, source.address, values.nbytes, self._queue)
         finally:  # even after Ctrl-C, `values` must not be freed while the GPU writes to it
@@ -192,18 +203,34 @@ class Driver:
     def launch(self, launch: Launch) -> None:
         self._launch_on(self._queue, launch)
 
-    def multiply(self, x: DeviceArray, weights: DeviceArray, out: DeviceArray, precision: str) -> None:
+    def _gemm(self, function: Any, shape: tuple[int, ...], arrays: Sequence[int], precision: str, *count: int) -> None:
         """cuBLAS is column-major, so it is asked for out.T = weights @ x.T."""
-        (rows, depth), width, one = x.shape, len(weights), _ONE_AND_ZERO.ctypes.data
+        (rows, depth, width), (x, weights, out), one = shape, arrays, _ONE_AND_ZERO.ctypes.data
         kind = CudaDataType.CUDA_R_16BF if precision == "bfloat16" else CudaDataType.CUDA_R_32F
         compute = cublas.ComputeType.COMPUTE_32F_FAST_TF32 if precision == "tf32" else cublas.ComputeType.COMPUTE_32F
         self._enter_context()
         with _cublas_errors():
-            cublas.gemm_ex(
+            function(
                 *(self._cublas, cublas.Operation.T, cublas.Operation.N, width, rows, depth),
-                *(one, weights.address, kind, depth, x.address, kind, depth),
-                *(one + 4, out.address, CudaDataType.CUDA_R_32F, width, compute, cublas.GemmAlgo.DEFAULT),
+                *(one, weights, kind, depth, x, kind, depth),
+                *(one + 4, out, CudaDataType.CUDA_R_32F, width, *count, compute, cublas.GemmAlgo.DEFAULT),
             )
+
+    def multiply(self, x: DeviceArray, weights: DeviceArray, out: DeviceArray, precision: str) -> None:
+        self._gemm(cublas.gemm_ex, (*x.shape, len(weights)), (x.address, weights.address, out.address), precision)
+
+    def multiply_each(
+        self, x: DeviceArray, weights: DeviceArray, owners: np.ndarray, out: DeviceArray, precision: str
+    ) -> None:
+        sides = (x, np.arange(len(x))), (weights, owners), (out, np.arange(len(x)))
+        addresses = np.array([side.address + side.nbytes // len(side) * rows for side, rows in sides], np.int64)
+        table = DeviceArray(self.allocate(addresses.nbytes), addresses.shape, addresses.dtype)
+        try:
+            self.copy_in(table, addresses)
+            lists = [table[side:].address for side in range(len(sides))]
+            self._gemm(cublas.gemm_batched_ex, (*x.shape[1:], out.shape[2]), lists, precision, len(x))
+        finally:
+            self.free(table.address)
 
     def _add_node(self, plan: Any, kernel: Any, earlier: list[Any]) -> Any:
         """Where it can, a kernel starts early and waits by itself, which hides the time of its launch."""
@@ -217,8 +244,7 @@ class Driver:
         return node
 
     def graph(self, launches: Sequence[Launch], needs: Sequence[Sequence[int]]) -> Callable[[], None]:
-        while self._dead_graphs:
-            self._call(cu.cuGraphExecDestroy, self._dead_graphs.pop())
+        self._destroy_dead()
         plan, nodes = self._call(cu.cuGraphCreate, 0), list[Any]()
         try:
             for launch, earlier in zip(launches, needs, strict=True):
@@ -234,7 +260,7 @@ class Driver:
         def replay() -> None:
             self._call(cu.cuGraphLaunch, ready, self._queue)
 
-        weakref.finalize(replay, self._dead_graphs.append, ready)  # which may run on any thread, or at exit
+        weakref.finalize(replay, self._dead.append, (cu.cuGraphExecDestroy, ready))
         return replay
 
     def mark(self) -> Event:

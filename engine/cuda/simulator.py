@@ -19,7 +19,7 @@ _OFFSET_BITS = 40  # an address is an allocation's number above an offset
 
 class Simulator:
     description = "numba simulator"
-    product_rows, expert_rows = 8, 4
+    product_rows, expert_rows, processors = 8, 4, 1
     precisions: Sequence[str] = PRECISIONS
     usable_bytes = 1 << 30
 
@@ -42,8 +42,12 @@ class Simulator:
     def copy_in(self, target: DeviceArray, values: np.ndarray) -> None:
         self._view(target)[...] = values
 
-    def copy_out(self, source: DeviceArray) -> np.ndarray:
-        return self._view(source).copy()
+    def copy_out(self, source: DeviceArray, values: np.ndarray) -> np.ndarray:
+        values[...] = self._view(source)
+        return values
+
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
 
     def launch(self, launch: Launch) -> None:
         def passed(value: object) -> object:
@@ -58,6 +62,13 @@ class Simulator:
         if precision == "tf32":  # ten bits of fraction
             sides = [((side.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) for side in sides]
         self._view(out)[...] = np.einsum("rd,od->ro", *sides)
+
+    def multiply_each(
+        self, x: DeviceArray, weights: DeviceArray, owners: np.ndarray, out: DeviceArray, precision: str
+    ) -> None:
+        for run, owner in enumerate(owners):
+            sides = (side[at : at + 1].reshape(*side.shape[1:]) for side, at in ((x, run), (weights, owner), (out, run)))
+            self.multiply(*sides, precision=precision)
 
     def graph(self, launches: Sequence[Launch], needs: Sequence[Sequence[int]]) -> Callable[[], None]:
         def replay() -> None:

@@ -53,6 +53,7 @@ def results(ops: Backend, same_bits: bool = True) -> Iterator[tuple[str, np.ndar
         "Mamba-2 scan": ops.scan(keys, keys, pairs, pairs, None, batch, rule, None),
         "Hadamard transform": ops.hadamard(x, _WIDTH),
         "rounding for a KV cache": ops.round_to("Q4_0", x),
+        "rounding for a float16 cache": ops.round_to("F16", x),
         "stacking of rows": ops.stack([y[3:], x]),
         "activation": ops.activate("gelu", x, y),
         "mixture of experts": ops.combine(ops.matmul(ops.dispatch(x, routing), experts, routing), routing),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 import torch
@@ -46,11 +46,11 @@ def download(array: Tensor) -> np.ndarray:
 
 
 def constant(values: np.ndarray, place: torch.device) -> Tensor:
-    """A small table, which is sent only once."""
+    """A small table, which is sent only once, and kept: a recorded graph may hold its address."""
     return _constant(values.tobytes(), values.dtype, values.shape, place)
 
 
-@lru_cache(maxsize=256)
+@cache
 def _constant(data: bytes, dtype: np.dtype, shape: tuple[int, ...], place: torch.device) -> Tensor:
     return upload(np.frombuffer(data, dtype).reshape(shape), place)
 

@@ -40,6 +40,7 @@ def open_torch(name: str, device_memory: int | None, threads: int, rank: int = 0
     if (place := weights.device.place).type == "cuda":  # or the allocator would keep what is freed, without limit
         total = torch.cuda.get_device_properties(place).total_memory
         torch.cuda.set_per_process_memory_fraction(weights.device.budget / total if device_memory else 1.0, place)
+        torch.autograd.set_multithreading_enabled(False)  # its own thread starts with no context, and cuBLAS warns
     return TorchBackend(weights)
 
 

@@ -31,11 +31,7 @@ def route(scores: Tensor, used: int, expert_scales: Tensor | None, gating: Gatin
 
 
 def _gated(scores: Tensor, used: int, gating: Gating) -> tuple[Tensor, Tensor]:
-    if gating.sigmoid:
-        probabilities = scores.sigmoid()
-    else:
-        odds = (scores - scores.detach().amax(1, keepdim=True)).exp()
-        probabilities = odds / odds.cumsum(1)[:, -1:]  # summed in order, so that an absent expert changes no bit
+    probabilities = scores.sigmoid() if gating.sigmoid else scores.softmax(1)
     wanted = probabilities.detach() + (0 if gating.bias is None else gating.bias)
     wanted = wanted.masked_fill(scores == -math.inf, -math.inf)
     if gating.groups > gating.groups_used:

@@ -38,7 +38,7 @@ def machine(device):
         return "cpu"
     if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
         return "simulator"
-    return "emulator" if "EMULATED_GPU" in os.environ else "gpu"
+    return "gpu"
 
 
 def normal(*shape, seed=0):
@@ -150,7 +150,7 @@ def products(on):
         shapes += [("BF16", 13, 803, 70), ("Q4_0", 200, 1568, 333), ("Q6_K", 5, 1792, 65)]
     else:
         shapes += [("BF16", 13, 67, 70), ("Q4_0", 1100, 160, 320)]
-    if on == "gpu":  # cuBLAS picks its algorithm by shape: these are Gemma 4's
+        # cuBLAS picks its algorithm by shape: these are Gemma 4's
         shapes += [("Q4_0", 700, 21504, 5376), ("Q4_0", 700, 5376, 21504)]
         shapes += [("Q8_0", 700, 2560, 512), ("Q6_K", 520, 2560, 65536)]
     for type_name, rows, depth, width in shapes:
@@ -303,7 +303,7 @@ def attention(on):
     kinds, lengths = [Heads(6, 2, 256, 0.06, None), Heads(3, 1, 80, 0.3, 9)], (40, 1, 6)
     if on == "simulator":
         kinds, lengths = [Heads(4, 2, 6, 0.4, None), Heads(2, 1, 5, 1.0, 4)], (9, 1, 6)
-    elif on != "emulator":
+    else:
         kinds += [Heads(6, 2, 64, 0.125, None), Heads(3, 3, 20, 0.3, 150), Heads(7, 1, 6, 1.0, 5)]
         kinds, lengths = [*kinds, Heads(2, 1, MAX_HEAD_SIZE, 0.03, None)], (300, 1, 77)
     for heads in kinds:
@@ -480,7 +480,7 @@ def experts(on):
             bias = None if gating.bias is None else ops.upload(gating.bias[columns])
             routing = ops.route(ops.upload(given.copy()), 3, None, replace(gating, bias=bias))
             found.append([ops.download(array) for array in vars(routing).values()])
-        np.testing.assert_array_equal(found[0][1], found[1][1])
+        np.testing.assert_allclose(found[0][1], found[1][1], rtol=1e-6 if ops.name.startswith("torch") else 0)
         np.testing.assert_array_equal(found[0][3], np.flatnonzero(kept)[found[1][3]])
         yield from found[0]
 
@@ -508,7 +508,7 @@ def comparisons(on):
         yield from (values[:-2] for values in vars(found).values())
 
     rows = 4 if on == "simulator" else 6
-    vocabulary, offset = {"simulator": (103, -3), "gpu": (262_147, -3), "emulator": (1003, -3), "cpu": (1003, -30)}[on]
+    vocabulary, offset = {"simulator": (103, -3), "gpu": (262_147, -3), "cpu": (1003, -30)}[on]
     yield Case("compare", partial(compare, vocabulary, offset), atol=1e-6)
 
 

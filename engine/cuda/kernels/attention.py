@@ -1,55 +1,53 @@
-"""Attention with a running softmax, so that no score is ever stored. A warp takes a few queries of one KV head."""
+"""Attention for a batch: two products in tiles of shared memory, with a running softmax between them.
+
+A row's bits must not depend on where the tiles begin. So keys are summed in order, and the running peak is a whole
+power of two, by which a sum can be scaled exactly.
+"""
+
+import math
 
 import numpy as np
 
-from engine.cuda.kernels.thread import (
-    ONE,
-    ZERO,
-    Number,
-    Output,
-    Pointer,
-    blocks_share,
-    gpu,
-    threads_share,
-    warp_max,
-    warp_sum,
-    warps_share,
-)
-from engine.cuda.layout import MAX_THREADS, WARP
+from engine.cuda.kernels.thread import HALVINGS, HIDDEN, ONE, ZERO, Number, Output, Pointer, blocks_share, gpu
+from engine.cuda.layout import THREADS, WARP
 
-_HIDDEN = np.float32(-3e38)  # finite, so that a part with no keys weighs 0 and not NaN
-MOST_TOGETHER = 8
-_MOST_STATES = 2 * MOST_TOGETHER
+# A thread has `_FOUR` keys, or values of a head, for each of its queries. Neighbouring lanes have the same ones and
+# other queries, which lets shared memory serve them together.
+_FOUR, MOST_QUERIES = 4, 4
+_ACROSS = WARP // 2
+DOWN, SIDE = THREADS // _ACROSS, _FOUR * _ACROSS  # SIDE keys are taken at once, and SIDE values of each
+_STRIDE = SIDE + 4  # so that rows start in different banks
+_LEFT_FLOATS, _RIGHT_FLOATS = MOST_QUERIES * DOWN * _STRIDE, SIDE * _STRIDE
+_SCORES = MOST_QUERIES * _FOUR
+_LOG2_E, _UNSEEN = np.float32(math.log2(math.e)), np.float32(-1)
 
 
 @gpu.inlined
-def _read(target: Pointer, type_name: str, row: Pointer, size: int, each: int) -> None:
-    """This lane's share of a head."""
-    for j in range(each):
-        i = j * WARP + gpu.thread() % WARP
-        target[j] = gpu.value_at(type_name, row, i) if i < size else ZERO
+def _weight(score: Number, peak: Number) -> Number:
+    """2 ** (score - peak). The difference itself would be rounded according to the peak."""
+    whole = gpu.floor(score)
+    return gpu.product(gpu.exp2(score - whole), gpu.exp2(whole - peak))
 
 
 @gpu.inlined
-def _score(query: Pointer, key: Pointer, each: int) -> Number:
-    total = ZERO
-    for j in range(each):
-        total += query[j] * key[j]
-    return warp_sum(total)
+def _fetch_row(tile: Pointer, j: int, type_name: str, source: Pointer, start: int, size: int) -> None:
+    """This thread's share of SIDE values from `start` on, to its `j`th row of a tile. Zeros follow the head's end."""
+    for m in range(_FOUR):
+        column, value = m * _ACROSS + gpu.thread() % _ACROSS, ZERO
+        if size % SIDE == 0 or start + column < size:
+            value = gpu.value_at(type_name, source, start + column)
+        tile[(j * DOWN + gpu.thread() // _ACROSS) * _STRIDE + column] = value
 
 
 @gpu.inlined
-def _mix(sums: Pointer, state: Pointer, score: Number, value: Pointer, each: int) -> None:
-    """`state` is the peak and the mass. What may be fused is the same for a key from the batch and from the cache."""
-    if score > state[0]:
-        kept = gpu.exp(state[0] - score)
-        state[0], state[1] = score, gpu.product(state[1], kept)
-        for j in range(each):
-            sums[j] = gpu.product(sums[j], kept)
-    weight = gpu.exp(score - state[0])
-    state[1] = gpu.total(state[1], weight)
-    for j in range(each):
-        sums[j] += weight * value[j]
+def _fetch(
+    tile: Pointer, type_name: str, rows: Pointer, first: int, count: int, ring: int, length: int, start: int, size: int
+) -> None:
+    """Of `count` rows from `first` on, which wrap at `ring`. The last fills the rest of the tile."""
+    for j in range(SIDE // DOWN):
+        row = np.int32(first + min(np.int32(j * DOWN + gpu.thread() // _ACROSS), np.int32(count - 1)))
+        source = gpu.at(rows, np.int32(row - ring if row >= np.int32(ring) else row) * length)
+        _fetch_row(tile, j, type_name, source, start, size)
 
 
 def attend(
@@ -62,114 +60,115 @@ def attend(
     positions: Pointer,
     sinks: Pointer,
     out: Output,
-    states: Output,
     rows: int,
     window: int,
     capacity: int,
-    parts: int,
     scale: Number,
     kv_heads: int,
     group: int,
     length: int,
     size: int,
     each: int,
-    together: int,
     held: int,
 ) -> None:
-    """Keys are met in order, wherever they are stored. A row of the cache is `length` elements of `type_name`.
+    """A thread block takes consecutive queries of one KV head, counted through the `group` of heads of each row.
 
-    From `kv_heads` on all are constants. A lane has `each` values of a head, a warp takes some queries `together`, and
-    `held` is their product. With `states`, keys are dealt to `parts` warps, which leave their results for `merge`.
+    From `kv_heads` on all are constants. A row of the cache is `length` elements of `type_name`. A thread has `each`
+    queries, and `held` sums for them all. Keys are counted in the batch's rows, so those of the cache are negative.
     """
-    query, sums, key, value = gpu.registers(held), gpu.registers(held), gpu.registers(each), gpu.registers(each)
-    state, scores = gpu.registers(_MOST_STATES), gpu.registers(together)
-    index, oldest, newest = gpu.integers(together), gpu.integers(together), gpu.integers(together)
-    heads, lane = kv_heads * group, gpu.thread() % WARP
-    runs = (rows * group + together - 1) // together
-    for item in warps_share(runs * parts * kv_heads):
-        # Neighbouring warps take neighbouring queries of one head, and so find its keys in the same cache lines.
-        run, part, kv_head = item % runs, item // runs % parts, item // (runs * parts)
-        row, head = run * together // group, run * together % group
-        start = positions[row] - row  # the position of the batch's row 0. Keys are counted in rows from there.
-        for n in range(together):
-            index[n] = row * heads + kv_head * group + head
-            oldest[n], newest[n] = row - min(positions[row], window - 1), row
-            _read(gpu.at(query, n * each), "F32", gpu.at(q, index[n] * size), size, each)
-            for j in range(each):
-                sums[n * each + j] = ZERO
-            state[2 * n], state[2 * n + 1] = _HIDDEN, ZERO
-            if sinks is not None:  # noqa: SIM102 (numba prunes only a plain test)
-                if part == 0:  # a sink is a first score, which has a weight and no value
-                    state[2 * n], state[2 * n + 1] = sinks[kv_head * group + head], ONE
-            if run * together + n + 1 < rows * group:  # or else the last query is repeated
-                row, head = (row, head + 1) if head + 1 < group else (row + 1, 0)
-        seen = oldest[0] + part
-        slot, step = (start + seen) % capacity, parts % capacity
-        while seen <= row:
-            if seen >= 0:
-                _read(key, "F32", gpu.at(k, (seen * kv_heads + kv_head) * size), size, each)
-                _read(value, "F32", gpu.at(v, (seen * kv_heads + kv_head) * size), size, each)
-            else:
-                _read(key, type_name, gpu.at(keys, (kv_head * capacity + slot) * length), size, each)
-                _read(value, type_name, gpu.at(values, (kv_head * capacity + slot) * length), size, each)
-                slot += step - (capacity if slot + step >= capacity else 0)
-            for n in range(together):
-                scores[n] = gpu.product(_score(gpu.at(query, n * each), key, each), scale)
-            for n in range(together):
-                if oldest[n] <= np.int32(seen) <= newest[n]:
-                    _mix(gpu.at(sums, n * each), gpu.at(state, 2 * n), scores[n], value, each)
-            seen += parts
-        for n in range(together):
-            result, factor = index[n] * parts + part, ONE
-            if states is None:
-                factor = ONE / state[2 * n + 1]
-            elif lane == 0:
-                states[2 * result], states[2 * result + 1] = state[2 * n], state[2 * n + 1]
-            for j in range(each):
-                if j * WARP + lane < size:
-                    out[result * size + j * WARP + lane] = sums[n * each + j] * factor
-
-
-def merge(sums: Pointer, states: Pointer, out: Output, heads: int, parts: int, size: int) -> None:
-    """sums: [heads, parts, size]. states: [heads, parts, 2].
-
-    A thread block takes a warp's width of one head, and its warps share out the parts.
-    """
-    partial, lane, warps = gpu.shared(ZERO, MAX_THREADS), gpu.thread() % WARP, gpu.threads() // WARP
-    runs = (size + WARP - 1) // WARP
-    for item in blocks_share(heads * runs):
-        head, i = item // runs, item % runs * WARP + lane
-        state, peak, mass, total = gpu.at(states, 2 * head * parts), _HIDDEN, ZERO, ZERO
-        for part in range(lane, parts, WARP):
-            peak = max(peak, state[2 * part])
-        peak = warp_max(peak)
-        for part in range(lane, parts, WARP):
-            mass += gpu.exp(state[2 * part] - peak) * state[2 * part + 1]
-        for part in range(gpu.thread() // WARP, parts, warps):
-            total += gpu.exp(state[2 * part] - peak) * sums[(head * parts + part) * size + min(i, size - 1)]
-        partial[gpu.thread()], mass = total, warp_sum(mass)
-        gpu.barrier()
-        if gpu.thread() < WARP and i < size:
-            for warp in range(1, warps):
-                total += partial[warp * WARP + lane]
-            out[head * size + i] = total / mass
-        gpu.barrier()
-
-
-def remember(
-    k: Pointer,
-    v: Pointer,
-    keys: Output,
-    values: Output,
-    positions: Pointer,
-    rows: int,
-    kv_heads: int,
-    size: int,
-    capacity: int,
-) -> None:
-    """In a cache of floats. `rows` is at most `capacity`, so no two threads write one place."""
-    for item in threads_share(rows * kv_heads * size):
-        head = item // size
-        place = (head % kv_heads * capacity + positions[head // kv_heads] % capacity) * size + item % size
-        gpu.write(keys, place, k[item])
-        gpu.write(values, place, v[item])
+    left, right = gpu.shared(ZERO, _LEFT_FLOATS), gpu.shared(ZERO, _RIGHT_FLOATS)
+    sums, scores, peaks, masses = gpu.registers(held), gpu.registers(_SCORES), gpu.registers(each), gpu.registers(each)
+    weights, four, totals = gpu.registers(_SCORES), gpu.registers(_FOUR), gpu.registers(each)
+    oldest, newest = gpu.integers(each), gpu.integers(each)
+    across, down = gpu.thread() % WARP // 2, gpu.thread() // WARP * 2 + gpu.thread() % 2
+    queries, runs, slabs = rows * group, (rows * group + each * DOWN - 1) // (each * DOWN), (size + SIDE - 1) // SIDE
+    for item in blocks_share(runs * kv_heads):
+        first, kv_head = (runs - 1 - item // kv_heads) * each * DOWN, item % kv_heads  # the longest start first
+        for n in range(each):
+            query = min(first + n * DOWN + down, queries - 1)
+            newest[n] = query // group
+            oldest[n] = newest[n] - min(positions[newest[n]], window - 1)
+            peaks[n], masses[n] = HIDDEN, ZERO
+            if sinks is not None:  # a sink is a first score, which has a weight and no value
+                sink = gpu.product(sinks[kv_head * group + query % group], _LOG2_E)
+                peaks[n], masses[n] = gpu.floor(sink), _weight(sink, gpu.floor(sink))
+        for j in range(held):
+            sums[j] = ZERO
+        position, end = positions[first // group], (min(first + each * DOWN, queries) - 1) // group + 1
+        seen = first // group - min(position, window - 1)
+        slot = (position - min(position, window - 1)) % capacity
+        own, cached = kv_head * size, kv_head * capacity * length
+        while seen < end:
+            count = min(SIDE, (0 if seen < 0 else end) - seen)
+            for j in range(each * _FOUR):
+                scores[j] = ZERO
+            for start in range(0, size, SIDE):
+                gpu.barrier()
+                for j in range(each):
+                    index = np.uint32(min(first + j * DOWN + gpu.thread() // _ACROSS, queries - 1))
+                    head = (index // group * kv_heads + kv_head) * group + index % group
+                    _fetch_row(left, j, "F32", gpu.at(q, head * size), start, size)
+                if seen < 0:
+                    _fetch(right, type_name, gpu.at(keys, cached), slot, count, capacity, length, start, size)
+                else:
+                    _fetch(right, "F32", gpu.at(k, own), seen, count, rows, kv_heads * size, start, size)
+                gpu.barrier()
+                for i in range(SIDE // _FOUR):
+                    for j in range(each * _FOUR):
+                        a, b = (j // _FOUR * DOWN + down) * _STRIDE, (j % _FOUR * _ACROSS + across) * _STRIDE
+                        for d in range(_FOUR):
+                            scores[j] += left[a + i * _FOUR + d] * right[b + i * _FOUR + d]
+            gpu.barrier()
+            for n in range(each):
+                peak, least, most = peaks[n], oldest[n] - seen, min(newest[n] - seen, count - 1)
+                for m in range(_FOUR):
+                    scores[n * _FOUR + m] = gpu.product(scores[n * _FOUR + m], scale * _LOG2_E)
+                    if least <= m * _ACROSS + across <= most:
+                        peak = max(peak, gpu.floor(scores[n * _FOUR + m]))
+                for step in range(1, HALVINGS):
+                    peak = max(peak, gpu.exchange(peak, 1 << step))
+                kept = gpu.exp2(peaks[n] - peak)
+                peaks[n], masses[n] = peak, gpu.product(masses[n], kept)
+                for j in range(held // each):
+                    sums[j * each + n] = gpu.product(sums[j * each + n], kept)
+                for m in range(_FOUR):
+                    key, weight = m * _ACROSS + across, _weight(scores[n * _FOUR + m], peak)
+                    left[(n * DOWN + down) * _STRIDE + key] = weight if least <= key <= most else _UNSEEN
+            for slab in range(slabs):
+                if seen < 0:
+                    _fetch(right, type_name, gpu.at(values, cached), slot, count, capacity, length, slab * SIDE, size)
+                else:
+                    _fetch(right, "F32", gpu.at(v, own), seen, count, rows, kv_heads * size, slab * SIDE, size)
+                gpu.barrier()
+                for j in range(held):  # the next slab's sums come to the front, so that one loop serves every slab
+                    if j < each * _FOUR:
+                        scores[j] = sums[j]
+                    else:
+                        sums[j - each * _FOUR] = sums[j]
+                for n in range(each):
+                    totals[n] = masses[n]
+                for i in range(SIDE // _FOUR):
+                    for n in range(each):
+                        for m in range(_FOUR):
+                            weights[n * _FOUR + m] = left[(n * DOWN + down) * _STRIDE + i * _FOUR + m]
+                    for m in range(_FOUR):
+                        for d in range(_FOUR):
+                            four[d] = right[(i * _FOUR + m) * _STRIDE + across * _FOUR + d]
+                        for n in range(each):
+                            weight = weights[n * _FOUR + m]
+                            totals[n] = gpu.add_unless_negative(totals[n], weight, ONE)
+                            for d in range(_FOUR):
+                                scores[d * each + n] = gpu.add_unless_negative(scores[d * each + n], weight, four[d])
+                for j in range(each * _FOUR):
+                    sums[held - each * _FOUR + j] = scores[j]
+                gpu.barrier()
+            for n in range(each):
+                masses[n] = totals[n]
+            seen, slot = seen + count, slot + count - (capacity if slot + count >= capacity else 0)
+        for n in range(each):
+            query, factor = first + n * DOWN + down, ONE / masses[n]
+            target = gpu.at(out, ((newest[n] * kv_heads + kv_head) * group + query % group) * size)
+            for j in range(held // each):
+                column = j // _FOUR * SIDE + across * _FOUR + j % _FOUR
+                if query < queries and column < size:
+                    target[column] = sums[j * each + n] * factor

@@ -30,7 +30,8 @@ _MAGIC, _MAGIC_BITS = 1.5 * 2**23, 0x4B400000
 
 inlined = cuda.jit(device=True, inline="always")  # as source: compiling a function alone would ask for a GPU
 exp, expm1, tanh, sqrt, log, log1p = math.exp, math.expm1, math.tanh, math.sqrt, math.log, math.log1p
-product, total = libdevice.fmul_rn, libdevice.fadd_rn  # never fused
+exp2, floor = libdevice.exp2f, libdevice.floorf
+product = libdevice.fmul_rn  # never fused with a sum
 sin_pi, cos_pi = libdevice.sinpif, libdevice.cospif
 
 
@@ -152,6 +153,13 @@ def value_at(builder: ir.IRBuilder, kinds: Any, type_name: Any, row: ir.Value, i
     i = Staged(builder, builder.trunc(index, INTEGER)) % count
     code, scale = decoder.code(block, i), decoder.scale(block, i // decoder.group)
     return emit(builder, code if scale is None else code * scale)
+
+
+@_instructions(lambda *kinds: types.float32)
+def add_unless_negative(builder: ir.IRBuilder, kinds: Any, total: ir.Value, weight: ir.Value, value: ir.Value) -> ir.Value:
+    """total + weight * value, as one predicated instruction. The compiler would branch or select."""
+    text = "{.reg .pred skip; setp.lt.f32 skip, $2, 0.0; @!skip fma.rn.f32 $0, $2, $3, $0;}"
+    return _assembly(builder, text, "=f,0,f,f", SINGLE, total, weight, value)
 
 
 @_instructions(lambda value: types.int64)

@@ -76,3 +76,22 @@ def hadamard(x: Pointer, out: Output, runs: int, factor: Number, each: int, doub
                     values[j], values[j | 1 << step] = first + second, first - second
         for j in range(each):
             out[(run * each + j) * WARP + lane] = values[j]
+
+
+def remember(
+    k: Pointer,
+    v: Pointer,
+    keys: Output,
+    values: Output,
+    positions: Pointer,
+    rows: int,
+    kv_heads: int,
+    size: int,
+    capacity: int,
+) -> None:
+    """In a cache of floats. `rows` is at most `capacity`, so no two threads write one place."""
+    for item in threads_share(rows * kv_heads * size):
+        head = item // size
+        place = (head % kv_heads * capacity + positions[head // kv_heads] % capacity) * size + item % size
+        gpu.write(keys, place, k[item])
+        gpu.write(values, place, v[item])

@@ -17,6 +17,7 @@ Output = Annotated[Any, "written"]  # a pointer that the kernel writes through; 
 Number = Any
 
 ZERO, ONE = np.float32(0), np.float32(1)  # a Python float would turn the arithmetic around it into float64
+HIDDEN = np.float32(-3e38)  # a softmax's first peak: finite, so that what has no keys yet weighs 0 and not NaN
 HALVINGS = WARP.bit_length() - 1
 _MAX_WARPS = MAX_THREADS // WARP
 

@@ -1,5 +1,6 @@
 """The primitives of `intrinsics`, for numba's simulator. A pointer is a flat NumPy array, so overruns raise."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,12 +8,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from engine.cuda.layout import SPAN, TILE, WARP, pieces
+from engine.cuda.layout import TILE, WARP, pieces
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Block, Value
 
-_SHARED_BYTES = 8 * TILE * SPAN  # for exchanges, and as much again for each type of shared array
-_SHARED_TYPES = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
 _PATIENCE = 120  # seconds at a barrier: longer means that some thread will never come
 _own = threading.local()
 
@@ -26,6 +25,7 @@ def run(kernel: Callable[..., None], blocks: int, threads: int, arguments: Seque
 
     def thread_body() -> None:
         vars(threading.current_thread())["is_alive"] = threading.current_thread().join
+        _own.shared, _own.asked = memories[block()], itertools.count()
         _own.block, _own.warp = meetings[0], meetings[1 + thread() // WARP]
         try:
             with np.errstate(all="ignore"):
@@ -36,7 +36,8 @@ def run(kernel: Callable[..., None], blocks: int, threads: int, arguments: Seque
                 meeting.abort()
 
     failures: list[Exception] = []
-    cuda.jit(thread_body)[blocks, threads, 0, _SHARED_BYTES * (1 + len(_SHARED_TYPES))]()
+    memories: list[dict[Any, np.ndarray]] = [{} for _ in range(blocks)]
+    cuda.jit(thread_body)[blocks, threads]()
     if failures:
         raise failures[0]
 
@@ -65,17 +66,13 @@ def barrier() -> None:
     _own.block.wait()
 
 
-def _shared_region(index: int, dtype: np.dtype) -> np.ndarray:
-    return cuda.shared.array(0, np.dtype(np.uint8))[index * _SHARED_BYTES : (index + 1) * _SHARED_BYTES].view(dtype)
-
-
 def shared(like: Any, count: int) -> np.ndarray:
-    dtype = np.result_type(like)
-    return _shared_region(1 + _SHARED_TYPES.index(dtype), dtype)[:count]
+    """Threads ask in the same order, and so get the same arrays."""
+    return _own.shared.setdefault(next(_own.asked), np.full(count, -1 << 30, np.result_type(like)))
 
 
 def exchange(value: Any, lanes_apart: int) -> Any:
-    slots = _shared_region(0, np.dtype(np.int64)).view(np.result_type(value))[:: 8 // np.result_type(value).itemsize]
+    slots = _own.shared.setdefault("exchanged", {})
     slots[thread()] = value
     _own.warp.wait()
     other = slots[thread() ^ lanes_apart]
@@ -134,7 +131,11 @@ def from_bits(bits: int) -> np.float32:
 
 
 exp, expm1, tanh, sqrt, log, log1p = np.exp, np.expm1, np.tanh, np.sqrt, np.log, np.log1p
-product, total = np.multiply, np.add
+exp2, floor, product = np.exp2, np.floor, np.multiply
+
+
+def add_unless_negative(total: np.float32, weight: np.float32, value: np.float32) -> np.float32:
+    return total if weight < 0 else total + weight * value
 
 
 def sin_pi(half_turns: np.float32) -> np.float32:

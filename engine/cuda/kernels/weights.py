@@ -65,7 +65,8 @@ def multiply_vector(
     """Each of `count` vectors times a matrix, or times its expert's, decoding in registers. `stride` is that of out.
 
     A thread block takes a tile, and a thread `each` of its rows. Enough threads for all rows form a slice, and the
-    slices share out the blocks. The first `ahead` blocks are asked for at once. The last three are constants.
+    slices share out the blocks. The first `ahead` blocks are asked for at once, and if `rolling`, as many more
+    are always on their way. The last four are constants.
     """
     partial, totals, lanes = gpu.shared(ZERO, _MOST_PARTIALS), gpu.registers(each), TILE // each
     place, slices, tile_count = gpu.thread() % lanes, gpu.threads() // lanes, (rows + TILE - 1) // TILE
@@ -77,7 +78,7 @@ def multiply_vector(
             gpu.await_inputs()
             first += experts[vector] * tile_count * blocks
         stored, inputs = gpu.at(tiles, first * size * TILE), gpu.at(x, vector * blocks * weights)
-        if gpu.thread() == 0 and ahead > 0:
+        if gpu.thread() == 0 and ahead:
             gpu.prefetch(stored, ahead * size * TILE)
         gpu.await_inputs()
         for j in range(each):

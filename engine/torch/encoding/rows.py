@@ -10,6 +10,7 @@ from engine.encoding.workers import runs
 from engine.torch.device import constant
 from engine.torch.encoding.feedback import DeviceFeedback, nonzero_or, rows_at
 from engine.torch.encoding.search import nearest_code, nearest_level, search_for
+from engine.torch.replaying import Replayed
 
 _LARGEST_HALF = 65504.0
 _NO_STEP = 1e-20  # stands in for a scale of 0, and can be divided by
@@ -18,12 +19,11 @@ _NO_STEP = 1e-20  # stands in for a scale of 0, and can be divided by
 def round_rows(values: Tensor, grid: Grid, feedback: DeviceFeedback, tries: int) -> tuple[Rounded, Tensor]:
     """float32 [experts, rows, columns] as that grid can hold them, and their errors. Each field has both axes."""
     errors, parts = rows_at(values.mT, feedback.order), []  # the weights, until they are rounded
-    landings = constant(landings_of(grid, tries), values.device)
     for part, earlier, within in feedback.panels():
         targets = errors[:, part]
         if part.start:
             targets = torch.baddbmm(targets, earlier.mT, errors[:, : part.start])
-        decoded, fields = _round_panel(targets, within, grid, landings)
+        decoded, *fields = _round_panel([targets, within], grid, tries)
         errors[:, part] -= decoded
         parts.append(fields)
     places = feedback.order.argsort()
@@ -35,9 +35,11 @@ def round_rows(values: Tensor, grid: Grid, feedback: DeviceFeedback, tries: int)
     return Rounded(*stored), rows_at(errors, places).mT
 
 
-def _round_panel(targets: Tensor, within: Tensor, grid: Grid, landings: Tensor) -> tuple[Tensor, Rounded]:
-    """The weights as they will decode, and their codes and scales. Here rows are the last axis."""
-    lower, anchors = within.tril(-1), constant(anchors_of(grid), targets.device)
+@Replayed
+def _round_panel(targets: Tensor, within: Tensor, grid: Grid, tries: int) -> list[Tensor]:
+    """The weights as they will decode, and then the fields of their `Rounded`. Here rows are the last axis."""
+    landings, anchors = (constant(x, targets.device) for x in (landings_of(grid, tries), anchors_of(grid)))
+    lower = within.tril(-1)
     misses, units, chosen = torch.zeros_like(targets), _units(targets, grid), []
     for group in runs(targets.shape[1], grid.group):
         aims = targets[:, group]
@@ -57,7 +59,7 @@ def _round_panel(targets: Tensor, within: Tensor, grid: Grid, landings: Tensor) 
     decoded = torch.addcmul(offsets, nearest_level(levels, grid), scales).flatten(1, 2)
     multiples, minimums = _over(factors, units[:, :, None]).round().to(torch.int8)
     d, m = (units[:, :, None].abs() if grid.multiples else factors).half()
-    return decoded, Rounded(nearest_code(levels, grid).to(torch.uint8).flatten(1, 2), multiples, minimums, d, m)
+    return [decoded, nearest_code(levels, grid).to(torch.uint8).flatten(1, 2), multiples, minimums, d, m]
 
 
 def _over(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What only the CUDA back end has, and whole models on it. These run in a process of their own.
 
-`test_devices_agree.py` runs them in the simulator and on emulated PTX, and `benchmarks.cuda` on a GPU.
+`test_devices_agree.py` runs them in the simulator, and `benchmarks.cuda` on a GPU.
 """
 
 import json
@@ -210,6 +210,6 @@ def test_model_goes_through_each_measurement_of_the_benchmark(tiny):
     rates = benchmark.bandwidth(ops), benchmark.cublas_rate(ops, 64), benchmark.sweep_rate(model.network, 4, 2)
     tokens, read = benchmark.decode_speed(model, 4, 2)
 
-    assert min(rates) > 0
+    assert min(*rates, *benchmark.prefill_speed(model, 4), benchmark.product_bandwidth(ops, "Q4_0", 256, 256)) > 0
     assert 0.5 < read / tokens / path.stat().st_size < 1
     assert 0 < benchmark.logit_error(path, {"device": "cuda"}) < 1e-3

@@ -18,7 +18,16 @@ from gguf import GGMLQuantizationType
 
 from engine.cuda import compiler
 from engine.cuda.backend import CudaBackend
-from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, weights
+from engine.cuda.kernels import (
+    activation_types,
+    attention,
+    kv_types,
+    ranking,
+    recurrent,
+    rowwise,
+    token_attention,
+    weights,
+)
 from engine.cuda.memory import Memory
 from engine.reference import self_check
 from tests.engine.cuda.compiled import ptx_path
@@ -29,9 +38,9 @@ MOST_SPILLED_BYTES = 64  # a few types with 256 weights a block overflow their r
 
 def launched_by(work, precision="float32"):
     """The kernels that `work(ops)` launches, each with the kinds of its arguments."""
-    device = MagicMock(product_rows=8, expert_rows=8)
+    device = MagicMock(product_rows=8, expert_rows=8, processors=100)
     device.allocate.return_value = 0
-    device.copy_out.side_effect = lambda array: np.zeros(array.shape, array.dtype)
+    device.copy_out.side_effect = lambda array, values: np.zeros(array.shape, array.dtype)
     work(CudaBackend(device, Memory(device, 1 << 30), precision))
     launches = [call.args[0] for call in device.launch.mock_calls]
     launches += [launch for call in device.graph.call_args_list for launch in call.args[0]]
@@ -62,7 +71,7 @@ def test_every_operation_compiles():
 
     defined = {
         function
-        for module in (activation_types, attention, kv_types, ranking, recurrent, rowwise, weights)
+        for module in (activation_types, attention, kv_types, ranking, recurrent, rowwise, token_attention, weights)
         for function in vars(module).values()
         if inspect.isfunction(function) and function.__module__ == module.__name__
     }

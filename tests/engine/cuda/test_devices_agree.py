@@ -1,8 +1,6 @@
-"""Runs CUDA's tests without a GPU. Each way needs a process of its own, since numba and the loader choose once."""
+"""Runs CUDA's tests without a GPU. The simulator needs a process of its own, since numba chooses once."""
 
 import os
-import platform
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -33,12 +31,3 @@ def test_operations_in_the_simulator():
 
 def test_models_in_the_simulator():
     run_parity("-k", "test_model", NUMBA_ENABLE_CUDASIM="1")
-
-
-@pytest.mark.optional
-@pytest.mark.skipif(
-    "GGUF_SURGERY_EMULATE_GPU" not in os.environ, reason="takes minutes: set GGUF_SURGERY_EMULATE_GPU=1"
-)
-@pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
-def test_compiled_kernels_on_an_emulated_driver():
-    assert "[on_cuda-" in run_parity("-k", "cuda", "-p", "tests.engine.cuda.emulator", "--capture=sys")

@@ -28,6 +28,7 @@ from engine.reference.backend import ReferenceBackend
 from engine.torch.encoding import rows, search, self_check
 from engine.torch.encoding.encoder import DeviceEncoder, pieces_of
 from engine.torch.opening import find_gpu
+from engine.torch.replaying import Replayed
 from surgery.model_file import ModelFile
 from tests.engine.operation_cases import normal
 from tests.support.tiny import TOKENS
@@ -213,6 +214,20 @@ def test_a_blocks_work_makes_no_trip_to_the_host_until_the_codes_are_fetched(tin
     assert [piece.rounded.codes.shape for piece in pieces] == [(1, 256, 256), (4, 256, 256)]
     with pytest.raises(NotImplementedError, match="meta tensor"):
         pieces[0].rounded.codes.cpu()
+
+
+@pytest.mark.optional
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.version.hip is not None, reason="needs an NVIDIA GPU")
+def test_a_replayed_function_runs_only_to_be_recorded_and_keeps_its_results_apart():
+    calls = []
+    replayed = Replayed(lambda x, factor: calls.append(len(x)) or [(x * factor).cumsum(0)])
+    inputs = [(torch.arange(size, device="cuda") + start, size % 3) for size in [*range(2, 9), 2] for start in (0, 5)]
+
+    found = [replayed([x], factor)[0].tolist() for x, factor in inputs], [replayed([x], f)[0] for x, f in inputs]
+
+    expected = [(x * factor).cumsum(0).tolist() for x, factor in inputs]
+    assert found[0] == [x.tolist() for x in found[1]] == expected
+    assert calls[:4] == [2, 2, 3, 3]
 
 
 def test_the_cpu_keeps_its_own_encoder():
