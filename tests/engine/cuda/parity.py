@@ -84,7 +84,7 @@ def test_model_prefills_and_decodes_as_on_the_cpu(tiny, variant):
     path = small(tiny, variant)
     session = engine.load(path, "cuda").session(len(IDS))
 
-    found = [session.prefill(IDS[:-2]), *(session.decode(token) for token in IDS[-2:])]
+    found = [session.prefill(IDS[:-2]), *(session.decode(token).copy() for token in IDS[-2:])]
 
     np.testing.assert_allclose(found, engine.load(path, "cpu").logits(IDS)[-3:], rtol=0, atol=1e-3)
 
@@ -104,7 +104,7 @@ def test_model_carries_its_state_as_on_the_cpu(tiny, variant):
     path, ids = (tiny(variant), IDS) if ON_HARDWARE else (tiny(variant, width=16, blocks=1), IDS[:4])
     session = engine.load(path, "cuda").session(len(ids))
 
-    found = [session.prefill(ids[:-2]), *(session.decode(token) for token in ids[-2:])]
+    found = [session.prefill(ids[:-2]), *(session.decode(token).copy() for token in ids[-2:])]
 
     np.testing.assert_allclose(found, engine.load(path, "cpu").logits(ids)[-3:], rtol=0, atol=1e-3)
 
