@@ -24,12 +24,13 @@ from engine.backend import (
 )
 from engine.compiling import say_once
 from engine.cuda import products
+from engine.cuda.attention import attend_batch, attend_token
 from engine.cuda.device import Device, Launch, StaticInt
 from engine.cuda.device import DeviceArray as Array
 from engine.cuda.graph import dependencies
-from engine.cuda.kernels import activation_types, attention, kv_types, ranking, recurrent, rowwise, token_attention
+from engine.cuda.kernels import activation_types, kv_types, ranking, recurrent, rowwise
 from engine.cuda.launching import Launcher, threads_for
-from engine.cuda.layout import MAX_THREADS, THREADS, TILE, WARP, round_up
+from engine.cuda.layout import THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, RowPanel
 from engine.options import LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
@@ -84,11 +85,13 @@ class CudaBackend(Launcher):
                 self._multiply(x, routing, panel, tiles, bias, out)
         return out
 
-    def _multiply(self, x: Array, routing: Routing | None, panel: RowPanel, *others: Any) -> None:
+    def _multiply(
+        self, x: Array, routing: Routing | None, panel: RowPanel, tiles: Array, bias: Any, out: Array
+    ) -> None:
         if routing is None:
-            products.multiply_dense(self, x, panel, *others, precision=self.precision)
+            products.multiply_dense(self, x, panel, tiles, bias, out, self.precision)
         else:
-            products.multiply_experts(self, x, routing, panel, *others, precision=self.precision)
+            products.multiply_experts(self, x, routing, panel, tiles, bias, out, self.precision)
 
     def round_activations(self, x: Array, type_name: str) -> Array:
         shape, length = shapes.round_activations(x, type_name), ACTIVATION_BLOCKS[type_name]
@@ -127,31 +130,21 @@ class CudaBackend(Launcher):
         return out
 
     def round_to(self, type_name: str, x: Array) -> Array:
-        out, (length, dtype) = self.empty(shapes.round_to(type_name, x)), shapes.held_as(type_name, x.shape[1])
+        shape, (length, dtype) = shapes.round_to(type_name, x), shapes.held_as(type_name, x.shape[1])
+        if type_name == "F32":
+            return x
+        out = self.empty(shape)
         if type_name in _CODE_BITS:
             held, blocks = self.empty((len(x), length), dtype), x.size // kv_types.GROUP
             self.launch_threads(kv_types.quantise, blocks, x, None, held, blocks, 0, 0, 0, _CODE_BITS[type_name])
             self.launch_threads(kv_types.widen, x.size, type_name, held, out, x.size)
-        elif type_name == "F16":
-            self.launch_threads(kv_types.round_halves, x.size, x, out, x.size)
         else:
-            return x
+            self.launch_threads(kv_types.round_halves, x.size, x, out, x.size)
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         out = self.empty(shapes.attend(q, k, v, batch, heads, past))
-        past, group = past or Past(k, v), heads.count // heads.kv_count
-        length, _ = shapes.held_as(past.type_name, heads.size)
-        share = -(-heads.size // attention.SIDE) * 4  # of a head's values, for a thread
-        each = max(1, min(attention.MOST_QUERIES, products.K["held"] // share))
-        self.launch(
-            attention.attend,
-            -(-len(q) * group // (each * attention.DOWN)) * heads.kv_count,
-            THREADS,
-            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, out),
-            *(len(q), heads.reach, past.keys.shape[1], float(heads.scale)),
-            *map(StaticInt, (heads.kv_count, group, length, heads.size, each, each * share)),
-        )
+        attend_batch(self, q, k, v, batch, heads, past or Past(k, v), out)
         return out
 
     def remember(self, past: Past, k: Array, v: Array, batch: Batch) -> None:
@@ -306,27 +299,18 @@ def capture(ops: CudaBackend, step: Callable[[Backend], Array], activations: str
 class _SingleRow(CudaBackend):
     """With the kernels that suit one token."""
 
-    def _multiply(self, x: Array, routing: Routing | None, panel: RowPanel, *others: Any) -> None:
-        products.multiply_vectors(self, self.padded(x, len(x), panel.depth), routing and routing.experts, panel, *others)
+    def _multiply(
+        self, x: Array, routing: Routing | None, panel: RowPanel, tiles: Array, bias: Any, out: Array
+    ) -> None:
+        products.multiply_vectors(
+            self, self.padded(x, len(x), panel.depth), routing.experts if routing else None, panel, tiles, bias, out
+        )
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:
         assert past is not None
-        out, (_, capacity, length) = self.empty(shapes.attend(q, k, v, batch, heads, past)), past.keys.shape
+        out = self.empty(shapes.attend(q, k, v, batch, heads, past))
         shapes.require(len(q) == 1, "one token")
-        each, group = -(-heads.size // WARP), heads.count // heads.kv_count
-        together = max(n for n in range(1, min(8, max(1, products.K["token_held"] // each)) + 1) if group % n == 0)
-        runs = heads.count // together
-        parts = max(1, min(self.device.processors * products.K["warps"] // runs, capacity // token_attention.LEAST_KEYS + 1))
-        sums, states = self.empty((heads.count, parts, heads.size)), self.empty((heads.count, parts, 2))
-        self.launch_threads(
-            token_attention.attend_in_parts,
-            runs * parts * WARP,
-            *(q, k, v, past.keys, past.values, past.type_name, batch.positions, heads.sinks, sums, states),
-            *(heads.reach, capacity, parts, float(heads.scale)),
-            *map(StaticInt, (heads.count, group, length, heads.size, each, together, each * together)),
-        )
-        sizes = heads.count, heads.reach, parts, StaticInt(heads.size)
-        self.launch(token_attention.merge, heads.count * each, min(MAX_THREADS, products.K["merge"]), sums, states, batch.positions, out, *sizes)
+        attend_token(self, q, k, v, batch, heads, past, out)
         return out
 
 
@@ -341,8 +325,10 @@ class _GraphRecorder(_SingleRow):
     def queue(self, launch: Launch) -> None:
         self._launches.append(launch)
 
-    def _multiply(self, x: Array, routing: Routing | None, panel: RowPanel, *others: Any) -> None:
-        super()._multiply(x, routing, panel, *others)
+    def _multiply(
+        self, x: Array, routing: Routing | None, panel: RowPanel, tiles: Array, bias: Any, out: Array
+    ) -> None:
+        super()._multiply(x, routing, panel, tiles, bias, out)
         panel.holders.add(self)
 
     def _fill_rows(self, rows: Array, table: Matrix, ids: Array) -> None:

@@ -84,7 +84,7 @@ def check_supported(name: str, capability: tuple[int, int], has_pools: bool, dri
 class Driver:
     """One of the GPUs that CUDA_VISIBLE_DEVICES shows. It is made for the life of the process."""
 
-    product_rows, expert_rows = 512, 128
+    product_rows, expert_rows = 512, 64
     precisions: Sequence[str]
 
     def __init__(self, index: int = 0) -> None:
@@ -152,7 +152,7 @@ class Driver:
         address = int(self._call(cu.cuMemHostAlloc, size, 0))
         memory = (ctypes.c_uint8 * size).from_address(address)
         weakref.finalize(memory, self._dead.append, (cu.cuMemFreeHost, address))
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
     def _destroy_dead(self) -> None:
         while self._dead:

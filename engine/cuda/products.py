@@ -21,8 +21,9 @@ from engine.cuda.memory import RowPanel
 _PREFETCHED_BYTES = 16 << 10  # for each thread block. With more, those that wait take the bandwidth of those at work.
 _LONG_BLOCK = 256  # weights
 _RESIDENT_THREADS = 512  # on one multiprocessor, with the registers for a long block. A short one needs half.
+_MOST_RESIDENT_TILES = 4  # with more, each has too few threads to finish soon
 _PAIRED_LONG_TYPES = ("Q2_K", "Q4_K", "Q6_K")  # the others are slower with two rows to a thread
-K = dict(held=64, token_held=32, merge=256, fill=1, least=256, warps=16, calls=2, paired=_PAIRED_LONG_TYPES, ahead=_PREFETCHED_BYTES)
+_CALLS = 2  # for a panel's experts, if each has one run. The last call is padded, so more would waste less.
 
 
 def expanded(ops: Launcher, panel: RowPanel, tiles: Array, rows: int, dtype: Any) -> Array:
@@ -36,7 +37,9 @@ def _input_type(precision: str) -> Any:
     return ml_dtypes.bfloat16 if precision == "bfloat16" else np.float32
 
 
-def multiply_dense(ops: Launcher, x: Array, panel: RowPanel, tiles: Array, bias: Any, out: Array, precision: str) -> None:
+def multiply_dense(
+    ops: Launcher, x: Array, panel: RowPanel, tiles: Array, bias: Any, out: Array, precision: str
+) -> None:
     dense, step = expanded(ops, panel, tiles, panel.rows, _input_type(precision)), ops.device.product_rows
     for first in range(0, len(x), step):
         source, target = ops.padded(x[first : first + step], step, panel.depth, dense.dtype), out[first : first + step]
@@ -55,7 +58,7 @@ def multiply_experts(
     starts, run, width = ops.download(routing.starts), ops.device.expert_rows, panel.shape[1]
     groups = -(-panel.experts * width * panel.depth // memory.PANEL_WEIGHTS)
     at_once = -(-panel.experts // groups)
-    a_call = -(-at_once // K["calls"])  # runs
+    a_call = -(-at_once // _CALLS)  # runs
     for first in range(0, panel.experts, at_once):
         bounds = starts[first : first + at_once + 1]
         counts, slots = np.diff(bounds), slice(bounds[0], bounds[-1])
@@ -89,15 +92,16 @@ def multiply_vectors(
 ) -> None:
     """A tile gets as many threads as fill the GPU. That depends on the matrix alone, so a vector keeps its bits."""
     is_short, tile_count = panel.block_weights < _LONG_BLOCK, -(-panel.rows // TILE)
-    each = 2 if is_short or panel.type_name in K["paired"] else 1
-    filling = int(K["fill"] * _RESIDENT_THREADS * (1 + is_short)) // -(-tile_count // ops.device.processors) // WARP * WARP
-    most_slices = min(MAX_THREADS, max(filling, min(THREADS, K["least"]) // (2 - is_short))) * each // TILE
+    each = 2 if is_short or panel.type_name in _PAIRED_LONG_TYPES else 1
+    resident = _RESIDENT_THREADS * (2 if is_short else 1)
+    threads = resident // min(_MOST_RESIDENT_TILES, -(-tile_count // ops.device.processors)) // WARP * WARP
+    most_slices = min(MAX_THREADS, threads) * each // TILE
     slices = -(-panel.blocks // -(-panel.blocks // most_slices))  # as few as finish in the same number of rounds
     ops.launch(
         weights.multiply_vector,
         len(x) * tile_count,
         round_up(max(slices * TILE // each, TILE), WARP),
         *(panel.type_name, tiles, x, experts, bias, out.flat(panel.first), len(x), panel.rows, out.shape[1]),
-        *(panel.blocks, min(panel.blocks, K["ahead"] // (TILE * panel.block_bytes))),
+        *(panel.blocks, min(panel.blocks, _PREFETCHED_BYTES // (TILE * panel.block_bytes))),
         *map(StaticInt, (is_short, panel.block_bytes, panel.block_weights, each)),
     )

@@ -66,9 +66,11 @@ class Simulator:
     def multiply_each(
         self, x: DeviceArray, weights: DeviceArray, owners: np.ndarray, out: DeviceArray, precision: str
     ) -> None:
+        def one(stack: DeviceArray, index: int) -> DeviceArray:
+            return stack[index : index + 1].reshape(*stack.shape[1:])
+
         for run, owner in enumerate(owners):
-            sides = (side[at : at + 1].reshape(*side.shape[1:]) for side, at in ((x, run), (weights, owner), (out, run)))
-            self.multiply(*sides, precision=precision)
+            self.multiply(one(x, run), one(weights, owner), one(out, run), precision)
 
     def graph(self, launches: Sequence[Launch], needs: Sequence[Sequence[int]]) -> Callable[[], None]:
         def replay() -> None:

@@ -41,7 +41,9 @@ class Replayed:
     def _record(self, tensors: Sequence[Tensor], constants: Sequence[Hashable]) -> _Recording:
         place, graph = tensors[0].device, torch.cuda.CUDAGraph()
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
-        pool = next((other.graph.pool() for other in self._recordings.values() if other.inputs[0].device == place), None)
+        pool = next(
+            (other.graph.pool() for other in self._recordings.values() if other.inputs[0].device == place), None
+        )
         stream = self._streams.setdefault(place, torch.cuda.Stream())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

@@ -11,14 +11,14 @@ import numpy as np
 from engine.cuda.kernels.thread import HALVINGS, HIDDEN, ONE, ZERO, Number, Output, Pointer, blocks_share, gpu
 from engine.cuda.layout import THREADS, WARP
 
-# A thread has `_FOUR` keys, or values of a head, for each of its queries. Neighbouring lanes have the same ones and
+# A thread has `FOUR` keys, or values of a head, for each of its queries. Neighbouring lanes have the same ones and
 # other queries, which lets shared memory serve them together.
-_FOUR, MOST_QUERIES = 4, 4
+FOUR, MOST_QUERIES = 4, 4
 _ACROSS = WARP // 2
-DOWN, SIDE = THREADS // _ACROSS, _FOUR * _ACROSS  # SIDE keys are taken at once, and SIDE values of each
+DOWN, SIDE = THREADS // _ACROSS, FOUR * _ACROSS  # SIDE keys are taken at once, and SIDE values of each
 _STRIDE = SIDE + 4  # so that rows start in different banks
 _LEFT_FLOATS, _RIGHT_FLOATS = MOST_QUERIES * DOWN * _STRIDE, SIDE * _STRIDE
-_SCORES = MOST_QUERIES * _FOUR
+_SCORES = MOST_QUERIES * FOUR
 _LOG2_E, _UNSEEN = np.float32(math.log2(math.e)), np.float32(-1)
 
 
@@ -32,7 +32,7 @@ def _weight(score: Number, peak: Number) -> Number:
 @gpu.inlined
 def _fetch_row(tile: Pointer, j: int, type_name: str, source: Pointer, start: int, size: int) -> None:
     """This thread's share of SIDE values from `start` on, to its `j`th row of a tile. Zeros follow the head's end."""
-    for m in range(_FOUR):
+    for m in range(FOUR):
         column, value = m * _ACROSS + gpu.thread() % _ACROSS, ZERO
         if size % SIDE == 0 or start + column < size:
             value = gpu.value_at(type_name, source, start + column)
@@ -46,7 +46,7 @@ def _fetch(
     """Of `count` rows from `first` on, which wrap at `ring`. The last fills the rest of the tile."""
     for j in range(SIDE // DOWN):
         row = np.int32(first + min(np.int32(j * DOWN + gpu.thread() // _ACROSS), np.int32(count - 1)))
-        source = gpu.at(rows, np.int32(row - ring if row >= np.int32(ring) else row) * length)
+        source = gpu.at(rows, int(np.int32(row - ring if row >= np.int32(ring) else row)) * length)
         _fetch_row(tile, j, type_name, source, start, size)
 
 
@@ -78,7 +78,7 @@ def attend(
     """
     left, right = gpu.shared(ZERO, _LEFT_FLOATS), gpu.shared(ZERO, _RIGHT_FLOATS)
     sums, scores, peaks, masses = gpu.registers(held), gpu.registers(_SCORES), gpu.registers(each), gpu.registers(each)
-    weights, four, totals = gpu.registers(_SCORES), gpu.registers(_FOUR), gpu.registers(each)
+    weights, four, totals = gpu.registers(_SCORES), gpu.registers(FOUR), gpu.registers(each)
     oldest, newest = gpu.integers(each), gpu.integers(each)
     across, down = gpu.thread() % WARP // 2, gpu.thread() // WARP * 2 + gpu.thread() % 2
     queries, runs, slabs = rows * group, (rows * group + each * DOWN - 1) // (each * DOWN), (size + SIDE - 1) // SIDE
@@ -100,7 +100,7 @@ def attend(
         own, cached = kv_head * size, kv_head * capacity * length
         while seen < end:
             count = min(SIDE, (0 if seen < 0 else end) - seen)
-            for j in range(each * _FOUR):
+            for j in range(each * FOUR):
                 scores[j] = ZERO
             for start in range(0, size, SIDE):
                 gpu.barrier()
@@ -113,26 +113,26 @@ def attend(
                 else:
                     _fetch(right, "F32", gpu.at(k, own), seen, count, rows, kv_heads * size, start, size)
                 gpu.barrier()
-                for i in range(SIDE // _FOUR):
-                    for j in range(each * _FOUR):
-                        a, b = (j // _FOUR * DOWN + down) * _STRIDE, (j % _FOUR * _ACROSS + across) * _STRIDE
-                        for d in range(_FOUR):
-                            scores[j] += left[a + i * _FOUR + d] * right[b + i * _FOUR + d]
+                for i in range(SIDE // FOUR):
+                    for j in range(each * FOUR):
+                        a, b = (j // FOUR * DOWN + down) * _STRIDE, (j % FOUR * _ACROSS + across) * _STRIDE
+                        for d in range(FOUR):
+                            scores[j] += left[a + i * FOUR + d] * right[b + i * FOUR + d]
             gpu.barrier()
             for n in range(each):
                 peak, least, most = peaks[n], oldest[n] - seen, min(newest[n] - seen, count - 1)
-                for m in range(_FOUR):
-                    scores[n * _FOUR + m] = gpu.product(scores[n * _FOUR + m], scale * _LOG2_E)
+                for m in range(FOUR):
+                    scores[n * FOUR + m] = gpu.product(scores[n * FOUR + m], scale * _LOG2_E)
                     if least <= m * _ACROSS + across <= most:
-                        peak = max(peak, gpu.floor(scores[n * _FOUR + m]))
+                        peak = max(peak, gpu.floor(scores[n * FOUR + m]))
                 for step in range(1, HALVINGS):
                     peak = max(peak, gpu.exchange(peak, 1 << step))
                 kept = gpu.exp2(peaks[n] - peak)
                 peaks[n], masses[n] = peak, gpu.product(masses[n], kept)
                 for j in range(held // each):
                     sums[j * each + n] = gpu.product(sums[j * each + n], kept)
-                for m in range(_FOUR):
-                    key, weight = m * _ACROSS + across, _weight(scores[n * _FOUR + m], peak)
+                for m in range(FOUR):
+                    key, weight = m * _ACROSS + across, _weight(scores[n * FOUR + m], peak)
                     left[(n * DOWN + down) * _STRIDE + key] = weight if least <= key <= most else _UNSEEN
             for slab in range(slabs):
                 if seen < 0:
@@ -141,26 +141,26 @@ def attend(
                     _fetch(right, "F32", gpu.at(v, own), seen, count, rows, kv_heads * size, slab * SIDE, size)
                 gpu.barrier()
                 for j in range(held):  # the next slab's sums come to the front, so that one loop serves every slab
-                    if j < each * _FOUR:
+                    if j < each * FOUR:
                         scores[j] = sums[j]
                     else:
-                        sums[j - each * _FOUR] = sums[j]
+                        sums[j - each * FOUR] = sums[j]
                 for n in range(each):
                     totals[n] = masses[n]
-                for i in range(SIDE // _FOUR):
+                for i in range(SIDE // FOUR):
                     for n in range(each):
-                        for m in range(_FOUR):
-                            weights[n * _FOUR + m] = left[(n * DOWN + down) * _STRIDE + i * _FOUR + m]
-                    for m in range(_FOUR):
-                        for d in range(_FOUR):
-                            four[d] = right[(i * _FOUR + m) * _STRIDE + across * _FOUR + d]
+                        for m in range(FOUR):
+                            weights[n * FOUR + m] = left[(n * DOWN + down) * _STRIDE + i * FOUR + m]
+                    for m in range(FOUR):
+                        for d in range(FOUR):
+                            four[d] = right[(i * FOUR + m) * _STRIDE + across * FOUR + d]
                         for n in range(each):
-                            weight = weights[n * _FOUR + m]
+                            weight = weights[n * FOUR + m]
                             totals[n] = gpu.add_unless_negative(totals[n], weight, ONE)
-                            for d in range(_FOUR):
+                            for d in range(FOUR):
                                 scores[d * each + n] = gpu.add_unless_negative(scores[d * each + n], weight, four[d])
-                for j in range(each * _FOUR):
-                    sums[held - each * _FOUR + j] = scores[j]
+                for j in range(each * FOUR):
+                    sums[held - each * FOUR + j] = scores[j]
                 gpu.barrier()
             for n in range(each):
                 masses[n] = totals[n]
@@ -169,6 +169,6 @@ def attend(
             query, factor = first + n * DOWN + down, ONE / masses[n]
             target = gpu.at(out, ((newest[n] * kv_heads + kv_head) * group + query % group) * size)
             for j in range(held // each):
-                column = j // _FOUR * SIDE + across * _FOUR + j % _FOUR
+                column = j // FOUR * SIDE + across * FOUR + j % FOUR
                 if query < queries and column < size:
                     target[column] = sums[j * each + n] * factor

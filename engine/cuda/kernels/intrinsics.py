@@ -156,7 +156,9 @@ def value_at(builder: ir.IRBuilder, kinds: Any, type_name: Any, row: ir.Value, i
 
 
 @_instructions(lambda *kinds: types.float32)
-def add_unless_negative(builder: ir.IRBuilder, kinds: Any, total: ir.Value, weight: ir.Value, value: ir.Value) -> ir.Value:
+def add_unless_negative(
+    builder: ir.IRBuilder, kinds: Any, total: ir.Value, weight: ir.Value, value: ir.Value
+) -> ir.Value:
     """total + weight * value, as one predicated instruction. The compiler would branch or select."""
     text = "{.reg .pred skip; setp.lt.f32 skip, $2, 0.0; @!skip fma.rn.f32 $0, $2, $3, $0;}"
     return _assembly(builder, text, "=f,0,f,f", SINGLE, total, weight, value)
@@ -273,7 +275,11 @@ def dot_block(
         vectors = [builder.load(place, align=_VECTOR_BYTES) for place in places]
         values = [Staged(builder, builder.extract_element(v, INTEGER(i))) for v in vectors for i in range(v.type.count)]
         for index, stored in enumerate(blocks):
-            place, scale, offset = builder.gep(totals, [_LONG(index)]), decoder.scale(stored, g), decoder.offset(stored, g)
+            place, scale, offset = (
+                builder.gep(totals, [_LONG(index)]),
+                decoder.scale(stored, g),
+                decoder.offset(stored, g),
+            )
             partial = _sum(code * value for code, value in zip(stored.codes(g), values, strict=True))
             total = Staged(builder, builder.load(place)) + (partial if scale is None else partial * scale)
             builder.store(emit(builder, total if offset is None else total + offset * _sum(values)), place)

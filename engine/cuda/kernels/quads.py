@@ -117,7 +117,7 @@ class WordBlock(Block):
         words = [_packed(four) for four in table.astype(int).reshape(4, 4) - _SIGNED_BIAS]
         within = (index & 7).word
         selector = self.permute(within | within >> 4, 0, 0x4420)
-        low, high = self.permute(*words[:2], selector), self.permute(*words[2:], selector)
+        low, high = self.permute(words[0], words[1], selector), self.permute(words[2], words[3], selector)
         return Quad(self, low ^ (low ^ high) & self.top_bits(index.word << 4), bias=_SIGNED_BIAS)
 
     def point(self, grid: np.ndarray, index: OfRun, i: Value) -> Value:

@@ -86,7 +86,9 @@ def multiply_vector(
         block = gpu.thread() // lanes
         while block < blocks:
             if gpu.thread() == 0 and rolling and block + ahead < blocks:
-                gpu.prefetch(gpu.at(stored, (block + ahead) * size * TILE), min(slices, blocks - block - ahead) * size * TILE)
+                gpu.prefetch(
+                    gpu.at(stored, (block + ahead) * size * TILE), min(slices, blocks - block - ahead) * size * TILE
+                )
             tile_block = gpu.at(stored, block * size * TILE)
             gpu.dot_block(type_name, tile_block, place, gpu.at(inputs, block * weights), totals, each)
             block += slices

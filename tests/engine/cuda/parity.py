@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import engine
+from engine.backend import Heads
 from engine.cuda import memory
 from engine.cuda.backend import CudaBackend
 from engine.cuda.layout import SIMULATED
@@ -19,7 +20,7 @@ from engine.reference import self_check
 from engine.reference.backend import ReferenceBackend
 from surgery.cli import main as surgery
 from testkit import gpu_measurements as benchmark
-from tests.engine.operation_cases import both_paths, machine, normal, random_matrix
+from tests.engine.operation_cases import batch_of, both_paths, machine, normal, random_matrix, through_experts
 from tests.engine.scheduling import alone, finish, job, scheduler_of
 from tests.support.tiny import TOKENS, VARIANTS
 from tests.support.tiny_hybrids import EVERY_HYBRID
@@ -45,6 +46,26 @@ def test_a_matrix_goes_in_several_panels_and_parts(gpu, monkeypatch):
     assert len(gpu.memory.panels(matrix.part(9, 299))) == 3
     for case in both_paths("panels", product, [normal(9, 32)], matrix):
         np.testing.assert_allclose(*(list(case.run(ops)) for ops in (gpu, ReferenceBackend())), rtol=0, atol=case.atol)
+
+
+def test_experts_go_in_several_panels_and_calls(gpu, monkeypatch):
+    monkeypatch.setattr(memory, "PANEL_WEIGHTS", 4 * 16 * 64)
+    rows = 3 * gpu.device.expert_rows
+    matrix, scores = random_matrix("F16", 11, 15, 45, bias=normal(15)), normal(rows, 11)
+    scores[:, 1] += 9  # so it has several runs
+    scores[:, 4:9] -= 99  # so a whole panel has none
+
+    for case in both_paths("experts", through_experts, [normal(rows, 45), scores], matrix):
+        np.testing.assert_allclose(*(list(case.run(ops)) for ops in (gpu, ReferenceBackend())), rtol=0, atol=case.atol)
+
+
+def test_a_value_that_is_not_finite_reaches_only_the_rows_that_attend_to_it(gpu):
+    q, k, v = (normal(9, 8, seed=seed) for seed in range(3))
+    v[2, 3] = np.nan
+
+    mixed = gpu.attend(*map(gpu.upload, (q, k, v)), batch_of(gpu, 6, 3), Heads(1, 1, 8, 1.0, 3), None)
+
+    assert np.argwhere(np.isnan(gpu.download(mixed))).tolist() == [[2, 3], [3, 3], [4, 3]]
 
 
 def test_an_array_in_host_memory_is_refused(gpu):

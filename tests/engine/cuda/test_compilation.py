@@ -34,6 +34,7 @@ from tests.engine.cuda.compiled import ptx_path
 
 USE_FLOAT64 = (rowwise.rotation, ranking.compare)
 MOST_SPILLED_BYTES = 64  # a few types with 256 weights a block overflow their registers by a few words
+SPILLED_BY_ATTENTION = 512  # what it needs only between its tiles
 
 
 def launched_by(work, precision="float32"):
@@ -54,9 +55,12 @@ def check(kernel, kinds):
         assert re.findall(r"\.param \.(\w+) \w+_param", ptx) == ["f32" if kind is float else "u64" for kind in kinds]
         assert (".f64" in ptx) == (kernel in USE_FLOAT64), f"float64 in {kernel.__name__}"
         assert not re.search(r"\.local|\bcall\b", ptx), f"local memory or a call in {kernel.__name__}"
+        assert ("griddepcontrol.wait" in ptx) == (capability >= compiler.OVERLAPPING), "it may read too early"
+        assert capability >= compiler.OVERLAPPING or not re.search("griddepcontrol|cp.async.bulk", ptx)
     code, report = compiler.assemble(ptx, capability)
     assert code.startswith(b"\x7fELF")
-    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= MOST_SPILLED_BYTES, f"{kernel.__name__}: {report}"
+    most = SPILLED_BY_ATTENTION if kernel is attention.attend else MOST_SPILLED_BYTES
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= most, f"{kernel.__name__}: {report}"
 
 
 def products(ops, type_name):

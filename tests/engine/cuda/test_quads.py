@@ -41,7 +41,9 @@ def test_four_codes_at_once_give_the_weights_of_gguf(type_name):
             quad, g = decoder.code(block, four), four[0] // decoder.group
             codes = np.float32([(quad.word >> 8 * lane & 255) + quad.bias for lane in range(4)])
             offset = decoder.offset(block, g)
-            found[:, four] = (codes * np.float32(decoder.scale(block, g)) + np.float32(0 if offset is None else offset)).T
+            found[:, four] = (
+                codes * np.float32(decoder.scale(block, g)) + np.float32(0 if offset is None else offset)
+            ).T
         expected = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
 
     finite = np.isfinite(expected).all(1)
