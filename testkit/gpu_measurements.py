@@ -82,8 +82,8 @@ def _bytes_of_a_token(network: Network) -> float:
     """Neither a table that is only looked up in counts, nor the experts that are passed over."""
     file, anatomy = network.file, network.anatomy
     looked_up = {"per_layer_token_embd.weight"} | ({"token_embd.weight"} if "output.weight" in file.tensors else set())
-    stored = [file.data(name) for name in file.tensors if name not in looked_up]
-    return sum(data.nbytes * (anatomy.experts_used / anatomy.experts if data.ndim == 3 else 1) for data in stored)
+    read = [tensor for name, tensor in file.tensors.items() if name not in looked_up]
+    return sum(one.nbytes * (anatomy.experts_used / anatomy.experts if len(one.shape) == 3 else 1) for one in read)
 
 
 def product_bandwidth(ops: Any, type_name: str, width: int = 4096, hidden: int = 14336) -> float:
