@@ -5,7 +5,7 @@ from scipy.special import log_softmax
 
 import engine
 from engine.cpu.simd.target import INTEGERS_ARE_FASTER
-from engine.cuda.kernels.twins import _HostBlock
+from engine.cuda.kernels.twins import HostBlock
 from engine.generation.session import append
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from surgery.sources.hub import DownloadError
@@ -70,7 +70,7 @@ def test_no_code_is_beyond_its_types_bounds(name):
     """The integer products count on them."""
     decoder, (count, size) = DECODERS[name], block_shape(name)
     blocks = np.random.default_rng(0).integers(0, 256, (50, size), np.uint8)
-    codes = np.array([decoder.code(_HostBlock(block), np.arange(count)) for block in blocks])
+    codes = np.array([decoder.code(HostBlock(block), np.arange(count)) for block in blocks])
     assert decoder.lowest <= codes.min() and codes.max() <= decoder.highest
 
 

@@ -13,7 +13,7 @@ from numba import cuda
 from numba.cuda import cgutils, libdevice, types
 from numba.cuda.extending import intrinsic
 
-from engine.cuda.kernels.quads import WordBlock
+from engine.cuda.kernels.quads import QuadBlock
 from engine.cuda.layout import TILE, WARP, pieces
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Value
@@ -189,7 +189,7 @@ class _MemoryBlock(StagedBlock):
         return Staged(self.builder, _widened(self.builder, self.builder.trunc(bits.llvm, WORD)))
 
 
-class _RegisterBlock(WordBlock, _MemoryBlock):
+class _RegisterBlock(QuadBlock, _MemoryBlock):
     """One row's block, fetched from its tile in a few wide loads. Every offset into it is a constant."""
 
     def __init__(self, builder: ir.IRBuilder, type_name: str, tile_block: ir.Value, row: ir.Value) -> None:

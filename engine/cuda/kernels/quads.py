@@ -27,7 +27,7 @@ def _common(values: Value) -> int:
 class Quad:
     """Four values, each its byte of `word` plus `bias`. No byte has a bit that `bits` lacks."""
 
-    block: "WordBlock"
+    block: "QuadBlock"
     word: Value
     bits: int = 255
     bias: int = 0
@@ -63,7 +63,7 @@ class Quad:
         return Quad(self.block, self.block.top_bits(_TOP_BITS - self.word))
 
 
-class WordBlock(Block):
+class QuadBlock(Block):
     """A block in registers. An array of four indices or offsets gives a `Quad`, and a single one a plain value."""
 
     places: list[tuple[Value, int]]  # for each byte, the word that holds it and which of its bytes it is

@@ -6,12 +6,12 @@ import pytest
 
 pytest.importorskip("numba_cuda", reason="needs the cuda-check extra")
 
-from engine.cuda.kernels.quads import WordBlock
+from engine.cuda.kernels.quads import QuadBlock
 from engine.cuda.kernels.twins import HostBlock
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 
 
-class ArrayBlock(WordBlock, HostBlock):
+class ArrayBlock(QuadBlock, HostBlock):
     """Many blocks side by side, in int64 so that a word may be shifted past its 32 bits."""
 
     def __init__(self, data):
