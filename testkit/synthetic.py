@@ -122,9 +122,9 @@ def gpt_oss_20b(path: str | Path, blocks: int = 2, vocabulary: int = 32_000) -> 
     return write(path, published.gpt_oss_20b(blocks, vocabulary), "MXFP4_MOE")
 
 
-def qwen3_30b_a3b(path: str | Path, blocks: int = 48, mix: str = "Q4_K_M") -> Path:
-    """With 128 experts: 17.6 GB as Q4_K_M with every block."""
-    return write(path, published.qwen3_30b_a3b(blocks), mix)
+def qwen3_30b_a3b(path: str | Path, blocks: int = 48) -> Path:
+    """Qwen3-30B-A3B as Q4_K_M, with its 128 experts: 17.3 GB with every block."""
+    return write(path, published.qwen3_30b_a3b(blocks), "Q4_K_M")
 
 
 def _llama_keys(blocks: int, hidden: int, context: int) -> dict[str, Any]:

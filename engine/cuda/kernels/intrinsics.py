@@ -107,20 +107,17 @@ def shared(builder: ir.IRBuilder, kinds: Any, like: ir.Value, count: ir.Value) -
     return builder.addrspacecast(builder.gep(variable, [INTEGER(0), INTEGER(0)]), like.type.as_pointer())
 
 
-@_instructions(lambda count: types.CPointer(types.float32), constant=0)
-def registers(builder: ir.IRBuilder, kinds: Any, count: ir.Value) -> ir.Value:
-    """A constant `count` of floats, which stay in registers if every loop over them has a constant length."""
-    return builder.bitcast(
-        cgutils.alloca_once(builder, ir.ArrayType(SINGLE, kinds[0].literal_value)), SINGLE.as_pointer()
-    )
+def _local_array(kind: Any, element: ir.Type) -> Any:
+    """A constant `count` of values, which stay in registers if every loop over them has a constant length."""
+
+    def local_array(builder: ir.IRBuilder, kinds: Any, count: ir.Value) -> ir.Value:
+        room = cgutils.alloca_once(builder, ir.ArrayType(element, kinds[0].literal_value))
+        return builder.bitcast(room, element.as_pointer())
+
+    return _instructions(lambda count: types.CPointer(kind), constant=0)(local_array)
 
 
-@_instructions(lambda count: types.CPointer(types.int32), constant=0)
-def integers(builder: ir.IRBuilder, kinds: Any, count: ir.Value) -> ir.Value:
-    """Likewise, of 32 bits."""
-    return builder.bitcast(
-        cgutils.alloca_once(builder, ir.ArrayType(INTEGER, kinds[0].literal_value)), INTEGER.as_pointer()
-    )
+registers, integers = _local_array(types.float32, SINGLE), _local_array(types.int32, INTEGER)
 
 
 @_instructions(lambda pointer, offset: pointer)
@@ -275,11 +272,8 @@ def dot_block(
         vectors = [builder.load(place, align=_VECTOR_BYTES) for place in places]
         values = [Staged(builder, builder.extract_element(v, INTEGER(i))) for v in vectors for i in range(v.type.count)]
         for index, stored in enumerate(blocks):
-            place, scale, offset = (
-                builder.gep(totals, [_LONG(index)]),
-                decoder.scale(stored, g),
-                decoder.offset(stored, g),
-            )
+            place = builder.gep(totals, [_LONG(index)])
+            scale, offset = decoder.scale(stored, g), decoder.offset(stored, g)
             partial = _sum(code * value for code, value in zip(stored.codes(g), values, strict=True))
             total = Staged(builder, builder.load(place)) + (partial if scale is None else partial * scale)
             builder.store(emit(builder, total if offset is None else total + offset * _sum(values)), place)

@@ -11,13 +11,13 @@ import pytest
 pytestmark = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda-check extra")
 
 
-def run_parity(*options, **environment):
+def run_parity(*options):
     files = "tests/engine/test_operations.py", "tests/engine/cuda/parity.py"
     command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", *files]
     result = subprocess.run(
         [*command, *options],
         cwd=Path(__file__).parents[3],
-        env=os.environ | environment,
+        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
         capture_output=True,
         text=True,
     )
@@ -26,8 +26,8 @@ def run_parity(*options, **environment):
 
 
 def test_operations_in_the_simulator():
-    assert "[on_cuda-" in run_parity("-k", "cuda and not test_model", NUMBA_ENABLE_CUDASIM="1")
+    assert "[on_cuda-" in run_parity("-k", "cuda and not test_model")
 
 
 def test_models_in_the_simulator():
-    run_parity("-k", "test_model", NUMBA_ENABLE_CUDASIM="1")
+    run_parity("-k", "test_model")
