@@ -16,7 +16,7 @@ from surgery.model_file import TensorSource
 from surgery.plan.edits import Requantise
 from surgery.plan.requantising import packed_shape
 
-METHOD = "5"  # a change to the bytes that calibration and the encoders give needs a new one
+METHOD = "6"  # a change to the bytes that calibration and the encoders give needs a new one
 Types = Mapping[str, str]  # by tensor
 
 

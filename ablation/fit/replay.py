@@ -45,6 +45,7 @@ RELEASES = {
     "2": "gguf-surgery at commit 1d75d72",
     "3": "gguf-surgery at commit 1773a37",
     "4": "gguf-surgery at commit 2ed14a6",
+    "5": "gguf-surgery at commit a5be38d",
 }
 
 

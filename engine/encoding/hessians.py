@@ -17,6 +17,12 @@ ABSORBED = 0.75  # of the misses that the inputs can explain; the rest of that i
 # Times the median weight: the most that a row counts for when samples are counted. The token that attention rests on
 # can outweigh the rest of its window together, and a whole text would then seem one sample for each window.
 HEAVIEST = 100
+# A row with this many times the median row's energy is a *massive activation*. It is nearly the same in every text, so
+# its correlations are no chance. Were they shrunk, its loud inputs could not make up for each other's rounding, and the
+# quiet ones' weights would be moved far to do so.
+MASSIVE = 1e4
+LOUDEST = 1e6  # times the median row's weighted energy: the most that one counts for, so that the rest still count
+_LEAST_SHRUNK = 0.01  # of each input's energy, to keep the Hessian positive definite in float32
 FACTORISED_AT_ONCE = 1 << 26  # entries; each is copied meanwhile
 _TILE = 2 * PANEL  # the side of one task's sums; a square reads least for its work
 _BORROWED_ROWS = 64
@@ -31,6 +37,11 @@ def spans(columns: int, longest: int) -> list[slice]:
 def shrinkage(columns: int, samples: float) -> float:
     """Correlations seen in a short text are partly chance, and rounding that trusts them does worse on other text."""
     return LEAST_SHRINKAGE + (1 - LEAST_SHRINKAGE) * columns / (columns + samples)
+
+
+def unshrunk(energy: Any, massive: Any) -> Any:
+    """The part of each input's energy whose correlations are trusted, given the part that massive activations made."""
+    return massive.clip(max=(1 - _LEAST_SHRUNK) * energy)
 
 
 def sample_count(weights: Any) -> Any:
@@ -77,14 +88,14 @@ class HostHessians:
         self._sums = {(e, i): np.zeros((n, n), np.float32) for e in experts for i, n in enumerate(widths)}
         self._pulls = np.zeros((shape.experts, shape.rows, shape.columns), np.float32)
         self._weights = np.zeros((shape.experts, 3))  # as `sample_count` takes them
+        self._massive = np.zeros((shape.experts, shape.columns), np.float32)  # their part of the diagonal
 
     def add(self, x: np.ndarray, starts: np.ndarray, weights: np.ndarray | None, misses: np.ndarray | None) -> None:
         """Rows `starts[e]` to `starts[e + 1]` go to expert e. Each has a weight and a miss."""
         if not len(x):
             return
-        if weights is None:
-            weights = np.ones(len(x), np.float32)
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        weights = self._set_apart_massive(x, owners, np.ones(len(x), np.float32) if weights is None else weights)
         capped = np.minimum(weights, HEAVIEST * np.median(weights) or np.inf)
         for totals, own in zip(self._weights.T, (weights, capped, np.square(capped)), strict=True):
             totals += np.bincount(owners, own, len(totals))
@@ -107,7 +118,17 @@ class HostHessians:
 
         self._each(lambda task: add_product(*task), (task for expert in rows for task in tasks(expert)))
 
+    def _set_apart_massive(self, x: np.ndarray, owners: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Returns the weights, with theirs held to `LOUDEST`."""
+        lengths, weights = np.vecdot(x, x), weights.copy()
+        rows = np.flatnonzero(lengths > (MASSIVE * np.median(lengths) or np.inf))
+        weights[rows] = np.minimum(weights[rows], (LOUDEST * np.median(weights * lengths) or np.inf) / lengths[rows])
+        np.add.at(self._massive, owners[rows], np.square(x[rows]) * weights[rows, None])
+        return weights
+
     def rescale(self, scales: np.ndarray) -> None:
+        self._massive *= np.square(scales)
+
         def multiply(task: tuple[int, int, slice]) -> None:
             expert, index, rows = task
             own = scales[expert % len(scales), self._spans[index]]
@@ -130,6 +151,9 @@ class HostHessians:
         while keys := list(self._sums)[:at_once]:
             hessians = [self._sums.pop(key) for key in keys]
             shrinkages = [shrinkage(len(sums), samples[e]) for sums, (e, _) in zip(hessians, keys, strict=True)]
+            for sums, shrunk_by, (expert, index) in zip(hessians, shrinkages, keys, strict=True):
+                trusted = unshrunk(sums.diagonal(), self._massive[expert, self._spans[index]])
+                np.fill_diagonal(sums, sums.diagonal() - shrunk_by * trusted)
             made = factorise(hessians, [scales[expert] for expert, _ in keys], shrinkages, self._each)
             found.update(zip(keys, made, strict=True))
         for expert, part in product(range(shape.experts), self._spans):

@@ -240,6 +240,38 @@ def test_a_few_very_heavy_tokens_do_not_switch_feedback_off():
     assert error(weighed, "Q4_0", WEIGHTS, UNSEEN) < 1.2 * error(even, "Q4_0", WEIGHTS, UNSEEN)
 
 
+def with_massive_rows(x, loudness):
+    """Like granite's: one row of each window has four loud inputs, and some quieter ones."""
+    rng, x = np.random.default_rng(1), x / np.sqrt(np.square(x).mean())
+    row = np.zeros(x.shape[1])
+    row[[3, 70, 200, 333, 10, 90, 150, 410]] = [1, 0.6, -0.6, 0.3, 0.04, -0.02, 0.005, 0.002]
+    x[::512] += loudness * row * rng.uniform(0.8, 1.2, (len(x[::512]), 1))
+    return x
+
+
+@pytest.mark.parametrize("loudness", [2e4, 1e6])
+@pytest.mark.parametrize("absorbs", [False, True])
+def test_a_massive_activation_costs_the_other_tokens_little(loudness, absorbs):
+    x, unseen = with_massive_rows(CALIBRATION, loudness), with_massive_rows(UNSEEN, loudness)[::512]
+    gain = 1.02 if absorbs else 1  # what the massive rows' products lack
+    misses = (gain - 1) * (np.arange(len(x)) % 512 == 0)[:, None].astype("f4") * (x @ WEIGHTS.T) if absorbs else None
+
+    packed = encoded(WEIGHTS, "IQ4_NL", factors_of(x, misses=misses))
+
+    without = encoded(WEIGHTS, "IQ4_NL", factors_of(CALIBRATION))
+    assert error(packed, "IQ4_NL", WEIGHTS, UNSEEN) < 1.4 * error(without, "IQ4_NL", WEIGHTS, UNSEEN)
+    assert error(packed, "IQ4_NL", gain * WEIGHTS, unseen) < 0.01 * error(without, "IQ4_NL", gain * WEIGHTS, unseen)
+
+
+def test_an_expert_that_meets_only_massive_activations_is_factorised():
+    x = CALIBRATION.copy()
+    x[:8] = np.where(np.arange(512) % 4, 1, 1e4) * x[0]
+
+    (span,), _ = factors_of(x, starts=[0, 8, len(x)])
+
+    assert all(panel.within.diagonal().min() > 0 for panel in span.feedback.panels())
+
+
 def test_a_rarely_used_expert_borrows_the_others_inputs():
     weights, starts = np.stack([WEIGHTS] * 3), [0, 4090, 4096, 4096]
 

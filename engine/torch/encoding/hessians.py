@@ -14,12 +14,15 @@ from engine.backend import Routing
 from engine.encoding.encoder import HessianShape, InputTotals
 from engine.encoding.hessians import (
     HEAVIEST,
+    LOUDEST,
+    MASSIVE,
     SpanFactors,
     absorbed_share,
     borrowed_shares,
     sample_count,
     shrinkage,
     spans,
+    unshrunk,
 )
 from engine.encoding.peaks import GROUP, Peak
 from engine.encoding.workers import runs
@@ -94,6 +97,7 @@ class DeviceHessians:
         self._sums = [zeros(part.stop - part.start, part.stop - part.start) for part in self._spans]
         self._pulls = zeros(shape.rows, shape.columns)
         self._weights = zeros(3)  # as `sample_count` takes them
+        self._massive = zeros(shape.columns)  # their part of the diagonal
 
     @within_memory()
     def add(
@@ -106,8 +110,7 @@ class DeviceHessians:
             if misses is not None:
                 totals = routing.weights.square().sum(1).clamp(min=float(np.finfo(np.float32).tiny))
                 misses = misses[sources] * (gates / totals[sources])[:, None]
-        if weights is None:
-            weights = x.new_ones(len(x))
+        weights = self._set_apart_massive(x, routing, x.new_ones(len(x)) if weights is None else weights)
         capped = weights.minimum(nonzero_or(HEAVIEST * median(weights), torch.inf))
         self._weights += _by_expert(torch.stack([weights, capped, capped.square()], 1), routing)
         roots, tiles = weights.sqrt()[:, None], ExpertTiles(routing) if routing else None
@@ -121,6 +124,15 @@ class DeviceHessians:
         if misses is not None:
             self._add_products(self._pulls, laid_out(misses), x, tiles)
 
+    def _set_apart_massive(self, x: Tensor, routing: Routing | None, weights: Tensor) -> Tensor:
+        squares = x.square()
+        lengths = squares.sum(1)
+        is_massive = lengths > nonzero_or(MASSIVE * median(lengths), torch.inf)
+        most = nonzero_or(LOUDEST * median(weights * lengths), torch.inf) / lengths
+        weights = torch.where(is_massive, weights.minimum(most), weights)
+        self._massive += _by_expert(squares.mul_((weights * is_massive)[:, None]), routing)
+        return weights
+
     def _add_products(self, total: Tensor, left: Tensor, right: Tensor, tiles: ExpertTiles | None) -> None:
         if tiles is None:
             total[0].addmm_(left.T, right)
@@ -130,6 +142,7 @@ class DeviceHessians:
 
     def rescale(self, scales: np.ndarray) -> None:
         factors = upload(scales, self._device.place)
+        self._massive *= factors.square()
         for part, sums in zip(self._spans, self._sums, strict=True):
             sums.mul_(factors[:, part, None]).mul_(factors[:, None, part])
 
@@ -146,8 +159,9 @@ class DeviceHessians:
         for diagonal in diagonals:
             diagonal += shape.evenness * median(diagonal)
         scales, found = 1 / nonzero_or(torch.cat(diagonals, 1).sum(1, keepdim=True), 1), []
-        for part, sums in zip(self._spans, self._sums, strict=True):
+        for part, sums, diagonal in zip(self._spans, self._sums, diagonals, strict=True):
             shrinkages: Tensor = shrinkage(sums.shape[1], samples)
+            diagonal -= shrinkages * unshrunk(diagonal, self._massive[:, part])
             at_once = max(1, self._device.panel // sums[0].numel())
             orders = [factorise(sums[some], scales[some], shrinkages[some]) for some in runs(len(sums), at_once)]
             self._pulls[..., part] *= (scales * absorbed_share(shrinkages, len(self._spans)))[..., None]

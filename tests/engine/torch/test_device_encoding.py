@@ -53,20 +53,22 @@ def as_matrix(weights):
     return Matrix("F32", weights.shape[-1], weights.view(np.uint8))
 
 
-def routed(ops, shape):
+def routed(ops, shape, massive=0):
     """The inputs of a matrix, and their routing, by which the last expert gets nothing."""
-    x = ops.upload(X[:, : shape.columns])
+    x = X[:, : shape.columns].copy()
+    x[::100, [3, 10, -1]] += massive * np.float32([1, -0.5, 0.1])
+    x = ops.upload(x)
     if shape.experts == 1:
         return x, None
     routing = ops.route(ops.upload(normal(700, shape.experts) - 99 * np.eye(shape.experts, dtype="f4")[-1]), 2, None)
     return ops.dispatch(x, routing), routing
 
 
-def factors_of(ops, encoder, shape):
+def factors_of(ops, encoder, shape, massive=0):
     hessians = encoder.hessians(shape)
     misses = ops.upload(X[:, : shape.rows] + normal(700, shape.rows)) if shape.rows else None
     for weights in (None, ops.upload(np.exp(2 * normal(700)))):
-        hessians.add(*routed(ops, shape), weights, misses)
+        hessians.add(*routed(ops, shape, massive), weights, misses)
     return hessians.factorise()
 
 
@@ -101,12 +103,22 @@ def test_the_factors_are_the_hosts(encoders, shape):
                 np.testing.assert_allclose(growth, expected.feedback.solve(expected.pull), atol=1e-4)
 
 
+@pytest.mark.parametrize("massive", [2e4, 1e6])
+@pytest.mark.usefixtures("float_sums")
+def test_massive_activations_count_as_on_the_host(encoders, massive):
+    ours, theirs = (factors_of(*pair, HessianShape(4, 544, 300), massive) for pair in encoders)
+
+    for found, expected in zip(ours[1], theirs[1], strict=True):
+        for panel, other in zip(found.feedback.panels(), expected.feedback.panels(), strict=True):
+            np.testing.assert_allclose(panel.within.diagonal(), other.within.diagonal(), rtol=1e-2)
+
+
 @pytest.mark.usefixtures("float_sums")
 def test_rescaled_sums_are_those_of_scaled_inputs(encoders):
     shape, scales = HessianShape(4, 544, 300), np.exp(normal(4, 544))
 
     for ops, encoder in encoders:
-        (x, routing), later, at_first = routed(ops, shape), encoder.hessians(shape), encoder.hessians(shape)
+        (x, routing), later, at_first = routed(ops, shape, 2e4), encoder.hessians(shape), encoder.hessians(shape)
         later.add(x, routing)
         later.rescale(scales)
         at_first.add(ops.upload(ops.download(x) * scales[ops.download(routing.experts)]), routing)
