@@ -60,9 +60,9 @@ class Contest:
         self.peer.restart(numba.get_num_threads())
         return seconds(lambda: self.peer.feed(self.ids[:length]))
 
-    def decode(self, activations: str) -> float:
-        session = self.model.session(PREFILL, "f16", activations)
-        session.prefill(self.ids[:PROMPT])
+    def decode(self, activations: str, prompt: int = PROMPT) -> float:
+        session = self.model.session(len(self.ids), "f16", activations)
+        session.prefill(self.ids[:prompt])
         return self._per_token(session.decode)
 
     def decode_together(self, count: int) -> float:
@@ -73,8 +73,8 @@ class Contest:
         step, positions = decode_step(sessions), iter(range(PROMPT, PREFILL))
         return self._per_token(lambda _: step(self.ids[(at := next(positions)) :][:count], [at] * count))
 
-    def peer_decode(self) -> float:
-        self.peer_prefill(PROMPT)
+    def peer_decode(self, prompt: int = PROMPT) -> float:
+        self.peer_prefill(prompt)
         return self._per_token(lambda token: self.peer.feed([token]))
 
     def _per_token(self, step: Callable[[int], object]) -> float:
@@ -156,6 +156,15 @@ def long_prefill(rounds: int) -> None:
     show_table(["tokens", "tokens/s", "llama.cpp", "ratio", "memory added, logits included"], lines, range(5))
 
 
+def long_decode(rounds: int) -> None:
+    prompt = LONG_PREFILL - 2 * DECODED
+    with closing(Contest(model_file("smollm2", "Q8_0"), LONG_PREFILL)) as c:
+        ours, theirs = alternate(rounds, partial(c.decode, FASTEST, prompt), partial(c.peer_decode, prompt))
+    speeds = (f"{1 / np.median(side):.0f}" for side in (ours, theirs))
+    show(f"\nint16 decode after {prompt:,} tokens, smollm2-Q8_0")
+    show_table(["tokens/s", "llama.cpp", "ratio"], [[*speeds, spread(theirs / ours)]], range(3))
+
+
 def scaling(rounds: int) -> None:
     threads, lines = numba.get_num_threads(), []
 
@@ -227,6 +236,7 @@ PARTS: dict[str, Callable[..., None]] = {
     "decode": decode,
     "rows": several_rows,
     "long": long_prefill,
+    "long-decode": long_decode,
     "scaling": scaling,
     "rounding": rounding,
     "start": start_up,

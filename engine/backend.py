@@ -20,6 +20,7 @@ Array = Any
 Activation = Literal["scaled", "silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip"]
 NO_MASS_NATS = 80.0  # a token this far below the best has no mass. The CPU's `exp` is 0 from there.
 TOP_TOKENS = 20
+FEW_ROWS = 4  # a recorded step may have kernels of its own for each number of rows up to this
 LEAST_WEIGHT = 2.0**-14  # as in llama.cpp
 MAX_HEAD_SIZE, MAX_HEADS_PER_KV, MAX_COLUMNS = limits.MAX_HEAD_SIZE, limits.MAX_HEADS_PER_KV, limits.MAX_COLUMNS
 

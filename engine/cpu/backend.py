@@ -372,7 +372,8 @@ class _Recorder(CpuBackend):
         if self._activations != "float32" and matvec_rounded.suits(kind, depth, width):
             integers = rounded_rows.kind_for(kind, self._activations)
             x = self._rounded(x, rounded_rows.layout_of(kind), integers) if is_quantised(kind) else x
-            crowd = "one" if len(x if routing is None else routing.slots) == 1 else "many"
+            tokens = len(x if routing is None else routing.slots)
+            crowd = matvec_rounded.crowd_of(tokens) if routing is None or tokens == 1 else "many"
             sizes = x.shape[1], width, row_bytes, expert_bytes
             self._launch(matvec_rounded.multiply_rows, tasks, x, *common, integers, crowd, *sizes, shares)
         else:
@@ -387,12 +388,14 @@ class _Recorder(CpuBackend):
         if ("remembered", id(past)) not in self._derived:
             self._derived["remembered", id(past)] = past
             super().remember(past, k, v, batch)
-        codec = kv_types.codec(past.type_name)
+        codec, group = kv_types.codec(past.type_name), heads.count // heads.kv_count
+        together = attention.heads_together(heads.count, group, numba.get_num_threads())
         self._launch(
             attention.attend_token,
-            heads.count,
-            *(q, past.keys, past.values, codec.score, codec.mix, batch.positions, out),
-            *(heads.count // heads.kv_count, heads.size, *past.keys.shape[1:], float(heads.scale)),
+            heads.count // together,
+            *(q, past.keys, past.values, codec.dot, codec.mix, batch.positions, out),
+            *(group, together, heads.size, *past.keys.shape[1:], float(heads.scale)),
+            memory.CACHE_LINE // past.keys.itemsize,
             heads.sinks,
         )
         return out

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.backend import Array
+from engine.backend import FEW_ROWS, Array
 from engine.generation.batching import DecodeStep
 from engine.generation.job import Job
 from engine.generation.model import Model
@@ -65,8 +65,8 @@ class Scheduler:
         """Compile the kernels now, and meet any want of memory, so that no request has to."""
         slots = tuple(self._slots)
         slots[0].session.prefill([0])
-        for group in (slots[:1], slots):
-            self._step_for(group)([0] * len(group), [0] * len(group))
+        for count in sorted({*range(1, min(FEW_ROWS, len(slots)) + 1), len(slots)}):
+            self._step_for(slots[:count])([0] * count, [0] * count)
         slots[0].clear()
 
     def load(self) -> tuple[int, int]:

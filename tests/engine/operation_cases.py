@@ -173,7 +173,7 @@ def several_tokens(step, x, constants, activations, ops):
 
     yield (together := captured(slice(None)))
     if ops.name != "reference":
-        for rows in (slice(0, 1), slice(-1, None), slice(1, 4)):
+        for rows in (slice(0, 1), slice(-1, None), slice(2, 4), slice(1, 4), slice(0, 4)):
             assert_same(ops, captured(rows), together[rows])
 
 

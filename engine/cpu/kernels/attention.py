@@ -6,17 +6,23 @@ A row of the cache has `length` elements for its `size` values, and the function
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 
-from engine.cpu.simd.target import LANES, LINE, TILE_COLUMNS, TILE_ROWS
+from engine.cpu.kernels.kv_types import GROUP
+from engine.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
 from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
 from engine.cpu.simd.vector import (
     Pointer,
+    address_of,
     at,
     compiled,
     copy,
+    emit_totals,
     exp,
     if_less,
     inlined,
+    instructions,
     lane_numbers,
     largest,
     load,
@@ -27,10 +33,11 @@ from engine.cpu.simd.vector import (
     store,
     total,
 )
+from engine.tensor_types.staging import spread
 
 KEY_BLOCK = 128  # blocks start at multiples of this position, so a sum's order does not depend on the batch
 QUERY_ROWS = 384  # of one task, counting each head: they share the cost of laying out a key block
-_KEYS_AHEAD = 16  # since the last token, the weights have pushed the whole cache out to memory
+_KEYS_AHEAD = 16
 _HIDDEN = np.float32(-1e30)
 
 
@@ -44,6 +51,12 @@ def query_chunks(lengths: tuple[int, ...], heads_per_kv: int) -> np.ndarray:
         for offset in range(0, length, step)
     ]
     return np.array(chunks[::-1], np.int64)
+
+
+def heads_together(heads: int, heads_per_kv: int, threads: int) -> int:
+    """For a task of one token. They share the reading of the cache, which costs about as much as one more head."""
+    counts = (count for count in range(1, heads_per_kv + 1) if heads_per_kv % count == 0)
+    return min(counts, key=lambda count: -(-heads // (count * threads)) * (count + 1))
 
 
 @inlined
@@ -175,41 +188,80 @@ def attend_batch(
             store(target, i, load(sums, n * padded + i) * inverse, size - i)
 
 
+@instructions(types.void)
+def _store_totals(builder: ir.IRBuilder, target: ir.Value, scale: ir.Value, *vectors: ir.Value) -> None:
+    totals = builder.fmul(emit_totals(builder, [*vectors]), spread(builder, scale, len(vectors)))
+    builder.store(totals, address_of(builder, target, 0, totals.type), align=4)
+
+
+@inlined
+def _score_four(
+    dot: Any, q: Pointer, keys: Pointer, count: int, length: int, size: int, scale: float, scores: Pointer
+) -> None:
+    """Four sums need not wait for each other. Keys past `count` repeat the last."""
+    last, whole, left = (count - 1) * length, size // GROUP, size % GROUP
+    rows = keys, at(keys, min(length, last)), at(keys, min(2 * length, last)), at(keys, min(3 * length, last))
+    a = b = c = d = splat(0)
+    for group in range(whole):
+        a, b = dot(q, rows[0], group, GROUP, a), dot(q, rows[1], group, GROUP, b)
+        c, d = dot(q, rows[2], group, GROUP, c), dot(q, rows[3], group, GROUP, d)
+    if left:
+        a, b = dot(q, rows[0], whole, left, a), dot(q, rows[1], whole, left, b)
+        c, d = dot(q, rows[2], whole, left, c), dot(q, rows[3], whole, left, d)
+    _store_totals(scores, scale, a, b, c, d)
+
+
 def attend_token(
-    head: int,
+    task: int,
     scratch: Pointer,
     q: Pointer,
     keys: Pointer,
     values: Pointer,
-    score: Any,
+    dot: Any,
     mix: Any,
     positions: Pointer,
     out: Pointer,
     group: int,
+    together: int,
     size: int,
     capacity: int,
     length: int,
     scale: float,
+    line: int,
     sinks: Pointer,
 ) -> None:
-    """One head of one token, whose own key is in the cache already. The cache holds only what the token can see."""
-    state, scores, sums = scratch, at(scratch, 2 * LANES), at(scratch, 2 * LANES + KEY_BLOCK)
-    q, visible = at(q, head * size), min(positions[0] + 1, capacity)
-    _begin(state, sinks, head)
-    for i in range(0, size, LANES):
-        store(sums, i, 0.0)
+    """Some heads of one token that read the same KV head. The token's own key is in the cache already.
+
+    The cache holds only what the token can see, and `line` of its elements fill a line of the processor's.
+    """
+    first, visible, each = task * together, min(positions[0] + 1, capacity), 2 * LANES + round_up(size, LANES)
+    scores, heads = scratch, at(scratch, KEY_BLOCK)  # each has its state, and then its sums
+    for n in range(together):
+        _begin(at(heads, n * each), sinks, first + n)
+        for i in range(2 * LANES, each, LANES):
+            store(heads, n * each + i, 0.0)
+    origin = fetched = first // group * capacity * length
+    step = 4 * length // together
     for block in range(0, visible, KEY_BLOCK):
-        count, start = min(KEY_BLOCK, visible - block), (head // group * capacity + block) * length
-        for j in range(count):
-            for i in range(start + j * length, start + (j + 1) * length, LINE):
-                prefetch(values, i)
-                prefetch(keys, i + _KEYS_AHEAD * length)
-            scores[j] = score(q, at(keys, start + j * length), size) * scale
-        _weigh(scores, 0, count, 0, count - 1, state, sums, size)
-        mix(scores, at(values, start), count, length, sums, size)
-    inverse = np.float32(1) / total(load(state, LANES))
-    for i in range(0, size, LANES):
-        store(out, head * size + i, load(sums, i) * inverse, size - i)
+        count, start = min(KEY_BLOCK, visible - block), origin + block * length
+        end = origin + min(visible, block + 2 * KEY_BLOCK) * length
+        for n in range(together):
+            query, state, sums = at(q, (first + n) * size), at(heads, n * each), at(heads, n * each + 2 * LANES)
+            for j in range(0, count, 4):
+                # Since the last token, the weights have pushed the whole cache out to memory. Fetching goes on at
+                # an even pace while the later heads work, so that the next block is there for the first.
+                wanted = min(end, max(fetched + step, start + (j + _KEYS_AHEAD) * length))
+                while fetched < wanted:
+                    prefetch(keys, fetched)
+                    prefetch(values, fetched)
+                    fetched += line
+                _score_four(dot, query, at(keys, start + j * length), count - j, length, size, scale, at(scores, j))
+            _weigh(scores, 0, count, 0, count - 1, state, sums, size)
+            mix(scores, at(values, start), count, length, sums, size)
+    for n in range(together):
+        inverse = np.float32(1) / total(load(heads, n * each + LANES))
+        for i in range(0, size, LANES):
+            store(out, (first + n) * size + i, load(heads, n * each + 2 * LANES + i) * inverse, size - i)
 
 
 def remember(

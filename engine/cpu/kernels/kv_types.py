@@ -15,6 +15,7 @@ from engine.cpu.simd.vector import (
     FLOATS,
     SINGLES,
     Pointer,
+    Vector,
     address_of,
     at,
     call_llvm,
@@ -28,7 +29,6 @@ from engine.cpu.simd.vector import (
     load,
     splat,
     store,
-    total,
 )
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, shuffle, spread
@@ -43,19 +43,15 @@ class Codec(NamedTuple):
 
     write: Any  # (values, row, size)
     read: Any  # (row, values, size)
-    score: Any  # (q, row, size): their dot product
+    dot: Any  # (q, row, group, count, running): adds the products of `count` values of that group to a vector of sums
     mix: Any  # (weights, rows, count, length, sums, size): adds the weighted rows to the sums
 
 
 @inlined
-def _score_floats(q: Pointer, row: Pointer, size: int) -> float:
-    running, whole = splat(0), size - size % _RUN
-    for i in range(0, whole, _RUN):
-        for j in range(0, _RUN, LANES):
-            running = fma(load(q, i + j), load(row, i + j), running)
-    for i in range(whole, size, LANES):
-        running = fma(load(q, i, size - i), load(row, i, size - i), running)
-    return total(running)
+def _dot_floats(q: Pointer, row: Pointer, group: int, count: int, running: Vector) -> Vector:
+    for i in range(0, GROUP, LANES):
+        running = fma(load(q, group * GROUP + i, count - i), load(row, group * GROUP + i, count - i), running)
+    return running
 
 
 @inlined
@@ -172,7 +168,7 @@ def _mix_blocks(
 @cache
 def codec(type_name: str) -> Codec:
     if not is_quantised(type_name):
-        return Codec(copy, copy, _score_floats, _mix_floats)
+        return Codec(copy, copy, _dot_floats, _mix_floats)
     block_bytes = block_shape(type_name)[1]
 
     def write(values: Pointer, row: Pointer, size: int) -> None:
@@ -183,11 +179,8 @@ def codec(type_name: str) -> Codec:
         for b in range(size // GROUP):
             _read_block(type_name, at(row, b * block_bytes), at(values, b * GROUP))
 
-    def score(q: Pointer, row: Pointer, size: int) -> float:
-        running = splat(0)
-        for b in range(size // GROUP):
-            running = _add_product(type_name, at(row, b * block_bytes), at(q, b * GROUP), running)
-        return total(running)
+    def dot(q: Pointer, row: Pointer, group: int, count: int, running: Vector) -> Vector:
+        return _add_product(type_name, at(row, group * block_bytes), at(q, group * GROUP), running)
 
     def mix(weights: Pointer, rows: Pointer, count: int, length: int, sums: Pointer, size: int) -> None:
         for b in range(size // GROUP):
@@ -198,7 +191,7 @@ def codec(type_name: str) -> Codec:
         function.__name__ = function.__qualname__ = f"{function.__name__}_{type_name}"
         return inlined(function)
 
-    return Codec(named(write), named(read), named(score), named(mix))
+    return Codec(named(write), named(read), named(dot), named(mix))
 
 
 def round_rows(

@@ -5,16 +5,18 @@ depend on the other rows. Columns that are multiplied together lie far apart, so
 addresses: memory serves a few of those faster than one, or than many short ones.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import product
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from engine.backend import FEW_ROWS
 from engine.cpu.products.decode import CpuBlock
 from engine.cpu.products.rounded_rows import SPAN_VECTORS, steps_length
 from engine.cpu.products.spans import SPAN, UnpackedSpan, emit_spans, is_long, offset_unit, stride
@@ -22,6 +24,7 @@ from engine.cpu.products.split_blocks import block_adder
 from engine.cpu.simd.pairs import WORDS, emit_multiply_add
 from engine.cpu.simd.quads import emit_byte_products, emit_signed
 from engine.cpu.simd.target import LANES
+from engine.cpu.simd.tile import vector_at
 from engine.cpu.simd.vector import (
     FLOATS,
     INTEGERS,
@@ -32,23 +35,40 @@ from engine.cpu.simd.vector import (
     constant,
     emit_fma,
     emit_opaque,
+    emit_totals,
     instructions,
     prefetch,
     store,
 )
 from engine.tensor_types import DECODERS, is_quantised
-from engine.tensor_types.staging import INTEGER, shuffle
+from engine.tensor_types.staging import INTEGER
 
 _INDEX = ir.IntType(64)
 _AHEAD_BYTES = 96 * LANES  # of prefetching: wider registers get through more while memory answers
 _FEWEST_ROWS, _MOST_ROWS, _ROW_FLOATS = 8, 32, 1 << 16  # of one pass over the weights, which a level 2 cache must hold
 
 
+def crowd_of(rows: int) -> str:
+    """A kernel is compiled for each number of rows whose sums fit in registers, and one more for any number."""
+    return str(rows) if rows <= FEW_ROWS else "many"
+
+
+def _rows(crowd: str) -> int:
+    """How many are written out in the code."""
+    return 1 if crowd == "many" else int(crowd)
+
+
 def _columns(type_name: str, crowd: str) -> int:
     """How many are multiplied together. For several rows, or long blocks, the registers set the limit."""
     if not DECODERS[type_name].bytewise:
         return 1  # unpacking in 32 bits is too much code to repeat
-    return 4 if crowd == "one" and not is_long(type_name) else LANES // 4
+    if crowd == "many":
+        return LANES // 4
+    if not is_quantised(type_name):  # it only waits for memory, which serves two streams of whole lines best
+        return 4 if crowd == "1" and LANES < 16 else 2
+    if crowd != "1":
+        return LANES // 8
+    return LANES // 4 if is_long(type_name) else 4
 
 
 def suits(type_name: str, depth: int, width: int) -> bool:
@@ -57,7 +77,8 @@ def suits(type_name: str, depth: int, width: int) -> bool:
     return width >= 4 and depth >= count and (is_quantised(type_name) or depth % count == 0)
 
 
-_columns_at_once, _is_one = constant(_columns), constant("one".__eq__)
+_columns_at_once, _rows_at_once, _is_many = constant(_columns), constant(_rows), constant("many".__eq__)
+_bytes_ahead = constant(lambda name, crowd: _AHEAD_BYTES * max(1, LANES // 4 // _columns(name, crowd)))
 _stride_bytes = constant(lambda name: stride(name)[1])
 _steps_length = constant(lambda name, kind: steps_length(kind) * is_quantised(name))
 _stride_length = constant(
@@ -68,7 +89,7 @@ Adder = Callable[[ir.Value, ir.Value], ir.Value]  # of a row and a vector of run
 
 
 def _adders(
-    builder: ir.IRBuilder, type_name: str, kind: str, source: ir.Value, halves: ir.Value, apart: bool
+    builder: ir.IRBuilder, type_name: str, kind: str, source: ir.Value, halves: ir.Value, crowd: str
 ) -> Iterator[Adder]:
     """Unpacks one stride of a column, span by span, and gives what multiplies a row by each."""
     decoder, count = DECODERS[type_name], SPAN_VECTORS[kind]
@@ -100,10 +121,10 @@ def _adders(
         return emit_fma(builder, builder.sitofp(products, FLOATS), scale, running)
 
     if kind == "split":
-        yield block_adder(builder, type_name, source, halves, for_many=apart)
+        yield block_adder(builder, type_name, source, halves, for_many=crowd != "1")
     elif is_quantised(type_name):
         for number, span in enumerate(
-            emit_spans(builder, type_name, source, halves, apart=apart, as_bytes=kind == "int8")
+            emit_spans(builder, type_name, source, halves, apart=crowd == "many", as_bytes=kind == "int8")
         ):
             yield partial(
                 add_codes, number, span if kind == "int8" else replace(span, codes=_widened(builder, span.codes))
@@ -153,8 +174,17 @@ def _add_stride(
     sources = [
         builder.gep(source, [builder.mul(spacing, _INDEX(column))]) for column in range(_columns(type_name, crowd))
     ]
-    columns = [_adders(builder, type_name, kind, source, halves, crowd == "many") for source in sources]
-    if crowd == "one":  # nothing need be kept for another row
+    columns = [_adders(builder, type_name, kind, source, halves, crowd) for source in sources]
+
+    def add_to_row(span: Sequence[Adder], index: ir.Value) -> None:
+        row = builder.gep(x, [builder.mul(index, length)])
+        row_sums = builder.gep(sums, [builder.mul(index, _INDEX(len(span) * LANES))])
+        slots = [address_of(builder, row_sums, column * LANES, FLOATS) for column in range(len(span))]
+        results = [add(row, builder.load(slot)) for add, slot in zip(span, slots, strict=True)]
+        for result, slot in zip(results, slots, strict=True):
+            builder.store(result, slot)
+
+    if crowd == "1":  # nothing need be kept for another row
         fits = LANES == 16 or not is_long(type_name)  # the row in registers; if not, LLVM would copy it to the stack
         for column, adders in enumerate(columns):
             slot = address_of(builder, sums, column * LANES, FLOATS)
@@ -162,19 +192,20 @@ def _add_stride(
             builder.store(reduce(lambda running, add: add(row, running), adders, builder.load(slot)), slot)
         return
     for span in zip(*columns, strict=True):
-        with _each_of(builder, rows) as index:
-            row = builder.gep(x, [builder.mul(index, length)])
-            row_sums = builder.gep(sums, [builder.mul(index, _INDEX(len(span) * LANES))])
-            slots = [address_of(builder, row_sums, column * LANES, FLOATS) for column in range(len(span))]
-            results = [add(row, builder.load(slot)) for add, slot in zip(span, slots, strict=True)]
-            for result, slot in zip(results, slots, strict=True):
-                builder.store(result, slot)
+        if crowd == "many":
+            with _each_of(builder, rows) as index:
+                add_to_row(span, index)
+        else:
+            for number in range(_rows(crowd)):
+                add_to_row(span, _INDEX(number))
 
 
 @instructions(types.CPointer(types.float32))
 def _room_for_sums(builder: ir.IRBuilder, type_name: str, crowd: str, scratch: ir.Value) -> ir.Value:
-    """One row's become registers."""
-    room = cgutils.alloca_once(builder, FLOATS, _columns(type_name, crowd)) if crowd == "one" else scratch
+    """Those of a few rows become registers."""
+    room = (
+        scratch if crowd == "many" else cgutils.alloca_once(builder, FLOATS, _rows(crowd) * _columns(type_name, crowd))
+    )
     return builder.bitcast(room, scratch.type)
 
 
@@ -185,27 +216,26 @@ def _finish(
     kind: str,
     crowd: str,
     sums: ir.Value,
-    row: ir.Value,
+    x: ir.Value,
+    length: ir.Value,
     bias: ir.Value,
     out: ir.Value,
+    width: ir.Value,
     apart: ir.Value,
 ) -> None:
-    """Total one row's vectors of sums, all its columns together, and leave zeros for the next columns."""
-    columns, vectors = _columns(type_name, crowd), []
-    for column in range(columns):
-        vectors.append(builder.load(slot := address_of(builder, sums, column * LANES, FLOATS)))
+    """Total the vectors of sums of `_rows`, all together, and leave zeros for the next columns."""
+    places, vectors = [*product(range(_rows(crowd)), range(_columns(type_name, crowd)))], []
+    for i, (row, _) in enumerate(places):
+        vectors.append(builder.load(slot := address_of(builder, sums, i * LANES, FLOATS)))
         builder.store(FLOATS(None), slot)
-    if is_quantised(type_name) and steps_length(kind):
-        vectors = [builder.fmul(vector, builder.load(address_of(builder, row, 0, FLOATS))) for vector in vectors]
-    for lanes_each in LANES >> np.arange(1, LANES.bit_length()):
-        lanes = np.arange(vectors[0].type.count * min(2, len(vectors))).reshape(-1, 2, lanes_each)
-        vectors = [
-            builder.fadd(*(shuffle(builder, both[0], lanes[:, side].ravel(), both[-1]) for side in (0, 1)))
-            for both in (vectors[i : i + 2] for i in range(0, len(vectors), 2))
-        ]
-    for column in range(columns):
-        place, found = [builder.mul(apart, _INDEX(column))], builder.extract_element(vectors[0], INTEGER(column))
-        builder.store(builder.fadd(found, builder.load(builder.gep(bias, place))), builder.gep(out, place))
+        if is_quantised(type_name) and steps_length(kind):
+            vectors[i] = builder.fmul(vectors[i], builder.load(vector_at(builder, x, row, length)))
+    totals = emit_totals(builder, vectors)
+    offsets = [builder.mul(apart, _INDEX(column)) for column in range(_columns(type_name, crowd))]
+    biases = [builder.load(builder.gep(bias, [offset])) for offset in offsets]
+    for i, (row, column) in enumerate(places):
+        target = builder.gep(out, [builder.add(builder.mul(width, _INDEX(row)), offsets[column])])
+        builder.store(builder.fadd(builder.extract_element(totals, INTEGER(i)), biases[column]), target)
 
 
 def multiply_rows(
@@ -229,7 +259,7 @@ def multiply_rows(
 ) -> None:
     """out = x @ weights.T + bias, for a share of the columns. An expert's first slot does the work of all its slots.
 
-    With a `crowd` of "one" and not "many", no expert has more than one.
+    Unless the `crowd` is "many", each expert has that many slots or none.
     """
     align_stack()
     slot, share = divmod(task, shares)
@@ -244,7 +274,7 @@ def multiply_rows(
     apart, turns = width // columns, width // columns + width % columns  # a few may repeat, with the same bits
     weights, most = at(weights, expert * expert_bytes), max(_FEWEST_ROWS, min(_MOST_ROWS, _ROW_FLOATS // length))
     for first in range(slot, starts[expert + 1], most):
-        rows = 1 if _is_one(crowd) else min(most, starts[expert + 1] - first)
+        rows = min(most, starts[expert + 1] - first) if _is_many(crowd) else _rows_at_once(crowd)
         for i in range(rows * columns):
             store(sums, i * LANES, 0.0)
         for column in range(share * turns // shares, (share + 1) * turns // shares):
@@ -252,10 +282,11 @@ def multiply_rows(
             for byte in range(0, row_bytes, size):
                 for c in range(columns):
                     for line in range(0, size, 64):
-                        prefetch(source, c * apart * row_bytes + byte + _AHEAD_BYTES + line)
+                        prefetch(source, c * apart * row_bytes + byte + _bytes_ahead(type_name, crowd) + line)
                 start = at(source, min(byte, row_bytes - size))
                 _add_stride(type_name, kind, crowd, start, apart * row_bytes, halves, values, length, rows, sums)
                 values = at(values, _stride_length(type_name, kind))
-            for i in range(rows):
-                row, target = at(x, (first + i) * length), at(out, (first + i) * width + column)
-                _finish(type_name, kind, crowd, at(sums, i * columns * LANES), row, at(bias, column), target, apart)
+            for i in range(0, rows, _rows_at_once(crowd)):
+                own, row = at(sums, i * columns * LANES), at(x, (first + i) * length)
+                target = at(out, (first + i) * width + column)
+                _finish(type_name, kind, crowd, own, row, length, at(bias, column), target, width, apart)

@@ -10,7 +10,7 @@ import numpy as np
 
 KEPT_BYTES = 128 << 20
 _KEPT_BUFFERS = 16
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 _spare: deque[memoryview] = deque(maxlen=_KEPT_BUFFERS)
 _taking = threading.Lock()
@@ -38,6 +38,6 @@ def _take(size: int) -> memoryview:
                 _spare.appendleft(buffer)
     if found is not None:
         return found
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].data

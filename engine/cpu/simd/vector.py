@@ -270,6 +270,17 @@ def emit_fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[..., ir.Val
     return builder.extract_element(value, INTEGER(0))
 
 
+def emit_totals(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
+    """Of up to LANES vectors, in its first lanes. Each has the bits that `total` gives, for fewer instructions."""
+    for lanes_each in LANES >> np.arange(1, LANES.bit_length()):
+        lanes = np.arange(vectors[0].type.count * min(2, len(vectors))).reshape(-1, 2, lanes_each)
+        vectors = [
+            builder.fadd(*(shuffle(builder, both[0], lanes[:, side].ravel(), both[-1]) for side in (0, 1)))
+            for both in (vectors[i : i + 2] for i in range(0, len(vectors), 2))
+        ]
+    return vectors[0]
+
+
 @instructions(lambda vector: vector.dtype)
 def total(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return emit_fold(builder, value, builder.fadd)
