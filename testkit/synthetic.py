@@ -72,7 +72,7 @@ def gemma4_e4b(path: str | Path, type_name: str = "Q4_0", blocks: int = 42, voca
         "attention.shared_kv_layers": 6 * (blocks // 12),  # 18 of 42; whole periods, so that the donors' kinds fit
         "embedding_length_per_layer_input": 256,
     }
-    plan = Blueprint("gemma4", keys, vocabulary, tied=True, constants=proportional_rope(512))
+    plan = Blueprint("gemma4", keys, vocabulary, tied=True, constants=_gemma4_constants(blocks))
     plan.unused_kv = type_name != "Q4_0"
     return write(path, plan, type_name)
 
@@ -94,7 +94,7 @@ def gemma4_31b_shape(blocks: int = 60, vocabulary: int = 262_144) -> Blueprint:
         "attention.shared_kv_layers": 0,
         "embedding_length_per_layer_input": 0,
     }
-    return Blueprint("gemma4", keys, vocabulary, tied=True, global_values=False, constants=proportional_rope(512))
+    return Blueprint("gemma4", keys, vocabulary, tied=True, global_values=False, constants=_gemma4_constants(blocks))
 
 
 def qwen35_9b(path: str | Path, blocks: int = 4, vocabulary: int = 32_000) -> Path:
@@ -152,6 +152,12 @@ def _gemma4_keys(blocks: int) -> dict[str, Any]:
         "rope.freq_base_swa": 1e4,
         "final_logit_softcapping": 30.0,
     }
+
+
+def _gemma4_constants(blocks: int) -> dict[str, np.ndarray]:
+    """With smaller scales each random block renews the stream, and sixty of them magnify any rounding hugely."""
+    scales = {f"blk.{block}.layer_output_scale.weight": np.array([0.99]) for block in range(blocks)}
+    return proportional_rope(512) | scales
 
 
 def matrix_type(plan: Blueprint, name: str, mix: str) -> Type:

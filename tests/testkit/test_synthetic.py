@@ -2,6 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
+import engine
+from engine.architectures.sublayer import Tap
+from engine.network import UNCUT
 from testkit import llama_cpp, synthetic
 from tests.support.tiny import TOKENS, blueprint
 
@@ -25,3 +28,19 @@ def test_a_streamed_file_runs_in_llama_cpp_with_well_scaled_logits_and_no_ties(t
     assert 0.5 < logits.std() < 2
     assert len(np.unique(logits[:2].T, axis=0)) == 8192
     assert len(llama_cpp.tokenize(path, " the zoo", add_bos=False)) <= 3, "the merges did nothing"
+
+
+def test_sixty_blocks_do_not_magnify_rounding_past_the_gpu_benchmarks_tolerance(tmp_path):
+    class Noise(Tap):
+        def multiply(self, ops, ref, x, matrix, routing):
+            exact = ops.matmul(x, matrix, routing)
+            return exact * (1 + np.float32(2e-6) * np.random.default_rng(0).standard_normal(exact.shape, np.float32))
+
+    plan = synthetic.gemma4_31b_shape(vocabulary=1024)
+    plan.keys |= {"embedding_length": 256, "feed_forward_length": 512}
+    plan.keys |= {"attention.head_count": 1, "attention.head_count_kv": [1] * 60}
+    network = engine.load(synthetic.write(tmp_path / "deep.gguf", plan, "Q8_0"), "cpu").network
+
+    exact, noisy = (network.forward(network.batch([TOKENS], 64), UNCUT, {}, tap=tap).x for tap in (Tap(), Noise()))
+
+    assert 0 < np.abs(network.head(network.ops, noisy) - network.head(network.ops, exact)).max() < 1e-3
