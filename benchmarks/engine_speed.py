@@ -29,6 +29,7 @@ from engine.generation.session import append, decode_step
 from engine.network import UNCUT
 from engine.options import FAST_PATHS, FASTEST
 from surgery.support.console import human_bytes, say, show, show_table
+from testkit.gpu_measurements import bytes_of_a_token
 from testkit.synthetic import PURE
 
 FILES = [f"{family}-{kind}" for family in ("smollm2", "wide") for kind in ("Q4_0", "Q4_K_M", "Q8_0", "F16")]
@@ -81,13 +82,6 @@ class Contest:
         step(self.ids[PROMPT])
         return seconds(lambda: [step(token) for token in self.ids[PROMPT + 1 :][:DECODED]]) / DECODED
 
-    def bytes_a_token(self) -> int:
-        file, anatomy = self.model.network.file, self.model.network.anatomy
-        unread = file.tensors["token_embd.weight"].nbytes if "output.weight" in file.tensors else 0
-        for stack in (tensor for name, tensor in file.tensors.items() if name.endswith("_exps.weight")):
-            unread += stack.nbytes // anatomy.experts * (anatomy.experts - anatomy.experts_used)
-        return sum(tensor.nbytes for tensor in file.tensors.values()) - unread
-
 
 def alternate(rounds: int, *contenders: Callable[[], float]) -> np.ndarray:
     """Seconds, [contender, round]."""
@@ -124,7 +118,7 @@ def decode(rounds: int, files: Sequence[str]) -> None:
             ours = (partial(c.decode, kind) for kind in DECODING)
             *sides, theirs, bandwidth = alternate(rounds, *ours, c.peer_decode, memory_bandwidth)
             speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
-            shares = (f"{np.median(c.bytes_a_token() / side / bandwidth):.2f}" for side in sides[1:])
+            shares = (f"{np.median(bytes_of_a_token(c.model.network) / side / bandwidth):.2f}" for side in sides[1:])
             lines.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
             bandwidths.extend(bandwidth / 1e9)
     show(f"\nDecode, tokens/s; memory is read at {spread(bandwidths)} GB/s")

@@ -75,10 +75,10 @@ def decode_speed(model: engine.Model, prompt: int = _CTX, tokens: int = _TOKENS)
     ids, session = token_ids(network, prompt).tolist(), model.session(prompt + 4 * tokens, "f16")
     session.prefill(ids)
     rate = tokens / seconds(network.ops, lambda: [session.decode(ids[0]) for _ in range(tokens)])
-    return rate, rate * _bytes_of_a_token(network)
+    return rate, rate * bytes_of_a_token(network)
 
 
-def _bytes_of_a_token(network: Network) -> float:
+def bytes_of_a_token(network: Network) -> float:
     """Neither a table that is only looked up in counts, nor the experts that are passed over."""
     file, anatomy = network.file, network.anatomy
     looked_up = {"per_layer_token_embd.weight"} | ({"token_embd.weight"} if "output.weight" in file.tensors else set())
