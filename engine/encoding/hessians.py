@@ -25,7 +25,7 @@ LOUDEST = 1e6  # times the median row's weighted energy: the most that one count
 _LEAST_SHRUNK = 0.01  # of each input's energy, to keep the Hessian positive definite in float32
 FACTORISED_AT_ONCE = 1 << 26  # entries; each is copied meanwhile
 _TILE = 2 * PANEL  # the side of one task's sums; a square reads least for its work
-_BORROWED_ROWS = 64
+_BORROWED_ROWS, _MEASURED_ROWS = 64, 128  # of one task
 
 
 def spans(columns: int, longest: int) -> list[slice]:
@@ -120,7 +120,8 @@ class HostHessians:
 
     def _set_apart_massive(self, x: np.ndarray, owners: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Returns the weights, with theirs held to `LOUDEST`."""
-        lengths, weights = np.vecdot(x, x), weights.copy()
+        lengths = np.concatenate(self._each(lambda rows: np.vecdot(x[rows], x[rows]), runs(len(x), _MEASURED_ROWS)))
+        weights = weights.copy()
         rows = np.flatnonzero(lengths > (MASSIVE * np.median(lengths) or np.inf))
         weights[rows] = np.minimum(weights[rows], (LOUDEST * np.median(weights * lengths) or np.inf) / lengths[rows])
         np.add.at(self._massive, owners[rows], np.square(x[rows]) * weights[rows, None])
