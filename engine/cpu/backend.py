@@ -58,7 +58,8 @@ def _decoder(matrix: Matrix) -> int:
 
 def _tiling(matrix: Matrix, routing: Routing | None, out: Array, kept: int) -> tuple[int, int, tuple[Any, ...]]:
     """A batch product's tasks, the columns of each, and common arguments. A task keeps `kept` floats for a column."""
-    starts, columns = matmul.split_work(len(out), matrix.rows, kept, numba.get_num_threads())
+    threads = 1 if routing else numba.get_num_threads()  # experts' rows are in parts already, enough for all threads
+    starts, columns = matmul.split_work(len(out), matrix.rows, kept, threads)
     starts, expert_bytes = (starts, 0) if routing is None else (routing.starts, matrix.data.strides[0])
     sizes = matrix.columns, matrix.rows, matrix.data.shape[-1], expert_bytes
     tasks = (len(starts) - 1) * -(-matrix.rows // columns)

@@ -1,6 +1,7 @@
 """The matrix product for a batch: decode a block of weights into cache once, and pass every row over it."""
 
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from engine.cpu.simd.vector import Pointer, at, prefetch, round_up
 
 BLOCK_FLOATS = 8192 * LANES  # decoded weights in use at once: half of a usual level 2 cache
 _ROWS_FOR_A_TASK = 96  # fewer would spend much of the task on decoding
+_DECODING_ROWS, _FETCHING_TILES = 24, 0.25  # what a task's weights cost it, in rows, and its rows, in tiles of columns
 
 
 def _ceil_div(count: int, unit: int) -> int:
@@ -33,11 +35,15 @@ def slab_depth(depth: int, step: int) -> int:
 
 @lru_cache(maxsize=256)
 def split_work(rows: int, width: int, depth: int, threads: int) -> tuple[np.ndarray, int]:
-    """The row boundaries and the number of columns of each task, so that all threads finish together."""
-    tiles = _ceil_div(width, TILE_COLUMNS)
-    blocks = _ceil_div(tiles, max(1, BLOCK_FLOATS // (depth * TILE_COLUMNS)))
-    tiles_each = _ceil_div(tiles, _ceil_div(blocks, threads) * threads)
-    parts = max(1, min(threads // _ceil_div(tiles, tiles_each), rows // _ROWS_FOR_A_TASK))
+    """The row boundaries and the number of columns of each task, with which the last thread finishes soonest."""
+    tiles, most_tiles = _ceil_div(width, TILE_COLUMNS), max(1, BLOCK_FLOATS // (depth * TILE_COLUMNS))
+    most_parts = max(1, min(threads, rows // _ROWS_FOR_A_TASK))
+
+    def duration(parts: int, tiles_each: int) -> float:
+        turns = _ceil_div(parts * _ceil_div(tiles, tiles_each), threads)
+        return turns * (tiles_each + _FETCHING_TILES) * (rows / parts + _DECODING_ROWS)
+
+    parts, tiles_each = min(product(range(1, most_parts + 1), range(1, most_tiles + 1)), key=lambda s: duration(*s))
     return (np.arange(parts + 1) * rows // parts).astype(np.int32), tiles_each * TILE_COLUMNS
 
 
