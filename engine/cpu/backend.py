@@ -281,7 +281,8 @@ class CpuBackend:
         rows, vocabulary = shapes.compare(parent, variant, targets)
         top_ids, top_logprobs = np.empty((rows, 2, TOP_TOKENS), np.int32), np.empty((rows, 2, 2, TOP_TOKENS))
         comparison = Comparison(np.empty(rows), top_ids, top_logprobs, np.empty((rows, 2)))
-        self._launch(ranking.compare, rows, parent, variant, targets, *vars(comparison).values(), vocabulary)
+        arguments = parent, variant, targets, *vars(comparison).values(), vocabulary
+        self._launch_over(ranking.compare, rows, _VALUES_A_TASK // ranking.ROWS_A_TASK, *arguments)
         return comparison
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:

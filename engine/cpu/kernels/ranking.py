@@ -6,23 +6,41 @@ import numpy as np
 
 from engine.backend import LEAST_WEIGHT, TOP_TOKENS
 from engine.cpu.simd.target import LANES
-from engine.cpu.simd.vector import Pointer, at, compiled, exp, if_less, lane_numbers, largest, load, total, widen
+from engine.cpu.simd.vector import (
+    Pointer,
+    any_above,
+    at,
+    compiled,
+    exp,
+    if_less,
+    inlined,
+    lane_numbers,
+    load,
+    prefetch,
+    store,
+    total,
+    widen,
+)
+
+_RUN = 1024
+ROWS_A_TASK = 8  # of `compare`, which fetches each but the first ahead
 
 
 @compiled
 def _best(scores: Pointer, count: int, best: Pointer, kept: int) -> None:
     """The indices of the `kept` largest scores, best first and the lower on a tie. All are valid even with NaN."""
+    least = scores[0]  # of those kept so far
     for start in range(0, count, LANES):
-        if start >= kept and start + LANES <= count and largest(load(scores, start)) <= scores[best[kept - 1]]:
+        if start >= kept and start + LANES <= count and not any_above(load(scores, start), least):
             continue
         for i in range(start, min(start + LANES, count)):
-            place = min(i, kept)
-            while place > 0 and scores[best[place - 1]] < scores[i]:
-                if place < kept:
+            if i < kept or scores[i] > least:
+                place = last = min(i, kept - 1)
+                while place > 0 and scores[best[place - 1]] < scores[i]:
                     best[place] = best[place - 1]
-                place -= 1
-            if place < kept:
+                    place -= 1
                 best[place] = i
+                least = scores[best[last]]
 
 
 def gate(
@@ -111,8 +129,36 @@ def route(
         slots[choice], sources[slot], experts[slot] = slot, choice // used, expert
 
 
+@inlined
+def _masses(p: Pointer, q: Pointer, p_peak: float, q_peak: float, count: int, scratch: Pointer) -> tuple[float, ...]:
+    """The sums of e**(logit - peak) on each side, and of the parent's times the gap. The next row is fetched meanwhile.
+
+    One loop for both the powers and the sums is slower: its chains of instructions are too long to overlap.
+    """
+    p_mass = q_mass = weighted_gap = widen(0.0)
+    for start in range(0, count, _RUN):
+        length = min(_RUN, count - start)
+        for i in range(0, length, LANES):
+            prefetch(p, count + start + i)
+            prefetch(q, count + start + i)
+            left = length - i
+            a, b = load(p, start + i, left) - p_peak, load(q, start + i, left) - q_peak
+            gap, p_weight, q_weight = a - b, exp(a), exp(b)
+            if left < LANES:
+                p_weight = if_less(lane_numbers(), left, p_weight, 0.0)
+                q_weight = if_less(lane_numbers(), left, q_weight, 0.0)
+            store(scratch, 3 * i, p_weight)
+            store(scratch, 3 * i + LANES, q_weight)
+            store(scratch, 3 * i + 2 * LANES, if_less(0.0, p_weight, p_weight * gap, 0.0))  # 0 log 0 is 0
+        for i in range(0, 3 * length, 3 * LANES):
+            p_mass += widen(load(scratch, i))
+            q_mass += widen(load(scratch, i + LANES))
+            weighted_gap += widen(load(scratch, i + 2 * LANES))
+    return total(p_mass), total(q_mass), total(weighted_gap)
+
+
 def compare(
-    row: int,
+    rows: range,
     scratch: Pointer,
     parent: Pointer,
     variant: Pointer,
@@ -123,29 +169,20 @@ def compare(
     target_logprobs: Pointer,
     vocabulary: int,
 ) -> None:
-    p, q = at(parent, row * vocabulary), at(variant, row * vocabulary)
-    top = at(top_ids, 2 * row * TOP_TOKENS)
-    _best(p, vocabulary, top, TOP_TOKENS)
-    _best(q, vocabulary, at(top, TOP_TOKENS), TOP_TOKENS)
-    p_peak, q_peak = p[top[0]], q[top[TOP_TOKENS]]
-    p_mass = q_mass = weighted_gap = widen(0.0)
-    for i in range(0, vocabulary, LANES):
-        left = vocabulary - i
-        a, b = load(p, i, left) - p_peak, load(q, i, left) - q_peak
-        gap, p_weight, q_weight = a - b, exp(a), exp(b)
-        if left < LANES:
-            p_weight = if_less(lane_numbers(), left, p_weight, 0.0)
-            q_weight = if_less(lane_numbers(), left, q_weight, 0.0)
-        p_mass += widen(p_weight)
-        q_mass += widen(q_weight)
-        weighted_gap += widen(if_less(0.0, p_weight, p_weight * gap, 0.0))  # 0 log 0 is 0
-    # A logit of NaN or +inf makes its side's mass NaN, and so the KLD.
-    p_log, q_log = math.log(total(p_mass)), math.log(total(q_mass))
-    kld[row] = total(weighted_gap) / total(p_mass) + (q_log - p_log)
-    p_log, q_log = p_log + np.float64(p_peak), q_log + np.float64(q_peak)
-    target_logprobs[2 * row], target_logprobs[2 * row + 1] = p[targets[row]] - p_log, q[targets[row]] - q_log
-    for side in range(2):
-        rated = at(top_logprobs, (2 * row + side) * 2 * TOP_TOKENS)
-        for i in range(TOP_TOKENS):
-            token = top[side * TOP_TOKENS + i]
-            rated[i], rated[TOP_TOKENS + i] = p[token] - p_log, q[token] - q_log
+    for row in rows:
+        p, q = at(parent, row * vocabulary), at(variant, row * vocabulary)
+        top = at(top_ids, 2 * row * TOP_TOKENS)
+        _best(p, vocabulary, top, TOP_TOKENS)
+        _best(q, vocabulary, at(top, TOP_TOKENS), TOP_TOKENS)
+        p_peak, q_peak = p[top[0]], q[top[TOP_TOKENS]]
+        p_mass, q_mass, weighted_gap = _masses(p, q, p_peak, q_peak, vocabulary, scratch)
+        # A logit of NaN or +inf makes its side's mass NaN, and so the KLD.
+        p_log, q_log = math.log(p_mass), math.log(q_mass)
+        kld[row] = weighted_gap / p_mass + (q_log - p_log)
+        p_log, q_log = p_log + np.float64(p_peak), q_log + np.float64(q_peak)
+        target_logprobs[2 * row], target_logprobs[2 * row + 1] = p[targets[row]] - p_log, q[targets[row]] - q_log
+        for side in range(2):
+            rated = at(top_logprobs, (2 * row + side) * 2 * TOP_TOKENS)
+            for i in range(TOP_TOKENS):
+                token = top[side * TOP_TOKENS + i]
+                rated[i], rated[TOP_TOKENS + i] = p[token] - p_log, q[token] - q_log

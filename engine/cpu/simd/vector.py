@@ -254,6 +254,12 @@ def if_less(builder: ir.IRBuilder, *arguments: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered("<", a, b), chosen, otherwise)
 
 
+@instructions(types.boolean)
+def any_above(builder: ir.IRBuilder, values: ir.Value, bound: ir.Value) -> ir.Value:
+    above = builder.fcmp_ordered(">", values, as_singles(builder, bound))
+    return call_llvm(builder, f"vector.reduce.or.v{LANES}i1", ir.IntType(1), above)
+
+
 @instructions(DOUBLES)
 def widen(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.fpext(as_singles(builder, value), ir.VectorType(ir.DoubleType(), LANES))
