@@ -1,5 +1,7 @@
 """The tensor types that the engine runs. A new one needs a `Decoder` and an entry in this table."""
 
+from functools import cache
+
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from engine.tensor_types import lattice, plain, superblock
@@ -19,10 +21,12 @@ ACTIVATION_BLOCKS = {"F32": 1, "F16": 1, "BF16": 1, "Q8_0": 32, "Q8_1": 32, "Q8_
 LEAST_PEAK = 1e-36  # of such a block, since one of zeros needs a scale too
 
 
+@cache
 def is_quantised(type_name: str) -> bool:
     return GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][0] > 1
 
 
+@cache
 def block_shape(type_name: str) -> tuple[int, int]:
     """The weights and the bytes in one block. A float type's block is one group, and a row may end inside it."""
     weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]

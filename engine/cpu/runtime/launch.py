@@ -36,20 +36,29 @@ from engine.tensor_types.staging import BYTE, SINGLE
 RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
 SCRATCH_FLOATS = 2 * MAX_COLUMNS  # for each thread; pages that are never touched cost nothing
 _CACHE_LINE_SLOTS = 8
-_NUMBERS = (int, float)
 _INT64 = ir.IntType(64)
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.CPointer(types.float32))
 _launching = threading.Lock()  # the scratch is shared, and numba's fallback thread pool is not re-entrant
 
 
-def _kind(argument: Any) -> Any:
-    if isinstance(argument, np.ndarray):
-        return argument.dtype
-    if argument is None or isinstance(argument, str | Dispatcher):
-        return argument
-    if not isinstance(argument, _NUMBERS):
-        raise TypeError(f"a kernel cannot take a {type(argument).__name__}")
-    return float if isinstance(argument, float) else int
+def _kinds_and_values(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[float]]:
+    """A batch spends much of its Python here, so the commonest kinds come first."""
+    kinds: list[Any] = []
+    values: list[float] = []
+    for argument in arguments:
+        if isinstance(argument, int):
+            kind, value = int, argument
+        elif isinstance(argument, np.ndarray):
+            kind, value = argument.dtype, argument.ctypes.data
+        elif isinstance(value := plain(argument), (int, float)):
+            kind = float if isinstance(value, float) else int
+        elif value is None or isinstance(value, (str, Dispatcher)):
+            kind, value = value, 0
+        else:
+            raise TypeError(f"a kernel cannot take a {type(argument).__name__}")
+        kinds.append(kind)
+        values.append(value)
+    return tuple(kinds), values
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -113,14 +122,12 @@ def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
 
 def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
     """Where the kernel is, compiled for arguments like these."""
-    return _compile(function, tuple(map(_kind, arguments))).address
+    return _compile(function, _kinds_and_values(arguments)[0]).address
 
 
 def record(function: Callable[..., None], tasks: int, *arguments: Any) -> bytes:
     """One line of a tape. The caller keeps the arrays alive until it has run."""
-    arguments = tuple(map(plain, arguments))
-    kinds = tuple(map(_kind, arguments))
-    values = [a.ctypes.data if isinstance(a, np.ndarray) else a if isinstance(a, _NUMBERS) else 0 for a in arguments]
+    kinds, values = _kinds_and_values(arguments)
     return _layout(kinds).pack(_compile(function, kinds).address, tasks, *values)
 
 

@@ -28,14 +28,16 @@ def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
 
 def _take(size: int) -> memoryview:
     with _taking:
-        spare = [_spare.pop() for _ in range(len(_spare))]  # newest first: those are still in the processor's cache
-        found, kept = None, 0
-        for buffer in spare:
-            if found is None and buffer.nbytes == size:
+        found, passed = None, []
+        while _spare and found is None:
+            buffer = _spare.pop()  # newest first: those are still in the processor's cache
+            if len(buffer) == size:
                 found = buffer
-            elif kept + buffer.nbytes <= KEPT_BYTES:
-                kept += buffer.nbytes
-                _spare.appendleft(buffer)
+            else:
+                passed.append(buffer)
+        _spare.extend(reversed(passed))
+        while sum(map(len, _spare)) > KEPT_BYTES:
+            _spare.popleft()
     if found is not None:
         return found
     memory = np.empty(size + CACHE_LINE, np.uint8)
