@@ -13,7 +13,7 @@ from surgery.support.console import say
 
 _ENGINE = Path(__file__).parent
 _LIMITS = Path(limits.__file__)  # by which kernels size their scratch
-_SHARED_SOURCES = ("backend.py", "compiling.py", "options.py", "shapes.py", "tensor_types/*.py")
+_SHARED_SOURCES = ("backend.py", "compiling.py", "graph.py", "options.py", "shapes.py", "tensor_types/*.py")
 # A GPU is checked against the reference.
 _SOURCES = {"cpu": ("cpu/**/*.py",), "cuda": ("cuda/**/*.py", "reference/*.py")}
 _SHARED_PACKAGES = ("gguf", "llvmlite", "numba", "numpy")  # gguf has the tables of some tensor types

@@ -31,16 +31,17 @@ from engine.cpu.products import (
     matvec,
     matvec_rounded,
     rounded_rows,
+    shares,
     slabs,
 )
 from engine.cpu.runtime import launch, memory
+from engine.cpu.runtime.tape import Launch, tape_of
 from engine.cpu.simd.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
 from engine.options import FAST_PATHS, LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type, block_shape, is_quantised
 
 Array = np.ndarray
 _VALUES_A_TASK = 16384  # enough that claiming a task costs little beside it
-_BYTES_A_TASK = 1 << 18
 
 
 @cache
@@ -286,8 +287,7 @@ class CpuBackend:
         return comparison
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:
-        recorder = _Recorder(activations)
-        return partial(recorder.replay, step(recorder))
+        return _Recorder(activations).record(step)
 
 
 class _Rounding(CpuBackend):
@@ -326,17 +326,20 @@ class _Recorder(CpuBackend):
 
     def __init__(self, activations: str) -> None:
         self._activations = activations
-        self._tape = b""
-        self._arguments: list[Any] = []  # the tape holds only their addresses
+        self._launches: list[Launch] = []
         self._derived: dict[tuple[str, int], Any] = {}  # by the input's identity, for matrices that share an input
 
-    def replay(self, result: Array) -> np.ndarray:
-        launch.run(self._tape)
+    def record(self, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
+        result = step(self)
+        return partial(self._replay, tape_of(self._launches), result)
+
+    def _replay(self, tape: bytes, result: Array) -> np.ndarray:
+        """A method, so that the arrays to which the tape points live as long as it."""
+        launch.run(tape)
         return result
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
-        self._tape += launch.record(kernel, tasks, *arguments)
-        self._arguments.append(arguments)
+        self._launches.append(Launch(kernel, tasks, arguments))
 
     def _arranged(self, x: Array) -> tuple[Array, Array]:
         if ("arranged", id(x)) not in self._derived:
@@ -369,18 +372,18 @@ class _Recorder(CpuBackend):
             experts, starts, expert_bytes = _zeros(1, np.int32), np.array([0, len(x)], np.int32), 0
         else:
             experts, starts, expert_bytes = routing.experts, routing.starts, matrix.data.strides[0]
-        shares = threads * max(1, width * row_bytes // (threads * _BYTES_A_TASK))
-        tasks, common = len(experts) * shares, (decode.HALVES, matrix.data, _bias(matrix), out, experts, starts, kind)
+        edges = shares.task_edges(len(experts), width * row_bytes, threads)
+        tasks, common = len(edges) - 1, (decode.HALVES, matrix.data, _bias(matrix), out, experts, starts, kind)
         if self._activations != "float32" and matvec_rounded.suits(kind, depth, width):
             integers = rounded_rows.kind_for(kind, self._activations)
             x = self._rounded(x, rounded_rows.layout_of(kind), integers) if is_quantised(kind) else x
             tokens = len(x if routing is None else routing.slots)
             crowd = matvec_rounded.crowd_of(tokens) if routing is None or tokens == 1 else "many"
             sizes = x.shape[1], width, row_bytes, expert_bytes
-            self._launch(matvec_rounded.multiply_rows, tasks, x, *common, integers, crowd, *sizes, shares)
+            self._launch(matvec_rounded.multiply_rows, tasks, x, *common, integers, crowd, *sizes, edges)
         else:
             inputs, step = (self._arranged(x), 1 / matvec.GAIN) if is_quantised(kind) else ((x, x), 1.0)  # no sums
-            self._launch(matvec.multiply_vectors, tasks, *inputs, *common, depth, width, expert_bytes, shares, step)
+            self._launch(matvec.multiply_vectors, tasks, *inputs, *common, depth, width, expert_bytes, edges, step)
         return out
 
     def attend(self, q: Array, k: Array, v: Array, batch: Batch, heads: Heads, past: Past | None) -> Array:

@@ -27,11 +27,11 @@ from engine.cuda import products
 from engine.cuda.attention import attend_batch, attend_token
 from engine.cuda.device import Device, Launch, StaticInt
 from engine.cuda.device import DeviceArray as Array
-from engine.cuda.graph import dependencies
 from engine.cuda.kernels import activation_types, kv_types, ranking, recurrent, rowwise
 from engine.cuda.launching import Launcher, threads_for
 from engine.cuda.layout import THREADS, TILE, WARP, round_up
 from engine.cuda.memory import Memory, RowPanel
+from engine.graph import dependencies
 from engine.options import LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type
 from surgery.support.console import human_bytes
@@ -336,7 +336,9 @@ class _GraphRecorder(_SingleRow):
 
     def record(self, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
         result = step(self)
-        queue_all = self.device.graph(self._launches, dependencies(self._launches))
+        calls = ((launch.kernel, launch.arguments) for launch in self._launches)
+        needs = dependencies(calls, lambda array: id(array.owner) if isinstance(array, Array) else None)
+        queue_all = self.device.graph(self._launches, needs)
         values = self.device.host_array(result.shape, result.dtype)
 
         def replay() -> np.ndarray:

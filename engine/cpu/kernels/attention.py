@@ -33,6 +33,7 @@ from engine.cpu.simd.vector import (
     store,
     total,
 )
+from engine.graph import Output
 from engine.tensor_types.staging import spread
 
 KEY_BLOCK = 128  # blocks start at multiples of this position, so a sum's order does not depend on the batch
@@ -117,7 +118,7 @@ def attend_batch(
     read: Any,
     positions: Pointer,
     chunks: Pointer,
-    out: Pointer,
+    out: Output,
     heads: int,
     kv_heads: int,
     size: int,
@@ -220,7 +221,7 @@ def attend_token(
     dot: Any,
     mix: Any,
     positions: Pointer,
-    out: Pointer,
+    out: Output,
     group: int,
     together: int,
     size: int,
@@ -269,8 +270,8 @@ def remember(
     scratch: Pointer,
     k: Pointer,
     v: Pointer,
-    keys: Pointer,
-    values: Pointer,
+    keys: Output,
+    values: Output,
     write: Any,
     positions: Pointer,
     rows: int,

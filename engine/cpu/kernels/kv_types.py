@@ -30,6 +30,7 @@ from engine.cpu.simd.vector import (
     splat,
     store,
 )
+from engine.graph import Output
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.staging import BYTE, INTEGER, SINGLE, WORD, Staged, emit, shuffle, spread
 
@@ -200,8 +201,8 @@ def round_rows(
     write: Any,
     read: Any,
     x: Pointer,
-    held: Pointer,
-    out: Pointer,
+    held: Output,
+    out: Output,
     size: int,
     length: int,
 ) -> None:
@@ -220,7 +221,7 @@ def _hadamard_of_lanes(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return value
 
 
-def hadamard(runs: range, scratch: Pointer, x: Pointer, out: Pointer, size: int, factor: float) -> None:
+def hadamard(runs: range, scratch: Pointer, x: Pointer, out: Output, size: int, factor: float) -> None:
     """Replaces each pair of values by their sum and difference, for pairs 1, 2, 4 and more apart."""
     for run in runs:
         target = at(out, run * size)

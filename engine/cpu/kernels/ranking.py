@@ -21,6 +21,7 @@ from engine.cpu.simd.vector import (
     total,
     widen,
 )
+from engine.graph import Output
 
 _RUN = 1024
 ROWS_A_TASK = 8  # of `compare`, which fetches each but the first ahead
@@ -48,8 +49,8 @@ def gate(
     scratch: Pointer,
     scores: Pointer,
     bias: Pointer,
-    probabilities: Pointer,
-    preferences: Pointer,
+    probabilities: Output,
+    preferences: Output,
     count: int,
     sigmoid: bool,
     groups: int,
@@ -89,11 +90,11 @@ def route(
     scores: Pointer,
     probabilities: Pointer,
     expert_scales: Pointer,
-    slots: Pointer,
-    weights: Pointer,
-    sources: Pointer,
-    experts: Pointer,
-    starts: Pointer,
+    slots: Output,
+    weights: Output,
+    sources: Output,
+    experts: Output,
+    starts: Output,
     rows: int,
     count: int,
     used: int,
@@ -163,10 +164,10 @@ def compare(
     parent: Pointer,
     variant: Pointer,
     targets: Pointer,
-    kld: Pointer,
-    top_ids: Pointer,
-    top_logprobs: Pointer,
-    target_logprobs: Pointer,
+    kld: Output,
+    top_ids: Output,
+    top_logprobs: Output,
+    target_logprobs: Output,
     vocabulary: int,
 ) -> None:
     for row in rows:

@@ -6,6 +6,7 @@ import numpy as np
 
 from engine.cpu.simd.target import LANES
 from engine.cpu.simd.vector import Pointer, at, fma, load, prefetch, splat, store
+from engine.graph import Output
 
 CHANNELS_A_TASK = 256
 STRIP = 2 * LANES  # columns of a head's matrix: two sums hide a multiply's latency, and the strip stays in the L1 cache
@@ -20,8 +21,8 @@ def convolve(
     positions: Pointer,
     taps: Pointer,
     bias: Pointer,
-    inputs: Pointer,
-    out: Pointer,
+    inputs: Output,
+    out: Output,
     rows: int,
     width: int,
     held: int,
@@ -53,7 +54,7 @@ def gates(
     betas: Pointer,
     rates: Pointer,
     step_bias: Pointer,
-    out: Pointer,
+    out: Output,
     heads: int,
 ) -> None:
     """For each row and head, what its matrix is multiplied by and then the weight of what is written to it."""
@@ -76,8 +77,8 @@ def scan(
     betas: Pointer,
     skip: Pointer,
     positions: Pointer,
-    matrix: Pointer,
-    out: Pointer,
+    matrix: Output,
+    out: Output,
     rows: int,
     heads: int,
     groups: int,

@@ -22,12 +22,13 @@ from engine.cpu.simd.vector import (
     swap_pairs,
     total,
 )
+from engine.graph import Output
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def norm(
-    runs: range, scratch: Pointer, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer, size: int, eps: float
+    runs: range, scratch: Pointer, x: Pointer, weight: Pointer, bias: Pointer, out: Output, size: int, eps: float
 ) -> None:
     for run in runs:
         source, mean, squares = at(x, run * size), splat(0), splat(0)
@@ -51,7 +52,7 @@ def norm(
 
 
 def rotation(
-    rows: range, scratch: Pointer, positions: Pointer, frequencies: Pointer, out: Pointer, pairs: int, magnitude: float
+    rows: range, scratch: Pointer, positions: Pointer, frequencies: Pointer, out: Output, pairs: int, magnitude: float
 ) -> None:
     for row in rows:
         for j in range(pairs):
@@ -65,7 +66,7 @@ def rope(
     scratch: Pointer,
     x: Pointer,
     sincos: Pointer,
-    out: Pointer,
+    out: Output,
     width: int,
     size: int,
     pairs: int,
@@ -154,7 +155,7 @@ def apply(
     x: Pointer,
     times: Pointer,
     plus: Pointer,
-    out: Pointer,
+    out: Output,
 ) -> None:
     """out = function(x) * times + plus, where the last two may be None."""
     for i in range(values.start, values.stop, LANES):
@@ -167,7 +168,7 @@ def apply(
         store(out, i, value, left)
 
 
-def gather(rows: range, scratch: Pointer, x: Pointer, sources: Pointer, out: Pointer, stride: int, width: int) -> None:
+def gather(rows: range, scratch: Pointer, x: Pointer, sources: Pointer, out: Output, stride: int, width: int) -> None:
     """Row i of `out` is the first `width` values of row i of x, or of row `sources[i]`."""
     for row in rows:
         source = row
@@ -176,20 +177,20 @@ def gather(rows: range, scratch: Pointer, x: Pointer, sources: Pointer, out: Poi
         copy(at(x, source * stride), at(out, row * width), width)
 
 
-def beside(rows: range, scratch: Pointer, x: Pointer, y: Pointer, out: Pointer, left: int, right: int) -> None:
+def beside(rows: range, scratch: Pointer, x: Pointer, y: Pointer, out: Output, left: int, right: int) -> None:
     for row in rows:
         copy(at(x, row * left), at(out, row * (left + right)), left)
         copy(at(y, row * right), at(out, row * (left + right) + left), right)
 
 
-def scale_rows(rows: range, scratch: Pointer, x: Pointer, factors: Pointer, out: Pointer, width: int) -> None:
+def scale_rows(rows: range, scratch: Pointer, x: Pointer, factors: Pointer, out: Output, width: int) -> None:
     for row in rows:
         for i in range(0, width, LANES):
             store(out, row * width + i, load(x, row * width + i, width - i) * factors[row], width - i)
 
 
 def combine(
-    rows: range, scratch: Pointer, y: Pointer, slots: Pointer, weights: Pointer, out: Pointer, used: int, width: int
+    rows: range, scratch: Pointer, y: Pointer, slots: Pointer, weights: Pointer, out: Output, used: int, width: int
 ) -> None:
     for row in rows:
         for i in range(0, width, LANES):

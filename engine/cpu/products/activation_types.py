@@ -21,6 +21,7 @@ from engine.cpu.simd.vector import (
     splat,
     store,
 )
+from engine.graph import Output
 from engine.tensor_types import ACTIVATION_BLOCKS, LEAST_PEAK
 from engine.tensor_types.staging import Staged
 
@@ -50,13 +51,13 @@ def _half(x: Vector) -> Vector:
     return if_less(x * x, 2.0**-28, x + 0.75 - 0.75, _eleven_bits(x))
 
 
-def round_floats(places: range, scratch: Pointer, x: Pointer, out: Pointer, type_name: str) -> None:
+def round_floats(places: range, scratch: Pointer, x: Pointer, out: Output, type_name: str) -> None:
     for i in range(places.start, places.stop, LANES):
         values = load(x, i, places.stop - i)
         store(out, i, _half(values) if _is_f16(type_name) else _eight_bits(values), places.stop - i)
 
 
-def round_blocks(blocks: range, scratch: Pointer, x: Pointer, out: Pointer, type_name: str) -> None:
+def round_blocks(blocks: range, scratch: Pointer, x: Pointer, out: Output, type_name: str) -> None:
     length = _block_length(type_name)
     for block in blocks:
         source, peaks = at(x, block * length), splat(LEAST_PEAK)

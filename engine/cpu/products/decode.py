@@ -26,6 +26,7 @@ from engine.cpu.simd.vector import (
     emit_opaque,
     instructions,
 )
+from engine.graph import Output
 from engine.tensor_types import DECODERS, block_shape
 from engine.tensor_types.decoder import OfRun, Value
 from engine.tensor_types.staging import (
@@ -198,7 +199,7 @@ def decode_row(count: int, target: Pointer, source: Pointer, type_name: str) -> 
 
 
 def embed_row(
-    row: int, scratch: Pointer, table: Pointer, ids: Pointer, out: Pointer, decode: int, width: int, row_bytes: int
+    row: int, scratch: Pointer, table: Pointer, ids: Pointer, out: Output, decode: int, width: int, row_bytes: int
 ) -> None:
     call_kernel(decode, width, scratch, at(table, ids[row] * row_bytes))
     for i in range(width):

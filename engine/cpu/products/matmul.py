@@ -9,6 +9,7 @@ from engine.cpu.products.slabs import MAX_DEPTH, SLAB, STRIDE, copy_tile, decode
 from engine.cpu.simd.target import LANES, LINE, TILE_COLUMNS, TILE_ROWS
 from engine.cpu.simd.tile import multiply_tile, transpose_into_panels
 from engine.cpu.simd.vector import Pointer, at, prefetch, round_up
+from engine.graph import Output
 
 BLOCK_FLOATS = 8192 * LANES  # decoded weights in use at once: half of a usual level 2 cache
 _ROWS_FOR_A_TASK = 96  # fewer would spend much of the task on decoding
@@ -53,7 +54,7 @@ def multiply(
     x: Pointer,
     weights: Pointer,
     bias: Pointer,
-    out: Pointer,
+    out: Output,
     starts: Pointer,
     decode: int,
     depth: int,

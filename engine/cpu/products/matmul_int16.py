@@ -35,6 +35,7 @@ from engine.cpu.simd.vector import (
     store,
     total,
 )
+from engine.graph import Output
 from engine.tensor_types.staging import INTEGER, Staged, shuffle, spread
 
 RUN = 64  # longer ones are hardly faster, and their coarser steps change more choices of experts
@@ -52,7 +53,7 @@ def _store_pairs(builder: ir.IRBuilder, target: ir.Value, first: ir.Value, secon
     builder.store(shuffle(builder, low, range(0, 4 * LANES, 2), high), address_of(builder, target, 0, WORDS), align=4)
 
 
-def round_rows(rows: range, scratch: Pointer, x: Pointer, rounded: Pointer, count: int, depth: int) -> None:
+def round_rows(rows: range, scratch: Pointer, x: Pointer, rounded: Output, count: int, depth: int) -> None:
     """`rounded` is [slabs, count, SLAB_LENGTH]. A NaN or an infinity spoils its step, and so the results."""
     for row in rows:
         for k in range(0, depth, RUN):
@@ -133,7 +134,7 @@ def multiply_rounded(
     x_rows: int,
     weights: Pointer,
     bias: Pointer,
-    out: Pointer,
+    out: Output,
     starts: Pointer,
     decode: int,
     depth: int,

@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from engine.cpu.products.decode import ByteBlock, CpuBlock, ScaleBlock, block_bytes, block_weights, group_values
+from engine.cpu.products.shares import share_of
 from engine.cpu.simd.target import LANES
 from engine.cpu.simd.vector import (
     FLOATS,
@@ -31,6 +32,7 @@ from engine.cpu.simd.vector import (
     splat,
     total,
 )
+from engine.graph import Output
 from engine.tensor_types import DECODERS, block_shape, is_quantised
 from engine.tensor_types.decoder import Value
 from engine.tensor_types.staging import BYTE, SINGLE, emit, lanes_of, shuffle, spread
@@ -48,7 +50,7 @@ def _arrange_chunk(builder: ir.IRBuilder, x: ir.Value, target: ir.Value) -> None
     builder.store(shuffle(builder, values, _ORDER), address_of(builder, target, 0, values.type), align=4)
 
 
-def arrange(row: int, scratch: Pointer, x: Pointer, arranged: Pointer, sums: Pointer, depth: int) -> None:
+def arrange(row: int, scratch: Pointer, x: Pointer, arranged: Output, sums: Output, depth: int) -> None:
     """Prepare x for quantised weights: its values in the codes' order, and its sum over each run, for the offsets."""
     x, arranged, sums = at(x, row * depth), at(arranged, row * depth), at(sums, row * depth // RUN)
     for i in range(0, depth, _CHUNK):
@@ -138,23 +140,23 @@ def multiply_vectors(
     halves: Pointer,
     weights: Pointer,
     bias: Pointer,
-    out: Pointer,
+    out: Output,
     experts: Pointer,
     starts: Pointer,
     type_name: str,
     depth: int,
     width: int,
     expert_bytes: int,
-    shares: int,
+    edges: Pointer,
     step: float,
 ) -> None:
     """out = x @ weights.T + bias, for a share of the columns. An expert's first slot does the work of all its slots."""
     align_stack()
-    slot, share = divmod(task, shares)
+    slot, begin, end = share_of(task, edges, width)
     expert, count, size = experts[slot], block_weights(type_name), block_bytes(type_name)
     if slot != starts[expert]:
         return
-    for column in range(share * width // shares, (share + 1) * width // shares):
+    for column in range(begin, end):
         for row in range(slot, starts[expert + 1]):  # the later ones find the column in the cache
             source = at(weights, expert * expert_bytes + column * (depth // count) * size)
             values, row_sums = at(x, row * depth), at(sums, row * depth // RUN)

@@ -19,6 +19,7 @@ from numba.core import cgutils
 from engine.backend import FEW_ROWS
 from engine.cpu.products.decode import CpuBlock
 from engine.cpu.products.rounded_rows import SPAN_VECTORS, steps_length
+from engine.cpu.products.shares import share_of
 from engine.cpu.products.spans import SPAN, UnpackedSpan, emit_spans, is_long, offset_unit, stride
 from engine.cpu.products.split_blocks import block_adder
 from engine.cpu.simd.pairs import WORDS, emit_multiply_add
@@ -40,6 +41,7 @@ from engine.cpu.simd.vector import (
     prefetch,
     store,
 )
+from engine.graph import Output
 from engine.tensor_types import DECODERS, is_quantised
 from engine.tensor_types.staging import INTEGER
 
@@ -245,7 +247,7 @@ def multiply_rows(
     halves: Pointer,
     weights: Pointer,
     bias: Pointer,
-    out: Pointer,
+    out: Output,
     experts: Pointer,
     starts: Pointer,
     type_name: str,
@@ -255,29 +257,25 @@ def multiply_rows(
     width: int,
     row_bytes: int,
     expert_bytes: int,
-    shares: int,
+    edges: Pointer,
 ) -> None:
     """out = x @ weights.T + bias, for a share of the columns. An expert's first slot does the work of all its slots.
 
     Unless the `crowd` is "many", each expert has that many slots or none.
     """
     align_stack()
-    slot, share = divmod(task, shares)
-    expert = experts[slot]
+    size, columns = _stride_bytes(type_name), _columns_at_once(type_name, crowd)
+    apart, turns = width // columns, width // columns + width % columns  # a few may repeat, with the same bits
+    slot, begin, end = share_of(task, edges, turns)
+    expert, sums = experts[slot], _room_for_sums(type_name, crowd, scratch)
     if slot != starts[expert]:
         return
-    size, columns, sums = (
-        _stride_bytes(type_name),
-        _columns_at_once(type_name, crowd),
-        _room_for_sums(type_name, crowd, scratch),
-    )
-    apart, turns = width // columns, width // columns + width % columns  # a few may repeat, with the same bits
     weights, most = at(weights, expert * expert_bytes), max(_FEWEST_ROWS, min(_MOST_ROWS, _ROW_FLOATS // length))
     for first in range(slot, starts[expert + 1], most):
         rows = min(most, starts[expert + 1] - first) if _is_many(crowd) else _rows_at_once(crowd)
         for i in range(rows * columns):
             store(sums, i * LANES, 0.0)
-        for column in range(share * turns // shares, (share + 1) * turns // shares):
+        for column in range(begin, end):
             source, values = at(weights, column * row_bytes), at(x, first * length + _steps_length(type_name, kind))
             for byte in range(0, row_bytes, size):
                 for c in range(columns):

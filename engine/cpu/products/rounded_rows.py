@@ -36,6 +36,7 @@ from engine.cpu.simd.vector import (
     splat,
     store,
 )
+from engine.graph import Output
 from engine.tensor_types import DECODERS, is_quantised
 from engine.tensor_types.staging import INTEGER, SINGLE, Staged, emit, shuffle, spread
 
@@ -190,7 +191,7 @@ def _round_to_bytes(builder: ir.IRBuilder, type_name: str, x: ir.Value, skipped:
 
 
 def round_to_int16(
-    row: int, scratch: Pointer, x: Pointer, rounded: Pointer, type_name: str, kind: str, depth: int, length: int
+    row: int, scratch: Pointer, x: Pointer, rounded: Output, type_name: str, kind: str, depth: int, length: int
 ) -> None:
     """The last stride ends with the row, and so may overlap."""
     x, rounded, count = at(x, row * depth), at(rounded, row * length), _stride_weights(type_name)
@@ -205,7 +206,7 @@ def round_to_int16(
 
 
 def round_to_int8(
-    row: int, scratch: Pointer, x: Pointer, rounded: Pointer, type_name: str, kind: str, depth: int, length: int
+    row: int, scratch: Pointer, x: Pointer, rounded: Output, type_name: str, kind: str, depth: int, length: int
 ) -> None:
     x, rounded, count = at(x, row * depth), at(rounded, row * length), _stride_weights(type_name)
     for first in range(0, depth, count):

@@ -33,7 +33,7 @@ from engine.cpu.simd.target import IS_X86
 from engine.cpu.simd.vector import HALF, Pointer, address_of, at, call_llvm, instructions
 from engine.tensor_types.staging import BYTE, SINGLE
 
-RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, then its arguments
+RECORD_SLOTS = 24  # of 8 bytes: the kernel's address, its number of tasks, those it waits for, then its arguments
 SCRATCH_FLOATS = 2 * MAX_COLUMNS  # for each thread; pages that are never touched cost nothing
 _CACHE_LINE_SLOTS = 8
 _INT64 = ir.IntType(64)
@@ -125,16 +125,16 @@ def kernel_address(function: Callable[..., None], *arguments: Any) -> int:
     return _compile(function, _kinds_and_values(arguments)[0]).address
 
 
-def record(function: Callable[..., None], tasks: int, *arguments: Any) -> bytes:
-    """One line of a tape. The caller keeps the arrays alive until it has run."""
+def record(function: Callable[..., None], tasks: int, *arguments: Any, after: int = 0) -> bytes:
+    """One line of a tape, which starts `after` so many tasks have ended. The caller keeps the arrays alive."""
     kinds, values = _kinds_and_values(arguments)
-    return _layout(kinds).pack(_compile(function, kinds).address, tasks, *values)
+    return _layout(kinds).pack(_compile(function, kinds).address, tasks, after, *values)
 
 
 @cache
 def _layout(kinds: tuple[Any, ...]) -> struct.Struct:
     slots = ["f4x" if kind is float else "q" for kind in kinds]
-    return struct.Struct("=qq" + "".join(slots) + "8x" * (RECORD_SLOTS - 2 - len(slots)))
+    return struct.Struct("=qqq" + "".join(slots) + "8x" * (RECORD_SLOTS - 3 - len(slots)))
 
 
 @cache
@@ -143,9 +143,8 @@ def _scratch() -> np.ndarray:
 
 
 def run(tape: bytes) -> None:
-    """Run the records in order. All tasks of one are finished before any of the next begins."""
     records = np.frombuffer(tape, np.int64).reshape(-1, RECORD_SLOTS)
-    counters = np.zeros((len(records), 2 * _CACHE_LINE_SLOTS), np.int64)
+    counters = np.zeros((1 + len(records), _CACHE_LINE_SLOTS), np.int64)  # tasks ended; then those claimed, by line
     with _launching:
         _run_on_threads(records, counters, _scratch(), numba.get_num_threads())
 
@@ -191,16 +190,16 @@ def _poll(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
 def _run_on_threads(records: np.ndarray, counters: np.ndarray, scratch: np.ndarray, threads: int) -> None:
     """Threads claim tasks as they come free, so one that starts late, or never, holds nothing up."""
     for thread in prange(threads):
+        ended, seen = _pointer_to(counters[0]), 0
         for line in range(len(records)):
-            fields, claimed = _pointer_to(records[line]), _pointer_to(counters[line])
-            finished = at(claimed, _CACHE_LINE_SLOTS)
+            fields, claimed = _pointer_to(records[line]), _pointer_to(counters[1 + line])
+            while seen < fields[2]:
+                seen = _poll(ended)
             task = _take_next(claimed)
             while task < fields[1]:
-                _call(fields[0], at(fields, 2), task, _pointer_to(scratch[thread]))
-                _take_next(finished)
+                _call(fields[0], at(fields, 3), task, _pointer_to(scratch[thread]))
+                seen = _take_next(ended) + 1
                 task = _take_next(claimed)
-            while line + 1 < len(records) and _poll(finished) < fields[1]:
-                pass
 
 
 _run_on_threads._cache = KernelCache(_run_on_threads.py_func)  # type: ignore[attr-defined]

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from engine.cuda.kernels.thread import ONE, Number, Output, Pointer, gpu, threads_share, warp_max, warps_share
+from engine.cuda.kernels.thread import ONE, Number, Pointer, gpu, threads_share, warp_max, warps_share
 from engine.cuda.layout import WARP
+from engine.graph import Output
 from engine.tensor_types import LEAST_PEAK
 
 _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest integer

@@ -8,8 +8,9 @@ import math
 
 import numpy as np
 
-from engine.cuda.kernels.thread import HALVINGS, HIDDEN, ONE, ZERO, Number, Output, Pointer, blocks_share, gpu
+from engine.cuda.kernels.thread import HALVINGS, HIDDEN, ONE, ZERO, Number, Pointer, blocks_share, gpu
 from engine.cuda.layout import THREADS, WARP
+from engine.graph import Output
 
 # A thread has `FOUR` keys, or values of a head, for each of its queries. Neighbouring lanes have the same ones and
 # other queries, which lets shared memory serve them together.

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from engine.cuda.kernels.thread import HALVINGS, ONE, ZERO, Number, Output, Pointer, gpu, threads_share, warps_share
+from engine.cuda.kernels.thread import HALVINGS, ONE, ZERO, Number, Pointer, gpu, threads_share, warps_share
 from engine.cuda.layout import WARP
+from engine.graph import Output
 
 GROUP = 32  # the values in a block of either quantised type
 _SCALE_BYTES = 2

@@ -6,7 +6,6 @@ from engine.backend import LEAST_WEIGHT, NO_MASS_NATS, TOP_TOKENS
 from engine.cuda.kernels.thread import (
     ONE,
     ZERO,
-    Output,
     Pointer,
     across_block,
     block_max,
@@ -17,6 +16,7 @@ from engine.cuda.kernels.thread import (
     warps_share,
 )
 from engine.cuda.layout import MAX_THREADS, WARP
+from engine.graph import Output
 
 _ABSENT, _LEAST_WEIGHT = np.float32(-np.inf), np.float32(LEAST_WEIGHT)
 _INDEX_BITS = (1 << 31) - 1

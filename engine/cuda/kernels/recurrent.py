@@ -1,7 +1,8 @@
 """Kernels that carry a state along one sequence. Tokens are taken in order, so the bits do not depend on its parts."""
 
-from engine.cuda.kernels.thread import ONE, ZERO, Output, Pointer, gpu, threads_share, warp_sum, warps_share
+from engine.cuda.kernels.thread import ONE, ZERO, Pointer, gpu, threads_share, warp_sum, warps_share
 from engine.cuda.layout import WARP
+from engine.graph import Output
 
 
 def convolve(

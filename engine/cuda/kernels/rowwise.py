@@ -8,7 +8,6 @@ from engine.cuda.kernels.thread import (
     ONE,
     ZERO,
     Number,
-    Output,
     Pointer,
     across_block,
     block_sum,
@@ -16,6 +15,7 @@ from engine.cuda.kernels.thread import (
     gpu,
     threads_share,
 )
+from engine.graph import Output
 
 FUNCTIONS = ("scaled", "silu", "gelu", "xielu", "softcap", "sigmoid", "relu2", "swish", "clip")
 _SILU, _GELU, _XIELU, _SOFTCAP, _SIGMOID, _RELU2, _SWISH, _CLIP = range(1, len(FUNCTIONS))

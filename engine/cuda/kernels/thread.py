@@ -1,7 +1,7 @@
 """What a kernel's thread can do, on a device or in the simulator, and the reductions that are built from it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ else:
     from engine.cuda.kernels import intrinsics as gpu
 
 Pointer = Any
-Output = Annotated[Any, "written"]  # a pointer that the kernel writes through; a graph is ordered by these
 Number = Any
 
 ZERO, ONE = np.float32(0), np.float32(1)  # a Python float would turn the arithmetic around it into float64

@@ -5,7 +5,6 @@ from engine.cuda.kernels.thread import (
     ONE,
     ZERO,
     Number,
-    Output,
     Pointer,
     blocks_share,
     gpu,
@@ -14,6 +13,7 @@ from engine.cuda.kernels.thread import (
     warps_share,
 )
 from engine.cuda.layout import MAX_THREADS, WARP
+from engine.graph import Output
 
 LEAST_KEYS = 4  # in a part
 

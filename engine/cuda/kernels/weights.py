@@ -1,7 +1,8 @@
 """Kernels over stored weights, in the tiles of `engine.cuda.layout`. A row has `blocks` blocks of `size` bytes."""
 
-from engine.cuda.kernels.thread import HALVINGS, ZERO, Output, Pointer, across_block, blocks_share, gpu, threads_share
+from engine.cuda.kernels.thread import HALVINGS, ZERO, Pointer, across_block, blocks_share, gpu, threads_share
 from engine.cuda.layout import MAX_THREADS, SPAN, TILE, WARP, WIDEST_PIECE
+from engine.graph import Output
 
 _SHARED_ROW = SPAN + 4  # so that the rows of a tile start in different banks
 _SHARED_FLOATS, _MOST_PARTIALS = TILE * _SHARED_ROW, MAX_THREADS // WARP * TILE

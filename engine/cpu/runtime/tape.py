@@ -1,0 +1,41 @@
+"""Lays a token's kernels on a tape in levels. Those of one level need nothing of each other, and share the threads."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.cpu.runtime import launch
+from engine.graph import dependencies
+
+
+class Launch(NamedTuple):
+    kernel: Callable[..., None]
+    tasks: int
+    arguments: tuple[Any, ...]
+
+
+def _owner(argument: Any) -> int | None:
+    """NumPy gives a view of a view the first array as its base."""
+    if not isinstance(argument, np.ndarray):
+        return None
+    return id(argument.base if isinstance(argument.base, np.ndarray) else argument)
+
+
+def levels(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """Each is as early as it can be."""
+    numbers: list[int] = []
+    for needs in dependencies(((kernel, arguments) for kernel, _, arguments in launches), _owner):
+        numbers.append(1 + max((numbers[other] for other in needs), default=0))
+    order = sorted(range(len(launches)), key=numbers.__getitem__)
+    return [[launches[index] for index in level] for _, level in groupby(order, numbers.__getitem__)]
+
+
+def tape_of(launches: Sequence[Launch]) -> bytes:
+    """The caller keeps the launches alive, since the tape holds only their arrays' addresses."""
+    records, before = [], 0
+    for level in levels(launches):
+        records += [launch.record(kernel, tasks, *arguments, after=before) for kernel, tasks, arguments in level]
+        before += sum(tasks for _, tasks, _ in level)
+    return b"".join(records)
