@@ -45,6 +45,7 @@ def _kinds_and_values(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], list
     """A batch spends much of its Python here, so the commonest kinds come first."""
     kinds: list[Any] = []
     values: list[float] = []
+    kind: Any
     for argument in arguments:
         if isinstance(argument, int):
             kind, value = int, argument
