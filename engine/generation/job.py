@@ -117,4 +117,3 @@ class Job:
     def _emit(self, piece: Piece) -> None:
         if piece.deltas or piece.rating:
             self.pieces.append(piece)
-            self.on_piece()

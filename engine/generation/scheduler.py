@@ -243,3 +243,6 @@ class Scheduler:
                 running.following = running.job.advance(row, self.context - running.slot.session.length)
                 if running.following is None:
                     self._end(running)
+        for job in (running.job for running in concerned):  # only now, so that whoever sends them wakes once for all
+            if job.pieces and not job.done:
+                job.on_piece()
