@@ -42,6 +42,7 @@ from engine.tensor_types import ACTIVATION_BLOCKS, activation_type, block_shape,
 
 Array = np.ndarray
 _VALUES_A_TASK = 16384  # enough that claiming a task costs little beside it
+_COMPARING_TURNS = 16  # of each thread. A task waits for its first row, and fetches the others ahead.
 
 
 @cache
@@ -282,8 +283,9 @@ class CpuBackend:
         rows, vocabulary = shapes.compare(parent, variant, targets)
         top_ids, top_logprobs = np.empty((rows, 2, TOP_TOKENS), np.int32), np.empty((rows, 2, 2, TOP_TOKENS))
         comparison = Comparison(np.empty(rows), top_ids, top_logprobs, np.empty((rows, 2)))
+        step = max(1, rows // (_COMPARING_TURNS * numba.get_num_threads()))
         arguments = parent, variant, targets, *vars(comparison).values(), vocabulary
-        self._launch_over(ranking.compare, rows, _VALUES_A_TASK // ranking.ROWS_A_TASK, *arguments)
+        self._launch(ranking.compare, -(-rows // step), step, rows, *arguments)
         return comparison
 
     def capture(self, step: Callable[[Backend], Array], activations: str) -> Callable[[], np.ndarray]:

@@ -23,8 +23,7 @@ from engine.cpu.simd.vector import (
 )
 from engine.graph import Output
 
-_RUN = 1024
-ROWS_A_TASK = 8  # of `compare`, which fetches each but the first ahead
+_RUN = 1024  # logits whose powers wait in the scratch to be summed
 
 
 @compiled
