@@ -111,7 +111,7 @@ def prefill(rounds: int, files: Sequence[str]) -> None:
 
 def decode(rounds: int, files: Sequence[str]) -> None:
     """On a shared host the memory's speed drifts too, so it is measured in every round."""
-    lines, bandwidths = [], []
+    lines = []
     for name in files:
         say(name)
         with closing(Contest(model_file(*name.split("-")))) as c:
@@ -120,10 +120,10 @@ def decode(rounds: int, files: Sequence[str]) -> None:
             speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
             shares = (f"{np.median(bytes_of_a_token(c.model.network) / side / bandwidth):.2f}" for side in sides[1:])
             lines.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
-            bandwidths.extend(bandwidth / 1e9)
-    show(f"\nDecode, tokens/s; memory is read at {spread(bandwidths)} GB/s")
+            lines[-1].append(spread(bandwidth / 1e9))
+    show("\nDecode, tokens/s")
     headings = ["file", *DECODING, "llama.cpp", *(f"{kind} ratio" for kind in DECODING)]
-    show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS)], lines, range(1, 10))
+    show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS), "GB/s"], lines, range(1, 11))
 
 
 def several_rows(rounds: int, files: Sequence[str]) -> None:

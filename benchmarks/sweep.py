@@ -1,21 +1,24 @@
 """`ablate map` beside the least that a loop over llama.cpp can cost: `python -m benchmarks.sweep CORPUS`.
 
-That loop makes one pass over the tokens for the parent and one for each cut. A few windows of a native build are
-timed, before and after each of our runs, and scaled up; writing models and logits files is left out, in its favour.
+That loop makes one pass over the tokens for the parent and one for each cut. Our run is paused now and then for a
+native build to take one window, which is scaled up; writing models and logits files is left out, in its favour.
 """
 
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import closing
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import click
 import numba
 import numpy as np
+import psutil
 
 from ablation.settings import DEFAULT_ERROR_RATE
 from ablation.study import Settings, Study
@@ -23,11 +26,11 @@ from ablation.sweep.metrics import Tally
 from ablation.sweep.racing import Race, looks
 from ablation.sweep.store import open_store, window_key
 from benchmarks import peer
-from benchmarks.common import command_seconds, machine, model_file, seconds
+from benchmarks.common import machine, model_file, seconds, spread
 from benchmarks.memory import peak_memory
 from surgery.support.console import human_bytes, show
 
-TIMED_WINDOWS = 5
+SECONDS_A_TURN = 10  # of ours, between the peer's windows
 ORDERS = 2000
 
 
@@ -52,41 +55,53 @@ class Contest:
             *options,
         ]
 
-    def map(self, name: str, positions: int, *options: str) -> tuple[float, dict[str, Any]]:
-        """The whole command's seconds, and its map."""
-        command = [
-            sys.executable,
-            "-c",
-            "from ablation.cli import main; main()",
-            *self.arguments(name, positions, *options),
-        ]
-        return command_seconds([*command, "--device", "cpu"]), json.loads(
-            (self.folder / name / "map.json").read_bytes()
-        )
+    def command(self, name: str, positions: int, *options: str) -> list[str | Path]:
+        program = sys.executable, "-c", "from ablation.cli import main; main()"
+        return [*program, *self.arguments(name, positions, *options), "--device", "cpu"]
 
-    def peer_window_seconds(self) -> list[float]:
+    def document(self, name: str) -> dict[str, Any]:
+        return json.loads((self.folder / name / "map.json").read_bytes())
+
+    def map(self, name: str, positions: int, *options: str) -> dict[str, Any]:
+        subprocess.run(self.command(name, positions, *options), check=True, capture_output=True)
+        return self.document(name)
+
+    def in_turns(self, command: list[str | Path]) -> tuple[float, list[float]]:
+        """The whole command's seconds, and those of each of the peer's windows. A shared host's speed drifts."""
+        windows = cycle(self.study.windows.take(self.positions))
         with closing(peer.Peer(self.model, self.study.ctx)) as other:
 
-            def one_pass(ids: list[int]) -> float:
+            def one_window() -> float:
+                ids = next(windows).ids.tolist()
                 other.restart(numba.get_num_threads())
                 return seconds(lambda: other.feed(ids))
 
-            return [one_pass(window.ids.tolist()) for window in self.study.windows[: 1 + TIMED_WINDOWS]][1:]
+            one_window()
+            ours, theirs = 0.0, []
+            with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+                while True:
+                    ours += seconds(lambda: psutil.wait_procs([process], SECONDS_A_TURN))
+                    if not process.is_running():
+                        break
+                    process.suspend()
+                    try:
+                        theirs.append(one_window())
+                    finally:
+                        process.resume()
+            if process.returncode:
+                raise click.ClickException("`ablate map` failed.")
+            return ours, [*theirs, one_window()]
 
     def race_the_loop(self, name: str, positions: int, *options: str) -> None:
-        timed = self.peer_window_seconds()
-        ours, document = self.map(name, positions, *options)
+        ours, timed = self.in_turns(self.command(name, positions, *options))
+        document = self.document(name)
         passes = 1 + len(document["rows"])
-        theirs = (
-            statistics.median(timed + self.peer_window_seconds())
-            * passes
-            * document["protocol"]["positions"]
-            / self.study.ctx
-        )
+        theirs = statistics.median(timed) * passes * document["protocol"]["positions"] / self.study.ctx
         show(
             f"{name}, {positions:,} positions: {ours:.0f} s; {passes} passes of llama.cpp, scaled: {theirs:.0f} s; "
             f"{theirs / ours:.2f}x"
         )
+        show(f"  seconds for each of llama.cpp's {len(timed)} windows: {spread(timed)}")
         show(f"  passing rows: {' '.join(passing(document))}")
         for kind, screened in (("exact", False), ("screened", True)):
             seen = [row["positions"] for row in document["rows"] if row.get("screened", False) == screened]
@@ -109,7 +124,7 @@ def proof(contest: Contest) -> None:
     """Go on until every other row has spent the whole allowance of the bar: then it fails in an exhaustive run too."""
     show(
         "rows that pass when none is stopped by chance: "
-        f"{' '.join(passing(contest.map('default', contest.positions, '--error-rate', '0')[1]))}"
+        f"{' '.join(passing(contest.map('default', contest.positions, '--error-rate', '0')))}"
     )
 
 
@@ -117,7 +132,7 @@ def error_rate(contest: Contest) -> None:
     """Race real rows in random orders, each scaled to sit exactly on the bar, where a wrong stop is likeliest."""
     windows, bar, random = contest.study.windows.take(contest.positions), contest.study.bar, np.random.default_rng(0)
     race = Race(bar, len(windows), windows.positions, DEFAULT_ERROR_RATE)
-    _, document = contest.map("default", contest.positions)
+    document = contest.map("default", contest.positions)
     with open_store(contest.folder / "default", {}) as store:
         stored = ([store.tally(row["cut"], window_key(window.ids)) for window in windows] for row in document["rows"])
         rows = [[tally.sums for tally in tallies if tally] for tallies in stored if all(tallies)]
