@@ -35,7 +35,7 @@ from engine.cpu.products import (
     slabs,
 )
 from engine.cpu.runtime import launch, memory
-from engine.cpu.runtime.tape import Launch, tape_of
+from engine.cpu.runtime.tape import KernelCall, tape_of
 from engine.cpu.simd.target import INSTRUCTION_SET, INTEGERS_ARE_FASTER, TILE_ROWS
 from engine.options import FAST_PATHS, LLAMA_CPP
 from engine.tensor_types import ACTIVATION_BLOCKS, activation_type, block_shape, is_quantised
@@ -328,12 +328,12 @@ class _Recorder(CpuBackend):
 
     def __init__(self, activations: str) -> None:
         self._activations = activations
-        self._launches: list[Launch] = []
+        self._calls: list[KernelCall] = []
         self._derived: dict[tuple[str, int], Any] = {}  # by the input's identity, for matrices that share an input
 
     def record(self, step: Callable[[Backend], Array]) -> Callable[[], np.ndarray]:
         result = step(self)
-        return partial(self._replay, tape_of(self._launches), result)
+        return partial(self._replay, tape_of(self._calls), result)
 
     def _replay(self, tape: bytes, result: Array) -> np.ndarray:
         """A method, so that the arrays to which the tape points live as long as it."""
@@ -341,7 +341,7 @@ class _Recorder(CpuBackend):
         return result
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
-        self._launches.append(Launch(kernel, tasks, arguments))
+        self._calls.append(KernelCall(kernel, tasks, arguments))
 
     def _arranged(self, x: Array) -> tuple[Array, Array]:
         if ("arranged", id(x)) not in self._derived:

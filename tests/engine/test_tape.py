@@ -9,22 +9,22 @@ from engine.cpu import backend
 from engine.cpu.kernels import rowwise
 from engine.cpu.products import matmul, shares
 from engine.cpu.runtime import launch, memory
-from engine.cpu.runtime.tape import Launch, levels
+from engine.cpu.runtime.tape import KernelCall, levels
 from engine.cpu.simd.target import TILE_COLUMNS
 from engine.graph import written
 from tests.engine.operation_cases import cases, normal
 
 
 def copying(source, target):
-    return Launch(rowwise.gather, 1, (1, 1, source, None, target, 4, 4))
+    return KernelCall(rowwise.gather, 1, (1, 1, source, None, target, 4, 4))
 
 
 def test_a_kernel_waits_only_for_those_that_touch_its_arrays():
     a, b, c, d, e = (normal(2, 4) for _ in range(5))
-    launches = [copying(a, b), copying(b[1:][:1], c), copying(a, d), copying(d, a.reshape(4, 2)), copying(e, c)]
-    numbers = {id(one): number for number, one in enumerate(launches)}
+    calls = [copying(a, b), copying(b[1:][:1], c), copying(a, d), copying(d, a.reshape(4, 2)), copying(e, c)]
+    numbers = {id(one): number for number, one in enumerate(calls)}
 
-    assert [[numbers[id(one)] for one in level] for level in levels(launches)] == [[0, 2], [1, 3], [4]]
+    assert [[numbers[id(one)] for one in level] for level in levels(calls)] == [[0, 2], [1, 3], [4]]
 
 
 def test_kernels_write_only_to_what_they_mark_as_output(monkeypatch):
@@ -40,7 +40,7 @@ def test_kernels_write_only_to_what_they_mark_as_output(monkeypatch):
         checked.add(kernel.__name__)
 
     def replay(recorder, tape, result):
-        for one in recorder._launches:
+        for one in recorder._calls:
             run_checked(*one)
         return result
 

@@ -10,7 +10,7 @@ from engine.cpu.runtime import launch
 from engine.graph import dependencies
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: Callable[..., None]
     tasks: int
     arguments: tuple[Any, ...]
@@ -23,19 +23,19 @@ def _owner(argument: Any) -> int | None:
     return id(argument.base if isinstance(argument.base, np.ndarray) else argument)
 
 
-def levels(launches: Sequence[Launch]) -> list[list[Launch]]:
+def levels(calls: Sequence[KernelCall]) -> list[list[KernelCall]]:
     """Each is as early as it can be."""
     numbers: list[int] = []
-    for needs in dependencies(((kernel, arguments) for kernel, _, arguments in launches), _owner):
+    for needs in dependencies(((kernel, arguments) for kernel, _, arguments in calls), _owner):
         numbers.append(1 + max((numbers[other] for other in needs), default=0))
-    order = sorted(range(len(launches)), key=numbers.__getitem__)
-    return [[launches[index] for index in level] for _, level in groupby(order, numbers.__getitem__)]
+    order = sorted(range(len(calls)), key=numbers.__getitem__)
+    return [[calls[index] for index in level] for _, level in groupby(order, numbers.__getitem__)]
 
 
-def tape_of(launches: Sequence[Launch]) -> bytes:
-    """The caller keeps the launches alive, since the tape holds only their arrays' addresses."""
+def tape_of(calls: Sequence[KernelCall]) -> bytes:
+    """The caller keeps the calls alive, since the tape holds only their arrays' addresses."""
     records, before = [], 0
-    for level in levels(launches):
+    for level in levels(calls):
         records += [launch.record(kernel, tasks, *arguments, after=before) for kernel, tasks, arguments in level]
         before += sum(tasks for _, tasks, _ in level)
     return b"".join(records)
