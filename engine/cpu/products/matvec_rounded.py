@@ -24,7 +24,7 @@ from engine.cpu.products.spans import SPAN, UnpackedSpan, emit_spans, is_long, o
 from engine.cpu.products.split_blocks import block_adder
 from engine.cpu.simd.pairs import WORDS, emit_multiply_add
 from engine.cpu.simd.quads import emit_byte_products, emit_signed
-from engine.cpu.simd.target import LANES
+from engine.cpu.simd.target import FEATURES, LANES
 from engine.cpu.simd.tile import vector_at
 from engine.cpu.simd.vector import (
     FLOATS,
@@ -183,6 +183,8 @@ def _add_stride(
         row_sums = builder.gep(sums, [builder.mul(index, _INDEX(len(span) * LANES))])
         slots = [address_of(builder, row_sums, column * LANES, FLOATS) for column in range(len(span))]
         results = [add(row, builder.load(slot)) for add, slot in zip(span, slots, strict=True)]
+        if _rows(crowd) == FEW_ROWS and "avx512f" in FEATURES:  # or LLVM starts on all at once, and spills their sums
+            results = [emit_opaque(builder, result, anew=True) for result in results]
         for result, slot in zip(results, slots, strict=True):
             builder.store(result, slot)
 
