@@ -119,8 +119,8 @@ def decode(rounds: int, files: Sequence[str]) -> None:
             *sides, theirs, bandwidth = alternate(rounds, *ours, c.peer_decode, memory_bandwidth)
             speeds = (f"{1 / np.median(side):.1f}" for side in (*sides, theirs))
             shares = (f"{np.median(bytes_of_a_token(c.model.network) / side / bandwidth):.2f}" for side in sides[1:])
-            lines.append([c.name, *speeds, *(spread(theirs / side) for side in sides), *shares])
-            lines[-1].append(spread(bandwidth / 1e9))
+            ratios = (spread(theirs / side) for side in sides)
+            lines.append([c.name, *speeds, *ratios, *shares, spread(bandwidth / 1e9)])
     show("\nDecode, tokens/s")
     headings = ["file", *DECODING, "llama.cpp", *(f"{kind} ratio" for kind in DECODING)]
     show_table([*headings, *(f"{kind} share of bandwidth" for kind in FAST_PATHS), "GB/s"], lines, range(1, 11))

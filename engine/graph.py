@@ -8,12 +8,12 @@ from operator import or_
 from typing import Annotated, Any
 
 Output = Annotated[Any, "written"]  # a pointer that a kernel writes through; a graph is ordered by these
-Call = tuple[Callable[..., None], Sequence[Any]]  # a kernel, and the arguments of its last parameters
+Call = tuple[Callable[..., None], Sequence[Any]]  # a kernel, and an argument for each of its parameters
 
 
 @cache
-def written(kernel: Callable[..., None], arguments: int) -> list[bool]:
-    return [parameter.annotation is Output for parameter in inspect.signature(kernel).parameters.values()][-arguments:]
+def written(kernel: Callable[..., None]) -> list[bool]:
+    return [parameter.annotation is Output for parameter in inspect.signature(kernel).parameters.values()]
 
 
 def dependencies(calls: Iterable[Call], owner_of: Callable[[Any], Hashable | None]) -> list[list[int]]:
@@ -26,7 +26,7 @@ def dependencies(calls: Iterable[Call], owner_of: Callable[[Any], Hashable | Non
     ancestors: list[int] = []  # of each call, with a bit for each
     for index, (kernel, arguments) in enumerate(calls):
         earlier = set[int]()
-        for owner, is_written in zip(map(owner_of, arguments), written(kernel, len(arguments)), strict=True):
+        for owner, is_written in zip(map(owner_of, arguments), written(kernel), strict=True):
             if owner is None:
                 continue
             earlier.add(writer.get(owner, index))

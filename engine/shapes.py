@@ -40,12 +40,9 @@ def require(holds: object, what: str) -> None:
 def _expect(shape: Shape, types: tuple[Any, ...] = (np.float32,), **arrays: Array | None) -> Shape:
     """A vector may have more axes of length 1, as it may in a file."""
     for name, x in arrays.items():
-        if x is None:
-            continue
-        if x.dtype not in types or (shape != x.shape and shape != (x.size,)):
+        if x is not None and (x.dtype not in types or shape not in (x.shape, (x.size,))):
             raise ValueError(f"{name} is {x.dtype} {x.shape}, where {np.dtype(types[0])} {shape} is needed")
-        if isinstance(x, np.ndarray) and not x.flags.c_contiguous:
-            raise ValueError(f"the operation needs {name} to be contiguous")
+        require(not isinstance(x, np.ndarray) or x.flags.c_contiguous, f"{name} to be contiguous")
     return shape
 
 

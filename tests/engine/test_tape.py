@@ -32,7 +32,7 @@ def test_kernels_write_only_to_what_they_mark_as_output(monkeypatch):
     checked = set()
 
     def run_checked(kernel, tasks, arguments):
-        marked = list(zip(arguments, written(kernel, len(arguments)), strict=True))
+        marked = list(zip(arguments, written(kernel)[-len(arguments) :], strict=True))
         inputs = [x for x, is_written in marked if isinstance(x, np.ndarray) and not is_written]
         before = [x.tobytes() for x in inputs]
         launch.run(launch.record(kernel, tasks, *arguments))

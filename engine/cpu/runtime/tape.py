@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.cpu.runtime import launch
-from engine.graph import dependencies
+from engine.graph import Call, dependencies, written
 
 
 class KernelCall(NamedTuple):
     kernel: Callable[..., None]
     tasks: int
     arguments: tuple[Any, ...]
+
+    def in_full(self) -> Call:
+        """A kernel's first two parameters are its work and its scratch. Only a `range` has arguments in their place."""
+        return self.kernel, (None, None, *self.arguments)[-len(written(self.kernel)) :]
 
 
 def _owner(argument: Any) -> int | None:
@@ -26,7 +30,7 @@ def _owner(argument: Any) -> int | None:
 def levels(calls: Sequence[KernelCall]) -> list[list[KernelCall]]:
     """Each is as early as it can be."""
     numbers: list[int] = []
-    for needs in dependencies(((kernel, arguments) for kernel, _, arguments in calls), _owner):
+    for needs in dependencies(map(KernelCall.in_full, calls), _owner):
         numbers.append(1 + max((numbers[other] for other in needs), default=0))
     order = sorted(range(len(calls)), key=numbers.__getitem__)
     return [[calls[index] for index in level] for _, level in groupby(order, numbers.__getitem__)]
